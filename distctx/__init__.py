@@ -1,0 +1,78 @@
+"""One context object for PyTorch training on more than one process."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from distctx.errors import (
+    CheckpointError,
+    CollectiveMismatch,
+    CollectiveTimeout,
+    DistctxError,
+    DivergenceWarning,
+    LaunchError,
+    RankFailure,
+    UsageError,
+)
+from distctx.guards import RankFilter, leader_only, local_leader_only
+from distctx.launch_info import LaunchInfo
+from distctx.processes import spawn
+from distctx.resolvers import EnvResolver, ExplicitResolver, resolve
+from distctx.timeouts import Timeouts
+
+# These need torch, which `import distctx` must not load.
+_LAZY = {
+    "Backend": "distctx.backends.base",
+    "Checkpoints": "distctx.checkpoint.checkpoints",
+    "DeepSpeedBackend": "distctx.backends.deepspeed.backend",
+    "DistributedContext": "distctx.context",
+    "Engine": "distctx.backends.engine",
+    "Loader": "distctx.data.loader",
+    "Preemption": "distctx.checkpoint.preemption",
+    "TorchBackend": "distctx.backends.base",
+}
+
+if TYPE_CHECKING:
+    from distctx.backends.base import Backend, TorchBackend
+    from distctx.backends.deepspeed.backend import DeepSpeedBackend
+    from distctx.backends.engine import Engine
+    from distctx.checkpoint.checkpoints import Checkpoints
+    from distctx.checkpoint.preemption import Preemption
+    from distctx.context import DistributedContext
+    from distctx.data.loader import Loader
+else:
+
+    def __getattr__(name):
+        if name == "testing":
+            return import_module("distctx.testing")
+        if name not in _LAZY:
+            raise AttributeError(f"module 'distctx' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)
+
+
+__all__ = [
+    "Backend",
+    "CheckpointError",
+    "Checkpoints",
+    "CollectiveMismatch",
+    "CollectiveTimeout",
+    "DeepSpeedBackend",
+    "DistctxError",
+    "DistributedContext",
+    "DivergenceWarning",
+    "Engine",
+    "EnvResolver",
+    "ExplicitResolver",
+    "LaunchError",
+    "LaunchInfo",
+    "Loader",
+    "Preemption",
+    "RankFailure",
+    "RankFilter",
+    "Timeouts",
+    "TorchBackend",
+    "UsageError",
+    "leader_only",
+    "local_leader_only",
+    "resolve",
+    "spawn",
+]

@@ -1,0 +1,3 @@
+from distctx.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,103 @@
+"""The backend interface, and the one that uses torch.distributed alone."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+# Its functions take the default group as a default argument. Imported any later, as making an
+# optimizer does, they would keep the first block's group and threads alive for good.
+import torch.distributed.nn
+
+from distctx.backends.engine import Engine
+from distctx.backends.torch_engine import TorchEngine
+from distctx.errors import LaunchError, UsageError
+from distctx.health import release
+from distctx.launch_info import LaunchInfo
+
+if TYPE_CHECKING:
+    from distctx.context import DistributedContext
+
+_OURS = ("backend", "init_method", "rank", "store", "timeout", "world_size")
+
+
+class Backend:
+    """Starts the default process group, and makes engines. Override only what differs."""
+
+    name = "torch"
+
+    def start(
+        self, info: LaunchInfo, *, store: dist.Store, device: torch.device, timeout: timedelta
+    ) -> dist.ProcessGroup:
+        """Create the default process group, on all ranks. Not called if one already exists."""
+        return _init_process_group(None, info, store, device, timeout, {})
+
+    def stop(self) -> None:
+        """Undo `start`. Called at every exit, also after `abort` or a start that failed."""
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def abort(self) -> None:
+        """Make every blocked call return. Called from another thread, once the job has failed."""
+        release.abort_groups()
+
+    def prepare(
+        self,
+        ctx: DistributedContext,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        **options: Any,
+    ) -> Engine:
+        """What `ctx.prepare` returns. `options` has `scheduler`, `clip_norm` and `precision`."""
+        return TorchEngine(ctx._open("prepare"), model, optimizer, **options)
+
+
+class TorchBackend(Backend):
+    """torch.distributed. `name` is its backend: by default NCCL on CUDA, else Gloo."""
+
+    def __init__(self, name: str | None = None, **init_process_group_options: Any) -> None:
+        if taken := [option for option in _OURS if option in init_process_group_options]:
+            raise UsageError(
+                f"TorchBackend({taken[0]}=...) is the context's to set. Use its resolver, "
+                "init_method= or timeouts= instead."
+            )
+        self._transport = name
+        self._options = init_process_group_options
+
+    def start(
+        self, info: LaunchInfo, *, store: dist.Store, device: torch.device, timeout: timedelta
+    ) -> dist.ProcessGroup:
+        return _init_process_group(self._transport, info, store, device, timeout, self._options)
+
+
+def _init_process_group(
+    transport: str | None,
+    info: LaunchInfo,
+    store: dist.Store,
+    device: torch.device,
+    timeout: timedelta,
+    options: dict[str, Any],
+) -> dist.ProcessGroup:
+    on_cuda = device.type == "cuda"
+    transport = (transport or ("nccl" if on_cuda else "gloo")).lower()
+    missing = ":" not in transport and not dist.is_backend_available(transport)
+    if missing or (transport == "nccl" and not on_cuda):
+        raise LaunchError(
+            f"torch's {transport!r} backend is not available for {device}. Use TorchBackend(), "
+            "which chooses NCCL on CUDA and Gloo elsewhere."
+        )
+    if on_cuda and "nccl" in transport:
+        options = {"device_id": device, **options}
+    dist.init_process_group(
+        transport,
+        store=store,
+        rank=info.rank,
+        world_size=info.world_size,
+        timeout=timeout,
+        **options,
+    )
+    assert dist.group.WORLD
+    return dist.group.WORLD

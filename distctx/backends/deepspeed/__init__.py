@@ -1,0 +1,1 @@
+"""DeepSpeed. Only `runtime.load` imports it, when a block with this backend opens."""

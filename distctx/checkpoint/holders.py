@@ -1,0 +1,101 @@
+"""How each kind of object gives up its state, and takes it back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from distctx import nested
+from distctx.backends import portable
+from distctx.backends.engine import Engine
+from distctx.data.loader import Loader
+from distctx.errors import CheckpointError, UsageError
+
+
+class Holder(NamedTuple):
+    kind: str
+    capture: Callable[[], Any]
+    #: Raises `CheckpointError` for state that `load` could not take. It changes nothing.
+    check: Callable[[Any], None]
+    load: Callable[[Any], None]
+
+
+def holders(objects: Mapping[str, Any]) -> dict[str, Holder]:
+    if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
+        raise UsageError("checkpoints takes its state by name, as in {'model': model}.")
+    names: dict[int, str] = {}
+    for name, value in objects.items():
+        if isinstance(value, nn.Module):
+            names = {**portable.parameter_names(value, f"{name}."), **names}
+    return {name: _holder(name, value, names) for name, value in objects.items()}
+
+
+def _holder(name: str, value: Any, names: portable.Names) -> Holder:
+    if isinstance(value, Engine):
+        return Holder("engine", value._capture, value._check, value._load)
+    if isinstance(value, nn.Module):
+        if any(hasattr(parameter, "ds_id") for parameter in value.parameters()):
+            raise UsageError(f"ZeRO-3 has emptied {name!r}. Put its engine in the state instead.")
+        capture = functools.partial(portable.model_state, value)
+        load = functools.partial(portable.load_model, value)
+        return Holder(
+            "model", capture, lambda saved: portable.check_weights(capture(), saved), load
+        )
+    if isinstance(value, torch.optim.Optimizer):
+        named = portable.NamedOptimizer.of(value, names)
+        return Holder("optimizer", named.capture, named.check, named.load)
+    if isinstance(value, Loader):
+        return Holder("loader", value.state_dict, value._check, value.load_state_dict)
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return Holder("object", value.state_dict, _any, functools.partial(_load_object, value))
+    if isinstance(value, MutableMapping):
+        return Holder("dict", lambda: dict(value), _any, functools.partial(_load_dict, value))
+    raise UsageError(
+        f"{name!r} is {type(value).__name__}, which cannot be restored in place. Put it in a "
+        "dict, or give it state_dict and load_state_dict."
+    )
+
+
+def _any(saved: Any) -> None:
+    """Only the object itself can tell what fits it."""
+
+
+def _in_memory(saved: Any, current: Any) -> Any:
+    likes = dict(nested.leaves(current))
+    if not any(isinstance(leaf, portable.Deferred) for _, leaf in nested.leaves(saved)):
+        return saved
+    return nested.map_leaves(
+        lambda path, leaf: portable.laid_out_like(leaf, likes.get(path)), saved
+    )
+
+
+def _load_object(target: Any, saved: Any) -> None:
+    target.load_state_dict(_in_memory(saved, target.state_dict()))
+
+
+def _load_dict(target: MutableMapping[Any, Any], saved: Any) -> None:
+    saved = _in_memory(saved, target)
+    target.clear()
+    target.update(saved)
+
+
+def pick(name: str, holder: Holder, saved: Mapping[str, Any]) -> Any:
+    """The saved state for `holder`, checked. A plain model may take an engine's weights."""
+    if name not in saved:
+        raise CheckpointError(
+            f"it has no {name!r}, only {', '.join(map(repr, saved)) or 'nothing'}"
+        )
+    kind, value = saved[name]["kind"], saved[name]["value"]
+    if (kind, holder.kind) == ("engine", "model"):
+        kind, value = "model", value["model"]
+    try:
+        if kind != holder.kind:
+            raise CheckpointError(f"it was saved as {kind}, and is now {holder.kind}")
+        holder.check(value)
+    except CheckpointError as error:
+        raise CheckpointError(f"{name!r} does not fit: {error}") from None
+    return value

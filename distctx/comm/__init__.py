@@ -1,0 +1,1 @@
+"""Collectives: one checked exchange, and the operations built on it."""

@@ -1,0 +1,123 @@
+"""A set of ranks, as one of them sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from distctx.comm.wire import Wire
+from distctx.errors import UsageError
+from distctx.health.state import Guard, RankState
+from distctx.ranks import name_ranks
+
+
+def channel_name(members: Sequence[int]) -> str:
+    return hashlib.sha256(repr(list(members)).encode()).hexdigest()[:10]
+
+
+@attrs.define(eq=False)
+class Links:
+    """The connections among one set of ranks. Groups with the same members share them."""
+
+    wire: Wire
+    process_group: Any
+
+
+class Group:
+    def __init__(
+        self,
+        label: str,
+        members: Sequence[int],
+        links: Links,
+        state: RankState,
+        device: torch.device,
+    ) -> None:
+        #: How a report tells this group's calls from the whole job's: "", "node." or "split.".
+        self.label = label
+        self.members = members
+        self.rank = members.index(state.rank)
+        self.size = len(members)
+        self.state = state
+        self.device = device
+        self.links: Links | None = links
+        self.calls = channel_name(members)
+        self.syncs = self.calls + "/sync"
+        state.open_channel(self.calls, members)
+        state.open_channel(self.syncs, members)
+        #: What samplers want compared across ranks by the next exchange.
+        self.facts: dict[str, tuple[str, str]] = {}
+        #: How many samplers each place in the program has made.
+        self.made: dict[str, int] = {}
+        self.updates = 0
+        #: Run on all ranks together at a clean exit, while the group still works.
+        self.finishers: list[Callable[[], None]] = []
+        #: Unwound at any exit.
+        self.cleanup = contextlib.ExitStack()
+
+    def speaks_for(self, rank: int) -> bool:
+        """Whether this process supplies `rank`'s part of a collective."""
+        return self.rank == rank
+
+    def open_links(self, what: str) -> Links:
+        self.state.check()
+        if self.state.forked:
+            raise UsageError(
+                f"{what} was called in a forked child, such as a loader worker. Only the process "
+                "that opened the block is a rank; make the call there."
+            )
+        if self.links is None:
+            raise outside_block(what)
+        return self.links
+
+    def transport(self, on_device: bool) -> Any:
+        assert self.links
+        return self.links.process_group if on_device else self.links.wire.bulk
+
+    def blocking_guard(self) -> Guard | None:
+        for guard in self.state.guards:
+            if guard.group is self or any(map(guard.excludes, self.members)):
+                return guard
+        return None
+
+    def refuse_in_guard(self, what: str) -> None:
+        if guard := self.blocking_guard():
+            others = list(filter(guard.excludes, self.members))
+            who = name_ranks(others) if others else "the other ranks of a larger job"
+            raise UsageError(
+                f"{what} was called inside {guard.name}, where {who} would never join it. Move "
+                "it out of the guard."
+            )
+
+    @contextlib.contextmanager
+    def guarding(self, name: str) -> Iterator[None]:
+        """The leader runs without the rest, or the rest without the leader. Neither is late."""
+        leader, members = self.members[0], self.members
+
+        def excludes(rank: int) -> bool:
+            return (rank != leader and rank in members) if self.rank == 0 else rank == leader
+
+        self.state.guards.append(Guard(name, self, excludes))
+        try:
+            yield
+        finally:
+            self.state.guards.pop()
+
+    def check_rank(self, name: str, rank: int) -> int:
+        if not hasattr(rank, "__index__") or not 0 <= rank < self.size:
+            raise UsageError(
+                f"{name}={rank!r} is not a rank of this context, which has {self.size}. Give a "
+                f"number from 0 to {self.size - 1}."
+            )
+        return int(rank)
+
+
+def outside_block(what: str) -> UsageError:
+    return UsageError(
+        f"{what} needs an open context. Use it inside `with DistributedContext.auto() as ctx:`, "
+        "or after ctx.open(), in the process that opened it."
+    )

@@ -1,0 +1,1 @@
+"""Sharing data out among ranks."""

@@ -1,0 +1,1 @@
+"""Programs to run and to copy. They need the `examples` extra."""

@@ -1,0 +1,103 @@
+"""Train a small CNN on scikit-learn's digits, under any launcher.
+
+python -m distctx.examples.digits --nproc 2
+torchrun --nproc-per-node 2 -m distctx.examples.digits
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset
+from tqdm import tqdm
+
+import distctx
+from distctx import DistributedContext
+
+BATCH = 64  # over all ranks
+
+
+def digits() -> tuple[TensorDataset, TensorDataset]:
+    """1,437 images to train on, and every fifth one held out."""
+    data = load_digits()
+    images, labels = torch.tensor(data.images).float().unsqueeze(1) / 16, torch.tensor(data.target)
+    held = torch.arange(len(labels)) % 5 == 0
+    return TensorDataset(images[~held], labels[~held]), TensorDataset(images[held], labels[held])
+
+
+def cnn() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Dropout(0.2),
+        nn.Linear(512, 10),
+    )
+
+
+class Trainer:
+    def __init__(self, ctx: DistributedContext, data: TensorDataset, out: Path) -> None:
+        self.ctx, self.out = ctx, out
+        ctx.seed(0, per_rank=True)  # each rank its own dropout; all start from the leader's weights
+        model = cnn()
+        self.engine = ctx.prepare(model, torch.optim.AdamW(model.parameters(), lr=5e-3))
+        self.loader = ctx.loader(data, train=True, batch_size=max(BATCH // ctx.world_size, 1))
+        self.checkpoints = ctx.checkpoints(out, {"engine": self.engine, "loader": self.loader})
+
+    def fit(self, epochs: int) -> bool:
+        """Go on from the last checkpoint. Returns false if a scheduler asked us to stop."""
+        ctx, engine = self.ctx, self.engine
+        preemption = ctx.watch_preemption()
+        if step := self.checkpoints.restore():
+            ctx.print(f"resumed at step {step}")
+        for _ in tqdm(range(self.loader.epoch, epochs), unit="epoch", disable=not ctx.is_leader):
+            for images, labels in map(ctx.to_device, self.loader):
+                engine.backward(nn.functional.cross_entropy(engine(images), labels))
+                engine.step()
+                if preemption.requested():
+                    self.checkpoints.save(engine.updates)
+                    ctx.print(f"stopped at step {engine.updates}; run again to resume")
+                    return False
+            self.checkpoints.save(engine.updates)
+        ctx.save(engine.full_state_dict(), self.out / "model.pt")
+        return True
+
+    def accuracy(self, data: TensorDataset) -> float:
+        """Exact: every image counts once, however many ranks there are."""
+        ctx, correct = self.ctx, 0
+        with self.engine.evaluating() as model:
+            for images, labels in map(ctx.to_device, ctx.loader(data, train=False, batch_size=256)):
+                correct += int((model(images).argmax(1) == labels).sum())
+        return ctx.all_reduce(correct) / len(data)
+
+
+def run(ctx: DistributedContext, epochs: int, out: Path) -> None:
+    train, held_out = digits()
+    trainer = Trainer(ctx, train, out)
+    if trainer.fit(epochs):
+        accuracy = trainer.accuracy(held_out)
+        ctx.print(f"accuracy {accuracy:.2%} on {len(held_out)} held-out digits")
+        ctx.print(f"world size {ctx.world_size}; the model is in {out / 'model.pt'}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train a small CNN on scikit-learn's digits.")
+    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--out", type=Path, default=Path("runs/digits"))
+    parser.add_argument("--nproc", type=int, help="start this many ranks, with no launcher")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed command adds it
+    args = parser.parse_args()
+    if args.nproc is not None:
+        distctx.spawn(run, args.nproc, args=(args.epochs, args.out))
+    else:
+        with DistributedContext.auto() as ctx:
+            run(ctx, args.epochs, args.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Fine-tune a pretrained language model on a text file, under DDP or any ZeRO stage.
+
+python -m distctx.examples.finetune book.txt --nproc 2
+python -m distctx.examples.finetune book.txt --nproc 2 --zero 3
+"""
+
+import argparse
+import codecs
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import distctx
+from distctx import DeepSpeedBackend, DistributedContext, Engine
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise SystemExit(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise SystemExit(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise SystemExit(f"{path} is not plain text. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def blocks_of(args: argparse.Namespace) -> torch.Tensor:
+    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer(read_text(args.text), verbose=False)["input_ids"]
+    if len(tokens) < 2 * args.block:
+        raise SystemExit(f"{args.text} has {len(tokens)} tokens. Give {2 * args.block} or more.")
+    return torch.tensor(tokens[: len(tokens) // args.block * args.block]).view(-1, args.block)
+
+
+def loss_of(model: Any, batch: torch.Tensor) -> torch.Tensor:
+    logits = model(batch, use_cache=False).logits[:, :-1]
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+
+
+def perplexity(ctx: DistributedContext, engine: Engine, blocks: torch.Tensor, size: int) -> float:
+    total = 0.0
+    with engine.evaluating() as model:
+        for batch in ctx.loader(blocks, train=False, batch_size=size):
+            total += float(loss_of(model, ctx.to_device(batch))) * len(batch)
+    return math.exp(ctx.all_reduce(total) / len(blocks))
+
+
+def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
+    preemption = ctx.watch_preemption()
+    ctx.seed(0, per_rank=True)
+    with ctx.node.leader_first():  # one download a node
+        model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        blocks = blocks_of(args)
+    held = max(len(blocks) // 10, 1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    engine = ctx.prepare(model.train(), optimizer, clip_norm=1.0, precision=args.precision)
+    loader = ctx.loader(blocks[:-held], train=True, batch_size=args.batch)
+    checkpoints = ctx.checkpoints(args.out, {"engine": engine, "loader": loader}, keep=1)
+    if step := checkpoints.restore():
+        ctx.print(f"resumed at step {step}")
+    ctx.print(f"perplexity before {perplexity(ctx, engine, blocks[-held:], args.batch):.3f}")
+
+    for _ in range(loader.epoch, args.epochs):
+        for batch in engine.accumulate(tqdm(loader, disable=not ctx.is_leader), args.accumulate):
+            engine.backward(loss_of(engine, ctx.to_device(batch)))
+            if engine.step() and preemption.requested():
+                checkpoints.save(engine.updates)
+                ctx.print(f"stopped at step {engine.updates}; run again to resume")
+                return
+        checkpoints.save(engine.updates)
+    ctx.print(f"perplexity after {perplexity(ctx, engine, blocks[-held:], args.batch):.3f}")
+    ctx.save(engine.full_state_dict(), args.out / "model.pt")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Fine-tune a language model on a text file.")
+    parser.add_argument("text", type=Path, help="its last tenth is held out")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
+    parser.add_argument("--out", type=Path, default=Path("runs/finetune"))
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--block", type=int, default=128, help="tokens in a sample")
+    parser.add_argument("--batch", type=int, default=2, help="samples a rank and batch")
+    parser.add_argument("--accumulate", type=int, default=2)
+    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
+    parser.add_argument("--zero", type=int, help="train with DeepSpeed at this ZeRO stage")
+    parser.add_argument("--nproc", type=int, help="start this many ranks, with no launcher")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed command adds it
+    args = parser.parse_args()
+    backend = None if args.zero is None else DeepSpeedBackend(zero=args.zero)
+    if args.nproc is not None:
+        distctx.spawn(run, args.nproc, args=(args,), backend=backend)
+    else:
+        with DistributedContext.auto(backend=backend) as ctx:
+            run(ctx, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""Leader guards. Nothing here loads torch, so they can decorate at import time."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
+
+from distctx import open_contexts
+from distctx.errors import LaunchError, UsageError
+from distctx.resolvers import resolve
+
+if TYPE_CHECKING:
+    from distctx.context import DistributedContext
+
+P = ParamSpec("P")
+R = TypeVar("R")
+D = TypeVar("D")
+D_co = TypeVar("D_co", covariant=True)
+
+
+class Decorator(Protocol[D_co]):
+    def __call__(self, fn: Callable[P, R], /) -> Callable[P, R | D_co]: ...
+
+
+class SharingDecorator(Protocol):
+    def __call__(self, fn: Callable[P, R], /) -> Callable[P, R]: ...
+
+
+def decorate(
+    fn: Any,
+    default: Any,
+    share: bool,
+    find_context: Callable[[], DistributedContext | None],
+    local: bool = False,
+) -> Any:
+    if fn is None:
+        return lambda fn: decorate(fn, default, share, find_context, local)
+    if isinstance(fn, (staticmethod, classmethod)):
+        return type(fn)(decorate(fn.__func__, default, share, find_context, local))
+    _check_guardable(fn)
+
+    @functools.wraps(fn)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        ctx = find_context()
+        if ctx is None:
+            return fn(*args, **kwargs) if _leads_outside_a_block(fn, share, local) else default
+        if share:
+            return ctx.from_leader(fn, *args, **kwargs)
+        if not ctx.is_leader:
+            return default
+        with ctx._guarding(f"the leader-only {name_of(fn)}()"):
+            return fn(*args, **kwargs)
+
+    guarded.__distctx_guard__ = True  # type: ignore[attr-defined]
+    return guarded
+
+
+def name_of(fn: object) -> str:
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def _check_guardable(fn: Any) -> None:
+    if not callable(fn):
+        raise UsageError(f"{fn!r} is not a function. Give options by name: default= or share=.")
+    if getattr(fn, "__distctx_guard__", None) is True:
+        raise UsageError(f"{name_of(fn)}() already has a leader guard. Remove one of the two.")
+    lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(test(fn) for test in lazy):
+        raise UsageError(
+            f"{name_of(fn)}() would run only after its guard has ended. Guard a plain function, "
+            "or test ctx.is_leader inside it."
+        )
+
+
+def _leads_outside_a_block(fn: Any, share: bool, local: bool) -> bool:
+    info = resolve()
+    if share and info.world_size > 1:
+        raise UsageError(
+            f"{name_of(fn)}() shares its result among {info.world_size} ranks, which needs an open "
+            "context. Call it inside `with DistributedContext.auto():`."
+        )
+    if local and info.rank and info.local_rank is None:
+        raise UsageError(
+            f"{name_of(fn)}() runs once a node, but the {info.launcher!r} launch gives no local "
+            "rank. Call it inside `with DistributedContext.auto():`, or set LOCAL_RANK."
+        )
+    return not (info.local_rank if local else info.rank)
+
+
+def _current_node() -> DistributedContext | None:
+    ctx = open_contexts.innermost()
+    return None if ctx is None else ctx.node
+
+
+@overload
+def leader_only(fn: Callable[P, R], /) -> Callable[P, R | None]: ...
+@overload
+def leader_only(*, share: Literal[True]) -> SharingDecorator: ...
+@overload
+def leader_only(*, default: D, share: bool = False) -> Decorator[D]: ...
+@overload
+def leader_only(*, share: bool = False) -> Decorator[None]: ...
+def leader_only(fn: Any = None, /, *, default: Any = None, share: bool = False) -> Any:
+    """Run a function on rank 0 of whichever context is open when it is called.
+
+    The other ranks get `default` at once. With `share=True` all ranks must call it, and all get
+    the result.
+    """
+    return decorate(fn, default, share, open_contexts.innermost)
+
+
+@overload
+def local_leader_only(fn: Callable[P, R], /) -> Callable[P, R | None]: ...
+@overload
+def local_leader_only(*, share: Literal[True]) -> SharingDecorator: ...
+@overload
+def local_leader_only(*, default: D, share: bool = False) -> Decorator[D]: ...
+@overload
+def local_leader_only(*, share: bool = False) -> Decorator[None]: ...
+def local_leader_only(fn: Any = None, /, *, default: Any = None, share: bool = False) -> Any:
+    """Like `leader_only`, on the first rank of each node."""
+    return decorate(fn, default, share, _current_node, local=True)
+
+
+class RankFilter(logging.Filter):
+    """Adds `record.rank`, and drops what ranks other than 0 log below WARNING."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._launched_as: int | None = None
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        ctx = open_contexts.innermost()
+        if ctx is not None:
+            self._launched_as = ctx.launch_info.rank
+        elif self._launched_as is None:
+            try:
+                self._launched_as = resolve().rank
+            except LaunchError:  # entering will report it, and logging must work until then
+                self._launched_as = 0
+        record.rank = rank = self._launched_as if ctx is None else ctx.launch_info.rank
+        return rank == 0 or record.levelno >= logging.WARNING

@@ -1,0 +1,95 @@
+"""Looking at a rank's thread from outside."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from distctx import frames, torch_private
+from distctx.health import reports
+from distctx.health.reports import Side
+from distctx.health.state import RankState
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_C10D = dist.distributed_c10d.__file__
+_DEBUGGERS = ("bdb.py", "pdb.py", "pydevd.py")
+RAW_CALL = "a torch.distributed call"
+
+
+class RawWait(NamedTuple):
+    """A call that is not ours, but waits for other ranks. Equal values mean the same call."""
+
+    place: tuple[str, int]
+    operations: int
+    members: Sequence[int] | None
+
+
+def frame_of(state: RankState) -> FrameType | None:
+    return sys._current_frames().get(state.thread)
+
+
+def in_debugger(frame: FrameType | None) -> bool:
+    return any(
+        os.path.basename(each.f_code.co_filename) in _DEBUGGERS for each in frames.outwards(frame)
+    )
+
+
+def default_operations() -> int:
+    group = dist.group.WORLD
+    return (group and torch_private.operations(group)) or 0
+
+
+def raw_wait(frame: FrameType | None, ahead: bool, on_gpu: bool) -> RawWait | None:
+    """`ahead` says that this rank has started an operation which a neighbour has not."""
+    theirs = (f for f in frames.outwards(frame) if not frames.is_ours(f.f_code.co_filename))
+    frame = next(theirs, None)
+    if frame is None:
+        return None
+    filename, members = frame.f_code.co_filename, None
+    if filename == _C10D:
+        if isinstance(group := frame.f_locals.get("group"), dist.ProcessGroup):
+            members = _members(group)
+    elif filename.startswith(_TORCH):
+        if not ahead:  # DDP and FSDP wait inside backward(), but so does plain arithmetic
+            return None
+    elif not (ahead and on_gpu) and not _waits_on_work(frame, ahead):
+        return None
+    started = sum(torch_private.operations(group) or 0 for group in torch_private.all_groups())
+    return RawWait((filename, frame.f_lasti), started, members)
+
+
+def _members(group: dist.ProcessGroup) -> list[int] | None:
+    try:
+        return dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):
+        return None
+
+
+def _waits_on_work(frame: FrameType, ahead: bool) -> bool:
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    if ".wait(" not in line:
+        return False
+    names = dict(frame.f_locals)
+    return ("async_op" in line and ahead) or any(
+        isinstance(value, dist.Work) and f"{name}.wait(" in line for name, value in names.items()
+    )
+
+
+def own_side(state: RankState, arrived: bool, otherwise: str | None) -> Side:
+    """`otherwise` is what the rank is doing, if it is in none of our calls."""
+    wait, frame = state.wait, frame_of(state)
+    mask, stack = 1 << state.rank, frames.user_stack(frame)
+    if wait is not None:
+        handling = reports.format_traceback(wait.handling) if wait.handling else ""
+        return Side(mask, state.host, wait.what, wait.line, arrived, stack, handling)
+    guards = state.guards[-1:]
+    doing = otherwise or (f"running in {guards[0].name}" if guards else "running")
+    line = frames.user_line(frame) if frame else ""
+    return Side(mask, state.host, doing, line, arrived, stack)

@@ -1,0 +1,126 @@
+"""Getting a failure to a thread that is not in one of our calls."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from distctx import frames
+from distctx.health.state import RankState
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Ignored by default, so one that arrives after the block does no harm.
+_SIGNAL = signal.SIGURG
+_TERM_WAIT = 0.3
+_shields: dict[CodeType, bool] = {}
+
+
+class Interrupt(BaseException):
+    """The job has failed. `except Exception` cannot swallow this; the exit turns it into why."""
+
+
+def shielded(fn: F) -> F:
+    """Never interrupt `fn` or what it calls. It finds out about a failure by itself."""
+    _shields[fn.__code__] = True
+    return fn
+
+
+def exposed(fn: F) -> F:
+    """`fn` runs the user's code, which may be interrupted even below a shield."""
+    _shields[fn.__code__] = False
+    return fn
+
+
+def _due(state: RankState, frame: FrameType | None) -> bool:
+    if state.failure is None or state.delivered or state.forked:
+        return False
+    for each in frames.outwards(frame):
+        if each.f_code.co_name == "__del__":  # Python would discard the exception
+            return False
+        if each.f_code in _shields:
+            return not _shields[each.f_code]
+    return True
+
+
+def send(state: RankState) -> None:
+    """Interrupt the rank's thread, unless it is shielded just now or already knows."""
+    if state.delivered:
+        return
+    if state.thread == threading.main_thread().ident:
+        signal.pthread_kill(state.thread, _SIGNAL)  # only a signal also ends a sleep
+    elif _due(state, sys._current_frames().get(state.thread)):
+        state.delivered = True
+        thread = ctypes.c_ulong(state.thread)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupt))
+
+
+@contextlib.contextmanager
+def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Install a signal handler, and take it out again unless it has been replaced."""
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        on_main = threading.current_thread() is threading.main_thread()
+        if on_main and signal.getsignal(number) is handler:
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+@contextlib.contextmanager
+def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Iterator[None]:
+    """Let the main thread be interrupted, and the watchdog hear of signals while it is blocked."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def raise_interrupt(number: int, frame: FrameType | None) -> None:
+        if _due(state, frame):
+            state.delivered = True
+            raise Interrupt(str(state.failure))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(handling(_SIGNAL, raise_interrupt))
+        if (taken := signal.set_wakeup_fd(wake_descriptor, warn_on_full_buffer=False)) == -1:
+            stack.callback(_give_back_wakeup, wake_descriptor)
+        else:
+            signal.set_wakeup_fd(taken)  # an event loop's
+        if supervised and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            stack.enter_context(_reporting_before_sigterm(state))
+        yield
+
+
+def _give_back_wakeup(descriptor: int) -> None:
+    if (current := signal.set_wakeup_fd(-1)) != descriptor:
+        signal.set_wakeup_fd(current)
+
+
+@contextlib.contextmanager
+def _reporting_before_sigterm(state: RankState) -> Iterator[None]:
+    """torchrun answers a death with SIGTERM to the rest, sooner than they can say who died."""
+    absorbed = []
+
+    def on_term(number: int, frame: FrameType | None) -> None:
+        deadline = time.monotonic() + _TERM_WAIT / 3
+        while not state.forked and state.failure is None and time.monotonic() < deadline:
+            time.sleep(0.005)
+        if state.failure is None or state.forked:
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+        absorbed.append(number)
+
+    with handling(signal.SIGTERM, on_term):
+        yield
+        deadline = time.monotonic() + _TERM_WAIT
+        while getattr(state.failure, "kind", "") == "died" and not absorbed:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.005)

@@ -1,0 +1,91 @@
+"""What a launcher says about one process."""
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import attrs
+
+from distctx.errors import LaunchError
+
+_LEAST = {
+    "rank": 0,
+    "world_size": 1,
+    "local_rank": 0,
+    "local_world_size": 1,
+    "node_rank": 0,
+    "num_nodes": 1,
+    "master_port": 1,
+}
+# (smaller, larger, whether they may be equal)
+_ORDER = (
+    ("rank", "world_size", False),
+    ("local_rank", "local_world_size", False),
+    ("local_rank", "world_size", False),
+    ("node_rank", "num_nodes", False),
+    ("node_rank", "world_size", False),
+    ("local_world_size", "world_size", True),
+    ("num_nodes", "world_size", True),
+)
+
+
+def check_numbers(values: Mapping[str, Any], names: Mapping[str, str]) -> None:
+    """Refuse numbers that cannot describe a rank. `names` says what the user calls each."""
+
+    def shown(field: str) -> str:
+        return f"{names.get(field, field)}={values[field]!r}"
+
+    for field, least in _LEAST.items():
+        value = values.get(field)
+        if value is None and field not in ("rank", "world_size"):
+            continue
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            raise LaunchError(f"{shown(field)} is not valid. Give a whole number from {least}.")
+    if (values.get("master_port") or 1) > 65535:
+        raise LaunchError(f"{shown('master_port')} is not a port. Give one from 1 to 65535.")
+    for small, large, equal in _ORDER:
+        if None not in (values.get(small), values.get(large)) and (
+            values[small] >= values[large] + equal
+        ):
+            rule = "at most" if equal else "below"
+            raise LaunchError(
+                f"{shown(small)} must be {rule} {shown(large)}. Ranks count from 0; correct "
+                "whichever is wrong."
+            )
+
+
+def check_init_method(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = (parts.scheme == "tcp" and parts.hostname and parts.port) or (
+            parts.scheme == "file" and parts.path and parts.netloc in ("", "localhost")
+        )
+    except ValueError:
+        valid = False
+    if not valid and url != "env://":
+        raise LaunchError(
+            f"init_method={url!r} is not a meeting place. Use 'tcp://host:port' or "
+            "'file:///absolute/path'."
+        )
+
+
+@attrs.frozen
+class LaunchInfo:
+    """One process's place in a job. `None` is left for entering the block to work out."""
+
+    launcher: str
+    rank: int
+    world_size: int
+    local_rank: int | None = None
+    local_world_size: int | None = None
+    node_rank: int | None = None
+    num_nodes: int | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    init_method: str | None = None
+    job_id: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        check_numbers(attrs.asdict(self), {})
+        if self.init_method is not None:
+            check_init_method(self.init_method)

@@ -1,0 +1,1 @@
+"""What entering a block acquires, and what leaving it gives back."""

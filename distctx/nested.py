@@ -1,0 +1,59 @@
+"""Walking the containers that batches, metrics and states are made of."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+Path = tuple[Any, ...]
+
+
+def remake(like: Any, children: Iterable[Any]) -> Any:
+    """A container of the same kind and keys as `like`, holding `children`."""
+    kind = type(like)
+    if isinstance(like, Mapping):
+        items = dict(zip(like, children, strict=True))
+        if kind is dict or not isinstance(like, MutableMapping):
+            return items
+        twin = copy.copy(like)  # keeps a default factory, or a state dict's metadata
+        if hasattr(like, "__dict__"):  # a wrapper must not write into the original's dict
+            vars(twin).update({k: copy.copy(v) for k, v in vars(like).items() if type(v) is dict})
+        for key, child in items.items():
+            twin[key] = child
+        return twin
+    if isinstance(like, (list, tuple)):
+        return kind(*children) if hasattr(like, "_fields") else kind(list(children))
+    twin = copy.copy(like)
+    for field, child in zip(dataclasses.fields(like), children, strict=True):
+        object.__setattr__(twin, field.name, child)
+    return twin
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, (list, tuple)):
+        return enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    return None
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    children = _children(value)
+    if children is None:
+        yield path, value
+    else:
+        for key, child in children:
+            yield from leaves(child, (*path, key))
+
+
+def map_leaves(
+    fn: Callable[[Path, Any], Any], value: Any, path: Path = (), whole: type | tuple[()] = ()
+) -> Any:
+    """A container whose leaves all stay is itself kept. Instances of `whole` are leaves."""
+    children = None if isinstance(value, whole) else _children(value)
+    if children is None:
+        return fn(path, value)
+    pairs = [(child, map_leaves(fn, child, (*path, key), whole)) for key, child in children]
+    return value if all(a is b for a, b in pairs) else remake(value, [new for _, new in pairs])

@@ -1,0 +1,50 @@
+"""The random generators of Python, NumPy and torch, as one."""
+
+import operator
+import random
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from distctx.errors import UsageError
+
+_numpy = import_module("numpy") if find_spec("numpy") else None
+
+
+def check_seed(seed: int) -> int:
+    if not hasattr(seed, "__index__") or not 0 <= seed < 2**63:
+        raise UsageError(f"seed={seed!r} is not a seed. Give a whole number from 0 to 2**63 - 1.")
+    return operator.index(seed)
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if _numpy:
+        _numpy.random.seed(seed % 2**32)
+
+
+def seed_all(seed: int) -> None:
+    seed_host(seed)
+    torch.manual_seed(seed)
+
+
+def capture(device: torch.device) -> dict[str, Any]:
+    state = {"python": random.getstate(), "torch": torch.get_rng_state()}
+    if _numpy:
+        name, keys, *rest = _numpy.random.get_state()
+        state["numpy"] = (name, keys.tolist(), *rest)
+    if device.type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    torch.set_rng_state(state["torch"])
+    if _numpy and "numpy" in state:
+        _numpy.random.set_state(state["numpy"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)

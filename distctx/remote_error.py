@@ -1,0 +1,64 @@
+"""Carrying an exception to another process, with its type and its traceback."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+
+class RemoteTraceback(Exception):
+    """The cause attached to an exception that was first raised somewhere else."""
+
+
+@attrs.frozen
+class RemoteError:
+    rank: int
+    lineage: tuple[str, ...]
+    message: str
+    traceback: str
+    pickled: bytes
+
+    @classmethod
+    def capture(
+        cls, error: BaseException, rank: int, dumps: Callable[[Any], bytes] = pickle.dumps
+    ) -> RemoteError:
+        try:
+            pickled = dumps(error)
+        except Exception:
+            pickled = b""
+        lineage = tuple(_name(kind) for kind in type(error).__mro__)
+        return cls(rank, lineage, str(error), "".join(traceback.format_exception(error)), pickled)
+
+    def rebuild(self) -> BaseException:
+        error = self._instance()
+        error.__cause__ = RemoteTraceback(f"raised on rank {self.rank}:\n{self.traceback}")
+        return error
+
+    def _instance(self) -> BaseException:
+        # An exception with its own __init__ often fails to unpickle, or comes back reworded.
+        with contextlib.suppress(Exception):
+            error: BaseException = pickle.loads(self.pickled)
+            if str(error) != self.message:
+                error.args = (self.message,)
+            return error
+        known, queue = {}, [BaseException]
+        while queue:
+            kind = queue.pop()
+            known[_name(kind)] = kind
+            queue += kind.__subclasses__()
+        for kind in (known[name] for name in self.lineage if name in known):
+            with contextlib.suppress(Exception):
+                error = kind.__new__(kind)
+                error.args = (self.message,)
+                str(error)
+                return error
+        return RuntimeError(self.message)
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"

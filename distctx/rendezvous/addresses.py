@@ -1,0 +1,75 @@
+"""Which address and interface of this host its peers can reach."""
+
+import contextlib
+import fcntl
+import socket
+import struct
+from ipaddress import ip_address
+
+LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915
+
+
+def is_loopback(host: str) -> bool:
+    """By spelling alone: a real name may lead to loopback here and to this host elsewhere."""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def look_up(host: str) -> list[str]:
+    """The host's addresses, IPv4 first."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return sorted({str(entry[4][0]) for entry in found}, key=lambda ip: (":" in ip, ip))
+
+
+def own_address() -> str:
+    return next(iter(look_up(socket.gethostname())), LOOPBACK)
+
+
+def route_to(ip: str) -> str:
+    """This host's address on the way to `ip`. Nothing is sent."""
+    with socket.socket(_family(ip), socket.SOCK_DGRAM) as probe:
+        probe.connect((ip, 9))
+        return str(probe.getsockname()[0])
+
+
+def listen(host: str | None, port: int) -> socket.socket:
+    """A listener on `host`, or on every interface."""
+    if host is None and socket.has_dualstack_ipv6():
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
+        )
+    return socket.create_server((host or "", port), family=_family(host or ""), backlog=4096)
+
+
+def free_port() -> int:
+    with listen(LOOPBACK, 0) as listener:
+        return int(listener.getsockname()[1])
+
+
+def gloo_interface(ip: str) -> str | None:
+    """The interface to give Gloo for reaching peers from `ip`; None where its own choice is right.
+
+    Gloo takes the address of the host's name, which many systems map to loopback.
+    """
+    names = [name for _, name in socket.if_nameindex()]
+    if is_loopback(ip):
+        return next((name for name in names if name in ("lo", "lo0")), None)
+    if not is_loopback(own_address()):
+        return None
+    with socket.socket() as probe:
+        for name in names:
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == ip:
+                    return name
+    return None
+
+
+def _family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET

@@ -1,0 +1,28 @@
+"""Time that stands still while the process is stopped."""
+
+import time
+from collections.abc import Iterator
+
+_LONGEST_STEP = 1.0
+
+
+class Clock:
+    """Counts only the time it watched pass, so a suspended job wakes with its deadlines intact."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+        self._now = 0.0
+
+    def now(self) -> float:
+        last, self._last = self._last, time.monotonic()
+        self._now += min(self._last - last, _LONGEST_STEP)
+        return self._now
+
+
+def polls() -> Iterator[float]:
+    """Yield the seconds waited so far, forever, sleeping longer the longer it has been."""
+    clock = Clock()
+    while True:
+        waited = clock.now()
+        yield waited
+        time.sleep(min(0.0005 + waited / 10, 0.1))

@@ -1,0 +1,289 @@
+"""The meeting: every rank checks in with the leader, which admits all of them or none.
+
+A store may hold what earlier blocks and restarted workers left, so the leader opens each
+meeting under a fresh token. A follower checks in at whichever meeting is current, and again
+whenever the token changes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import socket
+from typing import Any
+
+import attrs
+import torch.distributed as dist
+
+from distctx.errors import LaunchError, RankFailure
+from distctx.launch_info import LaunchInfo
+from distctx.ranks import name_ranks
+from distctx.rendezvous import addresses
+from distctx.rendezvous.clock import polls
+from distctx.rendezvous.leader import Venue
+from distctx.rendezvous.store import Connection, Stranger, dial, open_file, port_taken, serve
+
+logger = logging.getLogger("distctx")
+
+WARN_AFTER = 10.0
+_CURRENT = "distctx/meeting"
+_LINGER = 1.0
+
+
+@attrs.frozen
+class Peer:
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    #: Where its watchdog listens.
+    ip: str
+    port: int
+    #: The address at which it reached the store.
+    store_ip: str
+
+    def __str__(self) -> str:
+        return f"pid {self.pid} on {self.host}"
+
+
+@attrs.frozen
+class Meeting:
+    token: str
+    store: dist.Store
+    connection: Connection
+    listener: socket.socket
+    #: An address of this host that the other ranks can reach.
+    ip: str
+
+    def peer(self, rank: int) -> Peer:
+        return _locate(Peer(**_read(self.store, f"rank/{rank}")), self.connection)
+
+
+def greeting(token: str, rank: int) -> bytes:
+    """What a watchdog needs to hear before it talks to a connection."""
+    return f"{token} {rank}\n".encode()
+
+
+def meet(info: LaunchInfo, venue: Venue, limit: float, adopted: Connection | None) -> Meeting:
+    """Return once every rank has checked in. `adopted` is a store that is already open."""
+    shared = adopted or (open_file(venue.path) if venue.path else None)
+    attendee = _Attendee(info, venue, limit, shared)
+    try:
+        return attendee.lead() if info.rank == 0 else attendee.follow()
+    except BaseException:
+        if attendee.listener:
+            attendee.listener.close()
+        raise
+
+
+def _read(store: dist.Store, key: str) -> Any:
+    return json.loads(store.get(key)) if store.check([key]) else None
+
+
+def _write(store: dist.Store, key: str, value: Any) -> None:
+    store.set(key, json.dumps(value))
+
+
+def _room(connection: Connection, token: str) -> dist.Store:
+    return dist.PrefixStore(f"distctx/{token}", connection.store)
+
+
+def _locate(peer: Peer, connection: Connection) -> Peer:
+    """A rank that reached the store over loopback is on the store's host."""
+    beside_store = addresses.is_loopback(peer.ip) and not addresses.is_loopback(connection.ip)
+    return attrs.evolve(peer, ip=connection.ip) if beside_store else peer
+
+
+def _conflict(first: Peer, second: Peer) -> str:
+    if first.world_size != second.world_size:
+        return (
+            f"ranks disagree on the world size: rank {first.rank} ({first}) has "
+            f"{first.world_size}, rank {second.rank} ({second}) has {second.world_size}. Give "
+            "every process the same WORLD_SIZE, and each job its own MASTER_PORT."
+        )
+    return (
+        f"two processes claim rank {first.rank}: {first} and {second}. Give each process its own "
+        "RANK, and each job its own MASTER_PORT."
+    )
+
+
+class _Attendee:
+    def __init__(
+        self, info: LaunchInfo, venue: Venue, limit: float, shared: Connection | None
+    ) -> None:
+        self.info, self.venue, self.limit, self.shared = info, venue, limit, shared
+        self.listener: socket.socket | None = None
+        self._leader_hosts = shared is None and not venue.hosted
+        self._warned = False
+
+    def lead(self) -> Meeting:
+        connection = self._host()
+        me, token = self._introduce(connection), secrets.token_hex(16)
+        room = _room(connection, token)
+        current = {"token": token, "job": self.venue.job_id, "host": me.host}
+        _write(connection.store, _CURRENT, current)
+        peers, read = {0: me}, 0
+        try:
+            for waited in polls():
+                before = read
+                while len(peers) < me.world_size and (found := _read(room, f"ticket/{read + 1}")):
+                    peer, read = Peer(**found), read + 1
+                    if peer.world_size != me.world_size or peer.rank in peers:
+                        rival = me if peer.world_size != me.world_size else peers[peer.rank]
+                        raise LaunchError(_conflict(rival, peer))
+                    peers[peer.rank] = peer
+                if len(peers) == me.world_size:
+                    break
+                missing = name_ranks(set(range(me.world_size)) - peers.keys())
+                if read != before:
+                    _write(room, "missing", missing)
+                if _read(connection.store, _CURRENT) != current:
+                    raise LaunchError(
+                        f"two processes claim rank 0 at {self.venue}. Give each process its own "
+                        "RANK, and each job its own place to meet."
+                    )
+                self._keep_waiting(waited, missing)
+        except BaseException as error:
+            problem = str(error) if isinstance(error, LaunchError) else f"rank 0 got {error!r}"
+            self._turn_away(room, problem)
+            raise
+        for peer in peers.values():
+            _write(room, f"rank/{peer.rank}", attrs.asdict(peer))
+        seen_as = (p.store_ip for p in peers.values() if not addresses.is_loopback(p.store_ip))
+        verdict = {"admitted": read, "store_ip": next(seen_as, connection.ip)}
+        _write(room, "verdict", verdict)
+        return self._admitted(connection, token, me, verdict)
+
+    def follow(self) -> Meeting:
+        connection, current, ticket, missing = self.shared, None, None, "rank 0"
+        for waited in polls():
+            try:
+                connection = connection or self._find()
+                if connection and (latest := _read(connection.store, _CURRENT)):
+                    if latest["job"] != self.venue.job_id and self._leader_hosts:
+                        raise port_taken(self.venue)
+                    room = _room(connection, latest["token"])
+                    if latest != current:
+                        current, me = latest, self._introduce(connection)
+                        ticket = self._check_in(room, me)
+                    verdict = _read(room, "verdict") if ticket else None
+                    if verdict and "error" in verdict:
+                        room.add("turned away", 1)
+                        raise LaunchError(verdict["error"])
+                    if verdict and ticket <= verdict["admitted"]:
+                        return self._admitted(connection, latest["token"], me, verdict)
+                    if verdict:
+                        ticket = None
+                        self._refuse_if_running(connection, latest["token"], me)
+                    missing = (ticket and _read(room, "missing")) or "rank 0"
+            except dist.DistError as error:
+                if current and ticket:
+                    host = current["host"]
+                    message = f"rank 0 ({host}) died while the job was starting."
+                    raise RankFailure(message, 0, host, "died") from error
+                connection, current = self.shared, None  # an earlier program's store has closed
+            self._keep_waiting(waited, missing)
+        raise AssertionError("polls() never ends")
+
+    def _host(self) -> Connection:
+        if self._leader_hosts:
+            try:
+                return serve(self.venue)
+            except LaunchError:
+                self._tell_rival_leader()
+                raise
+        for waited in polls():
+            if connection := self.shared or self._find():
+                break
+            self._keep_waiting(waited, "torchrun's store")
+        assert connection
+        return connection
+
+    def _tell_rival_leader(self) -> None:
+        """If the port is held by another rank 0 that still waits, let it fail now too."""
+        with contextlib.suppress(Stranger, dist.DistError):
+            connection = dial(self.venue.host, self.venue.ports[0], 0.5)
+            current = connection and _read(connection.store, _CURRENT)
+            if connection and current and current["job"] == self.venue.job_id:
+                self._check_in(_room(connection, current["token"]), self._introduce(connection))
+
+    def _find(self) -> Connection | None:
+        patience = 1.5 + self.info.world_size / 20  # a store under a thousand dials is slow
+        for port in self.venue.ports:
+            try:
+                connection = dial(self.venue.host, port, patience)
+            except Stranger:
+                if len(self.venue.ports) == 1:
+                    raise port_taken(self.venue) from None
+                continue
+            if connection is None:
+                continue
+            current = _read(connection.store, _CURRENT)
+            if len(self.venue.ports) == 1 or (current and current["job"] == self.venue.job_id):
+                return connection
+        return None
+
+    def _introduce(self, connection: Connection) -> Peer:
+        ip = addresses.route_to(connection.ip)
+        if self.listener is None:
+            local = addresses.is_loopback(ip if self.shared else self.venue.host)
+            self.listener = addresses.listen(ip if local else None, 0)
+        port = self.listener.getsockname()[1]
+        rank, size = self.info.rank, self.info.world_size
+        return Peer(rank, size, socket.gethostname(), os.getpid(), ip, port, connection.ip)
+
+    def _check_in(self, room: dist.Store, me: Peer) -> int | None:
+        """This rank's ticket, or None if the meeting is an old one."""
+        verdict = _read(room, "verdict")
+        if verdict and "error" in verdict and not self._leader_hosts:
+            return None
+        if room.add(f"seen/{me.host}/{me.pid}/{me.rank}", 1) > 1:
+            return None
+        ticket = room.add("tickets", 1)
+        _write(room, f"ticket/{ticket}", attrs.asdict(me))
+        return ticket
+
+    def _refuse_if_running(self, connection: Connection, token: str, me: Peer) -> None:
+        """We are late for a full meeting. If its job still runs, our place in it is taken."""
+        room = _room(connection, token)
+        found = _read(room, f"rank/{me.rank}") or _read(room, "rank/0")
+        holder = _locate(Peer(**found), connection)
+        with (
+            contextlib.suppress(OSError),
+            socket.create_connection((holder.ip, holder.port), timeout=1.5) as link,
+        ):
+            if holder.port != me.port or holder.host != me.host:
+                link.sendall(greeting(token, -1))
+                if link.recv(1) == b"{":
+                    raise LaunchError(_conflict(holder, me))
+
+    def _turn_away(self, room: dist.Store, problem: str) -> None:
+        with contextlib.suppress(dist.DistError):
+            _write(room, "verdict", {"error": problem})
+            for waited in polls():  # the store may end with this process
+                expected = max(room.add("tickets", 0), self.info.world_size - 1)
+                if waited > _LINGER or room.add("turned away", 0) >= expected:
+                    return
+
+    def _admitted(self, connection: Connection, token: str, me: Peer, verdict: Any) -> Meeting:
+        assert self.listener
+        ip = verdict["store_ip"] if addresses.is_loopback(me.ip) else me.ip
+        return Meeting(token, _room(connection, token), connection, self.listener, ip)
+
+    def _keep_waiting(self, waited: float, missing: str) -> None:
+        if waited < WARN_AFTER and waited < self.limit:
+            return
+        where = "the process group's store" if self.shared and not self.venue.path else self.venue
+        problem = (
+            f"rank {self.info.rank} of {self.info.world_size} has waited {waited:.0f} s at "
+            f"{where} for {missing}. Check that every rank was started and can reach it. To run "
+            "one process, as in an interactive srun shell, set DISTCTX_LAUNCHER=single."
+        )
+        if waited >= self.limit:
+            raise LaunchError(f"{problem} To wait longer, raise Timeouts(startup=...).")
+        if not self._warned:
+            self._warned = True
+            logger.warning(problem)

@@ -1,0 +1,57 @@
+"""Sharing the leader's address through the PMI socket of MPICH-like launchers and Flux.
+
+Neither `init` nor `finalize` is sent. The server answers without them, and the socket stays
+fit for the program's own `MPI_Init`, before or after.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator, Mapping
+
+from distctx.errors import LaunchError
+
+
+class Server:
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+        self.job = self._ask("get_my_kvsname")["kvsname"]
+
+    def share(self, rank: int, host: str) -> str:
+        """Rank 0's `host`. Every rank must call it."""
+        entry = f"kvsname={self.job} key=distctx-leader"
+        if rank == 0 and self._ask(f"get {entry}").get("rc") != "0":  # an earlier block put it
+            self._ask(f"put {entry} value={host}")
+        self._ask("barrier_in")
+        return self._ask(f"get {entry}")["value"]
+
+    def _ask(self, command: str) -> dict[str, str]:
+        self._link.sendall(f"cmd={command}\n".encode())
+        line = b""
+        while not line.endswith(b"\n"):
+            if not (byte := self._link.recv(1)):
+                raise ConnectionError("the launcher closed it")
+            line += byte
+        return dict(word.split("=", 1) for word in line.decode().split() if "=" in word)
+
+
+@contextlib.contextmanager
+def connect(environ: Mapping[str, str], timeout: float) -> Iterator[Server | None]:
+    number = environ.get("PMI_FD", "").strip()
+    if not number.isdecimal():
+        yield None
+        return
+    try:
+        with socket.socket(fileno=os.dup(int(number))) as link:
+            link.settimeout(min(timeout, 1e6))
+            try:
+                yield Server(link)
+            finally:
+                link.setblocking(True)  # the mode is shared with MPI's own descriptor
+    except (OSError, KeyError) as error:
+        raise LaunchError(
+            f"could not find rank 0 through PMI_FD={number} ({error!r}). Check that every rank "
+            "started, or export MASTER_ADDR and MASTER_PORT to all of them."
+        ) from None

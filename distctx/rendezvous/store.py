@@ -1,0 +1,159 @@
+"""Opening the store, and waiting on it in a way that a failure can end."""
+
+from __future__ import annotations
+
+import errno
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import attrs
+import torch.distributed as dist
+
+from distctx import forks, torch_private
+from distctx.errors import LaunchError
+from distctx.rendezvous import addresses
+from distctx.rendezvous.clock import polls
+from distctx.rendezvous.leader import Venue
+
+_REQUEST_TIMEOUT = timedelta(minutes=5)
+
+# Servers outlive their block, so that the next block cannot race with their shutdown.
+_servers: dict[tuple[str | None, int], dist.Store] = {}
+
+
+@forks.in_every_child
+def _forget_servers() -> None:
+    forks.abandon(*_servers.values())
+    _servers.clear()
+
+
+@attrs.frozen
+class Connection:
+    store: dist.Store
+    #: The address that the store was reached at, or this host's where there is none.
+    ip: str
+    port: int | None = None
+
+
+class Stranger(Exception):
+    """Something listens on the port, but it is no store."""
+
+
+def serve(venue: Venue) -> Connection:
+    """Run the store on the first of the venue's ports that is free."""
+    local = addresses.is_loopback(venue.host)
+    ip = next(iter(addresses.look_up(venue.host)), addresses.LOOPBACK)
+    bind = ip if local else None
+    for port in venue.ports:
+        if (bind, port) not in _servers:
+            try:
+                descriptor = addresses.listen(bind, port).detach()
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    continue
+                raise LaunchError(
+                    f"rank 0 cannot listen on {venue}: {error}. Choose another MASTER_PORT."
+                ) from None
+            forks.close_in_children(descriptor)
+            _servers[bind, port] = dist.TCPStore(
+                bind or addresses.LOOPBACK,
+                port,
+                is_master=True,
+                timeout=_REQUEST_TIMEOUT,
+                wait_for_workers=False,
+                master_listen_fd=descriptor,
+            )
+        return Connection(_servers[bind, port], ip, port)
+    raise port_taken(venue)
+
+
+def port_taken(venue: Venue) -> LaunchError:
+    return LaunchError(
+        f"port {venue.ports[0]} on {venue.host} is already in use, by another program, another "
+        "job or a second rank 0. Set MASTER_PORT to a free port, and give each process its own "
+        "RANK."
+    )
+
+
+def dial(host: str, port: int, patience: float) -> Connection | None:
+    """None while nothing listens. torch's client would hang on a stranger, so ping first."""
+    for ip in addresses.look_up(host):
+        try:
+            link = socket.create_connection((ip, port), timeout=1)
+        except OSError:
+            continue
+        with link:
+            if link.getsockname() == link.getpeername():  # TCP lets a socket dial itself
+                return None
+            link.settimeout(patience)
+            try:
+                link.sendall(torch_private.STORE_PING)
+                answer = link.recv(16)
+            except TimeoutError:
+                raise Stranger from None
+            except OSError:
+                return None
+        if not answer:
+            return None
+        if answer != torch_private.STORE_PONG:
+            raise Stranger
+        # This timeout also bounds the retries, should the store have gone since the ping.
+        store = dist.TCPStore(ip, port, timeout=timedelta(seconds=patience))
+        store.set_timeout(_REQUEST_TIMEOUT)
+        return Connection(store, ip, port)
+    return None
+
+
+def open_file(path: str) -> Connection:
+    try:
+        open(path, "ab").close()  # torch would wait minutes for a missing directory
+    except OSError as error:
+        raise LaunchError(
+            f"cannot meet at the file {path}: {error.strerror}. Give init_method a path in a "
+            "directory that every rank can write to."
+        ) from None
+    return Connection(dist.FileStore(path, -1), addresses.own_address())
+
+
+class PollingStore(dist.Store):
+    """A store whose waits call `pause`, which may raise. torch's own cannot be ended."""
+
+    def __init__(self, store: dist.Store, pause: Callable[[], None]) -> None:
+        super().__init__()
+        self._store: Any = store
+        self._pause = pause
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for waited in polls():
+            if self._store.check(keys):
+                return
+            self._pause()
+            if timeout and waited > timeout.total_seconds():
+                raise dist.DistStoreError(f"timed out after {timeout} waiting for {keys}")
+
+    def get(self, key: str) -> Any:
+        self.wait([key])
+        return self._store.get(key)
+
+    def set(self, key: str, value: Any) -> None:
+        self._store.set(key, value)
+
+    def add(self, key: str, value: int) -> Any:
+        return self._store.add(key, value)
+
+    def check(self, keys: list[str]) -> Any:
+        return self._store.check(keys)
+
+    def compare_set(self, key: str, expected_value: Any, desired_value: Any) -> Any:
+        return self._store.compare_set(key, expected_value, desired_value)
+
+    def delete_key(self, key: str) -> Any:
+        return self._store.delete_key(key)
+
+    def num_keys(self) -> Any:
+        return self._store.num_keys()
+
+    def clone(self) -> PollingStore:
+        return self

@@ -1,0 +1,37 @@
+"""Pickling functions for a new process of the same Python, even those of a notebook."""
+
+import io
+import marshal
+import pickle
+import sys
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.from_main: list[Any] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which reports need
+            return marshal.loads, (marshal.dumps(obj),)
+        if getattr(sys.modules["__main__"], str(getattr(obj, "__qualname__", "")), None) is obj:
+            self.from_main += [obj] if obj is not None else []
+        return super().reducer_override(obj)
+
+
+def dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump((value, pickler.from_main))  # the list is full by the time it is reached
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    """What the sender's main script defined joins `__main__`, where plain pickle looks for it."""
+    value, from_main = pickle.loads(data)
+    vars(sys.modules["__main__"]).update({each.__qualname__: each for each in from_main})
+    return value

@@ -1,0 +1,122 @@
+"""Running one pytest item's body on every rank."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from distctx import nested, processes
+
+if TYPE_CHECKING:
+    from distctx.context import DistributedContext
+
+_PLAIN = (PurePath, str, bytes, int, float, type(None))
+
+
+class _Outcome(Exception):
+    """`pytest.skip`, `fail` or `xfail` by name and reason, since they do not pickle."""
+
+
+def _arguments(item: pytest.Function) -> dict[str, Any]:
+    names = inspect.signature(item.obj).parameters
+    return {name: value for name, value in item.funcargs.items() if name in names}
+
+
+def _call(item: pytest.Function, ctx: DistributedContext, arguments: Mapping[str, Any]) -> None:
+    __tracebackhide__ = True
+    item.obj(**{name: ctx if name == "dist_ctx" else value for name, value in arguments.items()})
+    assert ctx._session
+    state = ctx._session.state
+    state.expected = state.failure is not None and state.delivered  # as by pytest.raises
+
+
+def run_in_threads(item: pytest.Function, world_size: int, nodes: int) -> None:
+    __tracebackhide__ = True
+    from distctx.testing.threads import simulate
+
+    arguments = _arguments(item)
+    try:
+        simulate(lambda ctx: _call(item, ctx, arguments), world_size, nodes=nodes)
+    except BaseException as error:
+        item.add_report_section("call", "distctx", "\n".join(getattr(error, "__notes__", ())))
+        raise
+
+
+def run_in_processes(item: pytest.Function, world_size: int, nodes: int) -> None:
+    """Each rank runs pytest on this one test, and so has fixtures and rewritten asserts.
+
+    Fixtures that are plain data, `tmp_path` among them, take this process's value on every rank.
+    """
+    __tracebackhide__ = True
+    config = item.config
+    shared = {
+        name: value
+        for name, value in _arguments(item).items()
+        if all(isinstance(leaf, _PLAIN) for _, leaf in nested.leaves(value))
+    }
+    options = [str(item.path), f"--rootdir={config.rootpath}", "-o", "addopts=", "-s"]
+    options += ["-p", "no:cacheprovider", "-p", "no:terminal", "-p", "no:faulthandler"]
+    options += [f"--import-mode={config.getoption('importmode')}"]
+    options += [word for name in config.getoption("plugins") for word in ("-p", name)]
+    options += ["-c", str(config.inipath)] if config.inipath else []
+    try:
+        processes.spawn_on_nodes(_run_pytest, world_size, nodes, (options, _name(item), shared))
+    except _Outcome as outcome:
+        kind, _, reason = str(outcome).partition(" ")
+    else:
+        return
+    getattr(pytest, kind)(reason)
+
+
+def _name(item: pytest.Item) -> list[str]:
+    return [node.name for node in item.listchain() if isinstance(node, (pytest.Class, pytest.Item))]
+
+
+class _Child:
+    """The plugin inside a rank's own pytest run."""
+
+    def __init__(self, ctx: DistributedContext, name: list[str], shared: Mapping[str, Any]) -> None:
+        self._ctx, self._name, self._shared = ctx, name, shared
+        self.error: BaseException | None = _Outcome(
+            f"fail rank {ctx.rank} did not find {'::'.join(name)}. With processes=True, a test's "
+            "id must be the same in every process."
+        )
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.stash[CHILD] = self
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = [item for item in items if _name(item) == self._name][:1]
+
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        if call.excinfo and call.when == "setup":
+            self.error = call.excinfo.value
+
+    def run(self, item: pytest.Function) -> None:
+        try:
+            self.error = None
+            _call(item, self._ctx, {**_arguments(item), **self._shared})
+        except BaseException as error:
+            self.error = error
+
+
+CHILD = pytest.StashKey[_Child]()
+
+
+def _run_pytest(
+    ctx: DistributedContext, options: list[str], name: list[str], shared: Mapping[str, Any]
+) -> None:
+    os.environ.pop("PYTEST_ADDOPTS", None)
+    child = _Child(ctx, name, shared)
+    pytest.main(options, plugins=[child])
+    for kind in ("skip", "xfail", "fail"):
+        if isinstance(child.error, getattr(pytest, kind).Exception):
+            where = f" (on rank {ctx.rank})" if kind == "fail" else ""
+            raise _Outcome(f"{kind} {child.error}{where}")
+    if child.error:
+        raise child.error

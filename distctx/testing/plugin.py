@@ -1,0 +1,83 @@
+"""The pytest plugin: `@pytest.mark.ranks` and `dist_ctx`. Loading it does not load torch."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple, NoReturn
+
+import pytest
+
+from distctx.errors import UsageError
+from distctx.testing import items
+
+_FIXTURE = "dist_ctx"
+
+
+class _Setting(NamedTuple):
+    world_size: int = 1
+    nodes: int = 1
+    processes: bool = False
+
+
+class _NotYet:
+    """Fixtures are made once, before the ranks exist, so one cannot hold a rank's context."""
+
+    def __init__(self, setting: _Setting) -> None:
+        self._setting = setting
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UsageError(
+            f"dist_ctx.{name} was used through a fixture, which all ranks share. Have the fixture "
+            "return a function, and call that with dist_ctx in the test's body."
+        )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "ranks(*world_sizes, nodes=1, processes=False): run the test's body once on each rank",
+    )
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marker = metafunc.definition.get_closest_marker("ranks")
+    if marker is None:
+        return
+    sizes_fit = marker.args and all(type(size) is int and size > 0 for size in marker.args)
+    if not sizes_fit or marker.kwargs.keys() - {"nodes", "processes"}:
+        pytest.fail(
+            f"{metafunc.definition.name}: ranks got {marker.args} and {marker.kwargs}. Write, for "
+            "example, @pytest.mark.ranks(1, 2, 4, nodes=1, processes=False).",
+            pytrace=False,
+        )
+    if _FIXTURE not in metafunc.fixturenames:
+        metafunc.fixturenames.append(_FIXTURE)
+    settings = [_Setting(size, **marker.kwargs) for size in marker.args]
+    ids = [f"ranks={size}" for size in marker.args]
+    metafunc.parametrize(_FIXTURE, settings, ids=ids, indirect=True)
+
+
+@pytest.fixture
+def dist_ctx(request: pytest.FixtureRequest) -> Any:
+    """In the test's body, the running rank's `DistributedContext`. One rank without the marker."""
+    return _NotYet(getattr(request, "param", _Setting()))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    __tracebackhide__ = True
+    placeholder = pyfuncitem.funcargs.get(_FIXTURE)
+    if not isinstance(placeholder, _NotYet):
+        return None
+    if inspect.iscoroutinefunction(pyfuncitem.obj):
+        pytest.fail("an async test cannot run on ranks. Call asyncio.run in it.", pytrace=False)
+    world_size, nodes, processes = placeholder._setting
+    if child := pyfuncitem.config.stash.get(items.CHILD, None):
+        child.run(pyfuncitem)
+    elif processes:
+        items.run_in_processes(pyfuncitem, world_size, nodes)
+    else:
+        items.run_in_threads(pyfuncitem, world_size, nodes)
+    return True

@@ -1,0 +1,116 @@
+"""Ranks as threads that take turns, in an order that is the same on every run.
+
+One rank runs at a time, with its own random state. It gives up its turn where it would wait for
+others. Once all that it waits for have come, they communicate together, and queue for turns
+again. When no rank can run, that is a deadlock, and is known at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from distctx import random_state
+from distctx.errors import DistctxError
+from distctx.health import activity, reports
+from distctx.health.state import RankState
+
+_CPU = torch.device("cpu")
+
+
+class Turns:
+    def __init__(self, states: Sequence[RankState]) -> None:
+        self._states = states
+        self._lock = threading.RLock()
+        self._gates = [threading.Semaphore(0) for _ in states]
+        self._random: dict[int, Any] = {}
+        self._running: int | None = None
+        self._ready = set(range(len(states)))
+        self._communicating: set[int] = set()
+        self._waiting: dict[int, tuple[Hashable, str]] = {}
+        self._arrived: dict[Hashable, int] = {}
+        self.failure: DistctxError | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            self._pass_on()
+
+    @contextlib.contextmanager
+    def lifetime(self, rank: int) -> Iterator[None]:
+        self._gates[rank].acquire()
+        random_state.seed_host(rank)  # unseeded ranks differ, as processes do, yet repeat
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._running = None
+                self._pass_on()
+
+    @contextlib.contextmanager
+    def together(
+        self, rank: int, members: Sequence[int], key: Hashable, what: str
+    ) -> Iterator[None]:
+        """Run the body on all of `members` at once, when each has come with an equal `key`."""
+        state = self._states[rank]
+        state.check()
+        if len(members) == 1:
+            yield
+            return
+        self._random[rank] = random_state.capture(_CPU)
+        with self._lock:
+            self._running, self._waiting[rank] = None, (key, what)
+            self._arrived[key] = self._arrived.get(key, 0) + 1
+            if self._arrived[key] == len(members):
+                del self._arrived[key]
+                self._communicating.update(members)
+                for member in members:
+                    del self._waiting[member]
+                    self._gates[member].release()
+            self._pass_on()
+        self._gates[rank].acquire()
+        try:
+            if rank not in self._communicating:
+                state.raise_failure()
+            yield
+        finally:
+            self._queue(rank)
+            random_state.restore(self._random.pop(rank), _CPU)
+
+    def fail(self, failure: DistctxError) -> None:
+        with self._lock:
+            if self.failure is None:
+                self.failure = failure
+                for state in self._states:
+                    state.fail(failure)
+                self._ready.update(self._waiting)
+                self._waiting.clear()
+
+    def _queue(self, rank: int) -> None:
+        with self._lock:
+            if rank not in self._communicating:
+                return  # woken by a failure, with the turn in hand
+            self._communicating.remove(rank)
+            self._ready.add(rank)
+            self._pass_on()
+        self._gates[rank].acquire()
+
+    def _pass_on(self) -> None:
+        if self._running is not None or self._communicating:
+            return
+        if self._waiting and not self._ready:
+            self.fail(self._deadlock())
+        if self._ready:
+            self._running = min(self._ready)
+            self._ready.remove(self._running)
+            self._gates[self._running].release()
+
+    def _deadlock(self) -> DistctxError:
+        sides = [
+            activity.own_side(self._states[rank], True, what)
+            for rank, (_, what) in self._waiting.items()
+        ]
+        return reports.different_paths(reports.merge_sides(sides))
