@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from distctx import LaunchError, LaunchInfo
+from distctx.rendezvous.leader import find_venue
+from distctx.rendezvous.placement import Seat, choose_device, number_nodes, parse_device
+
+
+def node(*gpus):
+    return [Seat("gpu01", None, None, gpu) for gpu in gpus]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "gpus", "local_rank", "seats", "expected"),
+    [
+        (None, 0, 1, node(None, None), "cpu"),
+        ("cpu", 0, 1, node(None, None), "cpu"),
+        (None, 4, 1, node(None, None), "cuda:1"),
+        ("cuda", 4, 1, node(None, None), "cuda:1"),
+        (None, 1, 3, node("a", "b", "c", "d"), "cuda:0"),
+        ("cuda:0", 1, 1, node("a", "a"), "cuda:0"),
+        (2, 4, 0, node(None), "cuda:2"),
+    ],
+)
+def test_the_device_is_chosen(wanted, gpus, local_rank, seats, expected):
+    assert choose_device(parse_device(wanted), gpus, local_rank, seats) == torch.device(expected)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "gpus", "seats", "words"),
+    [
+        (None, 2, node(None, None, None), "runs 3 ranks but has 2 GPUs"),
+        (None, 1, node("a", "a"), "runs 2 ranks but has 1 GPUs"),
+        ("cuda", 0, node(None), "sees 0 GPUs"),
+        ("cuda:5", 2, node(None), "sees 2 GPUs"),
+    ],
+)
+def test_too_few_gpus_is_refused_on_every_rank(wanted, gpus, seats, words):
+    with pytest.raises(LaunchError, match=words):
+        choose_device(parse_device(wanted), gpus, 0, seats)
+
+
+@pytest.mark.parametrize(
+    ("seats", "nodes"),
+    [
+        ([("b", None, None), ("a", None, None), ("b", None, None)], [0, 1, 0]),
+        ([("a", 1, None), ("a", 0, None)], [1, 0]),
+        ([("a", None, 0), ("a", None, 1), ("a", None, 0), ("a", None, 1)], [0, 0, 1, 1]),
+    ],
+)
+def test_nodes_follow_the_launcher_and_else_host_names(seats, nodes):
+    assert number_nodes([Seat(*seat, None) for seat in seats]) == nodes
+
+
+def test_the_leader_is_read_from_a_schedulers_host_list(tmp_path):
+    (tmp_path / "nodes").write_bytes(b"\xef\xbb\xbf\r\n x3001 \r\nx3002\r\n")
+    pals = LaunchInfo("pals", 3, 4, job_id="1")
+    assert find_venue(pals, {"PBS_NODEFILE": str(tmp_path / "nodes")}, 1).host == "x3001"
+    lsf = LaunchInfo("lsf", 3, 4, job_id="1")
+    assert find_venue(lsf, {"LSB_HOSTS": "batch2 h1 h1 h2 h2"}, 1).host == "h1"
+    assert find_venue(lsf, {"LSB_HOSTS": "h1 h2 h3 h4"}, 1).host == "h1"
+
+
+def test_where_the_leader_cannot_be_found_the_error_says_what_to_export():
+    with pytest.raises(LaunchError, match="mpirun -x MASTER_ADDR="):
+        find_venue(LaunchInfo("openmpi", 1, 2, job_id="1"), {}, 1)
