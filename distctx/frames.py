@@ -21,7 +21,7 @@ def is_ours(filename: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _user_file(filename: str) -> str | None:
     """The file's short name, or None if it is plumbing between the user and us."""
-    if is_ours(filename) or filename == contextlib.__file__:
+    if is_ours(filename) or filename in (contextlib.__file__, threading.__file__):
         return None
     _, installed, inside = filename.rpartition("-packages")
     if installed and inside.startswith(_LIBRARIES):

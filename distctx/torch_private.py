@@ -82,22 +82,19 @@ def abort_nccl() -> None:
         _c10d._abort_process_group()
 
 
-def new_gloo(
-    store: dist.Store, rank: int, size: int, interface: str | None, timeout: timedelta
-) -> Any:
-    """A Gloo group with a device of its own: groups that share a lazy one cross their wires.
-
-    In a large group a pair connects on first use, except before torch 2.8.
-    """
+def gloo_device(interface: str | None) -> Any:
+    """Never one that connects lazily: breaking such a group can hang, or end the process."""
     gloo: Any = dist.ProcessGroupGloo
-    lazy = {"lazy_init": size > 4} if "lazy_init" in gloo.create_device.__doc__ else {}
+    eager = {"lazy_init": False} if "lazy_init" in gloo.create_device.__doc__ else {}
+    if interface:
+        return gloo.create_device(interface=interface, **eager)
+    return gloo.create_default_device(**eager)
+
+
+def new_gloo(store: dist.Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._timeout, options._threads = timeout, 1
-    options._devices = [
-        gloo.create_device(interface=interface, **lazy)
-        if interface
-        else gloo.create_default_device(**lazy)
-    ]
+    options._devices, options._timeout, options._threads = [device], timeout, 1
     return gloo(store, rank, size, options)
 
 

@@ -125,7 +125,7 @@ class Checkpoints:
     ) -> None:
         path = partial / directory.STATE
         with path.open("wb") as file:
-            torch.save(content, file)
+            files.write(content, file)
         # Reading it back refuses now what a restore would refuse later.
         mark = directory.seal(path, lambda: files.load(path, map_location="cpu", mmap=True))
         self._group.state.check()

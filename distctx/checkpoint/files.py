@@ -41,13 +41,20 @@ def reporting(action: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, DistctxError) and not isinstance(error, CheckpointError):
             raise
-        # torch's writer hides a full disk behind an error of its own.
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
         text = (
-            str(error) if isinstance(error, CheckpointError) else f"{type(cause).__name__}: {cause}"
+            str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
         )
         kind = MissingFile if isinstance(error, FileNotFoundError) else CheckpointError
         raise kind(f"cannot {action}: {text.rstrip('.')}.") from error
+
+
+def write(obj: object, file: BinaryIO) -> None:
+    try:
+        torch.save(obj, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own error
+            raise error.__context__ from None
+        raise
 
 
 def sync_directory(path: Path) -> None:
@@ -66,7 +73,7 @@ def save(obj: object, path: str | os.PathLike[str], check: Callable[[], None] | 
         target = Path(os.path.realpath(os.path.expanduser(path)))
         if target.exists() and not target.is_file():  # a directory, or a device such as /dev/null
             with target.open("wb") as file:
-                torch.save(obj, file)
+                write(obj, file)
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
@@ -74,7 +81,7 @@ def save(obj: object, path: str | os.PathLike[str], check: Callable[[], None] | 
             with partial.open("xb") as file:
                 if target.exists():
                     os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
-                torch.save(obj, file)
+                write(obj, file)
                 file.flush()
                 os.fsync(file.fileno())
             if check:

@@ -26,6 +26,8 @@ class Links:
 
     wire: Wire
     process_group: Any
+    #: Makes a group for CPU tensors, where the process group takes none. All ranks call it.
+    cpu_group: Callable[[], Any] | None = None
 
 
 class Group:
@@ -76,7 +78,9 @@ class Group:
 
     def transport(self, on_device: bool) -> Any:
         assert self.links
-        return self.links.process_group if on_device else self.links.wire.bulk
+        if on_device or self.links.cpu_group is None:
+            return self.links.process_group
+        return self.links.cpu_group()
 
     def blocking_guard(self) -> Guard | None:
         for guard in self.state.guards:

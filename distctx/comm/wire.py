@@ -19,10 +19,6 @@ _HEAD, _TAIL = 0, 1
 
 
 class Wire(Protocol):
-    @property
-    def bulk(self) -> Any:
-        """Has a process group's collectives, for CPU tensors too large for a message."""
-
     def exchange(self, message: T, merge: Callable[[T, T], T]) -> T:
         """`merge(low, high)` always gets neighbouring runs of ranks, in rank order."""
 
@@ -43,10 +39,17 @@ def route(rank: int, size: int) -> tuple[int | None, list[int]]:
 
 
 class GlooWire:
-    def __init__(self, gloo: Any) -> None:
-        self.bulk = self.gloo = gloo
-        self._rank = gloo.rank()
-        self._twin, self._partners = route(self._rank, gloo.size())
+    """A Gloo group connects all of its pairs, so each link is a group of two."""
+
+    def __init__(self, rank: int, size: int, connect: Callable[[str, int, int], Any]) -> None:
+        """`connect(name, rank, size)` makes a Gloo group, together with its other ranks."""
+        self._rank = rank
+        self._twin, self._partners = route(rank, size)
+        peers = self._partners if self._twin is None else [self._twin, *self._partners]
+        self.pairs = {
+            peer: connect(f"{min(rank, peer)}-{max(rank, peer)}", int(rank > peer), 2)
+            for peer in peers
+        }
         self._outbox, self._inbox = bytearray(FRAME), bytearray(FRAME)
         self._out = [torch.frombuffer(self._outbox, dtype=torch.uint8)]
         self._in = [torch.frombuffer(self._inbox, dtype=torch.uint8)]
@@ -56,7 +59,7 @@ class GlooWire:
         if twin is not None:
             if twin < rank:
                 return self._swap(twin, message)
-            message = merge(message, self._read(twin, self.gloo.recv(self._in, twin, _HEAD)))
+            message = merge(message, self._read(twin, self._post(twin, self._in, _HEAD)))
         for partner in self._partners:
             theirs = self._swap(partner, message)
             message = merge(message, theirs) if rank < partner else merge(theirs, message)
@@ -66,7 +69,7 @@ class GlooWire:
         return message
 
     def _swap(self, peer: int, message: T) -> T:
-        arrival = self.gloo.recv(self._in, peer, _HEAD)
+        arrival = self._post(peer, self._in, _HEAD)
         sending = self._send(peer, message)
         theirs: T = self._read(peer, arrival)
         for work in sending:
@@ -77,11 +80,15 @@ class GlooWire:
         data = pickle.dumps(message, 5)
         head = _LENGTH.pack(len(data)) + data[:_ROOM]
         self._outbox[: len(head)] = head
-        sending = [self.gloo.send(self._out, peer, _HEAD)]
+        pair, other = self.pairs[peer], int(peer > self._rank)
+        sending = [pair.send(self._out, other, _HEAD)]
         if len(data) > _ROOM:
             tail = torch.frombuffer(bytearray(memoryview(data)[_ROOM:]), dtype=torch.uint8)
-            sending.append(self.gloo.send([tail], peer, _TAIL))
+            sending.append(pair.send([tail], other, _TAIL))
         return sending
+
+    def _post(self, peer: int, into: list[torch.Tensor], tag: int) -> Any:
+        return self.pairs[peer].recv(into, int(peer > self._rank), tag)
 
     def _read(self, peer: int, arrival: Any) -> Any:
         arrival.wait()
@@ -89,6 +96,6 @@ class GlooWire:
         data = self._inbox[_LENGTH.size : _LENGTH.size + length]
         if length > _ROOM:
             tail = bytearray(length - _ROOM)
-            self.gloo.recv([torch.frombuffer(tail, dtype=torch.uint8)], peer, _TAIL).wait()
+            self._post(peer, [torch.frombuffer(tail, dtype=torch.uint8)], _TAIL).wait()
             data += tail
         return pickle.loads(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -110,7 +111,7 @@ class ProcessSession(Session):
             call.exchange()
             # NCCL's threads use the store to the end, when Python may no longer run.
             group = self._start_backend(self._store if self.device.type == "cpu" else store)
-            self.links[name].process_group = group
+            self._attach(self.links[name], name, group)
             group.allreduce([torch.zeros(1, device=self.device)]).wait()
             self.node_of(self.world)
         logger.info(self._summary())
@@ -122,7 +123,7 @@ class ProcessSession(Session):
         torch_private.set_timeout(group, backstop(self.state.timeouts))
         if self._adopting:
             self.resources.callback(_destroy, group)
-        return Links(wire, group)
+        return self._attach(Links(wire, None), name, group)
 
     def disown(self) -> None:
         """In a forked child: close what would hide the parent's death, and touch nothing else."""
@@ -167,15 +168,29 @@ class ProcessSession(Session):
     def _new_wire(self, name: str, members: Sequence[int]) -> GlooWire:
         if self.watchdog:
             self.watchdog.watch(members)
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-        store, rank = dist.PrefixStore(name, self._store), members.index(self.state.rank)
-        gloo = torch_private.new_gloo(store, rank, len(members), interface, self._setup_time)
+        connect = functools.partial(self._new_gloo, name)
+        return GlooWire(members.index(self.state.rank), len(members), connect)
+
+    def _new_gloo(self, group: str, name: str, rank: int, size: int) -> Any:
+        if not self._gloos:
+            device = torch_private.gloo_device(
+                os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+            )
+        else:
+            (device,) = torch_private.gloo_devices(self._gloos[0])
+        store = dist.PrefixStore(f"{group}/{name}", self._store)
+        gloo = torch_private.new_gloo(store, rank, size, device, self._setup_time)
+        torch_private.set_gloo_timeout(gloo, FOREVER)
         self._gloos.append(gloo)
         self.state.check()  # the watchdog may have broken the others before this one was listed
-        wire = GlooWire(gloo)
-        wire.exchange(0, max)  # makes the connections
-        torch_private.set_gloo_timeout(gloo, FOREVER)
-        return wire
+        return gloo
+
+    def _attach(self, links: Links, name: str, group: dist.ProcessGroup) -> Links:
+        links.process_group = group
+        if torch_private.gloo_behind(group) is None:
+            make = functools.partial(self._new_gloo, name, "bulk", group.rank(), group.size())
+            links.cpu_group = functools.cache(make)
+        return links
 
     def _take_seat(self, wanted: torch.device | None) -> None:
         info, state = self.info, self.state

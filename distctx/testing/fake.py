@@ -133,10 +133,6 @@ class _Session(StandInSession):
 class _Mirror(PythonGroup):
     """Both the wire and the process group, with this rank's value in every other rank's place."""
 
-    @property
-    def bulk(self) -> _Mirror:
-        return self
-
     def exchange(self, message: T, merge: Callable[[T, T], T]) -> T:
         data = pickle.dumps(message)
         copies: list[T] = [pickle.loads(data) for _ in range(self.size())]

@@ -22,9 +22,6 @@ class _Setting(NamedTuple):
 class _NotYet:
     """Fixtures are made once, before the ranks exist, so one cannot hold a rank's context."""
 
-    def __init__(self, setting: _Setting) -> None:
-        self._setting = setting
-
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -60,20 +57,22 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.fixture
-def dist_ctx(request: pytest.FixtureRequest) -> Any:
+def dist_ctx() -> Any:
     """In the test's body, the running rank's `DistributedContext`. One rank without the marker."""
-    return _NotYet(getattr(request, "param", _Setting()))
+    return _NotYet()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     __tracebackhide__ = True
-    placeholder = pyfuncitem.funcargs.get(_FIXTURE)
-    if not isinstance(placeholder, _NotYet):
+    setting = getattr(getattr(pyfuncitem, "callspec", None), "params", {}).get(_FIXTURE)
+    if not isinstance(setting, _Setting):
+        setting = _Setting() if isinstance(pyfuncitem.funcargs.get(_FIXTURE), _NotYet) else None
+    if setting is None:
         return None
     if inspect.iscoroutinefunction(pyfuncitem.obj):
         pytest.fail("an async test cannot run on ranks. Call asyncio.run in it.", pytrace=False)
-    world_size, nodes, processes = placeholder._setting
+    world_size, nodes, processes = setting
     if child := pyfuncitem.config.stash.get(items.CHILD, None):
         child.run(pyfuncitem)
     elif processes:

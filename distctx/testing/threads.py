@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -53,7 +54,7 @@ def simulate(
 class _Job:
     def __init__(self, nodes: list[int], timeouts: Timeouts | None) -> None:
         self.store = dist.HashStore()
-        self.interface = addresses.gloo_interface(addresses.LOOPBACK)
+        self.device = torch_private.gloo_device(addresses.gloo_interface(addresses.LOOPBACK))
         self.sessions = [_Session(self, rank, nodes, timeouts) for rank in range(len(nodes))]
         self.turns = Turns([session.state for session in self.sessions])
         self.results: list[Any] = [None] * len(nodes)
@@ -74,6 +75,7 @@ class _Job:
             self.turns.fail(reports.raised(0, "the test", error))
             raise
         self.sessions.clear()
+        self.device = None
 
     def _rank(self, rank: int, fn: Callable[[DistributedContext], Any]) -> None:
         __tracebackhide__ = True
@@ -88,8 +90,6 @@ class _Job:
             except BaseException as error:
                 if not is_clean(error):
                     self.errors[rank] = error
-        for group in self.sessions[rank].turn_groups:  # slow, so not on the rank's turn
-            group.close()
 
     def first_cause(self) -> BaseException:
         failure = self.turns.failure
@@ -113,61 +113,54 @@ class _Session(StandInSession):
     def __init__(self, job: _Job, rank: int, nodes: list[int], timeouts: Timeouts | None) -> None:
         super().__init__("simulate", rank, nodes, timeouts)
         self._job = job
-        self.turn_groups: list[_TurnGroup] = []
 
     def connect(self, name: str, members: Sequence[int]) -> Links:
-        job, rank = self._job, self.state.rank
-        store = dist.PrefixStore(name, job.store)
-        with job.turns.together(rank, members, name, "making a group"):
-            gloo = torch_private.new_gloo(
-                store, members.index(rank), len(members), job.interface, FOREVER
-            )
-        group = _TurnGroup(_Meeting(job.turns, rank, name, members), gloo)
-        self.turn_groups.append(group)
+        group = _TurnGroup(self._job, self.state.rank, name, members)
+        self.resources.callback(group.close)
         return Links(group, group)
-
-
-class _Meeting:
-    def __init__(self, turns: Turns, rank: int, name: str, members: Sequence[int]) -> None:
-        self.turns, self.rank, self.name, self.members = turns, rank, name, members
-
-    def __call__(self, key: Any, what: str) -> Any:
-        return self.turns.together(self.rank, self.members, (self.name, key), what)
 
 
 class _TurnGroup(PythonGroup):
     """Both the wire and the process group: real Gloo, entered only when all ranks are there."""
 
-    def __init__(self, meet: _Meeting, gloo: Any) -> None:
-        super().__init__(gloo.rank(), gloo.size())
-        self._meet, self._wire = meet, GlooWire(gloo)
-
-    @property
-    def bulk(self) -> _TurnGroup:
-        return self
+    def __init__(self, job: _Job, rank: int, name: str, members: Sequence[int]) -> None:
+        super().__init__(members.index(rank), len(members))
+        self._job, self._me, self._name, self._members = job, rank, name, members
+        self._gloos: dict[str, Any] = {}
+        self._wire = self._over_gloo(
+            "connect", "making a group", lambda: GlooWire(self.rank(), self.size(), self._gloo)
+        )
 
     def exchange(self, message: T, merge: Callable[[T, T], T]) -> T:
-        return self._over_gloo(
-            "exchange", "a collective", lambda: self._wire.exchange(message, merge)
-        )
+        run = functools.partial(self._wire.exchange, message, merge)
+        return self._over_gloo("exchange", "a collective", run)
 
     def perform(self, name: str, outputs: Any, arguments: tuple[Any, ...]) -> None:
+        def run() -> None:
+            getattr(self._gloo("all", self.rank(), self.size()), name)(outputs, *arguments).wait()
+
         # Gloo ends the process over unequal sizes, so ranks that differ must never meet.
-        tensors = [t for _, t in nested.leaves((outputs, arguments)) if isinstance(t, torch.Tensor)]
-        key = (name, tensors[0].is_sparse or tensors[0].nbytes)
+        first = next(t for _, t in nested.leaves((outputs, arguments)) if torch.is_tensor(t))
         what = "gradient sync" if name == "allreduce" else f"DDP's {name}"
-        self._over_gloo(
-            key, what, lambda: getattr(self._wire.gloo, name)(outputs, *arguments).wait()
-        )
+        self._over_gloo((name, first.is_sparse or first.nbytes), what, run)
+
+    def close(self) -> None:
+        self._gloos.clear()
+        del self._wire
+
+    def _gloo(self, name: str, rank: int, size: int) -> Any:
+        if name not in self._gloos:
+            store = dist.PrefixStore(f"{self._name}/{name}", self._job.store)
+            self._gloos[name] = torch_private.new_gloo(store, rank, size, self._job.device, FOREVER)
+        return self._gloos[name]
 
     def _over_gloo(self, key: Any, what: str, operation: Callable[[], T]) -> T:
-        with self._meet(key, what):
+        turns = self._job.turns
+        with turns.together(self._me, self._members, (self._name, key), what):
             try:
                 return operation()
             except BaseException as error:  # the others are inside Gloo, waiting for this rank
-                self._meet.turns.fail(reports.raised(self._meet.rank, "this process", error))
-                release.close_gloo(self._wire.gloo)
+                turns.fail(reports.raised(self._me, "this process", error))
+                for gloo in self._gloos.values():
+                    release.close_gloo(gloo)
                 raise
-
-    def close(self) -> None:
-        del self._wire

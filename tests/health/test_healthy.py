@@ -153,9 +153,9 @@ def own_hook(ctx, model):
 
 
 def hook_that_sends_nothing(ctx, _):
-    model = ctx.wrap_ddp(nn.Linear(2, 2), find_unused_parameters=True)
+    model = ctx.wrap_ddp(nn.Linear(2, 2))
     model.register_comm_hook(None, debugging_hooks.noop_hook)
-    for _ in range(1 + ctx.rank):
+    for _ in range(2 + ctx.rank):
         step(model, 0.3)
 
 

@@ -66,13 +66,14 @@ def test_blocks_follow_one_another_and_leave_no_trace(size, failing):
         kept = []
         try:
             with DistributedContext.auto(timeouts=distctx.Timeouts(stall=50 + number)) as ctx:
-                kept += [train_a_little(ctx), ctx.split(ctx.rank % 2), ctx.watch_preemption()]
+                kept.append(train_a_little(ctx))
+                kept += [ctx.split(ctx.rank % 2), ctx.watch_preemption()]
                 if failing and ctx.rank == number % size:
                     raise KeyError(number)
                 dist.all_reduce(torch.ones(1))
         except (KeyError, RankFailure) as error:
             kept.append(error)
-        assert len(kept) == 3 + failing and not dist.is_initialized()
+        assert isinstance(kept[-1], Exception) == failing and not dist.is_initialized()
         return kept
 
     def main():

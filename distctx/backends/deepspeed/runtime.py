@@ -14,7 +14,14 @@ from distctx import torch_private
 from distctx.environment import exported
 from distctx.errors import LaunchError
 
-_LEFT_ON_MODULES = ("ds_", "_ds_", "_original_parameters", "pre_bwd_fn", "post_bwd_fn")
+_LEFT_ON_MODULES = (
+    "ds_",
+    "_ds_",
+    "_external_params",
+    "_original_parameters",
+    "pre_bwd_fn",
+    "post_bwd_fn",
+)
 
 
 def load(device: torch.device) -> Any:

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --constraint .pins.txt
+TESTING := pytest-xdist pytest-timeout hypothesis psutil hatchling mypy
+
+.PHONY: demo test lint bench test-oldest
+
+demo: .venv/.demo
+	rm -rf runs/demo
+	$(BIN)/python -m distctx.examples.digits --nproc 2 --out runs/demo
+
+test: .venv/.test
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict distctx
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The oldest Python and torch that the package claims. Needs micromamba.
+test-oldest: .venv-oldest/.test
+	.venv-oldest/bin/python -m pytest -q -n 3 --dist worksteal $(ARGS)
+
+.venv/.demo: pyproject.toml .pins.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable . scikit-learn tqdm
+	touch $@
+
+# After .demo, so that DeepSpeed's build finds torch installed.
+.venv/.test: .venv/.demo
+	$(BIN)/python $(INSTALL) --editable '.[test,examples]' $(TESTING) ruff types-tqdm
+	touch $@
+
+.venv/.bench: .venv/.test
+	$(BIN)/python $(INSTALL) accelerate lightning-fabric pytorch-ignite matplotlib
+	touch $@
+
+.venv-oldest/.test: pyproject.toml
+	test -d .venv-oldest || micromamba create -y -q -p ./.venv-oldest -c conda-forge \
+		python=3.10 pytorch-cpu=2.6 pip
+	.venv-oldest/bin/python -m pip install --quiet --editable '.[test,examples]' $(TESTING) types-tqdm
+	touch $@

@@ -1,0 +1,92 @@
+"""What the context costs a job that is healthy."""
+
+import os
+import statistics
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchmarks.timing import against, medians, verdict
+from distctx import DistributedContext
+from tests import jobs
+
+COLLECTIVES = 1_000_000
+
+
+def mlp(width=512):
+    torch.manual_seed(0)
+    return nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(width, width), nn.ReLU())))
+
+
+def stepper(model, batch=256):
+    optimizer, inputs = torch.optim.AdamW(model.parameters()), torch.randn(batch, 512)
+
+    def step():
+        model(inputs).pow(2).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def timed_block(ours, size):
+    jobs.announce(f"up{os.environ['RANK']}")
+    for rank in range(size):
+        jobs.wait_for(f"up{rank}")
+    start = time.perf_counter()
+    if ours:
+        DistributedContext.auto().open().close()
+    else:
+        dist.init_process_group("gloo")
+        dist.barrier()
+        dist.destroy_process_group()
+    return time.perf_counter() - start
+
+
+def entering(size):
+    samples = {True: [], False: []}
+    for ours in [True, False] * 7:
+        # Raw torch's followers sleep a second if the store is not up; the best job avoids that.
+        times = jobs.values(jobs.outcomes_of(lambda ours=ours: timed_block(ours, size), size))
+        samples[ours].append(max(times))
+    ours, raw = statistics.median(samples[True]), min(samples[False])
+    row = against(f"entering and leaving, {size} ranks", ours, "raw torch", raw, 1)
+    return {**row, "target": f"+100 ms, {verdict(ours - raw <= 0.1)}"}
+
+
+def ddp_step(ctx):
+    steps = {"ours": stepper(ctx.wrap_ddp(mlp()))}
+    steps["raw"] = stepper(nn.parallel.DistributedDataParallel(mlp()))
+    times = medians(steps, 150, 1)
+    return against("DDP step", times["ours"], "raw DDP", times["raw"], 1.03)
+
+
+def idle(ctx):
+    before = time.process_time()
+    time.sleep(5)
+    share = ctx.all_reduce((time.process_time() - before) / 5, "max")
+    target = f"1%, {verdict(share < 0.01)}"
+    return {"measure": "idle rank, 4 ranks", "distctx": f"{share:.2%} of a core", "target": target}
+
+
+def memory(ctx):
+    sizes = []
+    for count in (20_000, COLLECTIVES):
+        for step in range(count // 2):
+            ctx.all_reduce({"loss": 0.5})
+            ctx.all_gather(step)
+        sizes.append(psutil.Process().memory_info().rss / 2**20)
+    growth = ctx.all_reduce(sizes[1] - sizes[0], "max")
+    return {
+        "measure": f"memory over {COLLECTIVES:,} collectives",
+        "distctx": f"{growth:+.1f} MiB",
+        "target": f"flat, {verdict(growth < 2)}",
+    }
+
+
+def run():
+    rows = [entering(2), entering(4), jobs.run(ddp_step, 2)[0], jobs.run(idle, 4)[0]]
+    return [*rows, jobs.values(jobs.outcomes_of(jobs.in_block(memory), 2, deadline=1800))[0]]

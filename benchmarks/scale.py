@@ -1,0 +1,54 @@
+"""Connections and traffic of the busiest rank, counted, and worked out for 10,000 ranks."""
+
+import time
+
+from distctx.comm.wire import FRAME, route
+from distctx.health.mesh import neighbours
+from tests import jobs
+
+
+class Counting:
+    def __init__(self, pair):
+        self.pair, self.recv, self.sent = pair, pair.recv, 0
+
+    def send(self, tensors, *rest):
+        self.sent += tensors[0].nbytes
+        return self.pair.send(tensors, *rest)
+
+
+def rank(ctx):
+    wire, mesh = ctx._group.links.wire, ctx._session.watchdog.mesh
+    wire.pairs = {peer: Counting(pair) for peer, pair in wire.pairs.items()}
+    ctx.all_reduce({"loss": 0.5})
+    sent = sum(pair.sent for pair in wire.pairs.values())
+    before = mesh.bytes_sent
+    time.sleep(4)
+    own = [len(wire.pairs), sent, 2 * len(mesh.audience), (mesh.bytes_sent - before) // 4]
+    return ctx.all_reduce(own, "max")
+
+
+def run():
+    counted = {
+        size: jobs.values(jobs.outcomes_of(jobs.in_block(rank), size, deadline=600))[0]
+        for size in (8, 64)
+    }
+    size = 10_000
+    peers = max(
+        len(partners) + (twin is not None)
+        for twin, partners in (route(r, size) for r in range(size))
+    )
+    links = 2 * max(len(neighbours(range(size), r)) for r in range(size))
+    counted["10,000 (worked out)"] = [
+        peers,
+        peers * FRAME,
+        links,
+        counted[64][3] * links // counted[64][2],
+    ]
+    columns = (
+        "ranks",
+        "exchange sockets",
+        "bytes sent a call",
+        "watchdog sockets",
+        "watchdog bytes/s",
+    )
+    return [dict(zip(columns, (size, *row), strict=True)) for size, row in counted.items()]

@@ -1,0 +1,160 @@
+import argparse
+import json
+import os
+import pickle
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from benchmarks import kills
+from distctx import CheckpointError, CollectiveMismatch, UsageError
+from distctx.checkpoint import sharded
+from distctx.testing import fake_context, simulate
+from tests import jobs, training
+from tests.contract import Colour
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+
+def saved(folder, steps, keep=3, **more):
+    state = {}
+    checkpoints = fake_context().checkpoints(folder, {"state": state, **more}, keep=keep)
+    for step in steps:
+        state.update(step=step, weights=torch.full((999,), step))
+        checkpoints.save(step)
+    return checkpoints, state
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_pruning_keeps_the_newest_the_pinned_and_what_is_not_ours(tmp_path):
+    (tmp_path / "step-00000000").mkdir()
+    (tmp_path / "notes.txt").touch()
+    checkpoints, _ = saved(tmp_path, [1], keep=2)
+    (tmp_path / "step-00000001" / "plot.png").touch()
+    checkpoints.save(2, pin=True)
+    for step in (2, 3, 4, 5, 5):
+        checkpoints.save(step)
+    assert names(tmp_path / "step-00000001") == ["plot.png"]
+    steps = ["00000000", "00000001", "00000002.1", "00000004", "00000005.1"]
+    assert names(tmp_path) == ["notes.txt", *(f"step-{step}" for step in steps)]
+    assert checkpoints.restore(2) == 2
+    with pytest.raises(CheckpointError, match="no step 3"):
+        checkpoints.restore(3)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 3] ^= 1
+    path.write_bytes(data)
+
+
+DAMAGE = {
+    "flipped": lambda folder: flip_a_bit(folder / "state.pt"),
+    "cut short": lambda folder: os.truncate(folder / "state.pt", 100),
+    "missing": lambda folder: (folder / "state.pt").unlink(),
+    "no manifest": lambda folder: (folder / "manifest.json").unlink(),
+    "empty manifest": lambda folder: (folder / "manifest.json").write_text(""),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_reported_and_never_a_start_from_zero(damage, tmp_path, caplog):
+    checkpoints, state = saved(tmp_path, [1, 2])
+    DAMAGE[damage](tmp_path / "step-00000002")
+    assert checkpoints.restore() == 1 == state["step"] and "step-00000002 is damaged" in caplog.text
+    DAMAGE[damage](tmp_path / "step-00000001")
+    with pytest.raises(CheckpointError, match="no checkpoint is whole"):
+        checkpoints.restore()
+
+
+def test_a_newer_format_is_refused_and_kept(tmp_path):
+    checkpoints, _ = saved(tmp_path, [1, 2], keep=2)
+    path = tmp_path / "step-00000002" / "manifest.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
+    with pytest.raises(CheckpointError, match=r"format 2.*Upgrade"):
+        checkpoints.restore()
+    saved(tmp_path, [3], keep=1)
+    assert path.exists()
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ({"model": nn.Linear(2, 3)}, r"weight is \[3, 2\] in the model, \[2, 2\] in the"),
+        ({"model": nn.Linear(2, 2, bias=False)}, "bias is not in the model"),
+        ({"model": {}}, "saved as model"),
+        ({"other": {}}, "no 'other'"),
+    ],
+)
+def test_state_that_does_not_fit_is_refused_before_anything_changes(more, words, tmp_path):
+    saved(tmp_path, [1], model=nn.Linear(2, 2))
+    checkpoints, state = saved(tmp_path, [], **more)
+    with pytest.raises(CheckpointError, match=words):
+        checkpoints.restore()
+    assert state == {}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("where", ["state", "per_rank"])
+def test_save_refuses_what_restore_would(dist_ctx, where, tmp_path):
+    values = {"args": argparse.Namespace(out=tmp_path), "best": np.float32(2), "seen": np.arange(2)}
+    checkpoints = dist_ctx.checkpoints(tmp_path, **{"state": {}, where: {"values": values}})
+    checkpoints.save(1)
+    values["colour"] = Colour.RED
+    with pytest.raises(CheckpointError, match="Colour"):
+        checkpoints.save(2)
+    assert checkpoints.restore() == 1 and names(tmp_path) == ["step-00000001"]
+    assert list(values) == ["args", "best", "seen"] and values["args"].out == tmp_path
+
+
+def test_a_full_disk_raises_on_every_rank_and_the_previous_checkpoint_restores(tmp_path):
+    def rank(ctx):
+        state = {"weights": torch.ones(9)}
+        checkpoints = ctx.checkpoints(tmp_path, {"state": state}, keep=1)
+        checkpoints.save(1)
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        state["weights"] = torch.ones(100_000)
+        with pytest.raises(CheckpointError, match="File too large"):
+            checkpoints.save(2)
+        return checkpoints.restore(), len(state["weights"]), names(tmp_path)
+
+    assert jobs.run(rank, 2) == [(1, 9, ["step-00000001"])] * 2
+
+
+def test_kills_during_a_save_lose_nothing():
+    assert kills.run(4)["lost"] == 0
+
+
+def test_misuse_is_named(tmp_path):
+    with pytest.raises(UsageError, match="'step' is int"):
+        fake_context().checkpoints(tmp_path, {"step": 3})
+    with pytest.raises(UsageError, match="keep=0"):
+        fake_context().checkpoints(tmp_path, {}, keep=0)
+    with pytest.raises(CollectiveMismatch, match=r"save\(1\)"):
+        simulate(lambda ctx: ctx.checkpoints(tmp_path, {}).save(ctx.rank), 2)
+
+
+def test_the_index_of_the_shards_cannot_run_code(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(os.getpid))
+    with pytest.raises(CheckpointError, match="could run code"):
+        sharded.read(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["replicated", "sharded"])
+def test_a_checkpoint_of_format_1_resumes_to_the_same_weights(kind, tmp_path):
+    """Written by `training.resumable(ctx, folder, stop=2)` on 2 ranks, under DDP and ZeRO-3."""
+    shutil.copytree(FIXTURES / "format-1" / kind, tmp_path / "run")
+    weights, resumed = simulate(training.resumable, 2, args=(tmp_path / "run",))[0]
+    expected, _ = simulate(training.resumable, 2, args=(tmp_path / "fresh",))[0]
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
+    assert resumed == 2

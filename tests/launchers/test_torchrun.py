@@ -1,0 +1,23 @@
+import json
+import sys
+
+from tests import jobs
+from tests.launchers.conftest import SCRIPT
+
+
+def test_blocks_follow_one_another_a_death_is_named_and_a_restart_comes_back():
+    with jobs.reserved_port() as port:
+        options = ("--nproc-per-node=2", "--max-restarts=1", SCRIPT, "kill", 0)
+        output = jobs.command(*jobs.torchrun(port, *options))
+    assert output.count("block 1: torchrun 2/1") == 4
+    assert "rank 1 knows that rank 0 died" in output and output.count("finished with 2") == 2
+
+
+def test_the_deepspeed_command_starts_the_doctor():
+    with jobs.reserved_port() as port:
+        options = ("--include=localhost:0,1", f"--master_port={port}", "--master_addr=127.0.0.1")
+        runner = (sys.executable, "-m", "deepspeed.launcher.runner", "--hostfile=/nonexistent")
+        env = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        output = jobs.command(*runner, *options, "--module", "distctx", "doctor", "--json", env=env)
+    report, _ = json.JSONDecoder().raw_decode(output[output.index('{\n  "ok"') :])
+    assert (report["ok"], report["launcher"], report["world_size"]) == (True, "env", 2)

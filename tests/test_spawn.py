@@ -1,0 +1,78 @@
+import os
+import signal
+import sys
+
+import pytest
+
+import distctx
+from distctx import RankFailure, UsageError
+from tests import jobs
+
+NOTEBOOK = """
+import dataclasses, distctx
+
+@dataclasses.dataclass
+class Score:
+    rank: int
+
+def rank(ctx, base, *, scale):
+    return ctx.all_gather(Score(base + scale * ctx.rank))
+
+print(distctx.spawn(rank, 2, args=(1,), kwargs={"scale": 10})[1] == [Score(1), Score(11)])
+"""
+
+SLEEPS = """
+import time, distctx
+def rank(ctx):
+    print("in the block", flush=True)
+    time.sleep(600) if ctx.rank else ctx.barrier()
+distctx.spawn(rank, 2)
+"""
+
+
+def test_functions_and_classes_with_no_file_behind_them_work():
+    assert jobs.command(sys.executable, "-c", NOTEBOOK).strip() == "True"
+
+
+def test_the_first_cause_is_raised_with_its_line():
+    with pytest.raises(KeyError) as caught:
+        distctx.spawn(lambda ctx: {}["label"] if ctx.rank else ctx.barrier(), 2)
+    assert "raised on rank 1" in str(caught.value.__cause__)
+    assert 'test_spawn.py", line' in str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize(
+    ("number", "kind", "words"),
+    [(signal.SIGKILL, "died", "SIGKILL"), (signal.SIGSTOP, "unresponsive", "silent")],
+)
+def test_a_rank_that_dies_or_freezes_is_named_and_reaped(number, kind, words, tmp_path):
+    def rank(ctx):
+        if ctx.rank == 0:
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            os.kill(os.getpid(), number)
+        ctx.barrier()
+
+    with pytest.raises(RankFailure, match=words) as caught:
+        distctx.spawn(rank, 2, timeouts=distctx.Timeouts(unresponsive=4))
+    assert (caught.value.rank, caught.value.kind) == (0, kind)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+@pytest.mark.parametrize("how", ["terminal", "notebook", "parent killed"])
+def test_no_rank_outlives_an_interrupted_parent(how):
+    with jobs.Command(sys.executable, "-c", SLEEPS) as parent:
+        parent.wait_for("in the block", 2)
+        send = os.killpg if how == "terminal" else os.kill
+        send(parent.process.pid, signal.SIGKILL if how == "parent killed" else signal.SIGINT)
+        assert parent.finish() != 0
+        jobs.until(lambda: not parent.descendants(), "the ranks to end")
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(UsageError, match="nproc=0"):
+        distctx.spawn(print, 0)
+    with pytest.raises(UsageError, match="no option nprocs="):
+        distctx.spawn(print, 1, nprocs=2)
+    with pytest.raises(UsageError, match="cannot send"):
+        distctx.spawn(print, 1, args=((x for x in ()),))
