@@ -142,7 +142,7 @@ def an_engine_trains_and_resumes(ctx, folder):
     checkpoints = ctx.checkpoints(folder / "run", {"engine": engine, "loader": loader})
     assert checkpoints.restore() is None and ctx.unwrap(engine) is model
     for batch in engine.accumulate(loader, 2):
-        engine.backward(engine(batch).pow(3).mean())
+        engine.backward(engine(batch).sigmoid().mean())
         engine.step()
     checkpoints.save(engine.updates)
     trained = copy.deepcopy(model.state_dict())

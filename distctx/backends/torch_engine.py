@@ -23,6 +23,7 @@ class TorchEngine(Engine):
         scheduler: Any = None,
         clip_norm: float | None = None,
         precision: str = "fp32",
+        comm_hook: Any = None,
         **ddp_options: Any,
     ) -> None:
         check_options(group, model, scheduler, clip_norm, precision)
@@ -34,6 +35,8 @@ class TorchEngine(Engine):
         check_optimizer(model, optimizer, scheduler)
         super().__init__(group, model, precision, None)
         self._ddp = ddp.wrap(group, model, ddp_options)
+        if comm_hook is not None:
+            self._ddp.register_comm_hook(self._ddp.process_group, comm_hook)
         self._parameters = list(model.parameters())
         self._clip_norm = clip_norm
         self._scaler = torch.GradScaler() if precision == "fp16" else None

@@ -62,7 +62,7 @@ class Mesh:
 
     @property
     def audience(self) -> set[int | None]:
-        return {link.rank for link in self._links if not link.dialled}
+        return {link.rank for link in self._links if not link.dialled} - {None}
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):

@@ -41,6 +41,7 @@ class _Neighbour:
     beat: dict[str, Any] = attrs.Factory(dict)
     #: When a dial that nobody answered becomes a death.
     refused_at: float = math.inf
+    host_gone: bool = False
 
     @property
     def line(self) -> str:
@@ -60,6 +61,8 @@ class Watchdog:
         self._to_dial: collections.deque[Peer] = collections.deque()
         self._wanted: set[int] = set()
         self._neighbours: dict[int, _Neighbour] = {}
+        #: Who has had a heartbeat, and so will take a closed connection for a death at once.
+        self._greeted: set[int | None] = set()
         self._gone: set[int] = set()
         self._silent: set[tuple[int, float]] = set()
         self._raw: activity.RawWait | None = None
@@ -82,7 +85,7 @@ class Watchdog:
         self.mesh.wake()
         for _ in polls():
             self._state.check()
-            if wanted <= self.mesh.audience:
+            if wanted <= self._greeted:
                 return
 
     def stop(self) -> None:
@@ -98,7 +101,7 @@ class Watchdog:
             while state.failure is None and not self._stopping:
                 self._listen(max(next_tick - self._clock.now(), 0))
                 now = self._clock.now()
-                if now >= next_tick:
+                if now >= next_tick or self.mesh.audience != self._greeted:
                     self._tick(now)
                     next_tick = now + TICK
                 self._census.advance(now)
@@ -139,7 +142,7 @@ class Watchdog:
         else:
             # It may have left because of another rank, whose name is still on its way.
             self._gone.add(peer.rank)
-            neighbour.refused_at = now + _LINGER
+            neighbour.refused_at, neighbour.host_gone = now + _LINGER, message["lost"]
 
     def _tick(self, now: float) -> None:
         state, frame = self._state, activity.frame_of(self._state)
@@ -157,6 +160,7 @@ class Watchdog:
         line = frames.user_line(frame) if frame else ""
         beat = {"counts": dict(state.counts), "operations": operations, "busy": busy, "line": line}
         self.mesh.publish(beat, spare=True)
+        self._greeted = self.mesh.audience
         self._lateness.observe(wait or self._raw, now, excused=busy > 0)
         for neighbour in self._neighbours.values():
             self._check_pulse(neighbour, now)
@@ -166,7 +170,7 @@ class Watchdog:
         peer, silence = neighbour.peer, now - neighbour.heard_at
         limit = self._state.timeouts.unresponsive
         if now >= neighbour.refused_at:
-            self._state.fail(reports.died(peer.rank, peer.host, "", unreachable=False))
+            self._state.fail(reports.died(peer.rank, peer.host, "", neighbour.host_gone))
         elif silence >= max(limit, 3 * TICK):
             self._state.fail(reports.unresponsive(peer.rank, peer.host, neighbour.line, silence))
         elif silence >= min(SILENCE_WARNING - TICK, max(limit / 2, 2 * TICK)):

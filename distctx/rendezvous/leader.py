@@ -50,7 +50,7 @@ def find_venue(info: LaunchInfo, environ: Mapping[str, str], timeout: float) -> 
         host = addresses.LOOPBACK  # a node's name need not resolve
     if info.launcher in ("pmi", "flux", "env") and not (host and port):
         host, job_id = _ask_pmi(info, environ, host, timeout)
-    host = host or _ask_the_launcher(info, environ, timeout)
+    host = host or _ask_the_launcher(info, environ)
 
     if job_id and port in (None, port_for_job(job_id)):
         ports = tuple(port_for_job(job_id, attempt) for attempt in range(_PORTS_TO_TRY))
@@ -86,12 +86,12 @@ def _ask_pmi(
         return host or server.share(info.rank, socket.gethostname()), info.job_id or server.job
 
 
-def _ask_the_launcher(info: LaunchInfo, environ: Mapping[str, str], timeout: float) -> str | None:
+def _ask_the_launcher(info: LaunchInfo, environ: Mapping[str, str]) -> str | None:
     if info.launcher == "aws-batch" and info.rank == 0:
         return socket.gethostname()  # only the other nodes are told the main node's address
     if info.launcher == "pals":
         return next(iter(_hosts_in(environ.get("PBS_NODEFILE"))), None)
-    if info.launcher in ("openmpi", "lsf") and (host := pmix.leaders_host(environ, timeout)):
+    if info.launcher in ("openmpi", "lsf") and (host := pmix.leaders_host(environ)):
         return host
     if info.launcher == "lsf":
         hosts = _hosts_in(environ.get("LSB_DJOB_RANKFILE")) or environ.get("LSB_HOSTS", "").split()

@@ -1,13 +1,8 @@
-"""Asking Open MPI's PMIx server for the leader's host.
+"""Asking Open MPI's PMIx server for the leader's host."""
 
-The library is loaded in a child that runs this file: a process that has used PMIx can no
-longer call `MPI_Init`.
-"""
-
+import atexit
 import ctypes
 import os
-import subprocess
-import sys
 from collections.abc import Mapping
 
 _STRING = 3  # PMIX_STRING
@@ -21,34 +16,19 @@ class _Value(ctypes.Structure):
     _fields_ = (("type", ctypes.c_uint16), ("text", ctypes.c_char_p))
 
 
-def leaders_host(environ: Mapping[str, str], timeout: float) -> str | None:
+def leaders_host(environ: Mapping[str, str]) -> str | None:
     if "PMIX_NAMESPACE" not in environ:
         return None
     try:
-        child = subprocess.run(
-            [sys.executable, "-I", __file__],
-            env=environ,
-            capture_output=True,
-            text=True,
-            timeout=min(timeout, 60),
-            check=True,
-        )
-    except subprocess.SubprocessError:
+        library = ctypes.CDLL(os.path.join(environ.get("OMPI_LIBDIR_LOC", ""), "libpmix.so.2"))
+    except OSError:
         return None
-    return child.stdout.strip() or None
-
-
-def _ask() -> str:
-    library = ctypes.CDLL(os.path.join(os.environ.get("OMPI_LIBDIR_LOC", ""), "libpmix.so.2"))
     process, value, none = _Process(), ctypes.POINTER(_Value)(), ctypes.c_size_t(0)
     if library.PMIx_Init(ctypes.byref(process), None, none) != 0:
-        return ""
+        return None
+    # Only at the very end: the server then forgets the job, and `MPI_Init` would fail.
+    owner = os.getpid()
+    atexit.register(lambda: os.getpid() == owner and library.PMIx_Finalize(None, none))
     process.rank = 0
     status = library.PMIx_Get(ctypes.byref(process), b"pmix.hname", None, none, ctypes.byref(value))
-    host = value[0].text.decode() if status == 0 and value[0].type == _STRING else ""
-    library.PMIx_Finalize(None, none)
-    return host
-
-
-if __name__ == "__main__":
-    print(_ask())
+    return str(value[0].text.decode()) if status == 0 and value[0].type == _STRING else None

@@ -15,11 +15,15 @@ pytestmark = pytest.mark.launcher
 TRAIN = shlex.join(DIGITS)
 
 
-@pytest.fixture(autouse=True)
-def cluster(monkeypatch):
+def use_test_cluster(monkeypatch):
     conf = os.environ.get("DISTCTX_TEST_SLURM_CONF")
     need("srun", conf)
     monkeypatch.setenv("SLURM_CONF", conf)
+
+
+@pytest.fixture(autouse=True)
+def cluster(monkeypatch):
+    use_test_cluster(monkeypatch)
 
 
 @contextlib.contextmanager

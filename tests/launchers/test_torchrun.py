@@ -15,7 +15,7 @@ def test_blocks_follow_one_another_a_death_is_named_and_a_restart_comes_back():
 
 def test_the_deepspeed_command_starts_the_doctor():
     with jobs.reserved_port() as port:
-        options = ("--include=localhost:0,1", f"--master_port={port}", "--master_addr=127.0.0.1")
+        options = ("--num_gpus=2", f"--master_port={port}", "--master_addr=127.0.0.1")
         runner = (sys.executable, "-m", "deepspeed.launcher.runner", "--hostfile=/nonexistent")
         env = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
         output = jobs.command(*runner, *options, "--module", "distctx", "doctor", "--json", env=env)

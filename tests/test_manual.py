@@ -1,0 +1,88 @@
+"""Every code block of the README and the manual runs."""
+
+import os
+import re
+import shutil
+
+import pytest
+import torch
+
+from tests import jobs, manual
+from tests.launchers import test_slurm
+from tests.launchers.conftest import need
+
+BROKEN = manual.block_with("README.md", "ctx.rank == 2")
+REPORT = manual.block_with("README.md", "CollectiveMismatch:")
+MAKE = manual.block_with("README.md", "make demo")
+REST = [block for block in manual.BLOCKS if block not in (BROKEN, REPORT, MAKE)]
+TRAIN = """
+from distctx import DistributedContext
+with DistributedContext.auto() as ctx:
+    ctx.print("ranks", ctx.all_reduce(1))
+"""
+
+
+def each(wanted):
+    return pytest.mark.parametrize("block", list(filter(wanted, REST)), ids=str)
+
+
+def execute(block, **names):
+    exec(compile(block.code, "train.py", "exec"), {"__name__": "train", **names})
+
+
+def test_no_block_is_left_out():
+    assert {block.language for block in REST} == {"python", "sh"}
+    ci = (jobs.ROOT / ".ci" / "run").read_text()
+    assert all(f"{line}\n" in ci for line in MAKE.code.splitlines())
+
+
+def test_links_lead_somewhere():
+    for page in manual.PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_readmes_report_is_what_its_script_gives():
+    def words(text):
+        return re.sub(r"\(\S+\)  ", "", text).split()
+
+    for outcome in jobs.outcomes_of(lambda: execute(BROKEN), 3):
+        assert words(f"{type(outcome.error).__name__}: {outcome.error}") == words(REPORT.code)
+
+
+@each(lambda block: block.language == "python" and "def test_" not in block.code)
+def test_python(block, tmp_path):
+    def main():
+        os.chdir(tmp_path)
+        if "distctx" in block.code:
+            return execute(block)
+        return jobs.in_block(lambda ctx: execute(block, ctx=ctx, torch=torch))()
+
+    size = 1 if "spawn(" in block.code else 2
+    assert jobs.values(jobs.outcomes_of(main, size)) == [None] * size
+
+
+@each(lambda block: "def test_" in block.code)
+def test_the_manuals_tests_are_the_examples_own(block):
+    suite = (jobs.ROOT / "tests" / "examples" / "test_trainer.py").read_text()
+    assert all(part.strip() in suite for part in block.code.split("\n\n\n")[1:])
+
+
+@each(lambda block: block.language == "sh")
+def test_shell(block, tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text(TRAIN)
+    (tmp_path / "job.sh").write_text(block.code)
+    if "#SBATCH" in block.code:
+        test_slurm.use_test_cluster(monkeypatch)
+        options = re.search("#SBATCH (.*)", block.code)[1].split()
+        assert "ranks 2" in test_slurm.output_of(tmp_path, "bash job.sh", *options)
+        return
+    for name, real in (("mpirun", "mpirun.openmpi"), ("mpiexec", "mpiexec.mpich")):
+        if name in block.code:
+            need(real)
+            (tmp_path / name).write_text(f'exec {shutil.which(real)} "$@"')
+            (tmp_path / name).chmod(0o755)
+    env = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1, "HYDRA_IFACE": "lo"}
+    env.update(OMPI_MCA_rmaps_base_oversubscribe=1, OMPI_MCA_oob_tcp_if_include="lo")
+    output = jobs.command("bash", "-ec", "PATH=$PWD:$PATH; . ./job.sh", env=env, cwd=tmp_path)
+    assert ("MB/s" if "doctor" in block.code else "ranks 2") in output
