@@ -1,4 +1,4 @@
-"""Each fault on rank 1 of 3, with no supervisor: how soon the others know, and what they are told."""
+"""Each fault on rank 1 of 3, with no supervisor: how soon the rest know, and what."""
 
 import os
 import re

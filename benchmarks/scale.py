@@ -18,9 +18,10 @@ class Counting:
 
 def rank(ctx):
     wire, mesh = ctx._group.links.wire, ctx._session.watchdog.mesh
-    wire.pairs = {peer: Counting(pair) for peer, pair in wire.pairs.items()}
+    for pair in wire.pairs.values():
+        pair.gloo = Counting(pair.gloo)
     ctx.all_reduce({"loss": 0.5})
-    sent = sum(pair.sent for pair in wire.pairs.values())
+    sent = sum(pair.gloo.sent for pair in wire.pairs.values())
     before = mesh.bytes_sent
     time.sleep(4)
     own = [len(wire.pairs), sent, 2 * len(mesh.audience), (mesh.bytes_sent - before) // 4]

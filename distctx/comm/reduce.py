@@ -202,8 +202,11 @@ class _Reduction:
                 part = numbers[start : start + tensor.numel()]
                 results.append(_tensor_of(part, dtype).reshape(tensor.shape))
         for dtype, places in scalars.items():
-            joined = _tensor_of([results[place] for place in places], dtype)
-            for place, scalar in zip(places, joined.unbind(), strict=True):
+            values = [results[place] for place in places]
+            if len(values) == 1 and dtype in _SCALARS:
+                results[places[0]] = torch.tensor(values[0], dtype=dtype, device="cpu")
+                continue
+            for place, scalar in zip(places, _tensor_of(values, dtype).unbind(), strict=True):
                 results[place] = scalar
         if large:
             places, tensors, dtypes = map(list, zip(*large, strict=True))

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import pickle
 import struct
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch
+
+from distctx import torch_private
 
 T = TypeVar("T")
 
@@ -38,64 +42,87 @@ def route(rank: int, size: int) -> tuple[int | None, list[int]]:
     return twin, [other * 2 if other < pairs else other + pairs for other in seats]
 
 
-class GlooWire:
-    """A Gloo group connects all of its pairs, so each link is a group of two."""
+def new_device(interface: str | None) -> Any:
+    """A Gloo device, whose network thread does not preempt the thread that wakes it.
 
+    Otherwise it finds that thread's lock taken, and spins for milliseconds on a busy machine.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Linux only
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                usual = os.sched_param(0)
+                os.sched_setscheduler(0, os.SCHED_BATCH, usual)  # which a new thread inherits
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, usual)
+        return torch_private.gloo_device(interface)
+
+
+class _Pair:
+    """The link to one peer. A Gloo group connects all of its pairs, so it is a group of two."""
+
+    def __init__(self, gloo: Any) -> None:
+        self.gloo, self._peer = gloo, 1 - gloo.rank()
+        self._outbox, self._inbox = bytearray(FRAME), bytearray(FRAME)
+        self._out, self._in = _as_tensors(self._outbox), _as_tensors(self._inbox)
+        self._arrival: Any = None
+
+    def send(self, message: object) -> list[Any]:
+        data = pickle.dumps(message, 5)
+        head = _LENGTH.pack(len(data)) + data[:_ROOM]
+        self._outbox[: len(head)] = head
+        sending = [self.gloo.send(self._out, self._peer, _HEAD)]
+        if len(data) > _ROOM:
+            tail = _as_tensors(bytearray(memoryview(data)[_ROOM:]))
+            sending.append(self.gloo.send(tail, self._peer, _TAIL))
+        return sending
+
+    def receive(self) -> Any:
+        arrival, self._arrival = self._arrival, None
+        (arrival or self.gloo.recv(self._in, self._peer, _HEAD)).wait()
+        (length,) = _LENGTH.unpack_from(self._inbox)
+        data = self._inbox[_LENGTH.size : _LENGTH.size + length]
+        if length > _ROOM:
+            tail = bytearray(length - _ROOM)
+            self.gloo.recv(_as_tensors(tail), self._peer, _TAIL).wait()
+            data += tail
+        try:  # Gloo sends only to a receiver that has asked, so ask now for the next message
+            self._arrival = self.gloo.recv(self._in, self._peer, _HEAD)
+        except RuntimeError:  # the peer has gone, which matters only if there is a next one
+            self._arrival = None
+        return pickle.loads(data)
+
+    def swap(self, message: T) -> T:
+        sending = self.send(message)
+        theirs: T = self.receive()
+        for work in sending:
+            work.wait()
+        return theirs
+
+
+def _as_tensors(buffer: bytearray) -> list[torch.Tensor]:
+    return [torch.frombuffer(buffer, dtype=torch.uint8)]
+
+
+class GlooWire:
     def __init__(self, rank: int, size: int, connect: Callable[[str, int, int], Any]) -> None:
         """`connect(name, rank, size)` makes a Gloo group, together with its other ranks."""
         self._rank = rank
         self._twin, self._partners = route(rank, size)
         peers = self._partners if self._twin is None else [self._twin, *self._partners]
         self.pairs = {
-            peer: connect(f"{min(rank, peer)}-{max(rank, peer)}", int(rank > peer), 2)
+            peer: _Pair(connect(f"{min(rank, peer)}-{max(rank, peer)}", int(rank > peer), 2))
             for peer in peers
         }
-        self._outbox, self._inbox = bytearray(FRAME), bytearray(FRAME)
-        self._out = [torch.frombuffer(self._outbox, dtype=torch.uint8)]
-        self._in = [torch.frombuffer(self._inbox, dtype=torch.uint8)]
 
     def exchange(self, message: T, merge: Callable[[T, T], T]) -> T:
-        rank, twin = self._rank, self._twin
+        rank, twin, pairs = self._rank, self._twin, self.pairs
         if twin is not None:
             if twin < rank:
-                return self._swap(twin, message)
-            message = merge(message, self._read(twin, self._post(twin, self._in, _HEAD)))
+                return pairs[twin].swap(message)
+            message = merge(message, pairs[twin].receive())
         for partner in self._partners:
-            theirs = self._swap(partner, message)
+            theirs = pairs[partner].swap(message)
             message = merge(message, theirs) if rank < partner else merge(theirs, message)
         if twin is not None:
-            for work in self._send(twin, message):
+            for work in pairs[twin].send(message):
                 work.wait()
         return message
-
-    def _swap(self, peer: int, message: T) -> T:
-        arrival = self._post(peer, self._in, _HEAD)
-        sending = self._send(peer, message)
-        theirs: T = self._read(peer, arrival)
-        for work in sending:
-            work.wait()
-        return theirs
-
-    def _send(self, peer: int, message: object) -> list[Any]:
-        data = pickle.dumps(message, 5)
-        head = _LENGTH.pack(len(data)) + data[:_ROOM]
-        self._outbox[: len(head)] = head
-        pair, other = self.pairs[peer], int(peer > self._rank)
-        sending = [pair.send(self._out, other, _HEAD)]
-        if len(data) > _ROOM:
-            tail = torch.frombuffer(bytearray(memoryview(data)[_ROOM:]), dtype=torch.uint8)
-            sending.append(pair.send([tail], other, _TAIL))
-        return sending
-
-    def _post(self, peer: int, into: list[torch.Tensor], tag: int) -> Any:
-        return self.pairs[peer].recv(into, int(peer > self._rank), tag)
-
-    def _read(self, peer: int, arrival: Any) -> Any:
-        arrival.wait()
-        (length,) = _LENGTH.unpack_from(self._inbox)
-        data = self._inbox[_LENGTH.size : _LENGTH.size + length]
-        if length > _ROOM:
-            tail = bytearray(length - _ROOM)
-            self._post(peer, [torch.frombuffer(tail, dtype=torch.uint8)], _TAIL).wait()
-            data += tail
-        return pickle.loads(data)

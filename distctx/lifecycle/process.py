@@ -21,7 +21,7 @@ from distctx import forks, torch_private
 from distctx.backends.base import Backend
 from distctx.comm.call import Call
 from distctx.comm.group import Links, channel_name
-from distctx.comm.wire import GlooWire
+from distctx.comm.wire import GlooWire, new_device
 from distctx.environment import exported
 from distctx.errors import LaunchError
 from distctx.health import interrupt, release
@@ -173,9 +173,7 @@ class ProcessSession(Session):
 
     def _new_gloo(self, group: str, name: str, rank: int, size: int) -> Any:
         if not self._gloos:
-            device = torch_private.gloo_device(
-                os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-            )
+            device = new_device(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0])
         else:
             (device,) = torch_private.gloo_devices(self._gloos[0])
         store = dist.PrefixStore(f"{group}/{name}", self._store)

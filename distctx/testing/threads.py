@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from distctx import nested, open_contexts, random_state, torch_private
 from distctx.comm.group import Links
-from distctx.comm.wire import GlooWire
+from distctx.comm.wire import GlooWire, new_device
 from distctx.context import DistributedContext
 from distctx.errors import RankFailure, UsageError
 from distctx.health import release, reports
@@ -54,7 +54,7 @@ def simulate(
 class _Job:
     def __init__(self, nodes: list[int], timeouts: Timeouts | None) -> None:
         self.store = dist.HashStore()
-        self.device = torch_private.gloo_device(addresses.gloo_interface(addresses.LOOPBACK))
+        self.device = new_device(addresses.gloo_interface(addresses.LOOPBACK))
         self.sessions = [_Session(self, rank, nodes, timeouts) for rank in range(len(nodes))]
         self.turns = Turns([session.state for session in self.sessions])
         self.results: list[Any] = [None] * len(nodes)

@@ -12,7 +12,7 @@ from tests import faults, jobs, manual, training
 
 def from_the_manual():
     names = {"__name__": "manual"}
-    exec(manual.block_with("extending.md", "(Backend)").code, names)
+    exec(manual.block_with("extending.md", "distctx.Backend").code, names)
     return names["HalfPrecisionTraffic"]()
 
 
