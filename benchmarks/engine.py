@@ -1,5 +1,6 @@
 """An `Engine` step beside a hand-written one, and each stage's peak memory."""
 
+import ctypes
 import resource
 
 import psutil
@@ -11,6 +12,7 @@ from benchmarks.timing import against, medians
 from distctx import DeepSpeedBackend
 from tests import jobs
 
+M_MMAP_THRESHOLD = -3
 BUCKETS = {"reduce_bucket_size": 2_000_000, "allgather_bucket_size": 2_000_000}
 
 
@@ -53,6 +55,7 @@ def speed(ctx, stage):
 
 
 def peak_memory(ctx):
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)  # so that what is freed is given back
     before = psutil.Process().memory_info().rss
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(32)))
     step = engine_stepper(prepared(ctx, model), torch.randn(4, 1024))

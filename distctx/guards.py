@@ -141,5 +141,5 @@ class RankFilter(logging.Filter):
                 self._launched_as = resolve().rank
             except LaunchError:  # entering will report it, and logging must work until then
                 self._launched_as = 0
-        record.rank = rank = self._launched_as if ctx is None else ctx.launch_info.rank
+        record.rank = rank = self._launched_as
         return rank == 0 or record.levelno >= logging.WARNING

@@ -8,11 +8,11 @@ from typing import Any
 Path = tuple[Any, ...]
 
 
-def remake(like: Any, children: Iterable[Any]) -> Any:
-    """A container of the same kind and keys as `like`, holding `children`."""
+def remake(like: Any, values: Iterable[Any]) -> Any:
+    """A container of the same kind and keys as `like`, holding `values`."""
     kind = type(like)
     if isinstance(like, Mapping):
-        items = dict(zip(like, children, strict=True))
+        items = dict(zip(like, values, strict=True))
         if kind is dict or not isinstance(like, MutableMapping):
             return items
         twin = copy.copy(like)  # keeps a default factory, or a state dict's metadata
@@ -22,14 +22,14 @@ def remake(like: Any, children: Iterable[Any]) -> Any:
             twin[key] = child
         return twin
     if isinstance(like, (list, tuple)):
-        return kind(*children) if hasattr(like, "_fields") else kind(list(children))
+        return kind(*values) if hasattr(like, "_fields") else kind(list(values))
     twin = copy.copy(like)
-    for field, child in zip(dataclasses.fields(like), children, strict=True):
+    for field, child in zip(dataclasses.fields(like), values, strict=True):
         object.__setattr__(twin, field.name, child)
     return twin
 
 
-def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, (list, tuple)):
@@ -39,12 +39,17 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
+def keys_in_order(mapping: Mapping[Any, Any]) -> list[Any]:
+    """The same order on every rank, whatever order the keys were added in."""
+    return sorted(mapping, key=repr)
+
+
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    children = _children(value)
-    if children is None:
+    inside = children(value)
+    if inside is None:
         yield path, value
     else:
-        for key, child in children:
+        for key, child in inside:
             yield from leaves(child, (*path, key))
 
 
@@ -52,8 +57,8 @@ def map_leaves(
     fn: Callable[[Path, Any], Any], value: Any, path: Path = (), whole: type | tuple[()] = ()
 ) -> Any:
     """A container whose leaves all stay is itself kept. Instances of `whole` are leaves."""
-    children = None if isinstance(value, whole) else _children(value)
-    if children is None:
+    inside = None if isinstance(value, whole) else children(value)
+    if inside is None:
         return fn(path, value)
-    pairs = [(child, map_leaves(fn, child, (*path, key), whole)) for key, child in children]
+    pairs = [(child, map_leaves(fn, child, (*path, key), whole)) for key, child in inside]
     return value if all(a is b for a, b in pairs) else remake(value, [new for _, new in pairs])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -12,11 +13,13 @@ import torch
 from torch import nn
 
 from distctx.backends import portable
-from distctx.backends.models import unwrap
+from distctx.backends.models import to_device, unwrap
 from distctx.backends.portable import NamedOptimizer
 from distctx.comm.call import Call, collective
 from distctx.comm.group import Group
 from distctx.errors import CheckpointError, UsageError
+
+logger = logging.getLogger("distctx")
 
 T = TypeVar("T")
 
@@ -88,6 +91,8 @@ class Engine(ABC):
         self._configured = window
         self._position, self._length = 0, window or 1
         self._accumulating = self._has_gradients = self._batch_has_gradients = False
+        #: A window has been read from the loader, and not applied.
+        self._unused_batches = False
 
     @property
     def grad_norm(self) -> float | None:
@@ -95,6 +100,8 @@ class Engine(ABC):
         return None if self._norm is None else float(self._norm)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._group.device.type != "cpu":  # as DDP does
+            args, kwargs = to_device((args, kwargs), self._group.device)
         if self._evaluated is not None:
             return self._evaluated(*args, **kwargs)
         return self._forward(args, kwargs)
@@ -114,7 +121,7 @@ class Engine(ABC):
             if self._update() and self._scheduler is not None:
                 self._scheduler.step()
             self.updates += 1
-            self._has_gradients = False
+            self._has_gradients = self._unused_batches = False
         elif self._at_boundary:
             self._drop_window()
         self._batch_has_gradients = False
@@ -220,9 +227,11 @@ class Engine(ABC):
             self._accumulating = True
             while window := list(itertools.islice(batches, steps)):
                 self._drop_window()
+                self._unused_batches = True
                 for position, batch in enumerate(window):
                     self._position, self._length = position, len(window)
                     yield batch
+            self._unused_batches = False
         finally:
             self._accumulating = False
             self._position, self._length = 0, self._configured or 1
@@ -234,10 +243,15 @@ class Engine(ABC):
         self._has_gradients = self._batch_has_gradients = False
 
     def _capture(self) -> dict[str, Any]:
-        if self._has_gradients:
+        if self._has_gradients or (self._unused_batches and self._accumulating):
             raise CheckpointError(
                 "the engine is in the middle of a window, whose gradients would be lost. Save "
                 "when engine.step() returns true"
+            )
+        if self._unused_batches:
+            logger.warning(
+                "the loop was left in the middle of a window, so a resumed run will skip that "
+                "window's batches. Leave it when engine.step() returns true."
             )
         return {
             "model": self._weights(),
@@ -255,6 +269,7 @@ class Engine(ABC):
             raise CheckpointError(f"only the {has} has a scheduler")
 
     def _load(self, saved: Mapping[str, Any]) -> None:
+        self._unused_batches = False
         self._drop_window()
         self._load_tensors(saved["model"], saved["optimizer"])
         for part, key in ((self._scheduler, "scheduler"), (self._scaler, "scaler")):

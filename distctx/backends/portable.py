@@ -14,6 +14,8 @@ from distctx.backends.models import plain_name
 from distctx.errors import CheckpointError
 
 Names = Mapping[int, str]
+#: An attribute of a model or optimizer whose real state is in a ZeRO engine's shards.
+OWNED_BY_ZERO = "_distctx_owned_by_zero"
 
 
 class Deferred:

@@ -40,6 +40,8 @@ class TorchEngine(Engine):
         self._parameters = list(model.parameters())
         self._clip_norm = clip_norm
         self._scaler = torch.GradScaler() if precision == "fp16" else None
+        if optimizer.state and group.device.type != "cpu":  # moves it after its parameters
+            optimizer.load_state_dict(optimizer.state_dict())
         self.optimizer = optimizer
         self._named = portable.NamedOptimizer.of(optimizer, portable.parameter_names(model))
         self._take_scheduler(scheduler)

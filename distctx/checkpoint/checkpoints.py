@@ -71,7 +71,7 @@ class Checkpoints:
                     from distctx.checkpoint import sharded as shards  # a slow import
 
                     tensors = {keys[path]: leaf for path, leaf in sharded.items()}
-                    listing = shards.write(group, partial, tensors)
+                    listing = shards.write(group, _SAVE, partial, tensors)
                     state = nested.map_leaves(lambda p, leaf: None if p in keys else leaf, state)
                 content = {"state": state, "sharded": keys, "ranks": ranks}
                 self._on_leader(_SAVE, lambda: self._commit(partial, step, pin, content, listing))

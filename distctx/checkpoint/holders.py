@@ -37,9 +37,10 @@ def holders(objects: Mapping[str, Any]) -> dict[str, Holder]:
 def _holder(name: str, value: Any, names: portable.Names) -> Holder:
     if isinstance(value, Engine):
         return Holder("engine", value._capture, value._check, value._load)
+    sharded = isinstance(value, nn.Module) and any(hasattr(p, "ds_id") for p in value.parameters())
+    if sharded or portable.OWNED_BY_ZERO in getattr(value, "__dict__", ()):
+        raise UsageError(f"ZeRO holds the real state of {name!r}. Checkpoint its engine instead.")
     if isinstance(value, nn.Module):
-        if any(hasattr(parameter, "ds_id") for parameter in value.parameters()):
-            raise UsageError(f"ZeRO-3 has emptied {name!r}. Put its engine in the state instead.")
         capture = functools.partial(portable.model_state, value)
         load = functools.partial(portable.load_model, value)
         return Holder(
@@ -66,11 +67,14 @@ def _any(saved: Any) -> None:
 
 def _in_memory(saved: Any, current: Any) -> Any:
     likes = dict(nested.leaves(current))
-    if not any(isinstance(leaf, portable.Deferred) for _, leaf in nested.leaves(saved)):
-        return saved
-    return nested.map_leaves(
-        lambda path, leaf: portable.laid_out_like(leaf, likes.get(path)), saved
-    )
+
+    def place(path: nested.Path, leaf: Any) -> Any:
+        leaf, like = portable.laid_out_like(leaf, likes.get(path)), likes.get(path)
+        if isinstance(leaf, torch.Tensor) and isinstance(like, torch.Tensor):
+            return leaf.to(like.device)
+        return leaf
+
+    return nested.map_leaves(place, saved)
 
 
 def _load_object(target: Any, saved: Any) -> None:

@@ -24,7 +24,6 @@ from distctx.comm.objects import collect, deal
 from distctx.errors import CheckpointError
 
 _METADATA = ".metadata"
-_WHAT = "checkpoints.save()"
 
 
 def need_shared(group: Group, path: Path) -> None:
@@ -35,9 +34,9 @@ def need_shared(group: Group, path: Path) -> None:
         )
 
 
-def write(group: Group, partial: Path, tensors: Mapping[str, Any]) -> directory.Listing:
+def write(group: Group, what: str, partial: Path, tensors: Mapping[str, Any]) -> directory.Listing:
     """Returns the files written, on the leader."""
-    on_every_rank(group, _WHAT, lambda: need_shared(group, partial))
+    on_every_rank(group, what, lambda: need_shared(group, partial))
     mine = _take_share(group, tensors)
     folder, leads = partial / directory.SHARDS, group.rank == 0
     planner: Any = dcp.DefaultSavePlanner(flatten_state_dict=False)
@@ -48,19 +47,19 @@ def write(group: Group, partial: Path, tensors: Mapping[str, Any]) -> directory.
         writer.set_up_storage_writer(leads)
         return writer.prepare_local_plan(planner.create_local_plan())
 
-    plans = collect(Call(group, _WHAT, patient=True), on_every_rank(group, _WHAT, plan), 0)
+    plans = collect(Call(group, what, patient=True), on_every_rank(group, what, plan), 0)
     metadata = None
     if leads:
         plans, metadata = planner.create_global_plan(plans)
         plans = writer.prepare_global_plan(plans)
-    final = planner.finish_plan(deal(Call(group, _WHAT, patient=True), plans, 0))
+    final = planner.finish_plan(deal(Call(group, what, patient=True), plans, 0))
 
     def write_own() -> tuple[Any, directory.Listing]:
         results = writer.write_data(final, planner).wait()
         names = {f"{directory.SHARDS}/{result.storage_data.relative_path}" for result in results}
         return results, {name: directory.fingerprint(partial / name) for name in names}
 
-    written = collect(Call(group, _WHAT, patient=True), on_every_rank(group, _WHAT, write_own), 0)
+    written = collect(Call(group, what, patient=True), on_every_rank(group, what, write_own), 0)
     listing = {name: mark for _, files in written for name, mark in files.items()}
 
     def finish() -> None:
@@ -69,7 +68,7 @@ def write(group: Group, partial: Path, tensors: Mapping[str, Any]) -> directory.
             if (name := f"{directory.SHARDS}/{path.name}") not in listing:
                 listing[name] = directory.seal(path)
 
-    from_leader(group, _WHAT, finish)
+    from_leader(group, what, finish)
     return listing
 
 

@@ -37,7 +37,7 @@ def _is_array(value: Any) -> bool:
 
 def _keys(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return sorted(value, key=repr)
+        return nested.keys_in_order(value)
     return range(len(value)) if isinstance(value, tuple) else None
 
 
@@ -83,7 +83,7 @@ def _join(group: Group, mine: Any, values: Any, grad: bool) -> Any:
         return joined
     start = sum(len(value) if value.ndim else 1 for value in values[: group.rank])
     # Every rank must take part in the backward pass, even one whose own rows need no gradient.
-    mine = mine if mine.requires_grad else mine.detach().to(joined.dtype).requires_grad_()
+    mine = mine if mine.requires_grad else mine.detach().to(joined).requires_grad_()
     return _KeepGradient.apply(mine, (joined, start, group))
 
 

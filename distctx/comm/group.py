@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -105,11 +106,13 @@ class Group:
         def excludes(rank: int) -> bool:
             return (rank != leader and rank in members) if self.rank == 0 else rank == leader
 
-        self.state.guards.append(Guard(name, self, excludes))
+        # A guard on a background thread, such as a logger's, keeps no rank from a collective.
+        guards = self.state.guards if threading.get_ident() == self.state.thread else []
+        guards.append(Guard(name, self, excludes))
         try:
             yield
         finally:
-            self.state.guards.pop()
+            guards.pop()
 
     def check_rank(self, name: str, rank: int) -> int:
         if not hasattr(rank, "__index__") or not 0 <= rank < self.size:

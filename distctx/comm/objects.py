@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 
+from distctx import nested
 from distctx.comm import bulk
 from distctx.comm.call import Call, collective
 from distctx.comm.group import Group
@@ -64,7 +65,7 @@ def share(call: Call, value: Any, src: int) -> Any:
 @collective
 def gather(group: Group, value: Any, dst: int | None, tag: object) -> list[Any] | None:
     """To every rank if `dst` is None."""
-    what = "all_gather()" if dst is None else f"gather(dst={group.check_rank('dst', dst)})"
+    what = "all_gather()" if dst is None else f"gather(dst={dst})"
     values = collect(Call(group, what, tag, one_line=True), value, dst)
     return values if dst in (None, group.rank) else None
 
@@ -123,7 +124,7 @@ def named_tensors(source: Any) -> dict[Any, torch.Tensor]:
     if isinstance(source, torch.nn.Module):
         return dict([*source.named_parameters(), *source.named_buffers()])
     if isinstance(source, Mapping):
-        named = dict(sorted(source.items(), key=lambda item: repr(item[0])))
+        named = {key: source[key] for key in nested.keys_in_order(source)}
     else:
         many = isinstance(source, Iterable) and not isinstance(source, torch.Tensor)
         named = dict(enumerate(source if many else [source]))
@@ -171,14 +172,11 @@ def _unpack(
     except Exception as error:
         problem = _cannot("unpickled", error)
     # Only a class from outside Python, torch and NumPy can be missing on some ranks alone.
-    if any(map(_is_foreign, every)):
+    if any(foreign for *_, foreign in every):
         call.exchange(problem=problem)
     elif problem:
         raise UsageError(f"{call.what} failed: {problem}")
     return values
-
-
-_is_foreign: Callable[[Packet], bool] = operator.itemgetter(3)
 
 
 def _cannot(verb: str, error: Exception) -> str:

@@ -65,7 +65,7 @@ def reduce(
     if dst is None:
         what = f"all_reduce({arguments}{', inplace' if inplace else ''})"
     else:
-        what = f"reduce({arguments}, dst={group.check_rank('dst', dst)})"
+        what = f"reduce({arguments}, dst={dst})"
 
     reduction, problem = _Reduction(op, inplace), None
     try:
@@ -80,10 +80,6 @@ def reduce(
     return _rebuild(value, iter(results), inplace) if dst in (None, group.rank) else None
 
 
-def _in_order(mapping: Mapping[Any, Any]) -> list[Any]:
-    return sorted(mapping, key=repr)
-
-
 def _rebuild(value: Any, results: Iterator[Any], inplace: bool) -> Any:
     if isinstance(value, torch.Tensor):
         result = next(results)
@@ -91,7 +87,7 @@ def _rebuild(value: Any, results: Iterator[Any], inplace: bool) -> Any:
             value.detach().copy_(result)
         return value if inplace else result
     if isinstance(value, Mapping):
-        done = {key: _rebuild(value[key], results, inplace) for key in _in_order(value)}
+        done = {key: _rebuild(value[key], results, inplace) for key in nested.keys_in_order(value)}
         return nested.remake(value, map(done.__getitem__, value))
     if isinstance(value, (list, tuple)):
         return nested.remake(value, [_rebuild(each, results, inplace) for each in value])
@@ -127,7 +123,7 @@ class _Reduction:
         if isinstance(value, torch.Tensor):
             return self._add_tensor(value, torch.get_default_dtype())
         if isinstance(value, Mapping):
-            items = [f"{_key(key)}: {self.add(value[key])}" for key in _in_order(value)]
+            items = [f"{_key(key)}: {self.add(value[key])}" for key in nested.keys_in_order(value)]
             return "{" + ", ".join(items) + "}"
         if isinstance(value, (list, tuple)):
             return "[" + ", ".join([self.add(each) for each in value]) + "]"

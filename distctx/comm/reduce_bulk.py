@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -39,7 +40,13 @@ def reduce(
     weight: Any,
     inplace: bool,
 ) -> list[torch.Tensor]:
-    staged = [_stage(group, tensor, op, weight, inplace) for tensor in tensors]
+    # Tied weights would be reduced twice in place, so they go through copies.
+    owners = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    shared = Counter(owners)
+    staged = [
+        _stage(group, tensor, op, weight, inplace and shared[owner] == 1)
+        for tensor, owner in zip(tensors, owners, strict=True)
+    ]
     count, extras = len(staged), []
     if op in ("min", "max"):  # the backends drop a NaN or keep it, by the order it is met in
         extras = [_nan_marks(each, op) for each in staged if each.is_floating_point()]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
 import hashlib
 import io
 import pickle
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -56,16 +55,26 @@ def _digest(data: bytes) -> str:
 
 def _parts(value: Any, place: str) -> Iterator[tuple[str, str]]:
     """(where, what) for each leaf. Equal values give equal text, however they were built."""
-    for path, leaf in nested.leaves(value):
-        where = place + "".join(f"[{key!r}]" for key in path)
-        if isinstance(leaf, torch.nn.Module):
-            yield from _parts(leaf.state_dict(), where)
-        elif isinstance(leaf, (argparse.Namespace, types.SimpleNamespace)):
-            yield from _parts(vars(leaf), where)
-        else:
-            yield where, _text(leaf)
-    if isinstance(value, (Mapping, list, tuple)) and not value:
-        yield place, repr(value)
+    if isinstance(value, torch.nn.Module):
+        value = value.state_dict()
+    children = list(nested.children(value) or ())
+    if not children and _is_plain_object(value):
+        yield place, type(value).__name__
+        children = list(vars(value).items())
+    elif not children:
+        yield place, _text(value)
+    for key, child in children:
+        yield from _parts(child, f"{place}[{key!r}]")
+
+
+def _is_plain_object(value: Any) -> bool:
+    """One that pickles as its attributes, which equal objects need not do in the same bytes."""
+    kind: Any = type(value)
+    usual = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    customised = getattr(kind, "__getstate__", None) is not getattr(object, "__getstate__", None)
+    return isinstance(value, types.SimpleNamespace) or (
+        usual and not customised and kind.__new__ is object.__new__ and hasattr(value, "__dict__")
+    )
 
 
 def _text(leaf: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import attrs
 import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
-from distctx import torch_private
+from distctx import frames, torch_private
 from distctx.comm.group import Group
 from distctx.data import streams, workers
 from distctx.data.epochs import Epochs, Pass
@@ -82,7 +83,8 @@ class Loader(torch_private.PlannedLoader):
 
         self._ours = self.sampler if isinstance(self.sampler, ShardSampler) else None
         sharded = shard and group.size > 1
-        self._epochs = self._ours.epochs if self._ours else Epochs(group, sharded, None)
+        self._epochs = self._ours._epochs if self._ours else Epochs(group, sharded, None)
+        self._order_is_unknown = given and not (self._ours or self._users_parts())
         self._told = self._users_epoch()
         self._resume = _Position()
         #: The latest real pass: where it began, and how many batches it has yielded, of how many.
@@ -96,7 +98,7 @@ class Loader(torch_private.PlannedLoader):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. Naming a restored epoch keeps the place in it."""
         self._epochs.set(epoch)
-        self._latest = None
+        self._latest, self._told = None, self._users_epoch()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the next batch is, counting batches consumed and not those prefetched."""
@@ -117,6 +119,12 @@ class Loader(torch_private.PlannedLoader):
         if self._ours:
             self._ours.seed = self._seed
         self.set_epoch(state["epoch"])
+        if state["batches"] and self._order_is_unknown:
+            warnings.warn(
+                "resuming in mid-epoch with a sampler that has no set_epoch. If it shuffles, the "
+                "rest of this epoch has a new order, in which samples may repeat or be missed.",
+                stacklevel=frames.user_depth(),
+            )
 
     def _check(self, state: Mapping[str, Any]) -> None:
         layout = self._layout()
@@ -154,7 +162,7 @@ class Loader(torch_private.PlannedLoader):
         return [part for part in unique.values() if hasattr(part, "set_epoch")]
 
     def _users_epoch(self) -> Any:
-        parts = [part for part in self._users_parts() if not isinstance(part, ShardSampler)]
+        parts = self._users_parts()
         return next((part.epoch for part in parts if hasattr(part, "epoch")), None)
 
     def _plan(self, indices: Iterable[Any]) -> Iterable[Any]:
@@ -173,18 +181,17 @@ class Loader(torch_private.PlannedLoader):
             self._latest = latest = (this, start, taken, length)
             try:
                 batches = self._start(start)
-                for batch in batches:
-                    taken[0] = 1
-                    yield batch
-                    break
-                self._epochs.go_on(this)
-                if self._in_lockstep and not this.guarded:  # only now, so that a rank may peek
-                    batches = streams.lockstep(self._group, batches)
+                if self._in_lockstep and not this.guarded:
+                    # An epoch's first batch needs no vote, so that one rank may peek.
+                    free = itertools.islice(batches, 0 if start.batches else 1)
+                    batches = itertools.chain(free, streams.lockstep(self._group, batches))
                 for batch in batches:
                     taken[0] += 1
                     yield batch
-                before = None if not this.guarded else before
-                self._latest = before
+                    if not this.continued:
+                        self._epochs.go_on(this)
+                this.continued = True
+                self._latest = before if this.guarded else None
             finally:
                 if self._epochs.counts(this):
                     self._resume = _Position()
@@ -199,7 +206,8 @@ class Loader(torch_private.PlannedLoader):
         skip = 0 if self._samples_a_step else start.batches
         if self._ours:
             fetches = _Fetches(
-                self._ours.positions(start.samples), self._ours.indices(start.epoch, start.samples)
+                self._ours._positions(start.samples),
+                self._ours._indices(start.epoch, start.samples),
             )
             if self.batch_size is not None:
                 fetches = BatchSampler(fetches, self.batch_size, self.drop_last)
@@ -226,5 +234,4 @@ class Loader(torch_private.PlannedLoader):
         self.worker_init_fn = workers.WorkerStart(tuple(signals), self._users_worker_start)
         with workers.born_deaf(signals):
             batches = super().__iter__()
-        # A chain, because iterating a persistent iterator twice must not restart it.
         return itertools.islice(batches, start.batches if self._is_stream else 0, None)

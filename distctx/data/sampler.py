@@ -39,11 +39,11 @@ class ShardSampler(DistributedSampler[Any]):
         self.shuffle, self.tail, self.drop_last = shuffle, tail, tail == "drop"
         self.rank, self.num_replicas = (group.rank, group.size) if shard else (0, 1)
         self.seed = group.state.seed if seed is None else check_seed(seed)
-        self.epochs = Epochs(group, self.num_replicas > 1, self._describe if shard else None)
+        self._epochs = Epochs(group, self.num_replicas > 1, self._describe if shard else None)
 
     @property
     def epoch(self) -> int:  # type: ignore[override]
-        return self.epochs.next
+        return self._epochs.next
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -54,10 +54,10 @@ class ShardSampler(DistributedSampler[Any]):
         return len(self.dataset) if self.tail == "exact" else len(self) * self.num_replicas
 
     def set_epoch(self, epoch: int) -> None:
-        self.epochs.set(epoch)
+        self._epochs.set(epoch)
 
     def __len__(self) -> int:
-        return len(self.positions(0))
+        return len(self._positions(0))
 
     def __iter__(self) -> Iterator[int]:
         # A DataLoader takes many indices for one batch, so a second index proves nothing there.
@@ -65,17 +65,17 @@ class ShardSampler(DistributedSampler[Any]):
         return self._run(batched)
 
     def _run(self, batched: bool) -> Iterator[int]:
-        with self.epochs.passing() as this:
-            indices = self.indices(this.epoch, 0)
+        with self._epochs.passing() as this:
+            indices = self._indices(this.epoch, 0)
             for index in indices:
                 yield index
                 if not batched:
-                    self.epochs.go_on(this)
+                    self._epochs.go_on(this)
                     yield from indices
             if not this.continued:
-                self.epochs.go_on(this)
+                self._epochs.go_on(this)
 
-    def positions(self, done: int) -> range:
+    def _positions(self, done: int) -> range:
         """This rank's places in the epoch's order, when all ranks together have used `done`."""
         length, size = len(self.dataset), self.num_replicas
         if self.tail == "exact":
@@ -86,8 +86,8 @@ class ShardSampler(DistributedSampler[Any]):
         each = left // size if self.tail == "drop" else -(-left // size)
         return range(done + self.rank, done + each * size, size)
 
-    def indices(self, epoch: int, done: int) -> Iterator[int]:
-        length, positions, order = len(self.dataset), self.positions(done), None
+    def _indices(self, epoch: int, done: int) -> Iterator[int]:
+        length, positions, order = len(self.dataset), self._positions(done), None
         if self.shuffle:
             generator = torch.Generator().manual_seed(self.seed + epoch)
             order = torch.randperm(length, generator=generator, device="cpu")

@@ -149,6 +149,9 @@ class Watchdog:
         operations = activity.default_operations()
         beats = [each.beat for each in self._neighbours.values() if each.beat]
         ahead = any(beat["operations"] < operations for beat in beats)
+        if self.on_gpu:  # NCCL returns at once, and the host waits later, wherever it reads a value
+            mine = dict(state.counts)
+            ahead |= any(n < mine.get(c, 0) for beat in beats for c, n in beat["counts"].items())
         wait = state.wait
         self._raw = None if wait else activity.raw_wait(frame, ahead, self.on_gpu)
 
@@ -223,7 +226,10 @@ class Watchdog:
             if not released:
                 # The interrupt goes first: an aborted NCCL call returns, with a wrong value.
                 interrupt.send(state)
-                self._release()
+                try:
+                    self._release()
+                except Exception:  # `grace` must still be kept
+                    logger.exception("could not free this rank's blocked calls")
                 released = True
             since = self._clock.now() - began
             if self._stopping and (self._wanted - self._gone <= told or since > _LINGER):

@@ -98,7 +98,7 @@ class ProcessSession(Session):
         self.resources.callback(self._gloos.clear)
         state.open_channel(channel_name(everyone), everyone)
         store, interface = self._meet()
-        self._store = PollingStore(store, state.check)
+        self._plain_store, self._store = store, PollingStore(store, state.check)
         if interface and not os.environ.get("GLOO_SOCKET_IFNAME"):
             self.resources.enter_context(exported({"GLOO_SOCKET_IFNAME": interface}))
 
@@ -109,8 +109,7 @@ class ProcessSession(Session):
         self._export_place()
         with Call(self.world, f"entering the block with backend {self._backend.name!r}") as call:
             call.exchange()
-            # NCCL's threads use the store to the end, when Python may no longer run.
-            group = self._start_backend(self._store if self.device.type == "cpu" else store)
+            group = self._start_backend(self._backend_store)
             self._attach(self.links[name], name, group)
             group.allreduce([torch.zeros(1, device=self.device)]).wait()
             self.node_of(self.world)
@@ -118,7 +117,7 @@ class ProcessSession(Session):
 
     def connect(self, name: str, members: Sequence[int]) -> Links:
         wire = self._new_wire(name, members)
-        store = self._store if self.device.type == "cpu" else torch_private.default_store()
+        store = self._backend_store
         group = torch_private.new_subgroup(f"distctx-{name}", members, store, self._setup_time)
         torch_private.set_timeout(group, backstop(self.state.timeouts))
         if self._adopting:
@@ -133,6 +132,11 @@ class ProcessSession(Session):
             with contextlib.suppress(ValueError):
                 signal.set_wakeup_fd(-1)
             self.watchdog.mesh.close()
+
+    @property
+    def _backend_store(self) -> dist.Store:
+        # NCCL's threads use their store to the end, when Python may no longer run.
+        return self._store if self.device.type == "cpu" else self._plain_store
 
     @property
     def _setup_time(self) -> timedelta:

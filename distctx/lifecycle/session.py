@@ -125,6 +125,8 @@ class Session(ABC):
     def _wait_for_everyone(self, outermost: bool) -> None:
         if self.state.expected or (self.world.blocking_guard() and not outermost):
             return
+        if self.device.type == "cuda":  # an unmatched NCCL call must hang while it is watched
+            torch.cuda.synchronize(self.device)
         with Call(self.world, "leaving the block", patient=True) as call:
             call.exchange()
         if outermost:

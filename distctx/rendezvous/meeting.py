@@ -215,8 +215,8 @@ class _Attendee:
         for port in self.venue.ports:
             try:
                 connection = dial(self.venue.host, port, patience)
-            except Stranger:
-                if len(self.venue.ports) == 1:
+            except Stranger:  # torchrun's store is known to be ours, however slow it is
+                if len(self.venue.ports) == 1 and not self.venue.hosted:
                     raise port_taken(self.venue) from None
                 continue
             if connection is None:

@@ -104,6 +104,9 @@ def test_a_config_supplies_the_optimizer_scheduler_clipping_and_accumulation(tmp
             engine.step()
         with pytest.raises(UsageError, match=r"steps=3, .*steps=2"):
             engine.accumulate([], 3)
+        for part in (engine.module, engine.optimizer):
+            with pytest.raises(UsageError, match="Checkpoint its engine"):
+                ctx.checkpoints(tmp_path, {"part": part})
         model = training.net()
         with pytest.raises(UsageError, match="Adafactor needs whole parameters"):
             ctx.prepare(model, torch.optim.Adafactor(model.parameters()))

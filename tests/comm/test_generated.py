@@ -118,3 +118,11 @@ def test_rounds_and_connections_grow_as_log_n(size):
     for rank, (twin, partners) in enumerate(routes):
         assert len(partners) + (twin is not None) <= size.bit_length()
         assert all(routes[partner][1][step] == rank for step, partner in enumerate(partners))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("length", [4, 400, 40_000])
+def test_tied_tensors_are_reduced_in_place_once(dist_ctx, length):
+    tied = torch.full((length,), dist_ctx.rank + 1.0)
+    dist_ctx.all_reduce({"a": tied, "b": tied.detach()}, "mean", inplace=True)
+    assert (tied == 1.5).all()

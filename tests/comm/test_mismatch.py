@@ -105,3 +105,15 @@ def test_an_exception_that_passes_a_finally_barrier_is_the_cause():
     with pytest.raises(KeyError):
         simulate(rank, 3)
     assert seen == [(1, True)] * 2
+
+
+class Settings:
+    def __init__(self):
+        self.weights = torch.ones(2)
+
+
+@pytest.mark.ranks(2)
+def test_assert_same_looks_inside_objects_and_at_empty_containers(dist_ctx):
+    dist_ctx.assert_same([Settings(), {}])
+    with pytest.raises(CollectiveMismatch, match="missing"):
+        dist_ctx.assert_same({dist_ctx.rank: []})

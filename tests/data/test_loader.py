@@ -149,3 +149,32 @@ def test_a_stream_gives_each_item_once_over_ranks_and_workers(shards_itself):
         return flat(ctx.loader(Stream(ctx if shards_itself else None), train=False, num_workers=2))
 
     assert sorted(flat(jobs.run(rank, 2))) == list(range(23))
+
+
+@pytest.mark.ranks(2)
+def test_a_stream_resumed_after_the_shortest_ranks_last_batch_stays_in_step(dist_ctx):
+    loader = dist_ctx.loader(Stream(), train=True)
+    for _ in loader:
+        state = loader.state_dict()
+    loader.load_state_dict(state)
+    assert list(loader) == [] and len(list(loader)) == 11
+
+
+def test_set_epoch_reaches_our_sampler_inside_a_batch_sampler():
+    ctx = fake_context(0, 2)
+    sampler = ctx.sampler(range(12))
+    batches = torch.utils.data.BatchSampler(sampler, 2, drop_last=False)
+    loader = ctx.loader(range(12), train=True, batch_sampler=batches)
+    sampler.set_epoch(7)
+    orders = [flat(loader), flat(loader)]
+    sampler.set_epoch(7)
+    assert orders == [list(sampler), list(sampler)]
+
+
+def test_resuming_a_sampler_that_cannot_repeat_its_order_warns():
+    sampler = torch.utils.data.RandomSampler(range(9))
+    loader = fake_context().loader(range(9), train=True, sampler=sampler)
+    batches = iter(loader)
+    next(batches)
+    with pytest.warns(UserWarning, match="no set_epoch"):
+        loader.load_state_dict(loader.state_dict())

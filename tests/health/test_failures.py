@@ -269,3 +269,17 @@ def test_an_exit_status_other_than_zero_is_a_failure():
     assert "SystemExit: 3" in str(
         survivors(jobs.outcomes_of(jobs.in_block(rank), 2), [1], RankFailure)[0]
     )
+
+
+def test_a_backend_whose_abort_raises_does_not_leave_a_rank_hanging():
+    class Broken(TorchBackend):
+        def abort(self):
+            raise OSError("cannot abort")
+
+    main = jobs.in_block(
+        faults.strike(faults.be_late, [1], "a raw collective"),
+        backend=Broken(),
+        timeouts=Timeouts(collective=3, grace=1),
+    )
+    blocked = jobs.outcomes_of(main, 2)[0]
+    assert blocked.status == 1 and "cannot abort" in blocked.output

@@ -229,3 +229,14 @@ def test_after_open_the_end_of_the_program_is_the_exit(mode, status, words):
 def test_bad_options_are_named(options, words):
     with pytest.raises(distctx.DistctxError, match=words):
         DistributedContext.auto(**options)
+
+
+@pytest.mark.ranks(2)
+def test_a_guard_on_a_background_thread_blocks_no_collective(dist_ctx):
+    inside, done = threading.Event(), threading.Event()
+    logger = threading.Thread(target=dist_ctx.leader_only(lambda: (inside.set(), done.wait(60))))
+    logger.start()
+    assert not dist_ctx.is_leader or inside.wait(60)
+    assert dist_ctx.all_reduce(1) == 2
+    done.set()
+    logger.join()

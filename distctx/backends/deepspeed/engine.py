@@ -112,6 +112,9 @@ class ZeroEngine(Engine):
         self._scaler = getattr(wrapper, "torch_autocast_gradscaler", None) or getattr(
             self._engine, "torch_autocast_z0_gradscaler", None
         )
+        if self._stage:
+            for owned in (self.module, self.optimizer):
+                vars(owned)[portable.OWNED_BY_ZERO] = True
         if self._plain:
             self._plain.warn_of_empty_state()
             group.finishers.append(self._give_weights_back)
@@ -225,6 +228,7 @@ class ZeroEngine(Engine):
     def _destroy(self) -> None:
         if self._engine is not None:
             self._engine.destroy()
+        vars(self.module).pop(portable.OWNED_BY_ZERO, None)
         self._engine = self._shards = None
 
 
