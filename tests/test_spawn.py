@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 
@@ -57,6 +58,21 @@ def test_a_rank_that_dies_or_freezes_is_named_and_reaped(number, kind, words, tm
     assert (caught.value.rank, caught.value.kind) == (0, kind)
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        (lambda: None, distctx.CollectiveMismatch),
+        (lambda: time.sleep(600), distctx.CollectiveTimeout),
+    ],
+)
+def test_a_rank_that_leaves_early_or_is_late_is_named(fault, error):
+    def rank(ctx):
+        return fault() if ctx.rank else ctx.barrier(timeout=5)
+
+    with pytest.raises(error, match=r"rank 1 \("):
+        distctx.spawn(rank, 2)
 
 
 @pytest.mark.parametrize("how", ["terminal", "notebook", "parent killed"])

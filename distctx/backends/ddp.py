@@ -14,6 +14,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from distctx import frames, nested, torch_private
+from distctx.backends.batch_norm import stand_in_on_cpu
 from distctx.backends.models import to_device
 from distctx.comm import syncs
 from distctx.comm.call import Call, collective, eager
@@ -38,8 +39,12 @@ def wrap(group: Group, model: nn.Module, options: dict[str, Any]) -> WatchedDDP:
     model.to(group.device)
     with Call(group, f"wrap_ddp() of {describe_tensors(named_tensors(model))}") as call:
         call.exchange()
+        lane, process_group = group.new_lane(), links.process_group
+        if lane and links.lane_group:
+            process_group = links.lane_group(lane)
+    stand_in_on_cpu(group, model)
     ids = {} if group.device.type == "cpu" else {"device_ids": [group.device]}
-    return WatchedDDP(model, group, {"process_group": links.process_group, **ids, **options})
+    return WatchedDDP(model, group, lane, {"process_group": process_group, **ids, **options})
 
 
 def broadcast_buffers(process_group: Any, buffers: Iterable[torch.Tensor]) -> None:
@@ -62,9 +67,9 @@ class WatchedDDP(DistributedDataParallel):
     _synced = False
     _backward_id = -1
 
-    def __init__(self, module: nn.Module, group: Group, options: dict[str, Any]) -> None:
+    def __init__(self, module: nn.Module, group: Group, lane: int, options: dict[str, Any]) -> None:
         super().__init__(module, **options)
-        self._group, self._options = group, options
+        self._group, self._lane, self._options = group, lane, options
         group.cleanup.callback(_release, weakref.ref(self))
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -83,6 +88,11 @@ class WatchedDDP(DistributedDataParallel):
         as_torch_does = self._group is None or self._joining or not self._followed
         return as_torch_does and bool(super().will_sync_module_buffers())
 
+    @property
+    def join_process_group(self) -> Any:
+        """torch joins several models only if they name the same group."""
+        return self._group.transport(on_device=True) if self._group else self.process_group
+
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """Ranks that have run out shadow torch's own traffic, so there may be no other."""
         self._joining, self._rebuild_due = True, False
@@ -93,7 +103,9 @@ class WatchedDDP(DistributedDataParallel):
         assert self._group
         if not self._group.blocking_guard():
             self._rebuild_due = False
-            with syncs.syncing(self._group, "the forward pass after a first gradient sync"):
+            with syncs.syncing(
+                self._group, self._lane, "the forward pass after a first gradient sync"
+            ):
                 torch_private.rebuild_buckets(self)
 
     @eager
@@ -123,7 +135,7 @@ class WatchedDDP(DistributedDataParallel):
     def _backward_computed(self, group: Group, before: int | None) -> None:
         # DDP's own callback, which waits for the other ranks, runs between these two.
         if counted := self._sent_since(before):
-            syncs.begin(group, _SYNC, frames.user_line_of(group.state.thread))
+            syncs.begin(group, self._lane, _SYNC, frames.user_line_of(group.state.thread))
         torch_private.after_backward(functools.partial(self._backward_done, group, before, counted))
 
     def _backward_done(self, group: Group, before: int | None, counted: bool) -> None:
@@ -131,7 +143,7 @@ class WatchedDDP(DistributedDataParallel):
             self._followed = not torch_private.has_comm_hook(self)
             return
         if not counted:  # a static graph's first pass sends only now
-            syncs.begin(group, _SYNC, frames.user_line_of(group.state.thread))
+            syncs.begin(group, self._lane, _SYNC, frames.user_line_of(group.state.thread))
         try:
             if self.broadcast_buffers and self.modules_buffers:
                 named, ignored = self.module.named_buffers(), self.parameters_to_ignore
@@ -148,7 +160,7 @@ class WatchedDDP(DistributedDataParallel):
         if self._group is None or not any(p.requires_grad for p in module.parameters()):
             return module
         options = {**self._options, "init_sync": False}
-        twin = WatchedDDP(module, self._group, options)
+        twin = WatchedDDP(module, self._group, self._lane, options)
         twin.training = self.training
         return twin
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -123,6 +124,11 @@ class Engine(ABC):
             self.updates += 1
             self._has_gradients = self._unused_batches = False
         elif self._at_boundary:
+            warnings.warn(
+                "engine.step() made no update, because this batch had no engine.backward(loss). "
+                "Call that in place of loss.backward(); to skip a batch, skip step() too.",
+                stacklevel=2,
+            )
             self._drop_window()
         self._batch_has_gradients = False
         if not self._accumulating:

@@ -117,7 +117,7 @@ class Call(Wait):
         if group.facts:
             facts, group.facts = group.facts, {}
         mine = (
-            (self.what, state.counts[group.syncs]),
+            (self.what, group.history),
             (self.line, state.rank) if self._one_line else None,
             facts,
             problem and f"{self.what} at {self.line} failed on rank {state.rank}: {problem}",
@@ -159,10 +159,9 @@ class Call(Wait):
     def _report_calls(self) -> NoReturn:
         group, state = self.group, self.group.state
         assert group.links
-        counts = group.links.wire.exchange({state.counts[group.syncs]}, set.union)
         what = self.what
-        if len(counts) > 1:
-            what += f" after {state.counts[group.syncs]} gradient syncs"
+        if len(group.links.wire.exchange({group.history}, set.union)) > 1:
+            what = f"after {group.describe_syncs()}: {what}"
         handling = reports.format_traceback(self.handling) if self.handling else ""
         side = Side(1 << state.rank, state.host, what, self.line, handling=handling)
         self._fail(f"ranks disagree on collective {self.number}", [side], reports.SAME_ORDER)

@@ -16,6 +16,9 @@ from distctx.errors import UsageError
 from distctx.health.state import Guard, RankState
 from distctx.ranks import name_ranks
 
+# A program that wraps more models than this uses the lanes again, in turn.
+_LANES = 4
+
 
 def channel_name(members: Sequence[int]) -> str:
     return hashlib.sha256(repr(list(members)).encode()).hexdigest()[:10]
@@ -29,6 +32,8 @@ class Links:
     process_group: Any
     #: Makes a group for CPU tensors, where the process group takes none. All ranks call it.
     cpu_group: Callable[[], Any] | None = None
+    #: Gives the process group of a further lane, where lanes have their own. All ranks call it.
+    lane_group: Callable[[int], Any] | None = None
 
 
 class Group:
@@ -49,9 +54,10 @@ class Group:
         self.device = device
         self.links: Links | None = links
         self.calls = channel_name(members)
-        self.syncs = self.calls + "/sync"
         state.open_channel(self.calls, members)
-        state.open_channel(self.syncs, members)
+        self._models = 0
+        #: A digest of which lanes have synced gradients, in order. Every exchange compares it.
+        self.history = 0
         #: What samplers want compared across ranks by the next exchange.
         self.facts: dict[str, tuple[str, str]] = {}
         #: How many samplers each place in the program has made.
@@ -61,6 +67,20 @@ class Group:
         self.finishers: list[Callable[[], None]] = []
         #: Unwound at any exit.
         self.cleanup = contextlib.ExitStack()
+
+    def new_lane(self) -> int:
+        """Each model syncs in a lane, so that one's gradients are never taken for another's."""
+        lane, self._models = self._models % _LANES, self._models + 1
+        self.state.open_channel(self.sync_channel(lane), self.members)
+        return lane
+
+    def sync_channel(self, lane: int) -> str:
+        return f"{self.calls}/{lane}"
+
+    def describe_syncs(self) -> str:
+        lanes = range(min(self._models, _LANES))
+        counts = "+".join(str(self.state.counts[self.sync_channel(lane)]) for lane in lanes)
+        return f"{counts or 0} gradient syncs (order {self.history % 0x10000:04x})"
 
     def speaks_for(self, rank: int) -> bool:
         """Whether this process supplies `rank`'s part of a collective."""

@@ -11,17 +11,19 @@ from distctx.health.state import Wait
 _CHECK_EVERY = 256
 
 
-def begin(group: Group, what: str, line: str) -> None:
-    state = group.state
-    number = state.counts[group.syncs] = state.counts[group.syncs] + 1
-    state.wait = Wait(group.syncs, number, group.label + what, line)
+def begin(group: Group, lane: int, what: str, line: str) -> None:
+    state, channel = group.state, group.sync_channel(lane)
+    number = state.counts[channel] = state.counts[channel] + 1
+    group.history = (group.history * 31 + lane + 1) % (2**61 - 1)
+    what += f" of model {lane + 1}" if lane else ""
+    state.wait = Wait(channel, number, group.label + what, line)
 
 
 @contextlib.contextmanager
-def syncing(group: Group, what: str) -> Iterator[None]:
+def syncing(group: Group, lane: int, what: str) -> Iterator[None]:
     group.open_links(what)
     group.refuse_in_guard(what)
-    begin(group, what, frames.user_line())
+    begin(group, lane, what, frames.user_line())
     try:
         yield
     finally:

@@ -110,19 +110,22 @@ class ProcessSession(Session):
         with Call(self.world, f"entering the block with backend {self._backend.name!r}") as call:
             call.exchange()
             group = self._start_backend(self._backend_store)
-            self._attach(self.links[name], name, group)
+            self._attach(self.links[name], name, everyone, group)
             group.allreduce([torch.zeros(1, device=self.device)]).wait()
             self.node_of(self.world)
         logger.info(self._summary())
 
     def connect(self, name: str, members: Sequence[int]) -> Links:
         wire = self._new_wire(name, members)
+        return self._attach(Links(wire, None), name, members, self._new_subgroup(name, members))
+
+    def _new_subgroup(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
         store = self._backend_store
         group = torch_private.new_subgroup(f"distctx-{name}", members, store, self._setup_time)
         torch_private.set_timeout(group, backstop(self.state.timeouts))
         if self._adopting:
             self.resources.callback(_destroy, group)
-        return self._attach(Links(wire, None), name, group)
+        return group
 
     def disown(self) -> None:
         """In a forked child: close what would hide the parent's death, and touch nothing else."""
@@ -187,11 +190,15 @@ class ProcessSession(Session):
         self.state.check()  # the watchdog may have broken the others before this one was listed
         return gloo
 
-    def _attach(self, links: Links, name: str, group: dist.ProcessGroup) -> Links:
+    def _attach(
+        self, links: Links, name: str, members: Sequence[int], group: dist.ProcessGroup
+    ) -> Links:
         links.process_group = group
         if torch_private.gloo_behind(group) is None:
             make = functools.partial(self._new_gloo, name, "bulk", group.rank(), group.size())
             links.cpu_group = functools.cache(make)
+        else:  # Gloo ends the process when transfers of different sizes meet in one group
+            links.lane_group = functools.cache(lambda n: self._new_subgroup(f"{name}-{n}", members))
         return links
 
     def _take_seat(self, wanted: torch.device | None) -> None:

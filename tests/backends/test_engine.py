@@ -133,3 +133,32 @@ def test_to_device_keeps_containers():
     assert type(moved["p"].left) is BatchEncoding and moved["p"].right == "text"
     assert moved["p"].left["ids"].is_meta and encoded["ids"].is_cpu
     assert moved["s"][0].data.is_meta and moved["s"][0].batch_sizes.is_cpu
+
+
+def test_a_step_with_no_engine_backward_is_not_silent():
+    model = nn.Linear(1, 1)
+    engine = fake_context().prepare(model, torch.optim.SGD(model.parameters()))
+    engine(torch.ones(1)).backward()
+    with pytest.warns(UserWarning, match="in place of loss.backward"):
+        assert not engine.step()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("run", [simulate, jobs.run])
+def test_sync_batch_norm_on_the_cpu_is_batch_norm_over_all_ranks(run, size):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Conv2d(1, 50, 2), nn.BatchNorm2d(50)), torch.randn(7, 1, 3, 3)
+
+    def rank(ctx):
+        model, images = make()
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        wrapped = ctx.wrap_ddp(model)
+        (wrapped(images[ctx.rank :: size]).sigmoid().sum() * size).backward()
+        evaluated = copy.deepcopy(model).eval()(images).detach()
+        return [p.grad for p in model.parameters()], model.state_dict(), evaluated
+
+    model, images = make()
+    model(images).sigmoid().sum().backward()
+    expected = [p.grad for p in model.parameters()], model.state_dict(), model.eval()(images)
+    close(run(rank, size), [expected] * size, 1e-4)

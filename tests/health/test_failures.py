@@ -18,6 +18,7 @@ from distctx import (
     Timeouts,
     TorchBackend,
 )
+from distctx.testing import simulate
 from tests import faults, jobs
 
 
@@ -283,3 +284,17 @@ def test_a_backend_whose_abort_raises_does_not_leave_a_rank_hanging():
     )
     blocked = jobs.outcomes_of(main, 2)[0]
     assert blocked.status == 1 and "cannot abort" in blocked.output
+
+
+@pytest.mark.parametrize("width", [4, 1])
+def test_one_models_gradients_are_never_averaged_with_anothers(width):
+    def rank(ctx):
+        models = [ctx.wrap_ddp(nn.Linear(4, size)) for size in (4, width)]
+        for step in range(6):
+            for model in models[: 1 if step == 3 + ctx.rank else 2]:
+                model(torch.ones(4)).sum().backward()
+
+    for mismatch in survivors(jobs.outcomes_of(jobs.in_block(rank), 2), [], CollectiveMismatch):
+        assert "gradient sync of model 2" in str(mismatch)
+    with pytest.raises(CollectiveMismatch, match="gradient sync"):
+        simulate(rank, 2)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
+from torch.distributed.algorithms.join import Join
 
 from distctx import DistributedContext, Timeouts
 from tests import faults, jobs
@@ -145,6 +146,15 @@ def join(ctx, model):
         ctx.assert_same(model)
 
 
+def two_models_joined(ctx, model):
+    second = ctx.wrap_ddp(net())
+    with Join([model, second]):
+        for _ in range(2 + ctx.rank):
+            step(model)
+            step(second)
+    ctx.assert_same([model, second])
+
+
 def own_hook(ctx, model):
     model.register_comm_hook(None, default_hooks.allreduce_hook)
     for _ in range(2):
@@ -190,6 +200,7 @@ def point_to_point(ctx, model):
         accumulation,
         all_skip_after_the_forward,
         join,
+        two_models_joined,
         own_hook,
         hook_that_sends_nothing,
         two_models,

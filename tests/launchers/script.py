@@ -4,8 +4,9 @@ import ctypes
 import os
 import signal
 import sys
+import time
 
-from distctx import DistributedContext, RankFailure
+from distctx import DistctxError, DistributedContext, RankFailure, Timeouts
 
 
 def say(text):
@@ -30,10 +31,30 @@ def kill(victim):
         raise
 
 
+def faults():
+    """Each fault of rank 1 in a block of its own. Prints what rank 0 is told."""
+    import torch
+
+    for fault in (lambda ctx: {}["label"], lambda ctx: ctx.any(1), lambda ctx: time.sleep(600)):
+        try:
+            with DistributedContext.auto() as ctx:
+                model = ctx.wrap_ddp(torch.nn.Linear(1, 1))
+                with DistributedContext.auto(timeouts=Timeouts(collective=5)):
+                    fault(ctx) if ctx.rank == 1 else model(torch.ones(1)).backward()
+        except (DistctxError, KeyError) as error:
+            if ctx.is_leader:
+                say(f"{type(error).__name__} names rank 1: {'rank 1 (' in str(error)}")
+    with DistributedContext.auto() as ctx:
+        say("waiting for Ctrl-C")
+        time.sleep(600) if ctx.rank == 1 else ctx.barrier()
+
+
 if __name__ == "__main__":
     blocks()
     if sys.argv[1] == "kill":
         kill(int(sys.argv[2]))
+    if sys.argv[1] == "faults":
+        faults()
     if sys.argv[1] == "mpi":
         mpi = ctypes.CDLL(sys.argv[2], ctypes.RTLD_GLOBAL)
         say(f"MPI says {mpi.MPI_Init(None, None)} {mpi.MPI_Finalize()}")

@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 
 from tests import jobs
@@ -11,6 +12,19 @@ def test_blocks_follow_one_another_a_death_is_named_and_a_restart_comes_back():
         output = jobs.command(*jobs.torchrun(port, *options))
     assert output.count("block 1: torchrun 2/1") == 4
     assert "rank 1 knows that rank 0 died" in output and output.count("finished with 2") == 2
+
+
+def test_each_fault_is_named_and_one_ctrl_c_ends_all_ranks():
+    with (
+        jobs.reserved_port() as port,
+        jobs.Command(*jobs.torchrun(port, "--nproc-per-node=2", SCRIPT, "faults")) as running,
+    ):
+        running.wait_for("waiting for Ctrl-C", 2)
+        running.process.send_signal(signal.SIGINT)
+        assert running.finish() != 0 and not running.descendants()
+        for error in ("RankFailure", "CollectiveMismatch", "CollectiveTimeout"):
+            assert f"{error} names rank 1: True" in running.output
+        assert "forcefully" not in running.output
 
 
 def test_the_deepspeed_command_starts_the_doctor():

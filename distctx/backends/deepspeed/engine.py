@@ -15,6 +15,7 @@ from torch import nn
 
 from distctx import frames, torch_private
 from distctx.backends import portable
+from distctx.backends.batch_norm import stand_in_on_cpu
 from distctx.backends.ddp import broadcast_buffers
 from distctx.backends.deepspeed import config as configs
 from distctx.backends.deepspeed import runtime
@@ -68,6 +69,8 @@ class ZeroEngine(Engine):
         self._stage, self._syncs_buffers = plan.stage, broadcast_buffers
         self._parameters = {plain_name(model, n): p for n, p in model.named_parameters()}
         self._meet(f"prepare() with ZeRO stage {plan.stage}")
+        self._lane = group.new_lane()
+        stand_in_on_cpu(group, model)
         born_sharded = any(hasattr(p, "ds_id") for p in model.parameters())
         if not born_sharded:
             objects.sync_params(group, model.to(group.device), 0, None)
@@ -89,7 +92,7 @@ class ZeroEngine(Engine):
         index = group.device.index
         with (
             exported({} if index is None else {"LOCAL_RANK": str(index)}),
-            syncs.syncing(group, "prepare()"),
+            syncs.syncing(group, self._lane, "prepare()"),
         ):
             self._engine, *_ = deepspeed.initialize(
                 model=model,
@@ -124,7 +127,7 @@ class ZeroEngine(Engine):
             super()._take_scheduler(scheduler)
 
     def _talking(self, what: str, talks: bool) -> contextlib.AbstractContextManager[None]:
-        return syncs.syncing(self._group, what) if talks else contextlib.nullcontext()
+        return syncs.syncing(self._group, self._lane, what) if talks else contextlib.nullcontext()
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._engine is None:  # the block has ended
