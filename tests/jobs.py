@@ -25,13 +25,7 @@ from distctx import shipping
 DEADLINE = int(os.environ.get("DISTCTX_TEST_DEADLINE", 120))
 ROOT = Path(__file__).parent.parent
 _forks = multiprocessing.get_context("forkserver")
-PRELOAD = [
-    "distctx.context",
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "pytest",
-    "tests.jobs",
-]
+PRELOAD = ["tests.preloaded", "tests.jobs"]
 
 
 @dataclasses.dataclass

@@ -7,7 +7,6 @@ import torch
 from distctx import (
     CollectiveTimeout,
     DeepSpeedBackend,
-    LaunchError,
     RankFailure,
     Timeouts,
     UsageError,
@@ -74,16 +73,31 @@ def test_a_file_saved_on_windows_is_read(encoding, tmp_path):
     assert config.read(tmp_path / "ds.json") == {"gradient_clipping": 2}
 
 
-def test_deepspeed_is_imported_only_when_asked_for_and_else_the_error_says_how():
-    def main():
-        jobs.in_block(lambda ctx: training.with_an_engine(ctx, "SGD", None, 1))()
-        assert "deepspeed" not in sys.modules
-        sys.modules["deepspeed"] = None
-        with pytest.raises(LaunchError, match="pip install"):
-            jobs.in_block(print, backend="deepspeed")()
-        return jobs.in_block(lambda ctx: ctx.rank)()
+FIRST_START = """
+import os, sys, distctx
+from tests import jobs, training
 
-    assert jobs.alone(main) == 0
+def train(ctx):
+    return training.with_an_engine(ctx, "SGD", None, 1).updates
+
+jobs.in_block(train)()
+assert "deepspeed" not in sys.modules
+sys.modules["deepspeed"] = None
+try:
+    jobs.in_block(train, backend="deepspeed")()
+except distctx.LaunchError as error:
+    print(error)
+del sys.modules["deepspeed"]
+before = dict(os.environ)
+print("updates", jobs.in_block(train, backend="deepspeed")(), dict(os.environ) == before)
+"""
+
+
+def test_deepspeed_is_imported_when_asked_for_and_compiles_nothing(tmp_path):
+    env = {"PATH": "/nonexistent", "TORCH_EXTENSIONS_DIR": tmp_path}
+    output = jobs.command(sys.executable, "-c", FIRST_START, env=env, cwd=jobs.ROOT)
+    assert "pip install 'deepspeed" in output and "updates 7 True" in output
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_config_supplies_the_optimizer_scheduler_clipping_and_accumulation(tmp_path):

@@ -1,0 +1,12 @@
+"""What the server of `jobs` imports once, so that no rank has to."""
+
+import pytest  # noqa: F401
+import torch
+import torch._dynamo
+import torch.distributed.checkpoint
+
+import distctx.context  # noqa: F401
+from distctx.backends.deepspeed import runtime
+
+if not torch.backends.cuda.is_built():  # DeepSpeed's import may start CUDA, which forks cannot use
+    runtime.load(torch.device("cpu"))
