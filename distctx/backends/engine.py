@@ -164,13 +164,14 @@ class Engine(ABC):
     def full_state_dict(self) -> dict[str, Any] | None:
         """Collective: a CPU copy of the plain model's state on the leader, and None elsewhere."""
         self._meet("engine.full_state_dict()")
-        state = {}
-        for name, value in self._weights().items():
-            value = portable.whole(value)
-            if self._group.rank == 0:
-                is_tensor = isinstance(value, torch.Tensor)
-                state[name] = value.detach().to("cpu", copy=True) if is_tensor else value
-        return state if self._group.rank == 0 else None
+        leads, weights, copies = self._group.rank == 0, self._weights(), {}
+        for value in weights.values():
+            if id(value) not in copies:  # tied weights stay one tensor
+                found = portable.whole(value)
+                if leads and isinstance(found, torch.Tensor):
+                    found = found.detach().to("cpu", copy=True)
+                copies[id(value)] = found if leads else None
+        return {name: copies[id(value)] for name, value in weights.items()} if leads else None
 
     def train(self, mode: bool = True) -> Engine:
         self.module.train(mode)

@@ -50,7 +50,13 @@ def parameter_names(model: nn.Module, prefix: str = "") -> dict[int, str]:
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
-    return {plain_name(model, name): value for name, value in model.state_dict().items()}
+    """Tied weights are one object."""
+    state = model.state_dict()
+    tied: dict[int, Any] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in state:
+            state[name] = tied.setdefault(id(parameter), state[name])
+    return {plain_name(model, name): value for name, value in state.items()}
 
 
 def check_weights(mine: Mapping[str, Any], saved: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import socket
 from collections.abc import Callable
 from datetime import timedelta
@@ -57,16 +58,26 @@ def serve(venue: Venue) -> Connection:
                     f"rank 0 cannot listen on {venue}: {error}. Choose another MASTER_PORT."
                 ) from None
             forks.close_in_children(descriptor)
-            _servers[bind, port] = dist.TCPStore(
-                bind or addresses.LOOPBACK,
-                port,
-                is_master=True,
-                timeout=_REQUEST_TIMEOUT,
-                wait_for_workers=False,
-                master_listen_fd=descriptor,
-            )
+            _servers[bind, port] = _server(bind or addresses.LOOPBACK, port, descriptor)
         return Connection(_servers[bind, port], ip, port)
     raise port_taken(venue)
+
+
+def _server(host: str, port: int, descriptor: int) -> dist.Store:
+    """On our own socket: torch's would listen on every interface, and stay open in forks."""
+    start = functools.partial(
+        dist.TCPStore,
+        host,
+        port,
+        is_master=True,
+        timeout=_REQUEST_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
+    )
+    try:
+        return start()
+    except NotImplementedError:  # older torch takes a socket only for its older server
+        return start(use_libuv=False)
 
 
 def port_taken(venue: Venue) -> LaunchError:

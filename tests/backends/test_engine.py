@@ -39,6 +39,7 @@ def test_backends_agree_with_one_process(kind):
         close(weights, expected)
         assert norm == pytest.approx(expected_norm, rel=1e-4) and updates == -(-7 // setting[2])
         training.net().load_state_dict(weights, strict=True)
+        assert weights["3.weight"] is weights["5.weight"]
     close(narrow[0], results[0][0], 5e-3)
 
 
