@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import struct
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -37,6 +38,7 @@ def forget_failed_start() -> None:
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """On older torch this does not reach Gloo, whose groups keep the timeout they began with."""
     if any(name in dist.get_backend_config(group) for name in ("gloo", "nccl")):
         _c10d._set_pg_timeout(timeout, group)
 
@@ -102,10 +104,6 @@ def gloo_devices(gloo: Any) -> list[Any]:
     return list(gloo.options._devices)
 
 
-def set_gloo_timeout(gloo: Any, timeout: timedelta) -> None:
-    gloo._set_default_timeout(timeout)
-
-
 def new_subgroup(
     name: str, members: Sequence[int], store: dist.Store, timeout: timedelta
 ) -> dist.ProcessGroup:
@@ -159,6 +157,20 @@ def has_comm_hook(ddp: Any) -> bool:
 
 def remove_ddp_hooks(ddp: Any) -> None:
     ddp._remove_autograd_hooks()
+
+
+def copy_ddp(ddp: Any, memo: dict[int, Any]) -> Any:
+    """A deep copy on the same group. torch's own needs the default one; its constructor talks."""
+    twin = memo[id(ddp)] = type(ddp).__new__(type(ddp))
+    memo.update({id(each): None for each in (ddp.reducer, ddp.logger)})
+    memo[id(ddp.process_group)] = ddp.process_group
+    vars(twin).update(copy.deepcopy({**vars(ddp), "_comm_hooks": []}, memo))
+    if twin.process_group is not None and any(p.requires_grad for p in twin.parameters()):
+        parameters, sparse = twin._build_params_for_reducer()
+        twin._ddp_init_helper(parameters, sparse, {}, twin.static_graph)
+        if twin.static_graph:
+            twin.reducer._set_static_graph()
+    return twin
 
 
 def rebuild_buckets(ddp: Any) -> None:

@@ -283,6 +283,11 @@ def torchrun(port, *words, python=sys.executable):
     return (*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *words)
 
 
+def environment():
+    """Without the cache directories that torch's compiler sets on first use."""
+    return {k: v for k, v in os.environ.items() if not k.startswith(("TORCHINDUCTOR", "TRITON"))}
+
+
 def footprint():
     """What a block must leave as it found it."""
     me = psutil.Process()

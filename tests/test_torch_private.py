@@ -33,8 +33,9 @@ def test_groups_can_be_listed_counted_timed_and_broken():
         if dist.get_rank():
             return jobs.wait_for("done") and None
         torch_private.set_timeout(ours, timedelta(milliseconds=50))
-        with pytest.raises(RuntimeError, match="Timed out"):
-            dist.all_reduce(torch.ones(1), group=ours)
+        if torch.__version__ >= "2.9":
+            with pytest.raises(RuntimeError, match="Timed out"):
+                dist.all_reduce(torch.ones(1), group=ours)
         blocked = dist.all_reduce(torch.ones(1), async_op=True)
         release.close_gloo(torch_private.gloo_behind(world))
         with pytest.raises(RuntimeError):

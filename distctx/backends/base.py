@@ -91,6 +91,10 @@ def _init_process_group(
         )
     if on_cuda and "nccl" in transport:
         options = {"device_id": device, **options}
+    # Nothing can free a rank that Gloo is connecting, so none begins until all are here.
+    if store.add("ready", 1) == info.world_size:
+        store.set("go", "")
+    store.wait(["go"], timeout)
     dist.init_process_group(
         transport,
         store=store,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import weakref
 from collections.abc import Iterable
@@ -69,7 +68,7 @@ class WatchedDDP(DistributedDataParallel):
 
     def __init__(self, module: nn.Module, group: Group, lane: int, options: dict[str, Any]) -> None:
         super().__init__(module, **options)
-        self._group, self._lane, self._options = group, lane, options
+        self._group, self._lane = group, lane
         group.cleanup.callback(_release, weakref.ref(self))
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -156,17 +155,17 @@ class WatchedDDP(DistributedDataParallel):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """With no communication, so the leader alone may keep an averaged copy."""
-        module: nn.Module = copy.deepcopy(self.module, memo)
-        if self._group is None or not any(p.requires_grad for p in module.parameters()):
-            return module
-        options = {**self._options, "init_sync": False}
-        twin = WatchedDDP(module, self._group, self._lane, options)
-        twin.training = self.training
+        memo[id(self._group)] = self._group
+        twin: WatchedDDP = torch_private.copy_ddp(self, memo)
+        twin._synced = twin._rebuild_due = False
+        twin._released = twin.reducer is None
+        if self._group is not None and not twin._released:
+            self._group.cleanup.callback(_release, weakref.ref(twin))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = dict(vars(self) if self._released else super().__getstate__())
-        return {**state, "_group": None, "_options": {}, "_rebuild_due": False}
+        return {**state, "_group": None, "_rebuild_due": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         (nn.Module if state.get("_released") else DistributedDataParallel).__setstate__(self, state)
@@ -181,7 +180,7 @@ def _release(reference: weakref.ref[WatchedDDP]) -> None:
     if (ddp := reference()) is not None:
         torch_private.remove_ddp_hooks(ddp)
         vars(ddp).update(process_group=None, reducer=None, logger=None)
-        vars(ddp).update(_released=True, _group=None, _options={})
+        vars(ddp).update(_released=True, _group=None)
 
 
 class _Joining(JoinHook):

@@ -17,7 +17,7 @@ from distctx.health.reports import Side, merge_sides
 _QUIET = 0.75
 _KEPT = 2.0
 
-#: (channel, number of the operation asked about, occasion); number 0 is a raw call.
+#: (channel, number of the operation asked about, occasion); 0 is a raw call, below 0 any wait.
 Question = tuple[str, int, str]
 Conclusion = Callable[[list[Side]], None]
 

@@ -51,6 +51,12 @@ def _due(state: RankState, frame: FrameType | None) -> bool:
     return True
 
 
+def _unwinding(frame: FrameType | None) -> bool:
+    """Python 3.10 runs handlers between an exception and the `__exit__` that it is about to get."""
+    trace = sys.exc_info()[2]
+    return trace is not None and trace.tb_frame is frame and trace.tb_lasti == frame.f_lasti
+
+
 def send(state: RankState) -> None:
     """Interrupt the rank's thread, unless it is shielded just now or already knows."""
     if state.delivered:
@@ -83,7 +89,7 @@ def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Itera
         return
 
     def raise_interrupt(number: int, frame: FrameType | None) -> None:
-        if _due(state, frame):
+        if _due(state, frame) and not _unwinding(frame):
             state.delivered = True
             raise Interrupt(str(state.failure))
 

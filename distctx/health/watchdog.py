@@ -31,6 +31,7 @@ TICK = 0.25
 SILENCE_WARNING = 10.0
 _FAILED_TICK = 0.02
 _LINGER = 0.5
+_DISPUTES = 4
 
 
 @attrs.define
@@ -69,7 +70,8 @@ class Watchdog:
         self._guard: object = None
         # News that a rank is busy fades by one at each hop, so this must span the mesh.
         self._reach = 2 * len(state.members[world]).bit_length()
-        self._disputed = self._stopping = False
+        self._stopping = False
+        self._disputes, self._next_dispute = 0, 0.0
         self._ctrl_c_at = math.inf
         self._thread = threading.Thread(target=self._run, name="distctx-watchdog", daemon=True)
         state.on_failure = lambda failure: self.mesh.wake()
@@ -190,16 +192,25 @@ class Watchdog:
 
     def _compare_counts(self, theirs: dict[str, int], now: float) -> None:
         channel = disputed_channel(dict(self._state.counts), theirs)
-        if channel is None or self._disputed:
+        if channel is None or now < self._next_dispute:
             return
-        self._disputed = True
-        question = (channel, -1, "mismatch")
-        self._census.ask(question, now, lambda s: self._state.fail(reports.different_paths(s)))
+        self._next_dispute, self._disputes = math.inf, self._disputes + 1
+
+        def conclude(sides: list[Side]) -> None:
+            # The proof stands, but a rank still on its way makes a poorer report: ask again.
+            if self._disputes < _DISPUTES and not all(side.arrived for side in sides):
+                self._next_dispute = now + TICK
+            else:
+                self._state.fail(reports.different_paths(sides))
+
+        self._census.ask((channel, -self._disputes, "mismatch"), now, conclude)
 
     def _answer(self, question: Question) -> Side:
         channel, number, _ = question
         raw = self._raw is not None
         arrived = raw if number == 0 else self._state.counts[channel] >= number
+        if number < 0:
+            arrived = self._state.wait is not None
         return activity.own_side(self._state, arrived, activity.RAW_CALL if raw else None)
 
     def _note_signal(self, number: int) -> None:

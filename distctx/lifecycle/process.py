@@ -10,7 +10,6 @@ import signal
 import sys
 import weakref
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 import attrs
@@ -36,7 +35,7 @@ from distctx.rendezvous.store import Connection, PollingStore
 from distctx.resolvers.base import EnvResolver
 from distctx.resolvers.chain import ask
 from distctx.resolvers.single import unused_allocation
-from distctx.timeouts import FOREVER, Timeouts, as_timedelta, backstop
+from distctx.timeouts import FOREVER, Timeouts, backstop
 
 logger = logging.getLogger("distctx")
 
@@ -120,9 +119,8 @@ class ProcessSession(Session):
         return self._attach(Links(wire, None), name, members, self._new_subgroup(name, members))
 
     def _new_subgroup(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
-        store = self._backend_store
-        group = torch_private.new_subgroup(f"distctx-{name}", members, store, self._setup_time)
-        torch_private.set_timeout(group, backstop(self.state.timeouts))
+        store, timeout = self._backend_store, backstop(self.state.timeouts)
+        group = torch_private.new_subgroup(f"distctx-{name}", members, store, timeout)
         if self._adopting:
             self.resources.callback(_destroy, group)
         return group
@@ -140,10 +138,6 @@ class ProcessSession(Session):
     def _backend_store(self) -> dist.Store:
         # NCCL's threads use their store to the end, when Python may no longer run.
         return self._store if self.device.type == "cpu" else self._plain_store
-
-    @property
-    def _setup_time(self) -> timedelta:
-        return as_timedelta(max(self.state.timeouts.startup, self.state.timeouts.collective))
 
     def _meet(self) -> tuple[dist.Store, str | None]:
         info, state = self.info, self.state
@@ -184,8 +178,7 @@ class ProcessSession(Session):
         else:
             (device,) = torch_private.gloo_devices(self._gloos[0])
         store = dist.PrefixStore(f"{group}/{name}", self._store)
-        gloo = torch_private.new_gloo(store, rank, size, device, self._setup_time)
-        torch_private.set_gloo_timeout(gloo, FOREVER)
+        gloo = torch_private.new_gloo(store, rank, size, device, FOREVER)
         self._gloos.append(gloo)
         self.state.check()  # the watchdog may have broken the others before this one was listed
         return gloo
@@ -259,11 +252,10 @@ class ProcessSession(Session):
                 self.info,
                 store=dist.PrefixStore("backend", store),
                 device=self.device,
-                timeout=self._setup_time,
+                timeout=backstop(self.state.timeouts),
             )
         finally:
             sys.excepthook = hook  # torch wraps it, once more at each start
-        torch_private.set_timeout(group, backstop(self.state.timeouts))
         return group
 
     def _release(self) -> None:

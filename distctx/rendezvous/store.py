@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import functools
 import socket
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,6 +10,7 @@ from typing import Any
 
 import attrs
 import torch.distributed as dist
+from torch.torch_version import __version__ as TORCH_VERSION
 
 from distctx import forks, torch_private
 from distctx.errors import LaunchError
@@ -65,19 +65,15 @@ def serve(venue: Venue) -> Connection:
 
 def _server(host: str, port: int, descriptor: int) -> dist.Store:
     """On our own socket: torch's would listen on every interface, and stay open in forks."""
-    start = functools.partial(
-        dist.TCPStore,
+    return dist.TCPStore(
         host,
         port,
         is_master=True,
         timeout=_REQUEST_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=descriptor,
+        use_libuv=TORCH_VERSION >= "2.9",  # an older one refuses a socket
     )
-    try:
-        return start()
-    except NotImplementedError:  # older torch takes a socket only for its older server
-        return start(use_libuv=False)
 
 
 def port_taken(venue: Venue) -> LaunchError:

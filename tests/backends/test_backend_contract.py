@@ -1,7 +1,5 @@
 """What any `Backend` must do: both of ours, and the one that the manual writes."""
 
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -29,9 +27,9 @@ def test_it_starts_trains_and_stops_twice(make, size):
         return ctx.broadcast(training.with_an_engine(ctx, "SGD", 0.2, 3).full_state_dict())
 
     def main():
-        before = dict(os.environ)
+        before = jobs.environment()
         results = [jobs.in_block(rank, backend=make())() for _ in range(2)]
-        assert not dist.is_initialized() and dict(os.environ) == before
+        assert not dist.is_initialized() and jobs.environment() == before
         return results
 
     env = {"PATH": "/nonexistent"}  # no compiler, and no MPI

@@ -74,7 +74,7 @@ def test_a_file_saved_on_windows_is_read(encoding, tmp_path):
 
 
 FIRST_START = """
-import os, sys, distctx
+import sys, distctx
 from tests import jobs, training
 
 def train(ctx):
@@ -88,8 +88,8 @@ try:
 except distctx.LaunchError as error:
     print(error)
 del sys.modules["deepspeed"]
-before = dict(os.environ)
-print("updates", jobs.in_block(train, backend="deepspeed")(), dict(os.environ) == before)
+before = jobs.environment()
+print("updates", jobs.in_block(train, backend="deepspeed")(), jobs.environment() == before)
 """
 
 

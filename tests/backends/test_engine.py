@@ -122,6 +122,15 @@ def test_the_leader_alone_may_copy_a_wrapped_model_but_not_train_it(dist_ctx):
             dist_ctx.leader_only(lambda: model(torch.ones(2)).sum().backward())()
 
 
+@pytest.mark.ranks(2)
+def test_a_copy_of_a_wrapped_model_trains_by_itself(dist_ctx):
+    model = dist_ctx.wrap_ddp(nn.Linear(1, 1))
+    twin = copy.deepcopy(model)
+    for _ in range(2):
+        twin(torch.full((1,), float(dist_ctx.rank))).backward()
+    assert twin.module.weight.grad.item() == 1 and model.module.weight.grad is None
+
+
 def test_to_device_keeps_containers():
     from transformers import BatchEncoding
 

@@ -150,11 +150,15 @@ def test_the_index_of_the_shards_cannot_run_code(tmp_path):
         sharded.read(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["replicated", "sharded"])
-def test_a_checkpoint_of_format_1_resumes_to_the_same_weights(kind, tmp_path):
+def test_checkpoints_of_format_1_open_whole_and_resume_alike(tmp_path):
     """Written by `training.resumable(ctx, folder, stop=2)` on 2 ranks, under DDP and ZeRO-3."""
-    shutil.copytree(FIXTURES / "format-1" / kind, tmp_path / "run")
-    weights, resumed = simulate(training.resumable, 2, args=(tmp_path / "run",))[0]
-    expected, _ = simulate(training.resumable, 2, args=(tmp_path / "fresh",))[0]
-    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
-    assert resumed == 2
+    shutil.copytree(FIXTURES / "format-1", tmp_path / "all")
+    stored = torch.load(tmp_path / "all/replicated/step-00000002/state.pt")["state"]
+    endings = []
+    for folder in (tmp_path / "all/replicated", tmp_path / "all/sharded"):
+        model = training.net()
+        assert fake_context().checkpoints(folder, {"engine": model}).restore() == 2
+        torch.testing.assert_close(model.state_dict(), stored["engine"]["value"]["model"])
+        endings.append(simulate(training.resumable, 2, args=(folder,))[0])
+    torch.testing.assert_close(*endings, rtol=0, atol=1e-5)
+    assert endings[0][1] == 2

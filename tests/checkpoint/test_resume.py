@@ -111,6 +111,7 @@ def test_saving_in_the_middle_of_a_window_is_refused(tmp_path):
         ctx.checkpoints(tmp_path, {"engine": engine}).save(1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU on this torch")
 def test_fsdp2_resumes_sharded_and_plain_and_says_when_the_directory_is_not_shared(tmp_path):
     def build(shard):
         from torch.distributed.device_mesh import init_device_mesh

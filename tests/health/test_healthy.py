@@ -232,7 +232,8 @@ def test_a_stranger_sends_rubbish_to_our_ports():
     finishes(rank)
 
 
-def test_fsdp2_and_torch_compile_work_inside_the_block():
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU on this torch")
+def test_fsdp2_works_inside_the_block():
     def rank(ctx):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -242,6 +243,11 @@ def test_fsdp2_and_torch_compile_work_inside_the_block():
         step(sharded)
         assert sharded.weight.grad.to_local().shape == (2, 2)
 
+    finishes(rank, 2)
+
+
+def test_torch_compile_works_inside_the_block():
+    def rank(ctx):
         compiled = torch.compile(ctx.wrap_ddp(net()), backend="aot_eager")
         ctx.seed(0, per_rank=True)
         for _ in range(3):
