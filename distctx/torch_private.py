@@ -161,7 +161,7 @@ def remove_ddp_hooks(ddp: Any) -> None:
 
 def copy_ddp(ddp: Any, memo: dict[int, Any]) -> Any:
     """A deep copy on the same group. torch's own needs the default one; its constructor talks."""
-    twin = memo[id(ddp)] = type(ddp).__new__(type(ddp))
+    twin = memo[id(ddp)] = object.__new__(type(ddp))
     memo.update({id(each): None for each in (ddp.reducer, ddp.logger)})
     memo[id(ddp.process_group)] = ddp.process_group
     vars(twin).update(copy.deepcopy({**vars(ddp), "_comm_hooks": []}, memo))

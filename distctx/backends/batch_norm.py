@@ -43,7 +43,7 @@ class CpuSyncBatchNorm(nn.BatchNorm1d):
         mean = (counts * means).sum(0) / total
         variance = (squares + counts * (means - mean).square()).sum(0) / total
         self._track(mean.detach(), (variance * total / (total - 1)).detach())
-        output = (precise - mean[:, None]) * (variance[:, None] + self.eps).rsqrt()
+        output: torch.Tensor = (precise - mean[:, None]) * (variance[:, None] + self.eps).rsqrt()
         if self.weight is not None:
             output = output * self.weight[:, None]
         if self.bias is not None:
