@@ -42,7 +42,7 @@ from distctx.lifecycle.session import Place, Session
 from distctx.rendezvous.placement import parse_device
 from distctx.resolvers.base import EnvResolver
 from distctx.resolvers.chain import AutoResolver, check_resolver
-from distctx.timeouts import Timeouts
+from distctx.timeouts import Timeouts, check_timeouts
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -74,12 +74,10 @@ class DistributedContext:
         device: Device = None,
         timeouts: Timeouts | None = None,
     ) -> None:
-        if not isinstance(timeouts, Timeouts | None):
-            raise UsageError(f"timeouts={timeouts!r} is not a Timeouts. Use Timeouts(stall=...).")
         self._resolver = check_resolver(resolver)
         self._backend = choose_backend(backend)
         self._wanted_device = parse_device(device)
-        self._timeouts = timeouts
+        self._timeouts = check_timeouts(timeouts)
         self._blocks: list[_Block] = []
         self._session: Session | None = None
         self._group: Group | None = None

@@ -12,16 +12,19 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
 
 import attrs
 
-from distctx.errors import RankFailure, UsageError
+from distctx import frames
+from distctx.errors import LaunchError, RankFailure, UsageError
 from distctx.ranks import spread
 from distctx.remote_error import RemoteError
-from distctx.timeouts import Timeouts
+from distctx.resolvers import ExplicitResolver, resolve
+from distctx.timeouts import Timeouts, check_timeouts
 
 T = TypeVar("T")
 
@@ -61,7 +64,24 @@ def spawn(
 
     It raises the first cause of a failure. `fn` may be defined in a notebook.
     """
+    _check_caller()
     return spawn_on_nodes(fn, nproc, 1, args, kwargs, auto_options)
+
+
+def _check_caller() -> None:
+    if any(frame.f_code is _load_job.__code__ for frame in frames.outwards(sys._getframe())):
+        raise UsageError(
+            f"importing the function for a new rank called spawn again, at {frames.user_line()}, "
+            'and would never end. Put that call under `if __name__ == "__main__":`.'
+        )
+    with contextlib.suppress(LaunchError):  # the ranks do not read a launcher's variables
+        if (around := resolve()).world_size > 1:
+            warnings.warn(
+                f"{around.launcher} started {around.world_size} processes, and spawn makes a "
+                "separate job in each. For one job, start a process for each rank and use "
+                "DistributedContext.auto(). If you mean this, set DISTCTX_LAUNCHER=single.",
+                stacklevel=3,
+            )
 
 
 def spawn_on_nodes(
@@ -79,7 +99,7 @@ def spawn_on_nodes(
     if unknown := auto_options.keys() - _OPTIONS:
         raise UsageError(f"spawn has no option {min(unknown)}=. It takes {', '.join(_OPTIONS)}.")
     job = _dumps_for_children((fn, tuple(args), dict(kwargs or {}), auto_options))
-    grace = (auto_options.get("timeouts") or Timeouts()).grace
+    grace = (check_timeouts(auto_options.get("timeouts")) or Timeouts()).grace
     placement, ranks = spread(nproc, nodes), list[_Rank]()
     with _reserved_port() as port, _forwarding_signals(ranks):
         try:
@@ -144,7 +164,9 @@ def _forwarding_signals(ranks: list[_Rank]) -> Iterator[None]:
 
 
 def _start(rank: int, nproc: int) -> _Rank:
-    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // nproc, 1))}
+    # A scheduler may allow fewer cores than the machine has.
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    threads = {"OMP_NUM_THREADS": str(max(cores // nproc, 1))}
     ours, theirs = Pipe()
     with theirs:
         code = _CHILD.format(path=list(map(str, sys.path)), fd=theirs.fileno())
@@ -199,7 +221,8 @@ def _first_cause(ranks: list[_Rank], failed: list[_Rank]) -> BaseException:
     if witness and witness.blames and witness.blames.kind != "died":
         return witness.blames
     code, host = culprit.process.returncode, socket.gethostname()
-    how = f"it was ended by {signal.Signals(-code).name}" if code < 0 else f"its status was {code}"
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    how = f"it was ended by {name}" if code < 0 else f"its status was {code}"
     report = witness.blames if witness else f"rank {culprit.rank} ({host}) died."
     return RankFailure(f"{report}\nSeen from spawn, {how}.", culprit.rank, host, "died")
 
@@ -207,10 +230,8 @@ def _first_cause(ranks: list[_Rank], failed: list[_Rank]) -> BaseException:
 def _run_rank(descriptor: int) -> None:
     import cloudpickle
 
-    from distctx import shipping
     from distctx.backends import choose_backend
     from distctx.context import DistributedContext
-    from distctx.resolvers import ExplicitResolver
 
     os.set_inheritable(descriptor, False)
     pipe, parent = Connection(descriptor), os.getppid()
@@ -219,7 +240,7 @@ def _run_rank(descriptor: int) -> None:
     threading.Thread(target=_end_with, args=(parent,), name="distctx-parent", daemon=True).start()
     entered, result, me = False, cloudpickle.dumps(None), os.getpid()
     try:
-        fn, args, kwargs, options = shipping.loads(job)
+        fn, args, kwargs, options = _load_job(job)
         resolver = ExplicitResolver(
             rank,
             nproc,
@@ -242,6 +263,12 @@ def _run_rank(descriptor: int) -> None:
             sys.exit(1)
     if os.getpid() == me:
         pipe.send((entered, result, None))
+
+
+def _load_job(job: bytes) -> Any:
+    from distctx import shipping
+
+    return shipping.loads(job)
 
 
 def _end_with(parent: int) -> None:

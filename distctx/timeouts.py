@@ -66,3 +66,9 @@ class Timeouts:
     unresponsive: float = attrs.field(default=_default("unresponsive", 600), converter=seconds)
     unreachable: float = attrs.field(default=_default("unreachable", 60), converter=seconds)
     grace: float = attrs.field(default=_default("grace", 30), converter=seconds)
+
+
+def check_timeouts(timeouts: object) -> Timeouts | None:
+    if timeouts is None or isinstance(timeouts, Timeouts):
+        return timeouts
+    raise UsageError(f"timeouts={timeouts!r} is not a Timeouts. Use Timeouts(stall=...).")

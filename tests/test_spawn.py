@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 import sys
@@ -22,6 +23,14 @@ def rank(ctx, base, *, scale):
 print(distctx.spawn(rank, 2, args=(1,), kwargs={"scale": 10})[1] == [Score(1), Score(11)])
 """
 
+SPAWNS_ON_IMPORT = """
+import os, distctx
+os.environ["DEPTH"] += "+"
+assert len(os.environ["DEPTH"]) < 3
+def rank(ctx): ...
+distctx.spawn(rank, 1)
+"""
+
 SLEEPS = """
 import time, distctx
 def rank(ctx):
@@ -44,7 +53,11 @@ def test_the_first_cause_is_raised_with_its_line():
 
 @pytest.mark.parametrize(
     ("number", "kind", "words"),
-    [(signal.SIGKILL, "died", "SIGKILL"), (signal.SIGSTOP, "unresponsive", "silent")],
+    [
+        (signal.SIGKILL, "died", "SIGKILL"),
+        (40, "died", "signal 40"),
+        (signal.SIGSTOP, "unresponsive", "silent"),
+    ],
 )
 def test_a_rank_that_dies_or_freezes_is_named_and_reaped(number, kind, words, tmp_path):
     def rank(ctx):
@@ -85,7 +98,25 @@ def test_no_rank_outlives_an_interrupted_parent(how):
         jobs.until(lambda: not parent.descendants(), "the ranks to end")
 
 
+def test_a_module_that_spawns_on_import_does_not_spawn_without_end(tmp_path, monkeypatch):
+    (tmp_path / "eager.py").write_text(SPAWNS_ON_IMPORT)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("DEPTH", "")
+    with pytest.raises(UsageError, match=r"spawn again, at eager.py:\d+"):
+        importlib.import_module("eager")
+
+
+def test_under_a_launcher_it_warns_that_the_jobs_are_separate(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="started 2 processes.*separate job") as caught:
+        assert distctx.spawn(lambda ctx: (ctx.rank, ctx.world_size), 1) == [(0, 1)]
+    assert caught[0].filename == __file__
+
+
 def test_bad_arguments_are_named():
+    with pytest.raises(UsageError, match="timeouts=5 is not"):
+        distctx.spawn(print, 1, timeouts=5)
     with pytest.raises(UsageError, match="nproc=0"):
         distctx.spawn(print, 0)
     with pytest.raises(UsageError, match="no option nprocs="):

@@ -59,6 +59,8 @@ def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
     with ctx.node.leader_first():  # one download a node
         model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
         blocks = blocks_of(args)
+    if args.block > (most := getattr(model.config, "max_position_embeddings", args.block)):
+        raise SystemExit(f"--block {args.block} is too long for this model. Give {most} or less.")
     held = max(len(blocks) // 10, 1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     engine = ctx.prepare(model.train(), optimizer, clip_norm=1.0, precision=args.precision)
@@ -95,6 +97,8 @@ def main() -> None:
     parser.add_argument("--nproc", type=int, help="start this many ranks, with no launcher")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed command adds it
     args = parser.parse_args()
+    if args.block < 2:
+        parser.error("--block must be 2 or more: one token to read and one to predict")
     backend = None if args.zero is None else DeepSpeedBackend(zero=args.zero)
     if args.nproc is not None:
         distctx.spawn(run, args.nproc, args=(args,), backend=backend)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -27,21 +28,48 @@ def _arguments(item: pytest.Function) -> dict[str, Any]:
     return {name: value for name, value in item.funcargs.items() if name in names}
 
 
-def _call(item: pytest.Function, ctx: DistributedContext, arguments: Mapping[str, Any]) -> None:
+def _call(
+    item: pytest.Function,
+    ctx: DistributedContext,
+    arguments: Mapping[str, Any],
+    mocks: Sequence[Any] = (),
+) -> None:
     __tracebackhide__ = True
-    item.obj(**{name: ctx if name == "dist_ctx" else value for name, value in arguments.items()})
+    item.obj(*mocks, **{k: ctx if k == "dist_ctx" else value for k, value in arguments.items()})
     assert ctx._session
     state = ctx._session.state
     state.expected = state.failure is not None and state.delivered  # as by pytest.raises
+
+
+@contextlib.contextmanager
+def _patched_once(test: Any) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """Apply a test's `@mock.patch` decorators for all ranks. Yields the mocks that they pass.
+
+    Left to each rank, the patches would end out of order and stay in place after the test.
+    """
+    from unittest import mock
+
+    patches, mocks, named = getattr(test, "patchings", []), [], {}
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            made = stack.enter_context(patch)
+            if patch.attribute_name is not None:  # patch.multiple
+                named.update(made)
+            elif patch.new is mock.DEFAULT:
+                mocks.append(made)
+        stack.callback(patches.extend, list(patches))
+        patches.clear()
+        yield mocks, named
 
 
 def run_in_threads(item: pytest.Function, world_size: int, nodes: int) -> None:
     __tracebackhide__ = True
     from distctx.testing.threads import simulate
 
-    arguments = _arguments(item)
     try:
-        simulate(lambda ctx: _call(item, ctx, arguments), world_size, nodes=nodes)
+        with _patched_once(item.obj) as (mocks, named):
+            arguments = {**_arguments(item), **named}
+            simulate(lambda ctx: _call(item, ctx, arguments, mocks), world_size, nodes=nodes)
     except BaseException as error:
         item.add_report_section("call", "distctx", "\n".join(getattr(error, "__notes__", ())))
         raise

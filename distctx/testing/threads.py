@@ -21,7 +21,7 @@ from distctx.ranks import spread
 from distctx.rendezvous import addresses
 from distctx.testing.stand_in import PythonGroup, StandInContext, StandInSession
 from distctx.testing.turns import Turns
-from distctx.timeouts import FOREVER, Timeouts
+from distctx.timeouts import FOREVER, Timeouts, check_timeouts
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ def simulate(
     It raises the first cause of a failure. A deadlock is a `CollectiveMismatch` at once.
     """
     __tracebackhide__ = True
-    job = _Job(spread(world_size, nodes), timeouts)
+    job = _Job(spread(world_size, nodes), check_timeouts(timeouts))
     callers = random_state.capture(torch.device("cpu"))
     try:
         job.run(lambda ctx: fn(ctx, *args, **(kwargs or {})))

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from distctx.examples import finetune
+from distctx.testing import fake_context
 from tests import jobs, training
 
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat"]
@@ -65,3 +66,9 @@ def test_text_whose_encoding_is_unknown_is_refused(encoding, tmp_path):
     (tmp_path / "text").write_bytes("café au lait".encode(encoding))
     with pytest.raises(SystemExit, match="Save it as UTF-8"):
         finetune.read_text(tmp_path / "text")
+
+
+def test_a_block_longer_than_the_models_context_is_refused(arguments):
+    arguments.block = 9
+    with pytest.raises(SystemExit, match=r"--block 9 is too long .* 8 or less"):
+        finetune.run(fake_context(), arguments)

@@ -2,6 +2,7 @@ import pytest
 
 THREADS = """
 import os, pytest, distctx
+from unittest import mock
 
 @pytest.mark.ranks(1, 2, 4)
 @pytest.mark.parametrize("each", [1, 10])
@@ -9,6 +10,17 @@ def test_passes(dist_ctx, each, tmp_path, mocker):
     mocker.patch("os.getlogin", return_value="someone")
     dist_ctx.assert_same(tmp_path)
     assert dist_ctx.all_reduce(each) == each * dist_ctx.world_size and os.getlogin() == "someone"
+
+@pytest.mark.ranks(2, 3)
+@mock.patch("os.getloadavg", lambda: "idle")
+@mock.patch.multiple("os", ctermid=mock.DEFAULT)
+@mock.patch("os.getpgrp")
+def test_patch_decorators_hold_until_all_ranks_end(getpgrp, dist_ctx, **mocks):
+    dist_ctx.barrier()
+    assert (os.getpgrp, os.ctermid, os.getloadavg()) == (getpgrp, mocks["ctermid"], "idle")
+
+def test_no_patch_is_left():
+    assert [f.__module__ for f in (os.getloadavg, os.ctermid, os.getpgrp)] == ["posix"] * 3
 
 def test_without_the_marker(dist_ctx):
     assert dist_ctx.world_size == 1
@@ -77,7 +89,7 @@ def test_skips(dist_ctx):
 def test_on_threads(pytester, options):
     pytester.makepyfile(THREADS)
     result = pytester.runpytest_subprocess("-rs", *options, timeout=240)
-    result.assert_outcomes(passed=9, failed=2, skipped=1, errors=1)
+    result.assert_outcomes(passed=12, failed=2, skipped=1, errors=1)
     for words in (
         "Right contains one more item: 2",
         "raised on rank 2 of 3",
