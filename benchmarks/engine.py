@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks.overhead import mlp, stepper
-from benchmarks.timing import against, medians
+from benchmarks.timing import across_jobs, medians
 from distctx import DeepSpeedBackend
 from tests import jobs
 
@@ -51,7 +51,7 @@ def by_hand(stage, inputs):
 def speed(ctx, stage):
     inputs = torch.randn(256, 512)
     ours = engine_stepper(prepared(ctx, mlp()), inputs)
-    return medians({"ours": ours, "theirs": by_hand(stage, inputs)}, 100, 1)
+    return medians({"ours": ours, "theirs": by_hand(stage, inputs)}, 50, 1)
 
 
 def peak_memory(ctx):
@@ -64,18 +64,18 @@ def peak_memory(ctx):
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20
 
 
+def measure(stage):
+    name, peer, backend = "DDP", "by hand", "torch"
+    if stage is not None:
+        name, peer = f"ZeRO {stage}", "bare DeepSpeed"
+        backend = DeepSpeedBackend({"zero_optimization": zero_section(stage)})
+
+    def job():
+        return jobs.run(lambda ctx: speed(ctx, stage), 2, backend=backend)[0]
+
+    peak = max(jobs.run(peak_memory, 2, backend=backend))
+    return {**across_jobs(name, peer, job, 1.03), "peak MiB a rank": f"{peak:.0f}"}
+
+
 def run():
-    rows = []
-    for stage in (None, 1, 2, 3):
-        backend = (
-            "torch"
-            if stage is None
-            else DeepSpeedBackend({"zero_optimization": zero_section(stage)})
-        )
-        times = jobs.run(lambda ctx, stage=stage: speed(ctx, stage), 2, backend=backend)[0]
-        name, peer = ("DDP", "by hand") if stage is None else (f"ZeRO {stage}", "bare DeepSpeed")
-        row = against(name, times["ours"], peer, times["theirs"], 1.03)
-        rows.append(
-            {**row, "peak MiB a rank": f"{max(jobs.run(peak_memory, 2, backend=backend)):.0f}"}
-        )
-    return rows
+    return [measure(stage) for stage in (None, 1, 2, 3)]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.timing import against, medians, verdict
+from benchmarks.timing import across_jobs, against, medians, verdict
 from distctx import DistributedContext
 from tests import jobs
 
@@ -59,9 +59,8 @@ def entering(size):
 
 def ddp_step(ctx):
     steps = {"ours": stepper(ctx.wrap_ddp(mlp()))}
-    steps["raw"] = stepper(nn.parallel.DistributedDataParallel(mlp()))
-    times = medians(steps, 150, 1)
-    return against("DDP step", times["ours"], "raw DDP", times["raw"], 1.03)
+    steps["theirs"] = stepper(nn.parallel.DistributedDataParallel(mlp()))
+    return medians(steps, 50, 1)
 
 
 def idle(ctx):
@@ -88,5 +87,6 @@ def memory(ctx):
 
 
 def run():
-    rows = [entering(2), entering(4), jobs.run(ddp_step, 2)[0], jobs.run(idle, 4)[0]]
+    step = across_jobs("DDP step", "raw DDP", lambda: jobs.run(ddp_step, 2)[0], 1.03)
+    rows = [entering(2), entering(4), step, jobs.run(idle, 4)[0]]
     return [*rows, jobs.values(jobs.outcomes_of(jobs.in_block(memory), 2, deadline=1800))[0]]

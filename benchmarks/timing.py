@@ -19,6 +19,18 @@ def medians(contenders, rounds, calls, between=lambda: None):
     return {name: statistics.median(each) for name, each in samples.items()}
 
 
+def across_jobs(what, peer, job, limit, count=9):
+    """A row for the median of `count` runs of `job`, which gives our time and the peer's.
+
+    Two equal models in one process differ by up to 5% for as long as it lives, so more rounds
+    in one job cannot settle a 3% target.
+    """
+    runs = sorted((job() for _ in range(count)), key=lambda run: run["ours"] / run["theirs"])
+    least, most = (run["ours"] / run["theirs"] for run in (runs[0], runs[-1]))
+    row = against(what, runs[count // 2]["ours"], peer, runs[count // 2]["theirs"], limit)
+    return {**row, "ratio": f"{row['ratio']} ({least:.2f} to {most:.2f})"}
+
+
 def verdict(met):
     return "met" if met else "**missed**"
 
