@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import hosts
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -17,3 +19,12 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture
+def two_hosts():
+    try:
+        with hosts.two_hosts() as names:
+            yield names
+    except hosts.Unavailable as reason:
+        pytest.skip(str(reason))

@@ -31,6 +31,21 @@ def kill(victim):
         raise
 
 
+def lose(how, victim):
+    """The victim freezes, or sleeps while the test cuts its host off."""
+    timeouts = Timeouts(unresponsive=5) if how == "freeze" else Timeouts(unreachable=4)
+    try:
+        with DistributedContext.auto(timeouts=timeouts) as ctx:
+            ctx.barrier()
+            say("joined")
+            if ctx.rank == victim:
+                os.kill(os.getpid(), signal.SIGSTOP) if how == "freeze" else time.sleep(600)
+            ctx.barrier()
+    except RankFailure as failure:
+        say(f"rank {ctx.rank} knows that rank {failure.rank} {failure.kind}")
+        raise
+
+
 def faults():
     """Each fault of rank 1 in a block of its own. Prints what rank 0 is told."""
     import torch
@@ -53,6 +68,8 @@ if __name__ == "__main__":
     blocks()
     if sys.argv[1] == "kill":
         kill(int(sys.argv[2]))
+    if sys.argv[1] in ("freeze", "unplug"):
+        lose(sys.argv[1], int(sys.argv[2]))
     if sys.argv[1] == "faults":
         faults()
     if sys.argv[1] == "mpi":
