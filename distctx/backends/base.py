@@ -17,6 +17,7 @@ from distctx.backends.torch_engine import TorchEngine
 from distctx.errors import LaunchError, UsageError
 from distctx.health import release
 from distctx.launch_info import LaunchInfo
+from distctx.rendezvous.aside import aside
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
@@ -91,17 +92,18 @@ def _init_process_group(
         )
     if on_cuda and "nccl" in transport:
         options = {"device_id": device, **options}
-    # Nothing can free a rank that Gloo is connecting, so none begins until all are here.
+    # A rank that Gloo is connecting can only leave a thread behind, so wait until all are here.
     if store.add("ready", 1) == info.world_size:
         store.set("go", "")
     store.wait(["go"], timeout)
-    dist.init_process_group(
-        transport,
-        store=store,
-        rank=info.rank,
-        world_size=info.world_size,
-        timeout=timeout,
-        **options,
-    )
-    assert dist.group.WORLD
-    return dist.group.WORLD
+
+    def start() -> dist.ProcessGroup:
+        place: dict[str, Any] = {"rank": info.rank, "world_size": info.world_size}
+        dist.init_process_group(transport, store=store, timeout=timeout, **place, **options)
+        assert dist.group.WORLD
+        return dist.group.WORLD
+
+    if on_cuda or transport != "gloo":
+        return start()
+    # Any use of the context's store raises once the job has failed.
+    return aside(start, lambda waited: store.check(["go"]), release.destroy)

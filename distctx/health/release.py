@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from distctx import torch_private
 
@@ -25,3 +26,8 @@ def abort_groups() -> None:
         if gloo := torch_private.gloo_behind(group):
             close_gloo(gloo)
     torch_private.abort_nccl()
+
+
+def destroy(group: dist.ProcessGroup) -> None:
+    if group in torch_private.all_groups():
+        dist.destroy_process_group(group)

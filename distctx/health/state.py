@@ -96,6 +96,10 @@ class RankState:
         if self.failure is not None:
             self.raise_failure()
 
+    def pause(self, waited: float) -> None:
+        """For a wait with no limit of its own, which only the job's failure ends."""
+        self.check()
+
     def raise_failure(self) -> NoReturn:
         assert self.failure is not None
         self.delivered = True

@@ -22,6 +22,7 @@ from distctx.health.mesh import Mesh, neighbours
 from distctx.health.order import disputed_channel
 from distctx.health.reports import Side
 from distctx.health.state import RankState
+from distctx.rendezvous.aside import aside
 from distctx.rendezvous.clock import Clock, polls
 from distctx.rendezvous.meeting import Meeting, Peer
 
@@ -82,7 +83,9 @@ class Watchdog:
     def watch(self, members: Sequence[int]) -> None:
         """Connect to this rank's neighbours in a group, and wait until they listen to us too."""
         wanted = neighbours(members, self._state.rank)
-        self._to_dial.extend([self._meeting.peer(rank) for rank in wanted - self._wanted])
+        if new := wanted - self._wanted:
+            peers = aside(lambda: list(map(self._meeting.peer, new)), self._state.pause)
+            self._to_dial.extend(peers)
         self._wanted |= wanted
         self.mesh.wake()
         for _ in polls():

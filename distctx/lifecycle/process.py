@@ -29,6 +29,7 @@ from distctx.health.watchdog import Watchdog
 from distctx.launch_info import LaunchInfo
 from distctx.lifecycle.session import Session, is_clean
 from distctx.rendezvous import addresses, placement
+from distctx.rendezvous.aside import aside
 from distctx.rendezvous.leader import Venue, find_venue
 from distctx.rendezvous.meeting import meet
 from distctx.rendezvous.store import Connection, PollingStore
@@ -97,7 +98,7 @@ class ProcessSession(Session):
         self.resources.callback(self._gloos.clear)
         state.open_channel(channel_name(everyone), everyone)
         store, interface = self._meet()
-        self._plain_store, self._store = store, PollingStore(store, state.check)
+        self._plain_store, self._store = store, PollingStore(store, state.pause)
         if interface and not os.environ.get("GLOO_SOCKET_IFNAME"):
             self.resources.enter_context(exported({"GLOO_SOCKET_IFNAME": interface}))
 
@@ -120,9 +121,16 @@ class ProcessSession(Session):
 
     def _new_subgroup(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
         store, timeout = self._backend_store, backstop(self.state.timeouts)
-        group = torch_private.new_subgroup(f"distctx-{name}", members, store, timeout)
+
+        def make() -> dist.ProcessGroup:
+            return torch_private.new_subgroup(f"distctx-{name}", members, store, timeout)
+
+        # NCCL needs the thread whose current device is set.
+        group = (
+            aside(make, self.state.pause, release.destroy) if self.device.type == "cpu" else make()
+        )
         if self._adopting:
-            self.resources.callback(_destroy, group)
+            self.resources.callback(release.destroy, group)
         return group
 
     def disown(self) -> None:
@@ -178,7 +186,8 @@ class ProcessSession(Session):
         else:
             (device,) = torch_private.gloo_devices(self._gloos[0])
         store = dist.PrefixStore(f"{group}/{name}", self._store)
-        gloo = torch_private.new_gloo(store, rank, size, device, FOREVER)
+        make = functools.partial(torch_private.new_gloo, store, rank, size, device, FOREVER)
+        gloo = aside(make, self.state.pause)
         self._gloos.append(gloo)
         self.state.check()  # the watchdog may have broken the others before this one was listed
         return gloo
@@ -277,8 +286,3 @@ class ProcessSession(Session):
             f"{info.launcher}, backend {self._backend.name} ({transport}), node {info.node_rank} "
             f"of {info.num_nodes}{', adopted the existing process group' if self._adopting else ''}"
         )
-
-
-def _destroy(group: dist.ProcessGroup) -> None:
-    if group in torch_private.all_groups():
-        dist.destroy_process_group(group)

@@ -8,6 +8,7 @@ whenever the token changes.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -22,15 +23,26 @@ from distctx.errors import LaunchError, RankFailure
 from distctx.launch_info import LaunchInfo
 from distctx.ranks import name_ranks
 from distctx.rendezvous import addresses
-from distctx.rendezvous.clock import polls
+from distctx.rendezvous.aside import aside
+from distctx.rendezvous.clock import Clock, polls
 from distctx.rendezvous.leader import Venue
-from distctx.rendezvous.store import Connection, Stranger, dial, open_file, port_taken, serve
+from distctx.rendezvous.store import (
+    Connection,
+    PollingStore,
+    Stranger,
+    dial,
+    open_file,
+    port_taken,
+    serve,
+)
 
 logger = logging.getLogger("distctx")
 
 WARN_AFTER = 10.0
 _CURRENT = "distctx/meeting"
 _LINGER = 1.0
+# A request that takes this long is a sign of the store's host, and not of a busy machine.
+_NO_ANSWER = 5.0
 
 
 @attrs.frozen
@@ -118,16 +130,17 @@ class _Attendee:
         self.listener: socket.socket | None = None
         self._leader_hosts = shared is None and not venue.hosted
         self._warned = False
+        self._clock = Clock()
 
     def lead(self) -> Meeting:
         connection = self._host()
         me, token = self._introduce(connection), secrets.token_hex(16)
-        room = _room(connection, token)
+        room = self._room(connection, token)
         current = {"token": token, "job": self.venue.job_id, "host": me.host}
-        _write(connection.store, _CURRENT, current)
+        _write(self._store(connection), _CURRENT, current)
         peers, read = {0: me}, 0
         try:
-            for waited in polls():
+            for _ in polls():
                 before = read
                 while len(peers) < me.world_size and (found := _read(room, f"ticket/{read + 1}")):
                     peer, read = Peer(**found), read + 1
@@ -140,12 +153,12 @@ class _Attendee:
                 missing = name_ranks(set(range(me.world_size)) - peers.keys())
                 if read != before:
                     _write(room, "missing", missing)
-                if _read(connection.store, _CURRENT) != current:
+                if _read(self._store(connection), _CURRENT) != current:
                     raise LaunchError(
                         f"two processes claim rank 0 at {self.venue}. Give each process its own "
                         "RANK, and each job its own place to meet."
                     )
-                self._keep_waiting(waited, missing)
+                self._keep_waiting(missing)
         except BaseException as error:
             problem = str(error) if isinstance(error, LaunchError) else f"rank 0 got {error!r}"
             self._turn_away(room, problem)
@@ -159,13 +172,13 @@ class _Attendee:
 
     def follow(self) -> Meeting:
         connection, current, ticket, missing = self.shared, None, None, "rank 0"
-        for waited in polls():
+        for _ in polls():
             try:
                 connection = connection or self._find()
-                if connection and (latest := _read(connection.store, _CURRENT)):
+                if connection and (latest := _read(self._store(connection), _CURRENT)):
                     if latest["job"] != self.venue.job_id and self._leader_hosts:
                         raise port_taken(self.venue)
-                    room = _room(connection, latest["token"])
+                    room = self._room(connection, latest["token"])
                     if latest != current:
                         current, me = latest, self._introduce(connection)
                         ticket = self._check_in(room, me)
@@ -185,7 +198,7 @@ class _Attendee:
                     message = f"rank 0 ({host}) died while the job was starting."
                     raise RankFailure(message, 0, host, "died") from error
                 connection, current = self.shared, None  # an earlier program's store has closed
-            self._keep_waiting(waited, missing)
+            self._keep_waiting(missing)
         raise AssertionError("polls() never ends")
 
     def _host(self) -> Connection:
@@ -195,10 +208,10 @@ class _Attendee:
             except LaunchError:
                 self._tell_rival_leader()
                 raise
-        for waited in polls():
+        for _ in polls():
             if connection := self.shared or self._find():
                 break
-            self._keep_waiting(waited, "torchrun's store")
+            self._keep_waiting("torchrun's store")
         assert connection
         return connection
 
@@ -206,22 +219,25 @@ class _Attendee:
         """If the port is held by another rank 0 that still waits, let it fail now too."""
         with contextlib.suppress(Stranger, dist.DistError):
             connection = dial(self.venue.host, self.venue.ports[0], 0.5)
-            current = connection and _read(connection.store, _CURRENT)
+            current = connection and _read(self._store(connection), _CURRENT)
             if connection and current and current["job"] == self.venue.job_id:
-                self._check_in(_room(connection, current["token"]), self._introduce(connection))
+                self._check_in(
+                    self._room(connection, current["token"]), self._introduce(connection)
+                )
 
     def _find(self) -> Connection | None:
         patience = 1.5 + self.info.world_size / 20  # a store under a thousand dials is slow
         for port in self.venue.ports:
             try:
-                connection = dial(self.venue.host, port, patience)
+                call = functools.partial(dial, self.venue.host, port, patience)
+                connection = aside(call, self._await_answer)
             except Stranger:  # torchrun's store is known to be ours, however slow it is
                 if len(self.venue.ports) == 1 and not self.venue.hosted:
                     raise port_taken(self.venue) from None
                 continue
             if connection is None:
                 continue
-            current = _read(connection.store, _CURRENT)
+            current = _read(self._store(connection), _CURRENT)
             if len(self.venue.ports) == 1 or (current and current["job"] == self.venue.job_id):
                 return connection
         return None
@@ -248,7 +264,7 @@ class _Attendee:
 
     def _refuse_if_running(self, connection: Connection, token: str, me: Peer) -> None:
         """We are late for a full meeting. If its job still runs, our place in it is taken."""
-        room = _room(connection, token)
+        room = self._room(connection, token)
         found = _read(room, f"rank/{me.rank}") or _read(room, "rank/0")
         holder = _locate(Peer(**found), connection)
         with (
@@ -273,7 +289,23 @@ class _Attendee:
         ip = verdict["store_ip"] if addresses.is_loopback(me.ip) else me.ip
         return Meeting(token, _room(connection, token), connection, self.listener, ip)
 
-    def _keep_waiting(self, waited: float, missing: str) -> None:
+    def _store(self, connection: Connection) -> dist.Store:
+        return self._watched(connection.store)
+
+    def _room(self, connection: Connection, token: str) -> dist.Store:
+        return self._watched(_room(connection, token))
+
+    def _watched(self, store: dist.Store) -> dist.Store:
+        in_this_process = self._leader_hosts and self.info.rank == 0
+        return store if in_this_process else PollingStore(store, self._await_answer)
+
+    def _await_answer(self, waited: float) -> None:
+        self._clock.now()  # it counts only the time that it sees pass
+        if waited >= _NO_ANSWER:
+            self._keep_waiting("an answer; rank 0 may be frozen or cut off")
+
+    def _keep_waiting(self, missing: str) -> None:
+        waited = self._clock.now()
         if waited < WARN_AFTER and waited < self.limit:
             return
         where = "the process group's store" if self.shared and not self.venue.path else self.venue

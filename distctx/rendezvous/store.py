@@ -15,6 +15,7 @@ from torch.torch_version import __version__ as TORCH_VERSION
 from distctx import forks, torch_private
 from distctx.errors import LaunchError
 from distctx.rendezvous import addresses
+from distctx.rendezvous.aside import Pause, aside
 from distctx.rendezvous.clock import polls
 from distctx.rendezvous.leader import Venue
 
@@ -125,42 +126,45 @@ def open_file(path: str) -> Connection:
 
 
 class PollingStore(dist.Store):
-    """A store whose waits call `pause`, which may raise. torch's own cannot be ended."""
+    """A store whose every use calls `pause`, which may raise. torch's own cannot be ended."""
 
-    def __init__(self, store: dist.Store, pause: Callable[[], None]) -> None:
+    def __init__(self, store: dist.Store, pause: Pause) -> None:
         super().__init__()
         self._store: Any = store
         self._pause = pause
 
+    def _ask(self, request: Callable[..., Any], *arguments: Any) -> Any:
+        self._pause(0)
+        return aside(lambda: request(*arguments), self._pause)
+
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for waited in polls():
-            if self._store.check(keys):
+            if self._ask(self._store.check, keys):
                 return
-            self._pause()
             if timeout and waited > timeout.total_seconds():
                 raise dist.DistStoreError(f"timed out after {timeout} waiting for {keys}")
 
     def get(self, key: str) -> Any:
         self.wait([key])
-        return self._store.get(key)
+        return self._ask(self._store.get, key)
 
     def set(self, key: str, value: Any) -> None:
-        self._store.set(key, value)
+        self._ask(self._store.set, key, value)
 
     def add(self, key: str, value: int) -> Any:
-        return self._store.add(key, value)
+        return self._ask(self._store.add, key, value)
 
     def check(self, keys: list[str]) -> Any:
-        return self._store.check(keys)
+        return self._ask(self._store.check, keys)
 
     def compare_set(self, key: str, expected_value: Any, desired_value: Any) -> Any:
-        return self._store.compare_set(key, expected_value, desired_value)
+        return self._ask(self._store.compare_set, key, expected_value, desired_value)
 
     def delete_key(self, key: str) -> Any:
-        return self._store.delete_key(key)
+        return self._ask(self._store.delete_key, key)
 
     def num_keys(self) -> Any:
-        return self._store.num_keys()
+        return self._ask(self._store.num_keys)
 
     def clone(self) -> PollingStore:
         return self

@@ -1,4 +1,6 @@
 import contextlib
+import math
+import os
 import re
 import signal
 import sys
@@ -18,6 +20,7 @@ from distctx import (
     Timeouts,
     TorchBackend,
 )
+from distctx.rendezvous.store import PollingStore
 from distctx.testing import simulate
 from tests import faults, jobs
 
@@ -89,6 +92,50 @@ def test_a_fault_while_entering_is_named_and_the_next_block_works(fault, culprit
 
     for failure in survivors(jobs.outcomes_of(main, 3), [culprit], RankFailure):
         assert failure.rank == culprit
+
+
+@pytest.mark.parametrize(
+    ("fault", "culprit"), [(faults.die, 1), (faults.die, 3), (faults.freeze, 0), (faults.freeze, 3)]
+)
+@pytest.mark.parametrize("group", ["the exchange's", "the default", "a split's"])
+def test_a_fault_while_gloo_connects_frees_the_rest(group, fault, culprit):
+    def main():
+        get = PollingStore.get
+
+        def get_address(store, key):  # this rank's own is out, so its peers go on to connect
+            keys = {
+                "the exchange's": r"/\d-\d/",
+                "the default": "backend/",
+                "a split's": "/distctx-",
+            }
+            if os.environ["RANK"] == str(culprit) and re.search(keys[group], f"/{key}"):
+                fault()
+            return get(store, key)
+
+        PollingStore.get = get_address
+        with DistributedContext.auto(timeouts=Timeouts(unresponsive=4, grace=math.inf)) as ctx:
+            ctx.split(ctx.rank == 2)
+            ctx.barrier()
+
+    for failure in survivors(jobs.outcomes_of(main, 4, but=[culprit]), [culprit], RankFailure):
+        assert failure.rank == culprit
+
+
+def test_a_frozen_leaders_store_does_not_hold_a_rank_that_makes_its_own_group():
+    def rank(ctx):
+        ctx.barrier()
+        if ctx.rank == 0:
+            faults.freeze()
+        jobs.wait_for("frozen")
+        dist.new_group()
+
+    main = jobs.in_block(rank, timeouts=Timeouts(unresponsive=4, grace=math.inf))
+    with jobs.Job(main, 2) as job:
+        leader = psutil.Process(job.processes[0].pid)
+        jobs.until(lambda: leader.status() == psutil.STATUS_STOPPED)
+        job.announce("frozen")
+        (failure,) = survivors(job.finish(but=[0]), [0], RankFailure)
+    assert (failure.rank, failure.kind) == (0, "unresponsive")
 
 
 @pytest.mark.parametrize(

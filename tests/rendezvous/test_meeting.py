@@ -7,7 +7,7 @@ import pytest
 from distctx import DistributedContext, LaunchError, RankFailure, Timeouts
 from distctx.rendezvous import meeting
 from distctx.resolvers.ports import port_for_job
-from tests import jobs
+from tests import faults, jobs
 
 count = jobs.in_block(lambda ctx: ctx.all_reduce(1))
 
@@ -35,6 +35,16 @@ def test_a_rank_that_never_starts_is_listed_in_a_warning_then_an_error(absent):
     assert_all_refused(outcomes, f"for rank {absent}.")
     for outcome in outcomes:
         assert outcome.output.count("DISTCTX_LAUNCHER=single") == 1
+
+
+def test_a_leader_that_freezes_at_the_meeting_is_waited_for_only_until_startup():
+    def main():
+        if os.environ["RANK"] == "0":
+            meeting._conflict = lambda *peers: faults.freeze()  # once rank 1 has checked in
+        DistributedContext.auto(timeouts=Timeouts(startup=8)).open()
+
+    outcomes = jobs.outcomes_of(main, ranks((0, 2), (1, 3)), but=[0])
+    assert_all_refused(outcomes[1:], "rank 0 may be frozen")
 
 
 def together(size):
