@@ -239,6 +239,7 @@ def _run_rank(descriptor: int) -> None:
     nproc, node = len(nodes), nodes[rank]
     threading.Thread(target=_end_with, args=(parent,), name="distctx-parent", daemon=True).start()
     entered, result, me = False, cloudpickle.dumps(None), os.getpid()
+    state = None
     try:
         fn, args, kwargs, options = _load_job(job)
         resolver = ExplicitResolver(
@@ -252,13 +253,16 @@ def _run_rank(descriptor: int) -> None:
         )
         backend = choose_backend(options.pop("backend", None))
         with DistributedContext(resolver, backend, **options) as ctx:
+            state = ctx._open("spawn").state
             pipe.send((entered := True, None, None))
             result = cloudpickle.dumps(fn(ctx, *args, **kwargs))
     except BaseException as error:
         if os.getpid() != me:  # a child that the function forked
             raise
         if not isinstance(error, SystemExit) or error.code not in (0, None):
-            blames = error if isinstance(error, RankFailure) and error.rank < nproc else None
+            # The function may have turned another rank's failure into an error of its own.
+            cause = state.failure if state else error
+            blames = cause if isinstance(cause, RankFailure) and cause.rank != rank else None
             pipe.send((entered, RemoteError.capture(error, rank, cloudpickle.dumps), blames))
             sys.exit(1)
     if os.getpid() == me:

@@ -51,6 +51,17 @@ def test_the_first_cause_is_raised_with_its_line():
     assert 'test_spawn.py", line' in str(caught.value.__cause__)
 
 
+def test_an_error_that_only_follows_from_the_first_cause_does_not_replace_it():
+    def rank(ctx):
+        try:
+            {}["label"] if ctx.rank else ctx.barrier()
+        except RankFailure:
+            raise ValueError("could not go on") from None
+
+    with pytest.raises(KeyError, match="label"):
+        distctx.spawn(rank, 2)
+
+
 @pytest.mark.parametrize(
     ("number", "kind", "words"),
     [
