@@ -38,8 +38,7 @@ class Backend:
 
     def stop(self) -> None:
         """Undo `start`. Called at every exit, also after `abort` or a start that failed."""
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        release.destroy()
 
     def abort(self) -> None:
         """Make every blocked call return. Called from another thread, once the job has failed."""

@@ -28,6 +28,12 @@ def abort_groups() -> None:
     torch_private.abort_nccl()
 
 
-def destroy(group: dist.ProcessGroup) -> None:
-    if group in torch_private.all_groups():
+def destroy(group: dist.ProcessGroup | None = None) -> None:
+    """Destroy `group` if it still exists, or with None every group."""
+    # On torch 2.6 a group's destructor keeps the GIL while it joins a Gloo thread that may need
+    # it. That of the Gloo backend lets it go, so the backends must be dropped last.
+    gloos = list(map(torch_private.gloo_behind, torch_private.all_groups()))
+    if dist.is_initialized() and (group is None or group in torch_private.all_groups()):
         dist.destroy_process_group(group)
+    del group
+    gloos.clear()

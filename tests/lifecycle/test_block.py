@@ -240,3 +240,11 @@ def test_a_guard_on_a_background_thread_blocks_no_collective(dist_ctx):
     assert dist_ctx.all_reduce(1) == 2
     done.set()
     logger.join()
+
+
+def test_leaving_straight_after_a_collective_does_not_deadlock_with_gloos_thread():
+    def main():
+        block = jobs.in_block(lambda ctx: dist.all_reduce(torch.ones(1)) or ctx.world_size)
+        return sum(block() for _ in range(200))
+
+    assert jobs.alone(main) == 200
