@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from distctx.backends.portable import Deferred
 from distctx.testing import fake_context
+from distctx.training.named_state import Deferred
 from tests import jobs
 
 SIZE = 500_000

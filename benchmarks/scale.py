@@ -2,8 +2,8 @@
 
 import time
 
-from distctx.comm.wire import FRAME, route
-from distctx.health.mesh import neighbours
+from distctx.health.network import neighbours
+from distctx.transport.exchange import FRAME, route
 from tests import jobs
 
 

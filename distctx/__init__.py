@@ -14,18 +14,20 @@ from distctx.errors import (
     UsageError,
 )
 from distctx.guards import RankFilter, leader_only, local_leader_only
-from distctx.launch_info import LaunchInfo
-from distctx.processes import spawn
-from distctx.resolvers import EnvResolver, ExplicitResolver, resolve
+from distctx.launch.chain import resolve
+from distctx.launch.info import LaunchInfo
+from distctx.launch.resolver import EnvResolver
+from distctx.launch.resolvers.explicit import ExplicitResolver
+from distctx.running.spawn import spawn
 from distctx.timeouts import Timeouts
 
 # These need torch, which `import distctx` must not load.
 _LAZY = {
     "Backend": "distctx.backends.base",
     "Checkpoints": "distctx.checkpoint.checkpoints",
-    "DeepSpeedBackend": "distctx.backends.deepspeed.backend",
+    "DeepSpeedBackend": "distctx.backends.deepspeed",
     "DistributedContext": "distctx.context",
-    "Engine": "distctx.backends.engine",
+    "Engine": "distctx.training.engine",
     "Loader": "distctx.data.loader",
     "Preemption": "distctx.checkpoint.preemption",
     "TorchBackend": "distctx.backends.base",
@@ -33,12 +35,12 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from distctx.backends.base import Backend, TorchBackend
-    from distctx.backends.deepspeed.backend import DeepSpeedBackend
-    from distctx.backends.engine import Engine
+    from distctx.backends.deepspeed import DeepSpeedBackend
     from distctx.checkpoint.checkpoints import Checkpoints
     from distctx.checkpoint.preemption import Preemption
     from distctx.context import DistributedContext
     from distctx.data.loader import Loader
+    from distctx.training.engine import Engine
 else:
 
     def __getattr__(name):

@@ -19,30 +19,33 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
-from distctx import guards, open_contexts, random_state
-from distctx.backends import choose_backend, ddp, models
+from distctx import guards
+from distctx._internal import random_state
+from distctx.backends import choose_backend
 from distctx.backends.base import Backend
-from distctx.backends.engine import DEFAULT_PRECISION, Engine
 from distctx.checkpoint import files
 from distctx.checkpoint.checkpoints import Checkpoints
 from distctx.checkpoint.preemption import Preemption
-from distctx.comm import concat, leader, objects, same
-from distctx.comm import reduce as reductions
-from distctx.comm.group import Group, outside_block
+from distctx.collectives import concat, leader, objects, same
+from distctx.collectives import reduce as reductions
+from distctx.collectives.group import Group, outside_block
 from distctx.data import streams
 from distctx.data.loader import Loader
 from distctx.data.sampler import ShardSampler, Tail
 from distctx.errors import UsageError
 from distctx.guards import Decorator, SharingDecorator
 from distctx.health.interrupt import shielded
-from distctx.launch_info import LaunchInfo, check_init_method
-from distctx.lifecycle import process
-from distctx.lifecycle.flat import ProgramEnd
-from distctx.lifecycle.session import Place, Session
+from distctx.launch.chain import AutoResolver, check_resolver
+from distctx.launch.info import LaunchInfo, check_init_method
+from distctx.launch.resolver import EnvResolver
 from distctx.rendezvous.placement import parse_device
-from distctx.resolvers.base import EnvResolver
-from distctx.resolvers.chain import AutoResolver, check_resolver
+from distctx.runtime import open_contexts, process
+from distctx.runtime.program_end import ProgramEnd
+from distctx.runtime.session import Place, Session
 from distctx.timeouts import Timeouts, check_timeouts
+from distctx.training import models
+from distctx.training.ddp import wrapper
+from distctx.training.engine import DEFAULT_PRECISION, Engine
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -431,7 +434,7 @@ class DistributedContext:
 
     def wrap_ddp(self, model: nn.Module, **ddp_options: Any) -> DistributedDataParallel:
         """Collective: move `model` to the device and wrap it, at any world size."""
-        return ddp.wrap(self._open("wrap_ddp"), model, ddp_options)
+        return wrapper.wrap(self._open("wrap_ddp"), model, ddp_options)
 
     def unwrap(self, model: nn.Module | Engine) -> nn.Module:
         """The plain module behind DDP, `torch.compile` or an engine."""

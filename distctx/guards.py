@@ -8,9 +8,9 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
-from distctx import open_contexts
 from distctx.errors import LaunchError, UsageError
-from distctx.resolvers import resolve
+from distctx.launch.chain import resolve
+from distctx.runtime import open_contexts
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext

@@ -20,7 +20,7 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
-from distctx import shipping
+from distctx.running import shipping
 
 DEADLINE = int(os.environ.get("DISTCTX_TEST_DEADLINE", 120))
 ROOT = Path(__file__).parent.parent

@@ -6,7 +6,7 @@ import torch._dynamo
 import torch.distributed.checkpoint
 
 import distctx.context  # noqa: F401
-from distctx.backends.deepspeed import runtime
+from distctx._internal import deepspeed_private
 
 if not torch.backends.cuda.is_built():  # DeepSpeed's import may start CUDA, which forks cannot use
-    runtime.load(torch.device("cpu"))
+    deepspeed_private.load(torch.device("cpu"))

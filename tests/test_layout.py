@@ -12,17 +12,22 @@ import distctx
 from tests import jobs
 
 PACKAGE = Path(distctx.__file__).parent
-# Highest first. Whatever is not listed is a small value type, at the bottom.
+# Highest first.
 LAYERS = [
-    {"__init__", "__main__", "examples", "cli", "testing", "processes"},
-    {"context"},
-    {"lifecycle"},
-    {"data", "checkpoint", "guards"},
+    {"__init__", "__main__", "examples", "cli", "testing"},
+    {"running"},
+    {"context", "guards"},
+    {"runtime"},
     {"backends"},
-    {"comm"},
+    {"checkpoint"},
+    {"data"},
+    {"training"},
+    {"collectives", "transport"},
     {"health"},
     {"rendezvous"},
-    {"resolvers"},
+    {"launch"},
+    {"_internal"},
+    {"errors", "timeouts"},
 ]
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 
@@ -48,7 +53,7 @@ def test_imports_point_down():
         for name in imported(ast.parse(path.read_text())):
             top, below, *_ = f"{name}.".split(".")
             assert top != "distctx" or depth(below) >= depth(part), f"{path} imports {name}"
-            assert top != "torch" or part != "resolvers", f"{path} imports {name}"
+            assert top != "torch" or part != "launch", f"{path} imports {name}"
 
 
 def test_private_torch_names_are_in_one_module():

@@ -3,9 +3,9 @@
 import os
 
 from distctx.backends.base import Backend, TorchBackend
-from distctx.backends.deepspeed.backend import DeepSpeedBackend
+from distctx.backends.deepspeed import DeepSpeedBackend
 from distctx.errors import UsageError
-from distctx.resolvers.reading import clean
+from distctx.launch.reading import clean
 
 _BY_NAME: dict[str, type[Backend]] = {"torch": TorchBackend, "deepspeed": DeepSpeedBackend}
 

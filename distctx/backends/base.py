@@ -12,12 +12,12 @@ import torch.distributed as dist
 # optimizer does, they would keep the first block's group and threads alive for good.
 import torch.distributed.nn
 
-from distctx.backends.engine import Engine
-from distctx.backends.torch_engine import TorchEngine
+from distctx._internal.abandonable import aside
 from distctx.errors import LaunchError, UsageError
 from distctx.health import release
-from distctx.launch_info import LaunchInfo
-from distctx.rendezvous.aside import aside
+from distctx.launch.info import LaunchInfo
+from distctx.training.ddp.strategy import TorchEngine
+from distctx.training.engine import Engine
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from distctx import nested, random_state
-from distctx.backends.portable import Deferred, is_dtensor
+from distctx._internal import nested, random_state
 from distctx.checkpoint import directory, files
-from distctx.checkpoint.holders import Holder, holders, pick
-from distctx.comm.call import Call, collective
-from distctx.comm.group import Group
-from distctx.comm.leader import from_leader, on_every_rank
-from distctx.comm.objects import collect, deal
-from distctx.comm.packing import raw_bytes
+from distctx.checkpoint.stateful import Holder, holders, pick
+from distctx.collectives.call import Call, collective
+from distctx.collectives.group import Group
+from distctx.collectives.leader import from_leader, on_every_rank
+from distctx.collectives.objects import collect, deal
 from distctx.errors import CheckpointError, UsageError
+from distctx.training.named_state import Deferred, is_dtensor
+from distctx.transport.packing import raw_bytes
 
 logger = logging.getLogger("distctx")
 

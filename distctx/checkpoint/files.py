@@ -18,9 +18,9 @@ from typing import Any, BinaryIO
 
 import torch
 
-from distctx import torch_private
-from distctx.comm.group import Group
-from distctx.comm.leader import from_leader
+from distctx._internal import torch_private
+from distctx.collectives.group import Group
+from distctx.collectives.leader import from_leader
 from distctx.errors import CheckpointError, DistctxError
 from distctx.health.interrupt import shielded
 

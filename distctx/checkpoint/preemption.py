@@ -7,8 +7,8 @@ import threading
 from collections.abc import Iterable
 from types import FrameType
 
-from distctx.comm.group import Group
-from distctx.comm.objects import vote
+from distctx.collectives.group import Group
+from distctx.collectives.objects import vote
 from distctx.errors import UsageError
 from distctx.health.interrupt import handling
 

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from distctx import torch_private
-from distctx.backends.portable import Deferred
+from distctx._internal import torch_private
 from distctx.checkpoint import directory
-from distctx.comm.call import Call
-from distctx.comm.group import Group
-from distctx.comm.leader import from_leader, on_every_rank
-from distctx.comm.objects import collect, deal
+from distctx.collectives.call import Call
+from distctx.collectives.group import Group
+from distctx.collectives.leader import from_leader, on_every_rank
+from distctx.collectives.objects import collect, deal
 from distctx.errors import CheckpointError
+from distctx.training.named_state import Deferred
 
 _METADATA = ".metadata"
 

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from distctx._internal.ranks import name_ranks
 from distctx.context import DistributedContext
 from distctx.errors import DistctxError
-from distctx.ranks import name_ranks
-from distctx.resolvers.single import unused_allocation
+from distctx.launch.resolvers.single import unused_allocation
 
 _PAYLOAD = 16 * 2**20
 _SETTINGS = ("NCCL_", "TORCH_NCCL_", "GLOO_", "DISTCTX_", "OMP_NUM_THREADS")

@@ -8,10 +8,9 @@ from typing import Any
 import attrs
 
 from distctx.errors import DistctxError
-from distctx.resolvers import resolve
-from distctx.resolvers.base import EnvResolver
-from distctx.resolvers.chain import ask, forced_name, in_order
-from distctx.resolvers.single import unused_allocation
+from distctx.launch.chain import ask, forced_name, in_order, resolve
+from distctx.launch.resolver import EnvResolver
+from distctx.launch.resolvers.single import unused_allocation
 
 
 class _Watched(Mapping[str, str]):

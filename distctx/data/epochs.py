@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
-from distctx import frames
-from distctx.comm.group import Group
+from distctx._internal import frames
+from distctx.collectives.group import Group
 from distctx.errors import UsageError
 
 

@@ -11,13 +11,13 @@ import attrs
 import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
-from distctx import frames, torch_private
-from distctx.comm.group import Group
+from distctx._internal import frames, torch_private
+from distctx._internal.random_state import check_seed
+from distctx.collectives.group import Group
 from distctx.data import streams, workers
 from distctx.data.epochs import Epochs, Pass
 from distctx.data.sampler import ShardSampler, Tail
 from distctx.errors import CheckpointError, UsageError
-from distctx.random_state import check_seed
 
 
 @attrs.frozen

@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from distctx.comm.group import Group
+from distctx._internal.random_state import check_seed
+from distctx.collectives.group import Group
 from distctx.data.epochs import Epochs
 from distctx.errors import UsageError
-from distctx.random_state import check_seed
 
 Tail = Literal["pad", "drop", "exact"]
 _CHUNK = 4096

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from distctx.comm.group import Group
-from distctx.comm.objects import vote
+from distctx.collectives.group import Group
+from distctx.collectives.objects import vote
 
 T = TypeVar("T")
 _END: Any = object()

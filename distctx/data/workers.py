@@ -13,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from distctx.random_state import seed_host
+from distctx._internal.random_state import seed_host
 
 
 def derive_seed(*parts: int) -> int:

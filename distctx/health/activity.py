@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from distctx import frames, torch_private
+from distctx._internal import frames, torch_private
 from distctx.health import reports
 from distctx.health.reports import Side
 from distctx.health.state import RankState

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from distctx.health.mesh import Mesh
+from distctx.health.network import Mesh
 from distctx.health.reports import Side, merge_sides
 
 # Closed this long after the last news, so that a frozen rank cannot hold it open.

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from distctx import frames
+from distctx._internal import frames
 from distctx.health.state import RankState
 
 F = TypeVar("F", bound=Callable[..., Any])

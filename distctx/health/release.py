@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distctx import torch_private
+from distctx._internal import torch_private
 
 # Gloo keeps a set of connections for each interface, and a tag picks among them.
 _UNUSED_TAGS = range(1 << 30, (1 << 30) + 8)

@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 
+from distctx._internal.ranks import name_ranks
 from distctx.errors import (
     CollectiveMismatch,
     CollectiveTimeout,
@@ -16,7 +17,6 @@ from distctx.errors import (
     LaunchError,
     RankFailure,
 )
-from distctx.ranks import name_ranks
 
 _MOST_SIDES = 32
 _SHOWN_SIDES = 6

@@ -14,16 +14,16 @@ from typing import Any
 
 import attrs
 
-from distctx import frames
+from distctx._internal import frames
+from distctx._internal.abandonable import aside
+from distctx._internal.clock import Clock, polls
 from distctx.health import activity, interrupt, reports
 from distctx.health.census import Census, Question
 from distctx.health.lateness import Lateness
-from distctx.health.mesh import Mesh, neighbours
-from distctx.health.order import disputed_channel
+from distctx.health.network import Mesh, neighbours
+from distctx.health.proof import disputed_channel
 from distctx.health.reports import Side
 from distctx.health.state import RankState
-from distctx.rendezvous.aside import aside
-from distctx.rendezvous.clock import Clock, polls
 from distctx.rendezvous.meeting import Meeting, Peer
 
 logger = logging.getLogger("distctx")

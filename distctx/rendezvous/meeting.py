@@ -19,13 +19,13 @@ from typing import Any
 import attrs
 import torch.distributed as dist
 
+from distctx._internal.abandonable import aside
+from distctx._internal.clock import Clock, polls
+from distctx._internal.ranks import name_ranks
 from distctx.errors import LaunchError, RankFailure
-from distctx.launch_info import LaunchInfo
-from distctx.ranks import name_ranks
+from distctx.launch.info import LaunchInfo
 from distctx.rendezvous import addresses
-from distctx.rendezvous.aside import aside
-from distctx.rendezvous.clock import Clock, polls
-from distctx.rendezvous.leader import Venue
+from distctx.rendezvous.endpoint import Venue
 from distctx.rendezvous.store import (
     Connection,
     PollingStore,

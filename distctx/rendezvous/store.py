@@ -12,12 +12,12 @@ import attrs
 import torch.distributed as dist
 from torch.torch_version import __version__ as TORCH_VERSION
 
-from distctx import forks, torch_private
+from distctx._internal import forks, torch_private
+from distctx._internal.abandonable import Pause, aside
+from distctx._internal.clock import polls
 from distctx.errors import LaunchError
 from distctx.rendezvous import addresses
-from distctx.rendezvous.aside import Pause, aside
-from distctx.rendezvous.clock import polls
-from distctx.rendezvous.leader import Venue
+from distctx.rendezvous.endpoint import Venue
 
 _REQUEST_TIMEOUT = timedelta(minutes=5)
 

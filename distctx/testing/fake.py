@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from distctx.comm.group import Group, Links
+from distctx._internal.ranks import spread
+from distctx.collectives.group import Group, Links
 from distctx.context import DistributedContext
 from distctx.errors import CollectiveMismatch, CollectiveTimeout, RankFailure, UsageError
-from distctx.ranks import spread
 from distctx.testing.stand_in import PythonGroup, StandInContext, StandInSession
 
 T = TypeVar("T")

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from distctx import nested, processes
+from distctx._internal import nested
+from distctx.running import spawn
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
@@ -93,7 +94,7 @@ def run_in_processes(item: pytest.Function, world_size: int, nodes: int) -> None
     options += [word for name in config.getoption("plugins") for word in ("-p", name)]
     options += ["-c", str(config.inipath)] if config.inipath else []
     try:
-        processes.spawn_on_nodes(_run_pytest, world_size, nodes, (options, _name(item), shared))
+        spawn.spawn_on_nodes(_run_pytest, world_size, nodes, (options, _name(item), shared))
     except _Outcome as outcome:
         kind, _, reason = str(outcome).partition(" ")
     else:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distctx import torch_private
+from distctx._internal import torch_private
 from distctx.backends.base import TorchBackend
 from distctx.context import DistributedContext
 from distctx.errors import UsageError
 from distctx.health.state import RankState
-from distctx.launch_info import LaunchInfo
-from distctx.lifecycle.session import Session
-from distctx.resolvers import ExplicitResolver
+from distctx.launch.info import LaunchInfo
+from distctx.launch.resolvers.explicit import ExplicitResolver
+from distctx.runtime.session import Session
 from distctx.timeouts import Timeouts
 
 

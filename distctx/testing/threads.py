@@ -10,18 +10,19 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from distctx import nested, open_contexts, random_state, torch_private
-from distctx.comm.group import Links
-from distctx.comm.wire import GlooWire, new_device
+from distctx._internal import nested, random_state, torch_private
+from distctx._internal.ranks import spread
+from distctx.collectives.group import Links
 from distctx.context import DistributedContext
 from distctx.errors import RankFailure, UsageError
 from distctx.health import release, reports
-from distctx.lifecycle.session import is_clean
-from distctx.ranks import spread
 from distctx.rendezvous import addresses
+from distctx.runtime import open_contexts
+from distctx.runtime.session import is_clean
 from distctx.testing.stand_in import PythonGroup, StandInContext, StandInSession
 from distctx.testing.turns import Turns
 from distctx.timeouts import FOREVER, Timeouts, check_timeouts
+from distctx.transport.exchange import GlooWire, new_device
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from distctx import random_state
+from distctx._internal import random_state
 from distctx.errors import DistctxError
 from distctx.health import activity, reports
 from distctx.health.state import RankState

@@ -7,7 +7,7 @@ import pytest
 from distctx.cli import main
 from distctx.cli.explain import explain
 from tests import jobs
-from tests.resolvers.test_resolve import BY_NAME, SLURM
+from tests.launch.test_resolve import BY_NAME, SLURM
 
 
 def test_explain_says_what_matched_and_why_the_others_did_not():

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distctx.health import reports
-from distctx.health.mesh import neighbours
-from distctx.health.order import disputed_channel
+from distctx.health.network import neighbours
+from distctx.health.proof import disputed_channel
 from distctx.health.reports import Side
 
 

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from distctx import DistributedContext, LaunchError, RankFailure, Timeouts
+from distctx.launch.ports import port_for_job
 from distctx.rendezvous import meeting
-from distctx.resolvers.ports import port_for_job
 from tests import faults, jobs
 
 count = jobs.in_block(lambda ctx: ctx.all_reduce(1))

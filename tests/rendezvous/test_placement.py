@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from distctx import LaunchError, LaunchInfo
-from distctx.rendezvous.leader import find_venue
+from distctx.rendezvous.endpoint import find_venue
 from distctx.rendezvous.placement import Seat, choose_device, number_nodes, parse_device
 
 

@@ -1,0 +1,1 @@
+"""What every part may use and no user should: private names of other libraries, and small tools."""

@@ -1,0 +1,64 @@
+"""Waiting for a call that nothing can end: Gloo connecting, or a request to a frozen store."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from distctx._internal.clock import Clock
+
+T = TypeVar("T")
+#: Called now and then with the seconds waited so far. It ends the wait by raising.
+Pause = Callable[[float], object]
+
+_POLL = 0.1
+# For a call that is about to end by itself.
+_LINGER = 0.3
+
+
+def aside(call: Callable[[], T], pause: Pause, undo: Callable[[T], object] | None = None) -> T:
+    """`call()`, on a thread that is left behind if `pause` raises. `undo` gets a late result."""
+    if isinstance(threading.current_thread(), _Caller):
+        return call()
+    caller, clock = _Caller(call, undo), Clock()
+    try:
+        caller.start()
+        while not caller.busy.acquire(timeout=_POLL):
+            pause(clock.now())
+    except BaseException:
+        caller.wanted.put(False)
+        if caller.is_alive():
+            caller.join(_LINGER)
+        raise
+    caller.wanted.put(True)
+    caller.join()
+    if caller.errors:
+        raise caller.errors.pop()
+    result: T = caller.results.pop()
+    return result
+
+
+class _Caller(threading.Thread):
+    def __init__(self, call: Callable[[], Any], undo: Callable[[Any], object] | None) -> None:
+        super().__init__(name="distctx-connect", daemon=True)
+        self._call, self._undo = call, undo
+        # A lock, because a queue's timed wait can lose its timeout when signals keep coming.
+        self.busy = threading.Lock()
+        self.busy.acquire()
+        self.wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.results: list[Any] = []
+        self.errors: list[BaseException] = []
+
+    def run(self) -> None:
+        try:
+            self.results.append(self._call())
+        except BaseException as error:
+            self.errors.append(error)
+        self.busy.release()
+        if not self.wanted.get():
+            self.errors.clear()
+            if self.results and self._undo:
+                self._undo(self.results[0])
+            self.results.clear()

@@ -1,0 +1,66 @@
+"""Finding the user's line on a stack."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_EXAMPLES = _PACKAGE + "examples" + os.sep
+_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "deepspeed"))
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE) and not filename.startswith(_EXAMPLES)
+
+
+@functools.lru_cache(maxsize=4096)
+def _user_file(filename: str) -> str | None:
+    """The file's short name, or None if it is plumbing between the user and us."""
+    if is_ours(filename) or filename in (contextlib.__file__, threading.__file__):
+        return None
+    _, installed, inside = filename.rpartition("-packages")
+    if installed and inside.startswith(_LIBRARIES):
+        return None
+    return os.path.basename(filename)
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    return (each for each in outwards(frame) if _user_file(each.f_code.co_filename))
+
+
+def user_line(frame: FrameType | None = None) -> str:
+    """'train.py:88 in log_metrics', for the innermost user frame at or above `frame`."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if name := _user_file(code.co_filename):
+            return f"{name}:{frame.f_lineno} in {code.co_name}"
+        frame = frame.f_back
+    return "the end of the program"
+
+
+def user_line_of(thread: int) -> str:
+    """For autograd's callbacks, which a GPU's own thread runs."""
+    return user_line(None if thread == threading.get_ident() else sys._current_frames().get(thread))
+
+
+def user_stack(frame: FrameType | None, depth: int = 6) -> str:
+    frames = [(each, each.f_lineno) for each in user_frames(frame)][:depth]
+    return "".join(traceback.StackSummary.extract(reversed(frames)).format()).rstrip()
+
+
+def user_depth() -> int:
+    """The `stacklevel` that makes the caller's warning point at the user's line."""
+    frames = enumerate(outwards(sys._getframe(1)), 1)
+    return next((depth for depth, frame in frames if _user_file(frame.f_code.co_filename)), 1)

@@ -1,0 +1,240 @@
+"""Every use of a private torch name. Tests in tests/internal fail when torch changes one."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import struct
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+_c10d: Any = dist.distributed_c10d
+_native: Any = torch._C._distributed_c10d
+
+# What a TCPStore client says first (validate, magic number, ping, nonce), and the answer.
+STORE_PONG = b"dctx"
+STORE_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + STORE_PONG
+
+
+def default_store() -> dist.Store:
+    store: dist.Store = _c10d._get_default_store()
+    return store
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(_c10d._world.pg_map)
+
+
+def forget_failed_start() -> None:
+    """A failed `init_process_group` uses up a group name, which would split the next start."""
+    if not dist.is_initialized():
+        _c10d._world.group_count = 0
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """On older torch this does not reach Gloo, whose groups keep the timeout they began with."""
+    if any(name in dist.get_backend_config(group) for name in ("gloo", "nccl")):
+        _c10d._set_pg_timeout(timeout, group)
+
+
+def operations(group: Any) -> int | None:
+    """How many operations this rank has started on `group`; None if the backend keeps no count."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return None
+
+
+class CountedGroup(dist.ProcessGroup):
+    """The base of a process group written in Python."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self.started = 0
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.started
+
+
+def finished_work(result: Any) -> Any:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return _native._create_work_from_future(future)
+
+
+def gloo_behind(group: Any) -> Any:
+    """The Gloo backend of `group`, or None."""
+    with contextlib.suppress(RuntimeError):
+        backend = group._get_backend(torch.device("cpu"))
+        backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL
+        if isinstance(backend, dist.ProcessGroupGloo):
+            return backend
+    return None
+
+
+def abort_nccl() -> None:
+    """Abort every NCCL group in one step; one at a time can deadlock."""
+    if dist.is_initialized() and "nccl" in dist.get_backend_config():
+        _c10d._abort_process_group()
+
+
+def gloo_device(interface: str | None) -> Any:
+    """Never one that connects lazily: breaking such a group can hang, or end the process."""
+    gloo: Any = dist.ProcessGroupGloo
+    eager = {"lazy_init": False} if "lazy_init" in gloo.create_device.__doc__ else {}
+    if interface:
+        return gloo.create_device(interface=interface, **eager)
+    return gloo.create_default_device(**eager)
+
+
+def new_gloo(store: dist.Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout, options._threads = [device], timeout, 1
+    return gloo(store, rank, size, options)
+
+
+def gloo_devices(gloo: Any) -> list[Any]:
+    return list(gloo.options._devices)
+
+
+def new_subgroup(
+    name: str, members: Sequence[int], store: dist.Store, timeout: timedelta
+) -> dist.ProcessGroup:
+    """Like `new_group`, but only members call it, and it takes no name from the user's groups."""
+    world: Any = dist.group.WORLD
+    # With a bound device torch would split the NCCL communicator, which needs every rank.
+    bound, world.bound_device_id = world.bound_device_id, None
+
+    try:
+        group, _ = _c10d._new_process_group_helper(
+            len(members),
+            members.index(dist.get_rank()),
+            list(members),
+            dist.get_backend(),
+            store,
+            name,
+            timeout=timeout,
+        )
+    finally:
+        world.bound_device_id = bound
+    _c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(members)}
+    return cast(dist.ProcessGroup, group)
+
+
+def broadcast_coalesced(group: dist.ProcessGroup, tensors: list[torch.Tensor]) -> None:
+    _native._broadcast_coalesced(group, tensors, 250 * 2**20, 0)
+
+
+def backward_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Callbacks run in the order queued, once the running backward pass has computed everything."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:
+    """Whether the running backward pass will set the `grad` of any of these."""
+    with contextlib.suppress(RuntimeError), torch.enable_grad():  # raised under autograd.grad
+        nodes = (
+            torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad
+        )
+        return any(map(torch._C._will_engine_execute_node, nodes))
+    return False
+
+
+def has_comm_hook(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks)
+
+
+def remove_ddp_hooks(ddp: Any) -> None:
+    ddp._remove_autograd_hooks()
+
+
+def copy_ddp(ddp: Any, memo: dict[int, Any]) -> Any:
+    """A deep copy on the same group. torch's own needs the default one; its constructor talks."""
+    twin = memo[id(ddp)] = object.__new__(type(ddp))
+    memo.update({id(each): None for each in (ddp.reducer, ddp.logger)})
+    memo[id(ddp.process_group)] = ddp.process_group
+    vars(twin).update(copy.deepcopy({**vars(ddp), "_comm_hooks": []}, memo))
+    if twin.process_group is not None and any(p.requires_grad for p in twin.parameters()):
+        parameters, sparse = twin._build_params_for_reducer()
+        twin._ddp_init_helper(parameters, sparse, {}, twin.static_graph)
+        if twin.static_graph:
+            twin.reducer._set_static_graph()
+    return twin
+
+
+def rebuild_buckets(ddp: Any) -> None:
+    """DDP's one broadcast in a forward pass: the first after its first gradient sync."""
+    if ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+
+
+def compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def child_of(model: Any, name: str) -> torch.nn.Module | None:
+    """Unlike `getattr`, this never looks through a wrapper."""
+    children: dict[str, torch.nn.Module] = getattr(model, "__dict__", {}).get("_modules", {})
+    return children.get(name)
+
+
+def behind_compile(model: Any) -> torch.nn.Module | None:
+    return child_of(model, "_orig_mod")
+
+
+EXTRA_STATE = "_extra_state"
+
+
+def reset_parameter_table(module: Any) -> None:
+    module._parameters = dict(dict.items(module._parameters))
+
+
+def belongs_in_dcp_metadata(module: str, name: str) -> bool:
+    if module == "torch":
+        return name == "Size" or isinstance(getattr(torch, name, None), torch.dtype)
+    if module == "torch.distributed.checkpoint.metadata":
+        found = getattr(sys.modules[module], name, None)
+        return isinstance(found, type) and found.__module__ == module
+    return (module.removesuffix("._local"), name) in (
+        ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+        ("torch.serialization", "_get_layout"),
+        ("pathlib", "PosixPath"),
+    )
+
+
+def numpy_globals() -> list[Any]:
+    """What a pickled NumPy array or scalar names, under NumPy 1 and 2."""
+    try:
+        import numpy
+    except ImportError:
+        return []
+    builders = [numpy.zeros(1).__reduce__()[0], numpy.float32(0).__reduce__()[0]]
+    renamed = [
+        (builder, f"numpy.{core}.multiarray.{builder.__name__}")  # type: ignore[union-attr]
+        for builder in builders
+        for core in ("core", "_core")
+    ]
+    dtypes = {type(numpy.dtype(code)) for code in "?bhilqBHILQefdFDSUMm"}
+    return [*renamed, numpy.ndarray, numpy.dtype, *dtypes]
+
+
+class PlannedLoader(DataLoader[Any]):
+    """A DataLoader whose subclass chooses which indices each pass fetches."""
+
+    def _plan(self, indices: Iterable[Any]) -> Iterable[Any]:
+        return indices
+
+    @property
+    def _index_sampler(self) -> Iterable[Any]:
+        return self._plan(super()._index_sampler)

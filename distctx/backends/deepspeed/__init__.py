@@ -1,1 +1,0 @@
-"""DeepSpeed. Only `runtime.load` imports it, when a block with this backend opens."""

@@ -1,0 +1,186 @@
+"""The collectives that move any picklable value."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from distctx._internal import nested
+from distctx.collectives.call import Call, collective
+from distctx.collectives.group import Group
+from distctx.errors import UsageError
+from distctx.timeouts import seconds
+from distctx.transport import bulk
+from distctx.transport.packing import INLINE, Packet, allocate, dense, dtype_name, pack, unpack
+
+# What all ranks' values together may add to a message, before they travel as bulk instead.
+_GATHERED_INLINE = 256 * 1024
+
+
+@collective
+def barrier(group: Group, timeout: float | timedelta | None, tag: object) -> None:
+    limit = None if timeout is None else seconds(timeout, "timeout")
+    with Call(group, "barrier()", tag, limit=limit) as call:
+        call.exchange()
+
+
+@collective
+def vote(group: Group, what: str, flag: object, every: bool, tag: object = None) -> bool:
+    problem, mine = None, False
+    try:
+        mine = bool(flag)
+    except (RuntimeError, ValueError) as error:
+        problem = f"the flag is neither true nor false ({error}). Reduce it to one value first."
+    with Call(group, what, tag, one_line=True) as call:
+        return bool(call.exchange(mine, operator.and_ if every else operator.or_, problem))
+
+
+@collective
+def broadcast(group: Group, value: Any, src: int, tag: object) -> Any:
+    src = group.check_rank("src", src)
+    return share(Call(group, f"broadcast(src={src})", tag), value, src)
+
+
+@collective
+def share(call: Call, value: Any, src: int) -> Any:
+    """`src` gets its own value back, and the others a copy."""
+    group = call.group
+    sends = group.speaks_for(src)
+    packets, parts, problem = _pack(group, [value] if sends else [], INLINE)
+    with call:
+        (packet,) = call.exchange(packets, operator.or_, problem).values()
+        tensors = parts[0] if sends else [allocate(spec, group.device) for spec in packet[1]]
+        if tensors:
+            bulk.broadcast(group, tensors, src)
+        # Alone, the sender stands in for the receivers, so that it fails as they would.
+        opens = not sends or (group.size == 1 and packet[3])
+        copies = _unpack(call, [packet], [(packet, tensors)] if opens else [])
+    return value if sends else copies[0]
+
+
+@collective
+def gather(group: Group, value: Any, dst: int | None, tag: object) -> list[Any] | None:
+    """To every rank if `dst` is None."""
+    what = "all_gather()" if dst is None else f"gather(dst={dst})"
+    values = collect(Call(group, what, tag, one_line=True), value, dst)
+    return values if dst in (None, group.rank) else None
+
+
+@collective
+def collect(call: Call, value: Any, dst: int | None = None) -> list[Any]:
+    group = call.group
+    mine, parts, problem = _pack(group, [value], _limit(group))
+    with call:
+        packets = call.exchange(list(mine.values()), operator.add, problem)
+        specs = [packet[1] for packet in packets]
+        tensors = bulk.gather(group, parts[0], specs, dst) if any(specs) else specs
+        receives = dst is None or group.speaks_for(dst)
+        return _unpack(call, packets, zip(packets, tensors, strict=True) if receives else ())
+
+
+@collective
+def scatter(group: Group, values: Iterable[Any] | None, src: int, tag: object) -> Any:
+    src = group.check_rank("src", src)
+    return deal(Call(group, f"scatter(src={src})", tag), values, src)
+
+
+@collective
+def deal(call: Call, values: Any, src: int) -> Any:
+    group, problem = call.group, None
+    if values is None and group.rank != src:
+        values = [None] * group.size
+    if not group.speaks_for(src):
+        values = []
+    elif isinstance(values, (str, Mapping)) or not hasattr(values, "__len__"):
+        values, problem = [], f"it was given {type(values).__name__}. Pass a list, a value a rank."
+    elif len(values) != group.size:
+        values, problem = [], f"it has {len(values)} values for {group.size} ranks. Pass one each."
+    mine, parts, unpicklable = _pack(group, values, _limit(group))
+    with call:
+        packets = list(call.exchange(mine, operator.or_, problem or unpicklable).values())
+        specs = [packet[1] for packet in packets]
+        tensors = bulk.scatter(group, parts, specs, src) if any(specs) else []
+        return _unpack(call, packets, [(packets[group.rank], tensors)])[0]
+
+
+@collective
+def sync_params(group: Group, source: Any, src: int, tag: object) -> None:
+    src = group.check_rank("src", src)
+    named = named_tensors(source)
+    with Call(group, f"sync_params(src={src}) of {describe_tensors(named)}", tag) as call:
+        call.exchange()
+        for tensor in named.values():
+            staged = dense(tensor)
+            bulk.broadcast(group, [staged], src)
+            if staged.data_ptr() != tensor.data_ptr():
+                tensor.detach().copy_(staged)
+
+
+def named_tensors(source: Any) -> dict[Any, torch.Tensor]:
+    if isinstance(source, torch.nn.Module):
+        return dict([*source.named_parameters(), *source.named_buffers()])
+    if isinstance(source, Mapping):
+        named = {key: source[key] for key in nested.keys_in_order(source)}
+    else:
+        many = isinstance(source, Iterable) and not isinstance(source, torch.Tensor)
+        named = dict(enumerate(source if many else [source]))
+    for value in named.values():
+        if not isinstance(value, torch.Tensor):
+            raise UsageError(
+                f"sync_params got {type(value).__name__}. Pass a module or tensors, or use "
+                "ctx.broadcast for other values."
+            )
+    return named
+
+
+def describe_tensor(tensor: torch.Tensor) -> str:
+    place = "" if tensor.is_cpu else f" on {tensor.device.type}"
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{place}"
+
+
+def describe_tensors(named: Mapping[Any, torch.Tensor]) -> str:
+    return "{" + ", ".join(f"{name}: {describe_tensor(t)}" for name, t in named.items()) + "}"
+
+
+def _limit(group: Group) -> int:
+    return max(min(INLINE, _GATHERED_INLINE // group.size), 256)
+
+
+def _pack(
+    group: Group, values: Iterable[Any], limit: int
+) -> tuple[dict[int, Packet], list[bulk.Tensors], str | None]:
+    packets, parts = {}, []
+    try:
+        for index, value in enumerate(values):
+            packets[index], tensors = pack(value, group.device, limit)
+            parts.append(tensors)
+    except Exception as error:
+        return {}, [], _cannot("pickled", error)
+    return packets, parts, None
+
+
+def _unpack(
+    call: Call, every: Sequence[Packet], mine: Iterable[tuple[Packet, Sequence[Any]]]
+) -> list[Any]:
+    values, problem = [], None
+    try:
+        values = [unpack(packet, tensors) for packet, tensors in mine]
+    except Exception as error:
+        problem = _cannot("unpickled", error)
+    # Only a class from outside Python, torch and NumPy can be missing on some ranks alone.
+    if any(foreign for *_, foreign in every):
+        call.exchange(problem=problem)
+    elif problem:
+        raise UsageError(f"{call.what} failed: {problem}")
+    return values
+
+
+def _cannot(verb: str, error: Exception) -> str:
+    return (
+        f"the value cannot be {verb} ({type(error).__name__}: {error}). Send plain data, or "
+        "instances of classes that every rank can import."
+    )

@@ -1,0 +1,222 @@
+"""Reductions over nested values.
+
+Numbers and small CPU tensors ride in the check as Python numbers, so they are summed in double
+precision or as exact integers. Everything else follows in `reduce_bulk`.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from distctx._internal import nested
+from distctx.collectives.call import Call, collective
+from distctx.collectives.group import Group
+from distctx.collectives.objects import describe_tensor
+from distctx.errors import UsageError
+from distctx.transport import bulk_reduce
+
+_SMALL = 128
+_PAIRWISE: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": operator.add,
+    "mean": operator.add,
+    "prod": operator.mul,
+    "min": lambda a, b: a if a <= b or a != a else b,  # NaN wins, whichever side it is on
+    "max": lambda a, b: a if a >= b or a != a else b,
+}
+_MERGES = {op: lambda a, b, fn=fn: list(map(fn, a, b)) for op, fn in _PAIRWISE.items()}
+_ALIASES = {"avg": "mean", "product": "prod"}
+_SCALARS = {
+    dtype: describe_tensor(torch.empty((), dtype=dtype, device="cpu"))
+    for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+}
+
+
+class _Unreducible(Exception):
+    pass
+
+
+def parse_op(op: Any) -> str:
+    name = op
+    if not isinstance(op, str):
+        kind = getattr(op, "op", op)
+        name = kind.name if isinstance(kind, dist.ReduceOp.RedOpType) else ""
+    name = _ALIASES.get(name.lower(), name.lower())
+    if name not in _PAIRWISE:
+        raise UsageError(f"op={op!r} is not a reduction. Use one of {', '.join(_PAIRWISE)}.")
+    return str(name)
+
+
+@collective
+def reduce(
+    group: Group, value: Any, op: Any, weight: Any, dst: int | None, inplace: bool, tag: object
+) -> Any:
+    """To every rank if `dst` is None."""
+    op = op if type(op) is str and op in _PAIRWISE else parse_op(op)
+    if weight is not None and op != "mean":
+        raise UsageError(f"weight= makes a weighted mean, but op is {op!r}. Pass op='mean'.")
+    arguments = op if weight is None else "weighted mean"
+    if dst is None:
+        what = f"all_reduce({arguments}{', inplace' if inplace else ''})"
+    else:
+        what = f"reduce({arguments}, dst={dst})"
+
+    reduction, problem = _Reduction(op, inplace), None
+    try:
+        what += " of " + reduction.add(value)
+        if weight is not None:
+            reduction.weigh(weight)
+    except _Unreducible as error:
+        problem = str(error)
+    with Call(group, what, tag, one_line=True) as call:
+        numbers = call.exchange(reduction.numbers, _MERGES[op], problem)
+        results = reduction.finish(group, numbers)
+    return _rebuild(value, iter(results), inplace) if dst in (None, group.rank) else None
+
+
+def _rebuild(value: Any, results: Iterator[Any], inplace: bool) -> Any:
+    if isinstance(value, torch.Tensor):
+        result = next(results)
+        if inplace and result.data_ptr() != value.data_ptr():
+            value.detach().copy_(result)
+        return value if inplace else result
+    if isinstance(value, Mapping):
+        done = {key: _rebuild(value[key], results, inplace) for key in nested.keys_in_order(value)}
+        return nested.remake(value, map(done.__getitem__, value))
+    if isinstance(value, (list, tuple)):
+        return nested.remake(value, [_rebuild(each, results, inplace) for each in value])
+    result = next(results)
+    if isinstance(result, torch.Tensor):  # it came from NumPy
+        if not isinstance(value, sys.modules["numpy"].ndarray):
+            return result.numpy()[()]
+        if inplace:
+            value[...] = result.numpy()
+        return value if inplace else result.numpy()
+    return result
+
+
+class _Reduction:
+    def __init__(self, op: str, inplace: bool) -> None:
+        self._op, self._inplace = op, inplace
+        self.numbers: list[Any] = []
+        #: For each leaf: where its numbers start (None for bulk), its tensor, its result's dtype.
+        self._leaves: list[tuple[int | None, Any, Any]] = []
+        self._weight: Any = None
+
+    def add(self, value: Any) -> str:
+        """Take in the leaves of `value`, and describe its structure."""
+        kind = type(value)
+        if kind is float or kind is int or kind is bool:
+            self._leaves.append((len(self.numbers), None, None))
+            self.numbers.append(int(value) if kind is bool and self._op == "sum" else value)
+            return "number"
+        if kind is torch.Tensor and value.dtype in _SCALARS and value.is_cpu and not value.dim():
+            self._leaves.append((len(self.numbers), value, value.dtype))
+            self.numbers.append(value.item())
+            return _SCALARS[value.dtype]
+        if isinstance(value, torch.Tensor):
+            return self._add_tensor(value, torch.get_default_dtype())
+        if isinstance(value, Mapping):
+            items = [f"{_key(key)}: {self.add(value[key])}" for key in nested.keys_in_order(value)]
+            return "{" + ", ".join(items) + "}"
+        if isinstance(value, (list, tuple)):
+            return "[" + ", ".join([self.add(each) for each in value]) + "]"
+        numpy = sys.modules.get("numpy")
+        if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
+            if value.dtype.kind in "biufc" and value.dtype.char not in "gG":
+                plain = numpy.array(value, dtype=value.dtype.newbyteorder("=").name, order="C")
+                return "numpy " + self._add_tensor(torch.from_numpy(plain), torch.float64)
+        elif isinstance(value, (int, float)):
+            return self.add(int(value) if isinstance(value, int) else float(value))
+        elif isinstance(value, complex) and self._op not in ("min", "max"):
+            self._leaves.append((len(self.numbers), None, None))
+            self.numbers.append(value)
+            return "number"
+        raise _Unreducible(
+            f"it cannot take the {self._op} of {kind.__name__} ({value!r:.60}). Pass tensors, "
+            "NumPy values and numbers, or dicts, lists and tuples of them; ctx.all_gather takes "
+            "anything."
+        )
+
+    def _add_tensor(self, tensor: torch.Tensor, mean_of_integers: torch.dtype) -> str:
+        dtype, text = tensor.dtype, describe_tensor(tensor)
+        if tensor.layout != torch.strided or tensor.is_quantized or hasattr(tensor, "placements"):
+            raise _Unreducible(f"{text} is not a plain dense tensor. Make it one first.")
+        if dtype.is_complex and self._op in ("min", "max"):
+            raise _Unreducible(f"{text} has no {self._op}. Reduce its abs() or its parts.")
+        if self._op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
+            dtype = mean_of_integers
+        elif self._op == "sum" and dtype == torch.bool:
+            dtype = torch.int64
+        if self._inplace and dtype != tensor.dtype:
+            raise _Unreducible(f"the {self._op} of {text} is {dtype}, so it cannot be in place.")
+        if tensor.is_cpu and tensor.numel() <= _SMALL:
+            self._leaves.append((len(self.numbers), tensor, dtype))
+            self.numbers += tensor.detach().resolve_conj().resolve_neg().reshape(-1).tolist()
+        else:
+            self._leaves.append((None, tensor, dtype))
+        return text
+
+    def weigh(self, weight: Any) -> None:
+        on_device = isinstance(weight, torch.Tensor) and not weight.is_cpu and weight.numel() == 1
+        if on_device and all(leaf[1] is not None and not leaf[1].is_cpu for leaf in self._leaves):
+            self._weight = weight.detach().reshape(())  # reading it would wait for the GPU
+            return
+        try:
+            number = math.nan if isinstance(weight, str) else float(weight)
+        except (TypeError, ValueError, RuntimeError):
+            number = math.nan
+        if not 0 <= number < math.inf:
+            raise _Unreducible(f"weight={weight!r} is not a weight. Give one number from 0.")
+        self._weight = number
+        self.numbers = [*(each * number if number else 0.0 for each in self.numbers), number]
+
+    def finish(self, group: Group, numbers: list[Any]) -> list[Any]:
+        if self._op == "mean":
+            weighted = isinstance(self._weight, float) and numbers
+            total = numbers[-1] if weighted else group.size
+            numbers = [each / total if total else math.nan for each in numbers]
+        results: list[Any] = []
+        scalars: dict[torch.dtype, list[int]] = {}
+        large = []
+        for start, tensor, dtype in self._leaves:
+            if start is None:
+                large.append((len(results), tensor, dtype))
+                results.append(None)
+            elif tensor is None:
+                results.append(numbers[start])
+            elif not tensor.dim():
+                scalars.setdefault(dtype, []).append(len(results))
+                results.append(numbers[start])
+            else:
+                part = numbers[start : start + tensor.numel()]
+                results.append(_tensor_of(part, dtype).reshape(tensor.shape))
+        for dtype, places in scalars.items():
+            values = [results[place] for place in places]
+            if len(values) == 1 and dtype in _SCALARS:
+                results[places[0]] = torch.tensor(values[0], dtype=dtype, device="cpu")
+                continue
+            for place, scalar in zip(places, _tensor_of(values, dtype).unbind(), strict=True):
+                results[place] = scalar
+        if large:
+            places, tensors, dtypes = map(list, zip(*large, strict=True))
+            done = bulk_reduce.reduce(group, tensors, dtypes, self._op, self._weight, self._inplace)
+            for place, result in zip(places, done, strict=True):
+                results[place] = result
+        return results
+
+
+def _key(key: Any) -> str:
+    return key if type(key) is str and key.isidentifier() else repr(key)
+
+
+def _tensor_of(numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:
+    if numbers and not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+        bulk_reduce.check_fits(min(numbers), max(numbers), dtype)
+    return torch.tensor(numbers, dtype=dtype, device="cpu")

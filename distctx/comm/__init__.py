@@ -1,1 +1,0 @@
-"""Collectives: one checked exchange, and the operations built on it."""

@@ -1,0 +1,1 @@
+"""Opening a context for a function, on processes that distctx starts."""

@@ -1,0 +1,282 @@
+"""Running a function on several ranks, each a real process on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, TypeVar
+
+import attrs
+
+from distctx._internal import frames
+from distctx._internal.ranks import spread
+from distctx._internal.remote_error import RemoteError
+from distctx.errors import LaunchError, RankFailure, UsageError
+from distctx.launch.chain import resolve
+from distctx.launch.resolvers.explicit import ExplicitResolver
+from distctx.timeouts import Timeouts, check_timeouts
+
+T = TypeVar("T")
+
+_OPTIONS = ("backend", "device", "init_method", "timeouts")
+_FORWARDED = (signal.SIGTERM, signal.SIGUSR1)
+# For the rest to end, when no open block will tell them of a failure.
+_SHORT_GRACE = 3.0
+_CHILD = "import sys; sys.path[:] = {path!r}; import distctx.running.spawn as p; p._run_rank({fd})"
+
+
+@attrs.define(eq=False)
+class _Rank:
+    rank: int
+    process: subprocess.Popen[bytes]
+    pipe: Connection
+    entered: bool = False
+    #: The pickled result, or the error.
+    outcome: bytes | RemoteError | None = None
+    #: Whom its error blames, if not itself.
+    blames: RankFailure | None = None
+
+    @property
+    def failed(self) -> bool:
+        gone = self.process.poll() is not None and self.pipe.closed
+        return isinstance(self.outcome, RemoteError) or (gone and self.outcome is None)
+
+
+def spawn(
+    fn: Callable[..., T],
+    nproc: int,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **auto_options: Any,
+) -> list[T]:
+    """Call `fn(ctx, *args, **kwargs)` in `nproc` new processes, and return the results by rank.
+
+    It raises the first cause of a failure. `fn` may be defined in a notebook.
+    """
+    _check_caller()
+    return spawn_on_nodes(fn, nproc, 1, args, kwargs, auto_options)
+
+
+def _check_caller() -> None:
+    if any(frame.f_code is _load_job.__code__ for frame in frames.outwards(sys._getframe())):
+        raise UsageError(
+            f"importing the function for a new rank called spawn again, at {frames.user_line()}, "
+            'and would never end. Put that call under `if __name__ == "__main__":`.'
+        )
+    with contextlib.suppress(LaunchError):  # the ranks do not read a launcher's variables
+        if (around := resolve()).world_size > 1:
+            warnings.warn(
+                f"{around.launcher} started {around.world_size} processes, and spawn makes a "
+                "separate job in each. For one job, start a process for each rank and use "
+                "DistributedContext.auto(). If you mean this, set DISTCTX_LAUNCHER=single.",
+                stacklevel=3,
+            )
+
+
+def spawn_on_nodes(
+    fn: Callable[..., T],
+    nproc: int,
+    nodes: int,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    auto_options: Mapping[str, Any] | None = None,
+) -> list[T]:
+    """`spawn`, with the ranks told that they are on several nodes."""
+    auto_options = dict(auto_options or {})
+    if type(nproc) is not int or nproc < 1:
+        raise UsageError(f"nproc={nproc!r} is not a number of processes. Give 1 or more.")
+    if unknown := auto_options.keys() - _OPTIONS:
+        raise UsageError(f"spawn has no option {min(unknown)}=. It takes {', '.join(_OPTIONS)}.")
+    job = _dumps_for_children((fn, tuple(args), dict(kwargs or {}), auto_options))
+    grace = (check_timeouts(auto_options.get("timeouts")) or Timeouts()).grace
+    placement, ranks = spread(nproc, nodes), list[_Rank]()
+    with _reserved_port() as port, _forwarding_signals(ranks):
+        try:
+            ranks.extend(_start(rank, nproc) for rank in range(nproc))
+            for each in ranks:
+                with contextlib.suppress(OSError):  # it has died, which supervising will find
+                    each.pipe.send((each.rank, placement, port, sys.argv, job))
+            _supervise(ranks, grace)
+        except KeyboardInterrupt:
+            _interrupt(ranks)
+            raise
+        finally:
+            failed = [each for each in ranks if each.failed]
+            for each in ranks:
+                each.process.kill()
+                each.process.wait()
+                each.pipe.close()
+    if failed:
+        raise _first_cause(ranks, failed)
+    return [pickle.loads(each.outcome) for each in ranks if isinstance(each.outcome, bytes)]
+
+
+def _dumps_for_children(job: Any) -> bytes:
+    from distctx.running import shipping
+
+    try:
+        return shipping.dumps(job)
+    except Exception as error:
+        raise UsageError(
+            f"spawn cannot send the function or its arguments to a new process ({error!r}). "
+            "Create such objects inside the function."
+        ) from error
+
+
+@contextlib.contextmanager
+def _reserved_port() -> Iterator[int]:
+    """Bound but not listening: Linux then gives the port to rank 0, and to nobody by chance."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":
+            holder.close()
+        yield port
+
+
+@contextlib.contextmanager
+def _forwarding_signals(ranks: list[_Rank]) -> Iterator[None]:
+    def forward(number: int, frame: object) -> None:
+        for each in ranks:
+            each.process.send_signal(number)
+
+    on_main = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in _FORWARDED if on_main and signal.getsignal(n) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, forward)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _start(rank: int, nproc: int) -> _Rank:
+    # A scheduler may allow fewer cores than the machine has.
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    threads = {"OMP_NUM_THREADS": str(max(cores // nproc, 1))}
+    ours, theirs = Pipe()
+    with theirs:
+        code = _CHILD.format(path=list(map(str, sys.path)), fd=theirs.fileno())
+        process = subprocess.Popen(
+            [sys.executable, "-c", code], pass_fds=[theirs.fileno()], env={**threads, **os.environ}
+        )
+    return _Rank(rank, process, ours)
+
+
+def _supervise(ranks: list[_Rank], grace: float) -> None:
+    deadline = math.inf
+    while time.monotonic() < deadline:
+        wait([each.pipe for each in ranks if not each.pipe.closed], 0.05)
+        running = [each for each in ranks if _listen(each)]
+        frozen = {e.blames.rank for e in ranks if e.blames and e.blames.kind == "unresponsive"}
+        if all(each.rank in frozen for each in running):
+            return
+        if failed := [each for each in ranks if each.failed]:
+            patience = grace if all(each.entered for each in failed) else 0
+            deadline = min(deadline, time.monotonic() + patience + _SHORT_GRACE)
+
+
+def _listen(each: _Rank) -> bool:
+    """Take in what the rank has sent. Returns whether it still runs."""
+    running = each.process.poll() is None
+    try:
+        while not each.pipe.closed and each.pipe.poll():
+            each.entered, each.outcome, each.blames = each.pipe.recv()
+    except (EOFError, OSError):
+        each.pipe.close()
+    if not running:
+        each.pipe.close()  # its own children may hold the other end
+    return running
+
+
+def _interrupt(ranks: list[_Rank]) -> None:
+    """A terminal has sent Ctrl-C to every rank. A notebook has not, so pass it on if need be."""
+    for patience in (1.0, _SHORT_GRACE):
+        deadline = time.monotonic() + patience
+        while [each for each in ranks if _listen(each)] and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for each in ranks:
+            if each.outcome is None:
+                each.process.send_signal(signal.SIGINT)
+
+
+def _first_cause(ranks: list[_Rank], failed: list[_Rank]) -> BaseException:
+    witness = next((each for each in failed if each.blames), None)
+    culprit = ranks[witness.blames.rank] if witness and witness.blames else failed[0]
+    if isinstance(culprit.outcome, RemoteError):
+        return culprit.outcome.rebuild()
+    if witness and witness.blames and witness.blames.kind != "died":
+        return witness.blames
+    code, host = culprit.process.returncode, socket.gethostname()
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    how = f"it was ended by {name}" if code < 0 else f"its status was {code}"
+    report = witness.blames if witness else f"rank {culprit.rank} ({host}) died."
+    return RankFailure(f"{report}\nSeen from spawn, {how}.", culprit.rank, host, "died")
+
+
+def _run_rank(descriptor: int) -> None:
+    import cloudpickle
+
+    from distctx.backends import choose_backend
+    from distctx.context import DistributedContext
+
+    os.set_inheritable(descriptor, False)
+    pipe, parent = Connection(descriptor), os.getppid()
+    rank, nodes, port, sys.argv, job = pipe.recv()
+    nproc, node = len(nodes), nodes[rank]
+    threading.Thread(target=_end_with, args=(parent,), name="distctx-parent", daemon=True).start()
+    entered, result, me = False, cloudpickle.dumps(None), os.getpid()
+    state = None
+    try:
+        fn, args, kwargs, options = _load_job(job)
+        resolver = ExplicitResolver(
+            rank,
+            nproc,
+            init_method=options.pop("init_method", None),
+            launcher="spawn",
+            node_rank=node,
+            master_addr="127.0.0.1",
+            master_port=port,
+        )
+        backend = choose_backend(options.pop("backend", None))
+        with DistributedContext(resolver, backend, **options) as ctx:
+            state = ctx._open("spawn").state
+            pipe.send((entered := True, None, None))
+            result = cloudpickle.dumps(fn(ctx, *args, **kwargs))
+    except BaseException as error:
+        if os.getpid() != me:  # a child that the function forked
+            raise
+        if not isinstance(error, SystemExit) or error.code not in (0, None):
+            # The function may have turned another rank's failure into an error of its own.
+            cause = state.failure if state else error
+            blames = cause if isinstance(cause, RankFailure) and cause.rank != rank else None
+            pipe.send((entered, RemoteError.capture(error, rank, cloudpickle.dumps), blames))
+            sys.exit(1)
+    if os.getpid() == me:
+        pipe.send((entered, result, None))
+
+
+def _load_job(job: bytes) -> Any:
+    from distctx.running import shipping
+
+    return shipping.loads(job)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

@@ -1,0 +1,75 @@
+"""SyncBatchNorm on the CPU, where torch has none, so that a GPU script can be tried anywhere."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from distctx.collectives.concat import all_concat
+from distctx.collectives.group import Group
+
+
+class _Ranks:
+    """A copy of the layer keeps its ranks, and a pickle of it loses them."""
+
+    def __init__(self, group: Group | None = None) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Ranks:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Ranks, ()
+
+
+class CpuSyncBatchNorm(nn.BatchNorm1d):
+    _ranks: _Ranks
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        group = self._ranks.group
+        x = input.reshape(*input.shape[:2], math.prod(input.shape[2:]))
+        if not self.training or group is None or group.links is None:
+            return super().forward(x).reshape(input.shape)
+        precise, count = x.to(torch.promote_types(x.dtype, torch.float32)), len(x) * x.shape[2]
+        own_mean = precise.sum((0, 2)) / max(count, 1)
+        own_squares = (precise - own_mean[:, None]).square().sum((0, 2))
+        own = torch.stack([torch.full_like(own_mean, count), own_mean, own_squares])
+        counts, means, squares = all_concat(group, own[None], True, "SyncBatchNorm").unbind(1)
+        total = counts.sum(0)
+        mean = (counts * means).sum(0) / total
+        variance = (squares + counts * (means - mean).square()).sum(0) / total
+        self._track(mean.detach(), (variance * total / (total - 1)).detach())
+        output: torch.Tensor = (precise - mean[:, None]) * (variance[:, None] + self.eps).rsqrt()
+        if self.weight is not None:
+            output = output * self.weight[:, None]
+        if self.bias is not None:
+            output = output + self.bias[:, None]
+        return output.to(input.dtype).reshape(input.shape)
+
+    def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
+        if self.running_mean is None or self.running_var is None:
+            return
+        assert self.num_batches_tracked is not None
+        seen = int(self.num_batches_tracked.add_(1))
+        share = 1 / seen if self.momentum is None else self.momentum
+        self.running_mean.lerp_(mean.to(self.running_mean), share)
+        self.running_var.lerp_(variance.to(self.running_var), share)
+
+
+def stand_in_on_cpu(group: Group, model: nn.Module) -> None:
+    """Until the block ends. A layer with a process group of its own is left for torch to refuse."""
+    for layer in model.modules() if group.device.type == "cpu" else ():
+        if type(layer) is nn.SyncBatchNorm and layer.process_group is None:
+            vars(layer)["_ranks"] = _Ranks(group)
+            layer.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
+            group.cleanup.callback(_put_back, weakref.ref(layer))
+
+
+def _put_back(reference: weakref.ref[nn.Module]) -> None:
+    if (layer := reference()) is not None:
+        layer.__class__ = nn.SyncBatchNorm
+        del layer._ranks

@@ -1,0 +1,50 @@
+"""Seeing through a model's wrappers, and moving its batches."""
+
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from distctx._internal import nested, torch_private
+
+T = TypeVar("T")
+# By name, so that none of them has to be imported.
+_WRAPPERS = {
+    "torch.nn.parallel.distributed.DistributedDataParallel",
+    "torch.nn.parallel.data_parallel.DataParallel",
+    "distctx.training.engine.Engine",
+    "deepspeed.runtime.engine.DeepSpeedEngine",
+}
+
+
+def _inside(model: Any) -> nn.Module | None:
+    if any(f"{kind.__module__}.{kind.__name__}" in _WRAPPERS for kind in type(model).__mro__):
+        return cast(nn.Module, model.module)
+    return torch_private.behind_compile(model)
+
+
+def unwrap(model: Any) -> nn.Module:
+    while (inner := _inside(model)) is not None:
+        model = inner
+    return cast(nn.Module, model)
+
+
+def plain_name(model: nn.Module, name: str) -> str:
+    """A parameter's or buffer's name without the steps that wrappers add, at any depth."""
+    kept: list[str] = []
+    module: nn.Module | None = model
+    for part in name.split("."):
+        child = torch_private.child_of(module, part)
+        if child is None or child is not _inside(module):
+            kept.append(part)
+        module = child
+    return ".".join(kept)
+
+
+def to_device(batch: T, device: torch.device) -> T:
+    def move(path: nested.Path, leaf: Any) -> Any:
+        movable = isinstance(leaf, (torch.Tensor, PackedSequence))
+        return leaf.to(device, non_blocking=device.type == "cuda") if movable else leaf
+
+    return cast(T, nested.map_leaves(move, batch, whole=PackedSequence))

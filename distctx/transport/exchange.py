@@ -1,0 +1,128 @@
+"""The exchange: every rank's message, merged, on every rank, in log N rounds over Gloo."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import struct
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from distctx._internal import torch_private
+
+T = TypeVar("T")
+
+# A receiver must know a message's size, so each starts with one fixed frame.
+FRAME = 1024
+_LENGTH = struct.Struct("<Q")
+_ROOM = FRAME - _LENGTH.size
+_HEAD, _TAIL = 0, 1
+
+
+class Wire(Protocol):
+    def exchange(self, message: T, merge: Callable[[T, T], T]) -> T:
+        """`merge(low, high)` always gets neighbouring runs of ranks, in rank order."""
+
+
+def route(rank: int, size: int) -> tuple[int | None, list[int]]:
+    """Recursive doubling: (the rank's twin, its partner in each round).
+
+    The rounds need a power of two, so the first ranks pair up, and the odd twin sits them out.
+    """
+    doubled = 1 << (size.bit_length() - 1)
+    pairs = size - doubled
+    twin = rank ^ 1 if rank < 2 * pairs else None
+    if twin is not None and rank % 2:
+        return twin, []
+    seat = rank // 2 if twin is not None else rank - pairs
+    seats = (seat ^ (1 << bit) for bit in range(doubled.bit_length() - 1))
+    return twin, [other * 2 if other < pairs else other + pairs for other in seats]
+
+
+def new_device(interface: str | None) -> Any:
+    """A Gloo device, whose network thread does not preempt the thread that wakes it.
+
+    Otherwise it finds that thread's lock taken, and spins for milliseconds on a busy machine.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Linux only
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                usual = os.sched_param(0)
+                os.sched_setscheduler(0, os.SCHED_BATCH, usual)  # which a new thread inherits
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, usual)
+        return torch_private.gloo_device(interface)
+
+
+class _Pair:
+    """The link to one peer. A Gloo group connects all of its pairs, so it is a group of two."""
+
+    def __init__(self, gloo: Any) -> None:
+        self.gloo, self._peer = gloo, 1 - gloo.rank()
+        self._outbox, self._inbox = bytearray(FRAME), bytearray(FRAME)
+        self._out, self._in = _as_tensors(self._outbox), _as_tensors(self._inbox)
+        self._arrival: Any = None
+
+    def send(self, message: object) -> list[Any]:
+        data = pickle.dumps(message, 5)
+        head = _LENGTH.pack(len(data)) + data[:_ROOM]
+        self._outbox[: len(head)] = head
+        sending = [self.gloo.send(self._out, self._peer, _HEAD)]
+        if len(data) > _ROOM:
+            tail = _as_tensors(bytearray(memoryview(data)[_ROOM:]))
+            sending.append(self.gloo.send(tail, self._peer, _TAIL))
+        return sending
+
+    def receive(self) -> Any:
+        arrival, self._arrival = self._arrival, None
+        (arrival or self.gloo.recv(self._in, self._peer, _HEAD)).wait()
+        (length,) = _LENGTH.unpack_from(self._inbox)
+        data = self._inbox[_LENGTH.size : _LENGTH.size + length]
+        if length > _ROOM:
+            tail = bytearray(length - _ROOM)
+            self.gloo.recv(_as_tensors(tail), self._peer, _TAIL).wait()
+            data += tail
+        try:  # Gloo sends only to a receiver that has asked, so ask now for the next message
+            self._arrival = self.gloo.recv(self._in, self._peer, _HEAD)
+        except RuntimeError:  # the peer has gone, which matters only if there is a next one
+            self._arrival = None
+        return pickle.loads(data)
+
+    def swap(self, message: T) -> T:
+        sending = self.send(message)
+        theirs: T = self.receive()
+        for work in sending:
+            work.wait()
+        return theirs
+
+
+def _as_tensors(buffer: bytearray) -> list[torch.Tensor]:
+    return [torch.frombuffer(buffer, dtype=torch.uint8)]
+
+
+class GlooWire:
+    def __init__(self, rank: int, size: int, connect: Callable[[str, int, int], Any]) -> None:
+        """`connect(name, rank, size)` makes a Gloo group, together with its other ranks."""
+        self._rank = rank
+        self._twin, self._partners = route(rank, size)
+        peers = self._partners if self._twin is None else [self._twin, *self._partners]
+        self.pairs = {
+            peer: _Pair(connect(f"{min(rank, peer)}-{max(rank, peer)}", int(rank > peer), 2))
+            for peer in peers
+        }
+
+    def exchange(self, message: T, merge: Callable[[T, T], T]) -> T:
+        rank, twin, pairs = self._rank, self._twin, self.pairs
+        if twin is not None:
+            if twin < rank:
+                return pairs[twin].swap(message)
+            message = merge(message, pairs[twin].receive())
+        for partner in self._partners:
+            theirs = pairs[partner].swap(message)
+            message = merge(message, theirs) if rank < partner else merge(theirs, message)
+        if twin is not None:
+            for work in pairs[twin].send(message):
+                work.wait()
+        return message

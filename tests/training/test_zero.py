@@ -1,0 +1,184 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from distctx import (
+    CollectiveTimeout,
+    DeepSpeedBackend,
+    RankFailure,
+    Timeouts,
+    UsageError,
+)
+from distctx.training.engine import DEFAULT_PRECISION
+from distctx.training.zero import config
+from tests import faults, jobs, training
+
+
+def plan(given, zero=None, **arguments):
+    usual = {
+        "optimizer": None,
+        "scheduler": None,
+        "clip_norm": None,
+        "precision": DEFAULT_PRECISION,
+    }
+    return config.plan(
+        config.read(given), zero, world_size=2, on_cpu=True, **{**usual, **arguments}
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "arguments", "words"),
+    [
+        ({"gradient_clipping": 1.0}, {"clip_norm": 0.5}, "clip_norm=0.5 .*gradient_clipping=1.0"),
+        ({"bf16": {"enabled": True}}, {"precision": "fp32"}, "'fp32' .*bf16.enabled=true"),
+        ({"zero_optimization": {"stage": 3}}, {"zero": 1}, "zero=1 .*stage=3"),
+        ({"optimizer": {"type": "Adam"}}, {"optimizer": object()}, "object .*'Adam'"),
+        ({"train_batch_size": 9, "train_micro_batch_size_per_gpu": 2}, {}, "=9, .* make 8"),
+        ({"gradient_clipping": "1,0"}, {}, "gradient_clipping='1,0'"),
+        ({}, {"zero": 4}, "zero=4"),
+    ],
+)
+def test_a_contradiction_names_both_values(given, arguments, words):
+    with pytest.raises(UsageError, match=words):
+        plan(given, **arguments)
+
+
+def test_defaults_are_those_of_ddp_and_auto_is_unset():
+    settled = plan({"gradient_clipping": "auto", "bf16": {"enabled": "auto"}})
+    assert (settled.config["gradient_clipping"], settled.stage, settled.window) == (0.0, 0, None)
+    assert config.stage_of(None, None) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{\n "bf16": {},\n "fp16" {}\n}', r"ds\.json, line 3"),
+        ('{"bf16": {}, "bf16": {}}', "'bf16' twice"),
+        ("[]", "holds list"),
+        (None, r"cannot read .*ds\.json"),
+    ],
+)
+def test_a_bad_file_is_named(text, words, tmp_path):
+    if text:
+        (tmp_path / "ds.json").write_text(text)
+    with pytest.raises(UsageError, match=words):
+        DeepSpeedBackend(tmp_path / "ds.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_read(encoding, tmp_path):
+    (tmp_path / "ds.json").write_text('{\r\n"gradient_clipping": 2\r\n}', encoding=encoding)
+    assert config.read(tmp_path / "ds.json") == {"gradient_clipping": 2}
+
+
+FIRST_START = """
+import sys, distctx
+from tests import jobs, training
+
+def train(ctx):
+    return training.with_an_engine(ctx, "SGD", None, 1).updates
+
+jobs.in_block(train)()
+assert "deepspeed" not in sys.modules
+sys.modules["deepspeed"] = None
+try:
+    jobs.in_block(train, backend="deepspeed")()
+except distctx.LaunchError as error:
+    print(error)
+del sys.modules["deepspeed"]
+before = jobs.environment()
+print("updates", jobs.in_block(train, backend="deepspeed")(), jobs.environment() == before)
+"""
+
+
+def test_deepspeed_is_imported_when_asked_for_and_compiles_nothing(tmp_path):
+    env = {"PATH": "/nonexistent", "TORCH_EXTENSIONS_DIR": tmp_path}
+    output = jobs.command(sys.executable, "-c", FIRST_START, env=env, cwd=jobs.ROOT)
+    assert "pip install 'deepspeed" in output and "updates 7 True" in output
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_config_supplies_the_optimizer_scheduler_clipping_and_accumulation(tmp_path):
+    given = {
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.01, "weight_decay": 0.0}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": 0.01, "warmup_max_lr": 0.01}},
+        "gradient_clipping": 0.2,
+        "train_batch_size": 16,
+        "train_micro_batch_size_per_gpu": 4,
+        "zero_optimization": {"stage": 1, **training.SMALL_BUCKETS},
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(given))
+
+    def rank(ctx):
+        engine = ctx.prepare(training.net(), config=tmp_path / "ds.json")
+        for batch in training.data(32).split(8):
+            engine.backward(training.loss_of(engine, batch[ctx.rank :: 2]))
+            engine.step()
+        with pytest.raises(UsageError, match=r"steps=3, .*steps=2"):
+            engine.accumulate([], 3)
+        for part in (engine.module, engine.optimizer):
+            with pytest.raises(UsageError, match="Checkpoint its engine"):
+                ctx.checkpoints(tmp_path, {"part": part})
+        model = training.net()
+        with pytest.raises(UsageError, match="Adafactor needs whole parameters"):
+            ctx.prepare(model, torch.optim.Adafactor(model.parameters()))
+        return engine.full_state_dict()
+
+    model = training.net()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.0)
+    for batch in training.data(32).split(16):
+        training.loss_of(model, batch).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+        optimizer.step()
+        optimizer.zero_grad()
+    weights = jobs.run(rank, 2, {"DISTCTX_BACKEND": "deepspeed", "PATH": "/nonexistent"})[0]
+    torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_a_users_own_deepspeed_loop_runs_in_two_blocks():
+    def rank(ctx):
+        import deepspeed
+
+        model = training.net()
+        given = {"train_micro_batch_size_per_gpu": 4, "zero_allow_untested_optimizer": True}
+        given["zero_optimization"] = {"stage": 2, **training.SMALL_BUCKETS}
+        optimizer = training.optimizer_for(model)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=given)
+        engine.backward(training.loss_of(engine, training.data(8)[ctx.rank :: 2]))
+        engine.step()
+        ctx.assert_same(ctx.unwrap(engine))
+        return not torch.equal(model[0].weight, training.net()[0].weight)
+
+    def main():
+        return [jobs.in_block(rank, backend="deepspeed")() for _ in range(2)]
+
+    assert jobs.values(jobs.outcomes_of(main, 2)) == [[True, True]] * 2
+
+
+@pytest.mark.parametrize(
+    ("stage", "fault", "error"),
+    [(3, faults.die, RankFailure), (1, faults.be_late, CollectiveTimeout)],
+)
+def test_a_rank_that_dies_or_stalls_inside_the_engine_is_named(stage, fault, error):
+    def rank(ctx):
+        engine = training.with_an_engine(ctx, "SGD", None, 1)
+        with type(ctx).auto(timeouts=Timeouts(collective=3)):
+            loss = training.loss_of(engine, training.data(4))
+            fault() if ctx.rank == 1 else engine.backward(loss)
+
+    failure = jobs.outcomes_of(jobs.in_block(rank, backend=training.backend(stage)), 2)[0].error
+    assert isinstance(failure, error) and "rank 1" in str(failure)
+
+
+def test_what_zero_does_differently_is_not_silent():
+    def rank(ctx):
+        engine = training.with_an_engine(ctx, "SGD", None, 1)
+        engine.backward(training.loss_of(engine, training.data(4)) * torch.nan)
+        engine.step()
+        with pytest.warns(UserWarning, match="full_state_dict"):
+            engine.module.state_dict()
+        return jobs.my_output()
+
+    assert "update 8 was skipped" in jobs.run(rank, 2, backend=training.backend(3))[0]
