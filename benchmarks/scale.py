@@ -17,7 +17,7 @@ class Counting:
 
 
 def rank(ctx):
-    wire, mesh = ctx._group.links.wire, ctx._session.watchdog.mesh
+    wire, mesh = ctx._group.links.exchange, ctx._session.watchdog.network
     for pair in wire.pairs.values():
         pair.gloo = Counting(pair.gloo)
     ctx.all_reduce({"loss": 0.5})

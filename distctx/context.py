@@ -21,6 +21,7 @@ from torch.utils.data import DistributedSampler
 
 from distctx import guards
 from distctx._internal import random_state
+from distctx._internal.exit_hooks import ExitHooks
 from distctx.backends import choose_backend
 from distctx.backends.base import Backend
 from distctx.checkpoint import files
@@ -30,6 +31,7 @@ from distctx.collectives import concat, leader, objects, same
 from distctx.collectives import reduce as reductions
 from distctx.collectives.group import Group, outside_block
 from distctx.data import streams
+from distctx.data.defaults import DataDefaults
 from distctx.data.loader import Loader
 from distctx.data.sampler import ShardSampler, Tail
 from distctx.errors import UsageError
@@ -40,8 +42,8 @@ from distctx.launch.info import LaunchInfo, check_init_method
 from distctx.launch.resolver import EnvResolver
 from distctx.rendezvous.placement import parse_device
 from distctx.runtime import open_contexts, process
-from distctx.runtime.program_end import ProgramEnd
-from distctx.runtime.session import Place, Session
+from distctx.runtime.placement import RankInfo
+from distctx.runtime.session import Session
 from distctx.timeouts import Timeouts, check_timeouts
 from distctx.training import models
 from distctx.training.ddp import wrapper
@@ -55,18 +57,25 @@ Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
 _REQUIRED: Any = attrs.NOTHING
 
 
-@attrs.define
+@attrs.frozen
 class _Block:
+    """One `with` on a context. `undo` has what it changed, such as the timeouts."""
+
     outermost: bool
-    timeouts_before: Timeouts
-    end: ProgramEnd | None = None
+    undo: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
 
 
 class DistributedContext:
     """One rank's handle on a job. Building it does nothing; entering it joins the job.
 
-    A method whose description starts with "Collective" must be called by every rank, in the same
-    order. Each takes `tag=`: calls that meet must have equal tags.
+    Most programs build it with `DistributedContext.auto()`. A method that says "Collective" must
+    be called by every rank, in the same order; ranks that disagree get `CollectiveMismatch`.
+
+    Args:
+        resolver: Reads this process's rank from the environment.
+        backend: Starts the process group, and decides how `prepare` trains.
+        device: This rank's device. The default is its own GPU, or the CPU if there is none.
+        timeouts: How long each kind of wait may last. A nested block keeps the outer one's.
     """
 
     def __init__(
@@ -84,7 +93,7 @@ class DistributedContext:
         self._blocks: list[_Block] = []
         self._session: Session | None = None
         self._group: Group | None = None
-        self._known_place: Place | None = None
+        self._rank_info: RankInfo | None = None
         self._node = self
         #: A node, a split or a copy, which cannot be entered.
         self._derived = False
@@ -99,15 +108,26 @@ class DistributedContext:
         device: Device = None,
         timeouts: Timeouts | None = None,
     ) -> DistributedContext:
-        """A context for whichever launcher started this process, or for one rank if none did."""
-        outer = open_contexts.innermost()
-        if outer and outer._session and not outer._session.state.owns_process:
-            return outer._as_simulated(backend)
+        """A context for whichever launcher started this process, or for one rank if none did.
+
+        Args:
+            backend: "torch", "deepspeed" or a `Backend`. The default is the enclosing block's,
+                else that of `DISTCTX_BACKEND`, else "torch".
+            resolvers: Your own launchers, tried before the built-in ones.
+            init_method: Where the ranks meet, in place of what the launcher says:
+                "tcp://host:port" or "file:///path".
+            device: This rank's device. The default is its own GPU, or the CPU if there is none.
+            timeouts: How long each kind of wait may last. A nested block keeps the outer one's.
+        """
         if init_method is not None:
             check_init_method(init_method)
         resolver = AutoResolver(tuple(map(check_resolver, resolvers or ())), init_method)
-        chosen = outer.backend if outer and backend is None else choose_backend(backend)
-        return cls(resolver, chosen, device=device, timeouts=timeouts)
+
+        def build(chosen: Backend) -> DistributedContext:
+            return cls(resolver, chosen, device=device, timeouts=timeouts)
+
+        outer = cls.current(None)
+        return outer._auto_inside(build, backend) if outer else build(choose_backend(backend))
 
     @overload
     @classmethod
@@ -117,7 +137,11 @@ class DistributedContext:
     def current(cls, default: D) -> DistributedContext | D: ...
     @classmethod
     def current(cls, default: Any = _REQUIRED) -> Any:
-        """The innermost open context; else `default`, or a `UsageError`."""
+        """The innermost open context.
+
+        Args:
+            default: What to return if none is open. Without it, that is a `UsageError`.
+        """
         ctx = open_contexts.innermost()
         if ctx is None and default is _REQUIRED:
             raise outside_block("DistributedContext.current()")
@@ -132,7 +156,7 @@ class DistributedContext:
                 "ctx.node, a split and a pickled copy cannot be entered. Use them as they are; "
                 "they end with the context that they came from."
             )
-        outer = self if self._blocks else open_contexts.innermost()
+        outer = self if self._blocks else self.current(None)
         self._push(outer._open_session("a nested block") if outer else self._begin(), not outer)
         open_contexts.stack().append(self)
         return self
@@ -148,7 +172,7 @@ class DistributedContext:
             return
         stack = open_contexts.stack()
         while self in stack and stack[-1] is not self:  # opened inside this block, and never closed
-            stack[-1]._pop()
+            cast(DistributedContext, stack[-1])._pop()
         try:
             self._session.leave(error, self._blocks[-1].outermost)
         finally:
@@ -156,66 +180,89 @@ class DistributedContext:
 
     @shielded
     def open(self) -> DistributedContext:
-        """Enter the block until `close()` or the end of the program."""
+        """Enter the block until `close()` or the end of the program. Collective."""
         self.__enter__()
-        if self._open("open").state.owns_process:
-            self._blocks[-1].end = ProgramEnd(lambda error: self.__exit__(None, error, None))
+        session = cast(Session, self._session)
+        hooks = session.until_program_end(lambda error: self.__exit__(None, error, None))
+        self._blocks[-1].undo.enter_context(hooks)
         return self
 
     @shielded
     def close(self) -> None:
-        """Collective: leave the block. Called while an exception passes, it reports that."""
+        """Leave the block. Collective. In a `finally` or `except`, it reports the exception."""
         if self._session is not None:
-            self.__exit__(None, self._session.passing_exception(), None)
+            self.__exit__(None, self._session.state.passing_exception(), None)
 
     def _begin(self) -> Session:
         timeouts = self._timeouts or Timeouts()
         return process.enter(self._resolver, self._backend, self._wanted_device, timeouts)
 
+    def _auto_inside(
+        self, build: Callable[[Backend], DistributedContext], backend: Backend | str | None
+    ) -> DistributedContext:
+        """What `auto(backend=backend)` gives while this context is the innermost open one."""
+        return build(self._backend if backend is None else choose_backend(backend))
+
     def _push(self, session: Session, outermost: bool) -> None:
-        self._blocks.append(_Block(outermost, session.state.timeouts))
-        session.state.timeouts = self._timeouts or session.state.timeouts
+        block = _Block(outermost)
+        if self._timeouts:
+            block.undo.enter_context(session.state.using_timeouts(self._timeouts))
+        self._blocks.append(block)
         self._bind(session, session.world)
 
     def _pop(self) -> None:
-        block, stack = self._blocks.pop(), open_contexts.stack()
-        assert self._session
-        self._session.state.timeouts = block.timeouts_before
-        if block.end:
-            block.end.cancel()
+        self._blocks.pop().undo.close()
+        stack = open_contexts.stack()
         if stack and stack[-1] is self:
             stack.pop()
 
     def _bind(self, session: Session, group: Group) -> None:
         if group is not self._group:
             self._session, self._group = session, group
-            self._known_place = session.place_in(group)
+            self._rank_info = session.rank_info(group)
             node = session.node_of(group)
             self._node = self if node is group else self._derive(node)
 
+    def _twin(self, **changes: Any) -> DistributedContext:
+        """A shallow copy with some attributes changed. `copy.copy` would give this very object."""
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self), **changes)
+        return twin
+
     def _derive(self, group: Group) -> DistributedContext:
         assert self._session
-        child = type(self).__new__(type(self))
-        vars(child).update(vars(self), _blocks=[], _derived=True, _group=None)
+        child = self._twin(_blocks=[], _derived=True, _group=None)
         child._bind(self._session, group)
         return child
 
-    def _as_simulated(self, backend: Backend | str | None) -> DistributedContext:
-        if backend is not None and choose_backend(backend).name == "deepspeed":
-            raise UsageError("DeepSpeed needs real processes. Use spawn, or processes=True.")
-        return self
+    def _open(self, what: str) -> Group:
+        """This context's group, for a call of `what` that is refused outside the block."""
+        if self._group is None or not (self._blocks or self._derived):
+            if self._group is not None:
+                self._group.state.failure.check()
+            raise outside_block(what)
+        return self._group
 
     def _open_session(self, what: str) -> Session:
-        self._open(what).open_links(what)
+        """The session, for a call of `what` that is also refused after a failure or a fork."""
+        self._open(what).check_open(what)
         assert self._session
         return self._session
 
-    def _open(self, what: str) -> Group:
-        if self._group is None or not (self._blocks or self._derived):
-            if self._group is not None:
-                self._group.state.check()
-            raise outside_block(what)
-        return self._group
+    @property
+    def _exit_hooks(self) -> ExitHooks:
+        assert self._session
+        return self._session.exit_hooks
+
+    @property
+    def _data_defaults(self) -> DataDefaults:
+        assert self._session
+        return self._session.data_defaults
+
+    @property
+    def _storage_rank(self) -> int:
+        """The rank that reads and writes files for all."""
+        return 0
 
     def _guarding(self, name: str) -> AbstractContextManager[None]:
         return self._group.guarding(name) if self._group else contextlib.nullcontext()
@@ -227,7 +274,7 @@ class DistributedContext:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._known_place is None:
+        if self._rank_info is None:
             return vars(self)
         detached: dict[str, Any] = {
             "_session": None,
@@ -237,93 +284,125 @@ class DistributedContext:
         }
         return {**vars(self), **detached, "_resolver": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_known_place" in state:  # pickled by 0.1.0
+            self._rank_info = vars(self).pop("_known_place")
+
     def __repr__(self) -> str:
-        place = self._known_place
+        place = self._rank_info
         where = f"rank {place.rank} of {place.world_size} on {place.device}, " if place else ""
         return f"<DistributedContext {where}{'open' if self.is_active else 'not open'}>"
 
     # Where this rank is
 
     @property
-    def _place(self) -> Place:
-        if self._known_place is None:
+    def _where(self) -> RankInfo:
+        if self._rank_info is None:
             raise outside_block("asking for the rank or the device")
-        return self._known_place
+        return self._rank_info
 
     @property
     def rank(self) -> int:
-        return self._place.rank
+        """This process's number among the context's ranks, from 0."""
+        return self._where.rank
 
     @property
     def world_size(self) -> int:
-        return self._place.world_size
+        """The number of ranks in this context."""
+        return self._where.world_size
 
     @property
     def local_rank(self) -> int:
-        return self._place.local_rank
+        """This process's number on its node."""
+        return self._where.local_rank
 
     @property
     def local_world_size(self) -> int:
-        return self._place.local_world_size
+        """The number of ranks on this node."""
+        return self._where.local_world_size
 
     @property
     def node_rank(self) -> int:
-        return self._place.node_rank
+        """The number of this process's node."""
+        return self._where.node_rank
 
     @property
     def num_nodes(self) -> int:
-        return self._place.num_nodes
+        """The number of nodes that have ranks of this context."""
+        return self._where.num_nodes
 
     @property
     def device(self) -> torch.device:
-        return self._place.device
+        """Where this rank's model and batches belong."""
+        return self._where.device
 
     @property
     def is_leader(self) -> bool:
+        """Whether this is rank 0."""
         return self.rank == 0
 
     @property
     def is_local_leader(self) -> bool:
+        """Whether this is the first rank of its node."""
         return self.node.rank == 0
 
     @property
     def is_distributed(self) -> bool:
+        """Whether there is more than one rank."""
         return self.world_size > 1
 
     @property
     def is_active(self) -> bool:
+        """Whether collective calls are possible: the block is open, and in this process."""
         group = self._group
-        usable = group is not None and group.links is not None and not group.state.forked
-        return usable and bool(self._blocks or self._derived)
+        return group is not None and group.is_open and bool(self._blocks or self._derived)
 
     @property
     def launch_info(self) -> LaunchInfo:
-        return self._place.launch_info
+        """This process's place in the whole job, with every number filled in."""
+        return self._where.launch_info
 
     @property
     def backend(self) -> Backend:
+        """What started the process group, and what `prepare` trains with."""
         return self._backend
 
     @property
     def process_group(self) -> dist.ProcessGroup:
-        links = self._open("process_group").open_links("process_group")
-        return cast(dist.ProcessGroup, links.process_group)
+        """This context's ranks, for raw `torch.distributed` calls and other libraries."""
+        group = self._open("process_group")
+        group.check_open("process_group")
+        return cast(dist.ProcessGroup, group.links.process_group)
 
     @property
     def node(self) -> DistributedContext:
         """A context over this node's ranks."""
-        if self._known_place is None:
+        if self._rank_info is None:
             raise outside_block("ctx.node")
         return self._node
 
     def split(self, color: object, *, tag: object = None) -> DistributedContext:
-        """Collective: a context over the ranks that passed an equal `color`."""
+        """Divide the ranks into smaller contexts. Collective.
+
+        Args:
+            color: A number or a string. Ranks that pass equal ones end up together.
+            tag: A label that all ranks must agree on.
+
+        Returns:
+            A context over this rank's part, which lasts as long as this one.
+        """
         return self._derive(self._open_session("split").split(self._open("split"), color, tag))
 
     # Collectives
 
     def barrier(self, timeout: float | timedelta | None = None, *, tag: object = None) -> None:
-        """Collective: wait for every rank."""
+        """Wait for every rank. Collective.
+
+        Args:
+            timeout: Seconds to wait for a live rank, in place of `Timeouts.collective`.
+            tag: A label that all ranks must agree on.
+        """
         objects.barrier(self._open("barrier"), timeout, tag)
 
     def all_reduce(
@@ -335,7 +414,18 @@ class DistributedContext:
         inplace: bool = False,
         tag: object = None,
     ) -> T:
-        """Collective: the sum, mean, min, max or prod of numbers and tensors, however nested."""
+        """Combine every rank's value, and give all of them the result. Collective.
+
+        Args:
+            value: A number, tensor or NumPy value, or dicts, lists and tuples of them.
+            op: "sum", "mean", "min", "max" or "prod", or torch's `ReduceOp`.
+            weight: For "mean", how much this rank counts, such as its number of samples.
+            inplace: Overwrite tensors and arrays with the result, in place of making new ones.
+            tag: A label that all ranks must agree on.
+
+        Raises:
+            CollectiveMismatch: The ranks' keys, dtypes or shapes differ.
+        """
         result: T = reductions.reduce(
             self._open("all_reduce"), value, op, weight, None, inplace, tag
         )
@@ -350,43 +440,102 @@ class DistributedContext:
         weight: float | torch.Tensor | None = None,
         tag: object = None,
     ) -> T | None:
-        """Collective: `all_reduce`'s result on `dst`, and None elsewhere."""
+        """Like `all_reduce`, but only one rank gets the result, and the rest None. Collective.
+
+        Args:
+            value: A number, tensor or NumPy value, or dicts, lists and tuples of them.
+            op: "sum", "mean", "min", "max" or "prod", or torch's `ReduceOp`.
+            dst: The rank that gets the result.
+            weight: For "mean", how much this rank counts, such as its number of samples.
+            tag: A label that all ranks must agree on.
+        """
         group = self._open("reduce")
         dst = group.check_rank("dst", dst)
         return cast("T | None", reductions.reduce(group, value, op, weight, dst, False, tag))
 
     def broadcast(self, value: T | None = None, *, src: int = 0, tag: object = None) -> T:
-        """Collective: `src`'s value."""
+        """Give every rank a copy of one rank's value. Collective.
+
+        Args:
+            value: Anything that pickles. Only that of `src` is read.
+            src: The rank whose value it is.
+            tag: A label that all ranks must agree on.
+        """
         result: T = objects.broadcast(self._open("broadcast"), value, src, tag)
         return result
 
     def all_gather(self, value: T, *, tag: object = None) -> list[T]:
-        """Collective: every rank's value, in rank order."""
+        """Give every rank a list of all ranks' values, in rank order. Collective.
+
+        Args:
+            value: Anything that pickles. Ranks may pass different types and sizes.
+            tag: A label that all ranks must agree on.
+        """
         return cast("list[T]", objects.gather(self._open("all_gather"), value, None, tag))
 
     def gather(self, value: T, *, dst: int = 0, tag: object = None) -> list[T] | None:
-        """Collective: `all_gather`'s result on `dst`, and None elsewhere."""
+        """Like `all_gather`, but only one rank gets the list, and the rest None. Collective.
+
+        Args:
+            value: Anything that pickles. Ranks may pass different types and sizes.
+            dst: The rank that gets the list.
+            tag: A label that all ranks must agree on.
+        """
         group = self._open("gather")
         return objects.gather(group, value, group.check_rank("dst", dst), tag)
 
     def scatter(self, values: Sequence[T] | None = None, *, src: int = 0, tag: object = None) -> T:
-        """Collective: this rank's item of `src`'s values."""
+        """Give each rank its own item of one rank's list. Collective.
+
+        Args:
+            values: One item for each rank. Only the list of `src` is read.
+            src: The rank whose list it is.
+            tag: A label that all ranks must agree on.
+        """
         return cast(T, objects.scatter(self._open("scatter"), values, src, tag))
 
     def all_concat(self, value: T, *, grad: bool = False, tag: object = None) -> T:
-        """Collective: every rank's rows or items, joined in rank order. Lengths may differ."""
+        """Join every rank's rows in rank order. Collective.
+
+        Args:
+            value: A tensor, array or list, or dicts and tuples of them. Ranks may have different
+                numbers of rows, or none.
+            grad: Keep the result differentiable, so that each rank's rows get their gradient.
+            tag: A label that all ranks must agree on.
+
+        Raises:
+            CollectiveMismatch: The ranks differ in keys, dtypes or any dimension but the first.
+        """
         return cast(T, concat.all_concat(self._open("all_concat"), value, grad, tag))
 
     def any(self, flag: object, *, tag: object = None) -> bool:
-        """Collective: whether `flag` is true on any rank."""
+        """Whether a flag is true on any rank, so that all can take the same branch. Collective.
+
+        Args:
+            flag: Anything that is true or false.
+            tag: A label that all ranks must agree on.
+        """
         return objects.vote(self._open("any"), "any()", flag, False, tag)
 
     def all(self, flag: object, *, tag: object = None) -> bool:
-        """Collective: whether `flag` is true on every rank."""
+        """Whether a flag is true on every rank, so that all can take the same branch. Collective.
+
+        Args:
+            flag: Anything that is true or false.
+            tag: A label that all ranks must agree on.
+        """
         return objects.vote(self._open("all"), "all()", flag, True, tag)
 
     def assert_same(self, value: object, *, tag: object = None) -> None:
-        """Collective: raise `CollectiveMismatch` unless every rank passed an equal value."""
+        """Check that every rank holds an equal value. Collective.
+
+        Args:
+            value: Plain data, tensors, a module, or an object made of those.
+            tag: A label that all ranks must agree on.
+
+        Raises:
+            CollectiveMismatch: They differ. It says where, and the context stays usable.
+        """
         same.assert_same(self._open("assert_same"), value, tag)
 
     def sync_params(
@@ -396,7 +545,13 @@ class DistributedContext:
         src: int = 0,
         tag: object = None,
     ) -> None:
-        """Collective: overwrite tensors, or a module's parameters and buffers, with `src`'s."""
+        """Overwrite tensors, in place, with those of one rank. Collective.
+
+        Args:
+            module_or_tensors: A tensor, several, or a module for its parameters and buffers.
+            src: The rank whose values all get.
+            tag: A label that all ranks must agree on.
+        """
         objects.sync_params(self._open("sync_params"), module_or_tensors, src, tag)
 
     # Leader guards
@@ -410,46 +565,83 @@ class DistributedContext:
     @overload
     def leader_only(self, /, *, share: bool = False) -> Decorator[None]: ...
     def leader_only(self, fn: Any = None, /, *, default: Any = None, share: bool = False) -> Any:
-        """Decorate a function to run on the leader. The rest get `default`, and do not wait.
+        """Decorate a function to run only on this context's leader.
 
-        With `share=True` a call is collective, and every rank gets the result.
+        Args:
+            fn: The function, when this is used as `@ctx.leader_only` with no options.
+            default: What the other ranks get, at once, in place of a result.
+            share: Make each call collective: all ranks must make it, and all get the result.
         """
         return guards.decorate(fn, default, share, lambda: self)
 
     def from_leader(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Collective: call `fn` on the leader, and give every rank its result or its exception."""
+        """Call a function on the leader, and give every rank its result or exception. Collective.
+
+        The others wait for as long as it takes.
+
+        Args:
+            fn: The function. Its result must pickle.
+            *args: Passed to `fn`.
+            **kwargs: Passed to `fn`.
+        """
         work = functools.partial(fn, *args, **kwargs)
-        return cast(T, leader.from_leader(self._open("from_leader"), "from_leader()", work))
+        return cast(T, leader.from_rank(self._open("from_leader"), 0, "from_leader()", work))
 
     def leader_first(self) -> AbstractContextManager[None]:
-        """Collective: the leader runs the body of the `with`, and then the rest do."""
+        """The leader runs the body of the `with`, and then the rest do. Collective.
+
+        Use it to fill a cache once. The others wait for as long as it takes.
+        """
         return leader.leader_first(self._open("leader_first"))
 
     def print(self, *values: object, **print_options: Any) -> None:
-        """`print`, on the leader only."""
+        """Print on the leader only.
+
+        Args:
+            *values: What to print.
+            **print_options: Passed to `print`.
+        """
         if self.is_leader:
             print(*values, **print_options)
 
     # Models
 
     def wrap_ddp(self, model: nn.Module, **ddp_options: Any) -> DistributedDataParallel:
-        """Collective: move `model` to the device and wrap it, at any world size."""
-        return wrapper.wrap(self._open("wrap_ddp"), model, ddp_options)
+        """Move a model to the device and wrap it in DDP, at any world size. Collective.
+
+        Args:
+            model: A plain module, with the same parameter names and shapes on every rank.
+            **ddp_options: Passed to `DistributedDataParallel`.
+        """
+        return wrapper.wrap(self._open("wrap_ddp"), self._exit_hooks, model, ddp_options)
 
     def unwrap(self, model: nn.Module | Engine) -> nn.Module:
-        """The plain module behind DDP, `torch.compile` or an engine."""
+        """The plain module, whose state dict has the usual names.
+
+        Args:
+            model: A module, perhaps wrapped by DDP or `torch.compile`, or an engine.
+        """
         return models.unwrap(model)
 
     def to_device(self, batch: T) -> T:
-        """The same containers, with every tensor on this rank's device."""
+        """A batch with every tensor on this rank's device.
+
+        Args:
+            batch: A tensor, or dicts, lists, tuples and dataclasses with tensors in them.
+        """
         return models.to_device(batch, self.device)
 
     def seed(self, seed: int, *, per_rank: bool = False) -> None:
-        """Seed `random`, NumPy and torch, with `seed + rank` if `per_rank`, and samplers."""
+        """Seed `random`, NumPy and torch, and the samplers and loaders that are made from now on.
+
+        Args:
+            seed: A whole number from 0, the same on every rank.
+            per_rank: Add the rank to it, so that each has its own dropout. Samplers never do.
+        """
         seed = random_state.check_seed(seed)
         random_state.seed_all(seed + self.rank * per_rank)
-        if self._group:
-            self._group.state.seed = seed
+        if self._session:
+            self._session.data_defaults.set_seed(seed)
 
     def prepare(
         self,
@@ -471,8 +663,17 @@ class DistributedContext:
     def sampler(
         self, dataset: Sized, *, shuffle: bool = True, seed: int | None = None, tail: Tail = "pad"
     ) -> DistributedSampler[Any]:
-        """This rank's indices, in a new order each pass. `tail` is "pad", "drop" or "exact"."""
-        return ShardSampler(self._open("sampler"), dataset, shuffle, seed, tail)
+        """A sampler of this rank's share of a dataset, in a new order on each pass.
+
+        Args:
+            dataset: Anything with a length, the same on every rank.
+            shuffle: Whether to shuffle.
+            seed: Decides the order. The default is that of `ctx.seed`, or 0.
+            tail: What to do when the ranks do not divide the length. "pad" repeats a few samples
+                and "drop" leaves a few out; "exact" gives some ranks one more than others.
+        """
+        group = self._open("sampler")
+        return ShardSampler(group, dataset, shuffle, self._data_defaults.seed_or(seed), tail)
 
     def loader(
         self,
@@ -484,31 +685,63 @@ class DistributedContext:
         shard: bool = True,
         **dataloader_options: Any,
     ) -> Loader:
-        """A resumable DataLoader: shuffled and even if `train`, else in order and exact."""
+        """A `DataLoader` over this rank's share of a dataset, which a checkpoint can resume.
+
+        Args:
+            dataset: A map-style or iterable dataset, the same on every rank.
+            train: If true, it shuffles and gives all ranks the same number of batches. If false,
+                it keeps the order and yields each sample exactly once.
+            batch_size: The number of samples in each rank's batch.
+            seed: Decides the order and the workers' noise. The default is that of `ctx.seed`, or 0.
+            shard: If false, every rank gets all of the data.
+            **dataloader_options: Passed to `DataLoader`.
+        """
         group = self._open("loader")
-        return Loader(group, dataset, train, batch_size, seed, shard, dataloader_options)
+        return Loader(
+            group, self._data_defaults, dataset, train, batch_size, seed, shard, dataloader_options
+        )
 
     def shard(self, iterable: Iterable[T]) -> Iterator[T]:
-        """This rank's, and this loader worker's, share of a stream that all of them read."""
+        """This rank's share of a stream, or inside a loader worker that worker's share of it.
+
+        Args:
+            iterable: Must yield the same items in the same order on every rank.
+        """
         return streams.shard(iterable, self.rank, self.world_size)
 
     def lockstep(self, iterable: Iterable[T]) -> Iterator[T]:
-        """Collective, at each item: ends on all ranks when the first one runs out."""
+        """Yield items until the first rank runs out, and then end on all. Collective at each item.
+
+        Args:
+            iterable: This rank's own items, such as its batches.
+        """
         return streams.lockstep(self._open("lockstep"), iterable)
 
     # Checkpoints
 
     def save(self, obj: object, path: str | os.PathLike[str]) -> None:
-        """`torch.save` on the leader, whole or not at all. The rest do not wait."""
+        """`torch.save` on the leader, whole or not at all. The rest do not wait.
+
+        Args:
+            obj: What to save.
+            path: The file. Its directory is made if need be.
+        """
         if self._group:
-            self._group.state.check()
+            self._group.state.failure.check()
         if self.is_leader:
             with self._guarding("save()"):
-                files.save(obj, path, self._group.state.check if self._group else None)
+                files.save(obj, path, self._group.state.failure.check if self._group else None)
 
     def load(self, path: str | os.PathLike[str], **torch_load_options: Any) -> Any:
-        """Collective: the leader reads the file, and every rank gets what it holds."""
-        return files.load_everywhere(self._open("load"), path, torch_load_options)
+        """Have the leader read a file, and give every rank what it holds. Collective.
+
+        Args:
+            path: The file. Only the leader needs to see it.
+            **torch_load_options: Passed to `torch.load`. By default only plain data is read.
+        """
+        return files.load_everywhere(
+            self._open("load"), self._storage_rank, path, torch_load_options
+        )
 
     def checkpoints(
         self,
@@ -518,11 +751,26 @@ class DistributedContext:
         per_rank: Mapping[str, Any] | None = None,
         keep: int | None = 3,
     ) -> Checkpoints:
-        """Saving and restoring `state`, which ranks share, and `per_rank`, which they do not."""
-        return Checkpoints(self._open("checkpoints"), directory, state, per_rank or {}, keep)
+        """An object that saves a run's state, and restores it in place.
+
+        Args:
+            directory: Where the checkpoints go. All ranks must see it only if state is sharded.
+            state: What is the same on every rank, by name: engines, models, optimizers, loaders,
+                dicts, or anything with `state_dict` and `load_state_dict`.
+            per_rank: The same for state that each rank has its own of. Random generators are
+                always saved, and need not be listed.
+            keep: How many of the newest checkpoints to keep, or None for all.
+        """
+        group = self._open("checkpoints")
+        return Checkpoints(group, directory, state, per_rank or {}, keep, self._storage_rank)
 
     def watch_preemption(
         self, signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1)
     ) -> Preemption:
-        """Until the block ends, note these signals and do not die of them."""
-        return Preemption(self._open("watch_preemption"), signals)
+        """Until the block ends, take note of a scheduler's warning and do not die of it.
+
+        Args:
+            signals: The signals that count as a warning.
+        """
+        session = self._open_session("watch_preemption")
+        return Preemption(self._open("watch_preemption"), signals, session.catch_signals)

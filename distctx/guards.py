@@ -6,14 +6,12 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from distctx.errors import LaunchError, UsageError
 from distctx.launch.chain import resolve
 from distctx.runtime import open_contexts
-
-if TYPE_CHECKING:
-    from distctx.context import DistributedContext
+from distctx.runtime.open_contexts import OpenContext
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,10 +20,14 @@ D_co = TypeVar("D_co", covariant=True)
 
 
 class Decorator(Protocol[D_co]):
+    """What a guard with options is, to a type checker: the result may be the default."""
+
     def __call__(self, fn: Callable[P, R], /) -> Callable[P, R | D_co]: ...
 
 
 class SharingDecorator(Protocol):
+    """What a guard with `share=True` is, to a type checker: every rank gets the result."""
+
     def __call__(self, fn: Callable[P, R], /) -> Callable[P, R]: ...
 
 
@@ -33,9 +35,18 @@ def decorate(
     fn: Any,
     default: Any,
     share: bool,
-    find_context: Callable[[], DistributedContext | None],
+    find_context: Callable[[], OpenContext | None],
     local: bool = False,
 ) -> Any:
+    """Guard `fn`, or with None return a decorator that does.
+
+    Args:
+        fn: The function to guard.
+        default: What ranks that do not run it get.
+        share: Whether they wait, and get its result instead.
+        find_context: Gives, at each call, the context whose leader runs it.
+        local: Whether the local rank decides when no context is open.
+    """
     if fn is None:
         return lambda fn: decorate(fn, default, share, find_context, local)
     if isinstance(fn, (staticmethod, classmethod)):
@@ -59,6 +70,7 @@ def decorate(
 
 
 def name_of(fn: object) -> str:
+    """What to call a function or other callable in an error."""
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
@@ -90,7 +102,7 @@ def _leads_outside_a_block(fn: Any, share: bool, local: bool) -> bool:
     return not (info.local_rank if local else info.rank)
 
 
-def _current_node() -> DistributedContext | None:
+def _current_node() -> OpenContext | None:
     ctx = open_contexts.innermost()
     return None if ctx is None else ctx.node
 
@@ -104,10 +116,12 @@ def leader_only(*, default: D, share: bool = False) -> Decorator[D]: ...
 @overload
 def leader_only(*, share: bool = False) -> Decorator[None]: ...
 def leader_only(fn: Any = None, /, *, default: Any = None, share: bool = False) -> Any:
-    """Run a function on rank 0 of whichever context is open when it is called.
+    """Decorate a function to run only on rank 0 of whichever context is open when it is called.
 
-    The other ranks get `default` at once. With `share=True` all ranks must call it, and all get
-    the result.
+    Args:
+        fn: The function, when this is used as `@leader_only` with no options.
+        default: What the other ranks get, at once, in place of a result.
+        share: Make each call collective: all ranks must make it, and all get the result.
     """
     return decorate(fn, default, share, open_contexts.innermost)
 
@@ -121,7 +135,13 @@ def local_leader_only(*, default: D, share: bool = False) -> Decorator[D]: ...
 @overload
 def local_leader_only(*, share: bool = False) -> Decorator[None]: ...
 def local_leader_only(fn: Any = None, /, *, default: Any = None, share: bool = False) -> Any:
-    """Like `leader_only`, on the first rank of each node."""
+    """Decorate a function to run only on the first rank of each node.
+
+    Args:
+        fn: The function, when this is used as `@local_leader_only` with no options.
+        default: What the other ranks get, at once, in place of a result.
+        share: Make each call collective: all of the node's ranks must make it, and get the result.
+    """
     return decorate(fn, default, share, _current_node, local=True)
 
 
@@ -133,6 +153,11 @@ class RankFilter(logging.Filter):
         self._launched_as: int | None = None
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Add `rank` to a record, and say whether to keep it.
+
+        Args:
+            record: What is being logged.
+        """
         ctx = open_contexts.innermost()
         if ctx is not None:
             self._launched_as = ctx.launch_info.rank

@@ -15,6 +15,7 @@ FOREVER = timedelta(days=365)
 
 
 def seconds(value: float | timedelta, name: str = "a timeout") -> float:
+    """`value` as seconds, if it is a valid limit. `name` is what an error calls it."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(number, bool) or not isinstance(number, Real) or not number > 0:
         raise UsageError(
@@ -24,6 +25,7 @@ def seconds(value: float | timedelta, name: str = "a timeout") -> float:
 
 
 def as_timedelta(limit: float) -> timedelta:
+    """A limit in the form that torch takes, where even "never" must be finite."""
     return timedelta(seconds=min(limit, FOREVER.total_seconds()))
 
 
@@ -69,6 +71,7 @@ class Timeouts:
 
 
 def check_timeouts(timeouts: object) -> Timeouts | None:
+    """The user's `timeouts=`, if it is a `Timeouts` or None."""
     if timeouts is None or isinstance(timeouts, Timeouts):
         return timeouts
     raise UsageError(f"timeouts={timeouts!r} is not a Timeouts. Use Timeouts(stall=...).")

@@ -1,4 +1,8 @@
-"""Waiting for a call that nothing can end: Gloo connecting, or a request to a frozen store."""
+"""Waiting for a call that nothing can end: Gloo connecting, or a request to a frozen store.
+
+Such a call blocks in C++, where neither a signal nor closing a group reaches it. So it runs on a
+thread of its own, and the rank waits for that thread in a way that it can give up.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +15,30 @@ from distctx._internal.clock import Clock
 
 T = TypeVar("T")
 #: Called now and then with the seconds waited so far. It ends the wait by raising.
-Pause = Callable[[float], object]
+Check = Callable[[float], object]
 
 _POLL = 0.1
 # For a call that is about to end by itself.
 _LINGER = 0.3
 
 
-def aside(call: Callable[[], T], pause: Pause, undo: Callable[[T], object] | None = None) -> T:
-    """`call()`, on a thread that is left behind if `pause` raises. `undo` gets a late result."""
+def call_abandonably(
+    call: Callable[[], T], check: Check, undo: Callable[[T], object] | None = None
+) -> T:
+    """Return `call()`, from a thread that is left behind if `check` raises.
+
+    Args:
+        call: What may block for good.
+        check: Called now and then with the seconds waited so far.
+        undo: Gets the result, if one comes after the wait was given up.
+    """
     if isinstance(threading.current_thread(), _Caller):
         return call()
     caller, clock = _Caller(call, undo), Clock()
     try:
         caller.start()
         while not caller.busy.acquire(timeout=_POLL):
-            pause(clock.now())
+            check(clock.now())
     except BaseException:
         caller.wanted.put(False)
         if caller.is_alive():
@@ -41,6 +53,8 @@ def aside(call: Callable[[], T], pause: Pause, undo: Callable[[T], object] | Non
 
 
 class _Caller(threading.Thread):
+    """The thread that makes the call, and then waits to hear whether its result is wanted."""
+
     def __init__(self, call: Callable[[], Any], undo: Callable[[Any], object] | None) -> None:
         super().__init__(name="distctx-connect", daemon=True)
         self._call, self._undo = call, undo

@@ -14,6 +14,7 @@ class Clock:
         self._now = 0.0
 
     def now(self) -> float:
+        """Seconds since the clock was made. Read it at least once a second."""
         last, self._last = self._last, time.monotonic()
         self._now += min(self._last - last, _LONGEST_STEP)
         return self._now

@@ -25,6 +25,7 @@ _LEFT_ON_MODULES = (
 
 
 def load(device: torch.device) -> Any:
+    """Import DeepSpeed for `device`, leaving the environment as it was."""
     # The import reads the first of these, and sets the second for good.
     chosen = {"DS_ACCELERATOR": os.environ.get("DS_ACCELERATOR") or device.type}
     kept = {name: os.environ.get(name) for name in ("PYTORCH_NVML_BASED_CUDA_CHECK",)}
@@ -59,3 +60,8 @@ def unhook(model: torch.nn.Module) -> None:
         torch_private.reset_parameter_table(module)
         for name in [name for name in vars(module) if name.startswith(_LEFT_ON_MODULES)]:
             delattr(module, name)
+
+
+def is_partitioned(parameter: torch.Tensor) -> bool:
+    """Whether ZeRO-3 has taken the parameter's data, and left each rank a part."""
+    return hasattr(parameter, "ds_id")

@@ -15,6 +15,7 @@ _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "deepspeed"))
 
 
 def is_ours(filename: str) -> bool:
+    """Whether the file is distctx's own. The examples count as the user's."""
     return filename.startswith(_PACKAGE) and not filename.startswith(_EXAMPLES)
 
 
@@ -30,12 +31,14 @@ def _user_file(filename: str) -> str | None:
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame`, its caller, and so on."""
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
 def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Those of `outwards` that are neither ours nor torch's nor DeepSpeed's."""
     return (each for each in outwards(frame) if _user_file(each.f_code.co_filename))
 
 
@@ -51,11 +54,12 @@ def user_line(frame: FrameType | None = None) -> str:
 
 
 def user_line_of(thread: int) -> str:
-    """For autograd's callbacks, which a GPU's own thread runs."""
+    """`user_line` of another thread: autograd's callbacks run on a thread of the GPU's own."""
     return user_line(None if thread == threading.get_ident() else sys._current_frames().get(thread))
 
 
 def user_stack(frame: FrameType | None, depth: int = 6) -> str:
+    """The innermost `depth` user frames, as a traceback shows them."""
     frames = [(each, each.f_lineno) for each in user_frames(frame)][:depth]
     return "".join(traceback.StackSummary.extract(reversed(frames)).format()).rstrip()
 

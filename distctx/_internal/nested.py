@@ -30,6 +30,7 @@ def remake(like: Any, values: Iterable[Any]) -> Any:
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Each key with its child, or None if `value` is a leaf."""
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, (list, tuple)):
@@ -45,6 +46,7 @@ def keys_in_order(mapping: Mapping[Any, Any]) -> list[Any]:
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf, with the keys that lead to it."""
     inside = children(value)
     if inside is None:
         yield path, value
@@ -56,7 +58,10 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def map_leaves(
     fn: Callable[[Path, Any], Any], value: Any, path: Path = (), whole: type | tuple[()] = ()
 ) -> Any:
-    """A container whose leaves all stay is itself kept. Instances of `whole` are leaves."""
+    """`value` with `fn(path, leaf)` in place of each leaf.
+
+    A container whose leaves all stay is itself kept. Instances of `whole` count as leaves.
+    """
     inside = None if isinstance(value, whole) else children(value)
     if inside is None:
         return fn(path, value)

@@ -14,12 +14,14 @@ _numpy = import_module("numpy") if find_spec("numpy") else None
 
 
 def check_seed(seed: int) -> int:
+    """`seed` as an int, if every generator can take it."""
     if not hasattr(seed, "__index__") or not 0 <= seed < 2**63:
         raise UsageError(f"seed={seed!r} is not a seed. Give a whole number from 0 to 2**63 - 1.")
     return operator.index(seed)
 
 
 def seed_host(seed: int) -> None:
+    """Seed the generators that live on the CPU."""
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if _numpy:
@@ -27,11 +29,13 @@ def seed_host(seed: int) -> None:
 
 
 def seed_all(seed: int) -> None:
+    """Seed those of the GPUs too."""
     seed_host(seed)
     torch.manual_seed(seed)
 
 
 def capture(device: torch.device) -> dict[str, Any]:
+    """The state of every generator that a rank on `device` draws from."""
     state = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if _numpy:
         name, keys, *rest = _numpy.random.get_state()
@@ -42,6 +46,7 @@ def capture(device: torch.device) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], device: torch.device) -> None:
+    """The inverse of `capture`."""
     random.setstate(state["python"])
     torch.set_rng_state(state["torch"])
     if _numpy and "numpy" in state:

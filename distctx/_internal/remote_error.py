@@ -17,6 +17,16 @@ class RemoteTraceback(Exception):
 
 @attrs.frozen
 class RemoteError:
+    """An exception in a form that always pickles, even if the exception itself does not.
+
+    Attributes:
+        rank: Where it was raised.
+        lineage: The names of its class and that class's bases, for when `pickled` will not load.
+        message: Its text.
+        traceback: Its formatted traceback.
+        pickled: The exception itself, or nothing.
+    """
+
     rank: int
     lineage: tuple[str, ...]
     message: str
@@ -27,6 +37,7 @@ class RemoteError:
     def capture(
         cls, error: BaseException, rank: int, dumps: Callable[[Any], bytes] = pickle.dumps
     ) -> RemoteError:
+        """Record `error`, which was raised on `rank`."""
         try:
             pickled = dumps(error)
         except Exception:
@@ -35,6 +46,7 @@ class RemoteError:
         return cls(rank, lineage, str(error), "".join(traceback.format_exception(error)), pickled)
 
     def rebuild(self) -> BaseException:
+        """The exception, or one of its nearest class, with the remote traceback as its cause."""
         error = self._instance()
         error.__cause__ = RemoteTraceback(f"raised on rank {self.rank}:\n{self.traceback}")
         return error

@@ -23,11 +23,13 @@ STORE_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + STORE_PONG
 
 
 def default_store() -> dist.Store:
+    """The store of torch's default group."""
     store: dist.Store = _c10d._get_default_store()
     return store
 
 
 def all_groups() -> list[dist.ProcessGroup]:
+    """Every process group that torch knows of."""
     return list(_c10d._world.pg_map)
 
 
@@ -52,7 +54,7 @@ def operations(group: Any) -> int | None:
 
 
 class CountedGroup(dist.ProcessGroup):
-    """The base of a process group written in Python."""
+    """The base of a process group written in Python. `started` counts its operations."""
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
@@ -63,6 +65,7 @@ class CountedGroup(dist.ProcessGroup):
 
 
 def finished_work(result: Any) -> Any:
+    """A `Work` that is already done, for a Python process group to return."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
     return _native._create_work_from_future(future)
@@ -94,6 +97,7 @@ def gloo_device(interface: str | None) -> Any:
 
 
 def new_gloo(store: dist.Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
+    """A Gloo group that torch's registry knows nothing of."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout, options._threads = [device], timeout, 1
@@ -101,11 +105,12 @@ def new_gloo(store: dist.Store, rank: int, size: int, device: Any, timeout: time
 
 
 def gloo_devices(gloo: Any) -> list[Any]:
+    """The network devices of a Gloo group, one for each interface."""
     return list(gloo.options._devices)
 
 
 def new_subgroup(
-    name: str, members: Sequence[int], store: dist.Store, timeout: timedelta
+    name: str, members: Sequence[int], store: dist.Store, timeout: timedelta, options: Any = None
 ) -> dist.ProcessGroup:
     """Like `new_group`, but only members call it, and it takes no name from the user's groups."""
     world: Any = dist.group.WORLD
@@ -120,6 +125,7 @@ def new_subgroup(
             dist.get_backend(),
             store,
             name,
+            backend_options=options,
             timeout=timeout,
         )
     finally:
@@ -129,10 +135,12 @@ def new_subgroup(
 
 
 def broadcast_coalesced(group: dist.ProcessGroup, tensors: list[torch.Tensor]) -> None:
+    """Overwrite `tensors` with rank 0's, in few transfers."""
     _native._broadcast_coalesced(group, tensors, 250 * 2**20, 0)
 
 
 def backward_id() -> int:
+    """A number that tells the running backward pass from any other."""
     return torch._C._current_graph_task_id()
 
 
@@ -152,10 +160,12 @@ def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:
 
 
 def has_comm_hook(ddp: Any) -> bool:
+    """Whether a communication hook is registered on a DDP model."""
     return bool(ddp._comm_hooks)
 
 
 def remove_ddp_hooks(ddp: Any) -> None:
+    """Detach a DDP model's reducer from the parameters."""
     ddp._remove_autograd_hooks()
 
 
@@ -180,6 +190,7 @@ def rebuild_buckets(ddp: Any) -> None:
 
 
 def compiler_loaded() -> bool:
+    """Whether anything has imported `torch.compile`'s machinery, which takes seconds."""
     return "torch._dynamo" in sys.modules
 
 
@@ -190,6 +201,7 @@ def child_of(model: Any, name: str) -> torch.nn.Module | None:
 
 
 def behind_compile(model: Any) -> torch.nn.Module | None:
+    """The module that `torch.compile` wrapped, or None."""
     return child_of(model, "_orig_mod")
 
 
@@ -197,10 +209,12 @@ EXTRA_STATE = "_extra_state"
 
 
 def reset_parameter_table(module: Any) -> None:
+    """Give a module a plain dict of parameters again."""
     module._parameters = dict(dict.items(module._parameters))
 
 
 def belongs_in_dcp_metadata(module: str, name: str) -> bool:
+    """Whether the index of a distributed checkpoint may name this class or function."""
     if module == "torch":
         return name == "Size" or isinstance(getattr(torch, name, None), torch.dtype)
     if module == "torch.distributed.checkpoint.metadata":

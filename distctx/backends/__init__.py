@@ -11,6 +11,7 @@ _BY_NAME: dict[str, type[Backend]] = {"torch": TorchBackend, "deepspeed": DeepSp
 
 
 def choose_backend(backend: Backend | str | None) -> Backend:
+    """The backend that the user's `backend=` means. With None, `DISTCTX_BACKEND` decides."""
     if isinstance(backend, Backend):
         return backend
     source, name = "backend", backend

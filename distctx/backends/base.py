@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,8 @@ import torch.distributed as dist
 # optimizer does, they would keep the first block's group and threads alive for good.
 import torch.distributed.nn
 
-from distctx._internal.abandonable import aside
+from distctx._internal import torch_private
+from distctx._internal.abandonable import call_abandonably
 from distctx.errors import LaunchError, UsageError
 from distctx.health import release
 from distctx.launch.info import LaunchInfo
@@ -33,8 +36,30 @@ class Backend:
     def start(
         self, info: LaunchInfo, *, store: dist.Store, device: torch.device, timeout: timedelta
     ) -> dist.ProcessGroup:
-        """Create the default process group, on all ranks. Not called if one already exists."""
+        """Create the default process group. All ranks call it, unless a group exists already.
+
+        Args:
+            info: This rank's place in the job, with every number filled in.
+            store: Where the ranks can swap addresses. It holds no keys of earlier blocks.
+            device: This rank's device, which is already the current one.
+            timeout: What to give torch. It is long, since the watchdog keeps the real deadline.
+        """
         return _init_process_group(None, info, store, device, timeout, {})
+
+    def new_group(
+        self, ranks: Sequence[int], *, name: str, store: dist.Store, timeout: timedelta
+    ) -> dist.ProcessGroup:
+        """Create a further process group: for a node, a split, or another model's gradients.
+
+        Unlike `torch.distributed.new_group`, only the members call it.
+
+        Args:
+            ranks: The members, by their rank in the whole job.
+            name: The same on every member, and unique among the block's groups.
+            store: Where the members can swap addresses, under keys that start with `name`.
+            timeout: What to give torch. It is long, since the watchdog keeps the real deadline.
+        """
+        return torch_private.new_subgroup(name, ranks, store, timeout)
 
     def stop(self) -> None:
         """Undo `start`. Called at every exit, also after `abort` or a start that failed."""
@@ -52,11 +77,17 @@ class Backend:
         **options: Any,
     ) -> Engine:
         """What `ctx.prepare` returns. `options` has `scheduler`, `clip_norm` and `precision`."""
-        return TorchEngine(ctx._open("prepare"), model, optimizer, **options)
+        return TorchEngine(ctx._open("prepare"), ctx._exit_hooks, model, optimizer, **options)
 
 
 class TorchBackend(Backend):
-    """torch.distributed. `name` is its backend: by default NCCL on CUDA, else Gloo."""
+    """Plain torch.distributed, with DDP for training.
+
+    Args:
+        name: torch's backend. The default is NCCL on CUDA, and Gloo elsewhere.
+        **init_process_group_options: Passed to `init_process_group`. `pg_options` also goes to
+            every further group.
+    """
 
     def __init__(self, name: str | None = None, **init_process_group_options: Any) -> None:
         if taken := [option for option in _OURS if option in init_process_group_options]:
@@ -70,7 +101,17 @@ class TorchBackend(Backend):
     def start(
         self, info: LaunchInfo, *, store: dist.Store, device: torch.device, timeout: timedelta
     ) -> dist.ProcessGroup:
+        """Create the default group with the given options. See `Backend.start`."""
         return _init_process_group(self._transport, info, store, device, timeout, self._options)
+
+    def new_group(
+        self, ranks: Sequence[int], *, name: str, store: dist.Store, timeout: timedelta
+    ) -> dist.ProcessGroup:
+        """Create a further group with the same `pg_options`. See `Backend.new_group`."""
+        options = self._options.get("pg_options")
+        if hasattr(options, "__copy__"):  # torch writes the group's name and ranks into them
+            options = copy.copy(options)
+        return torch_private.new_subgroup(name, ranks, store, timeout, options)
 
 
 def _init_process_group(
@@ -105,4 +146,4 @@ def _init_process_group(
     if on_cuda or transport != "gloo":
         return start()
     # Any use of the context's store raises once the job has failed.
-    return aside(start, lambda waited: store.check(["go"]), release.destroy)
+    return call_abandonably(start, lambda waited: store.check(["go"]), release.destroy)

@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 
 
 class DeepSpeedBackend(Backend):
-    """`config` is a dict or a JSON file's path, and `zero` a ZeRO stage. With neither, ZeRO 2."""
+    """Trains with DeepSpeed's ZeRO. With neither argument, the stage is 2.
+
+    Args:
+        config: A DeepSpeed config, as a dict or the path of a JSON file.
+        zero: The ZeRO stage, from 0 to 3.
+    """
 
     name = "deepspeed"
 
@@ -32,12 +37,14 @@ class DeepSpeedBackend(Backend):
     def start(
         self, info: LaunchInfo, *, store: dist.Store, device: torch.device, timeout: timedelta
     ) -> dist.ProcessGroup:
+        """Import DeepSpeed, and have it use the new default group. See `Backend.start`."""
         deepspeed = deepspeed_private.load(device)
         group = super().start(info, store=store, device=device, timeout=timeout)
         deepspeed_private.attach(deepspeed)
         return group
 
     def stop(self) -> None:
+        """Have DeepSpeed forget its groups, and destroy them."""
         deepspeed_private.detach()
         super().stop()
 
@@ -50,4 +57,6 @@ class DeepSpeedBackend(Backend):
     ) -> Engine:
         own = options.pop("config", None)
         config = self._config if own is None else read(own)
-        return ZeroEngine(ctx._open("prepare"), model, optimizer, config, self._zero, **options)
+        return ZeroEngine(
+            ctx._open("prepare"), ctx._exit_hooks, model, optimizer, config, self._zero, **options
+        )

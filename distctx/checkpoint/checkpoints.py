@@ -14,14 +14,15 @@ from typing import Any
 import torch
 
 from distctx._internal import nested, random_state
+from distctx._internal.stateful import Stateful
 from distctx.checkpoint import directory, files
-from distctx.checkpoint.stateful import Holder, holders, pick
+from distctx.checkpoint.stateful import pick, statefuls
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
-from distctx.collectives.leader import from_leader, on_every_rank
-from distctx.collectives.objects import collect, deal
+from distctx.collectives.leader import from_rank, on_every_rank
+from distctx.collectives.objects import gather_objects, scatter_objects
 from distctx.errors import CheckpointError, UsageError
-from distctx.training.named_state import Deferred, is_dtensor
+from distctx.training.named_state import Deferred, is_dtensor, once_for_tied
 from distctx.transport.packing import raw_bytes
 
 logger = logging.getLogger("distctx")
@@ -30,7 +31,7 @@ _SAVE, _RESTORE = "checkpoints.save()", "checkpoints.restore()"
 
 
 class Checkpoints:
-    """What `ctx.checkpoints` returns."""
+    """Saves a run's state in one directory, and resumes from it. `ctx.checkpoints` makes one."""
 
     def __init__(
         self,
@@ -39,31 +40,42 @@ class Checkpoints:
         state: Mapping[str, Any],
         per_rank: Mapping[str, Any],
         keep: int | None,
+        writer: int,
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise UsageError(f"keep={keep!r} would keep nothing. Give 1 or more, or None for all.")
         for objects in (state, per_rank):
-            holders(objects)
+            statefuls(objects)
         self._group, self._root = group, Path(root).expanduser().absolute()
         self._state, self._per_rank, self._keep = state, per_rank, keep
+        #: The rank that reads and writes everything but shards.
+        self._writer = writer
         self._damaged: set[Path] = set()
         self._warned_of_later = False
 
     @collective
     def save(self, step: int, *, pin: bool = False) -> None:
-        """Collective. The checkpoint is on disk when this returns. A pinned one is never pruned."""
+        """Write a checkpoint, which is whole on disk when this returns. Collective.
+
+        Args:
+            step: Names the checkpoint, and orders it among the others. Usually `engine.updates`.
+            pin: Never prune this checkpoint.
+
+        Raises:
+            CheckpointError: It could not be written. Earlier checkpoints are as they were.
+        """
         group, step = self._group, _check_step(step)
         with Call(group, f"checkpoints.save({step}) of {self._names()}", patient=True) as call:
             call.exchange()
         with files.reporting(f"save step {step} in {self._root}"):
             state, own = on_every_rank(group, _SAVE, self._capture, alone=False)
-            ranks = collect(Call(group, _SAVE, patient=True), own, 0)
+            ranks = gather_objects(Call(group, _SAVE, patient=True), own, self._writer)
             sharded = {
                 path: leaf
                 for path, leaf in nested.leaves(state)
                 if isinstance(leaf, Deferred) or is_dtensor(leaf)
             }
-            partial = self._on_leader(_SAVE, lambda: directory.begin(self._root))
+            partial = self._on_writer(_SAVE, lambda: directory.begin(self._root))
             try:
                 listing: directory.Listing = {}
                 keys = _keys(sharded)
@@ -71,20 +83,27 @@ class Checkpoints:
                     from distctx.checkpoint import sharded as shards  # a slow import
 
                     tensors = {keys[path]: leaf for path, leaf in sharded.items()}
-                    listing = shards.write(group, _SAVE, partial, tensors)
+                    listing = shards.write(group, self._writer, _SAVE, partial, tensors)
                     state = nested.map_leaves(lambda p, leaf: None if p in keys else leaf, state)
                 content = {"state": state, "sharded": keys, "ranks": ranks}
-                self._on_leader(_SAVE, lambda: self._commit(partial, step, pin, content, listing))
+                self._on_writer(_SAVE, lambda: self._commit(partial, step, pin, content, listing))
             except BaseException:
-                if group.speaks_for(0):
+                if group.rank == self._writer:
                     shutil.rmtree(partial, ignore_errors=True)
                 raise
 
     @collective
     def restore(self, step: int | None = None) -> int | None:
-        """Collective. Load `step`, or the newest whole checkpoint, in place, and return its step.
+        """Load a checkpoint into the objects of the state, in place. Collective.
 
-        None means that there is no checkpoint at all.
+        Args:
+            step: The checkpoint to load. The default is the newest one that is whole.
+
+        Returns:
+            The step that was loaded, or None if there is no checkpoint at all.
+
+        Raises:
+            CheckpointError: Every checkpoint is damaged, or the chosen one does not fit the state.
         """
         group = self._group
         step = None if step is None else _check_step(step)
@@ -92,12 +111,12 @@ class Checkpoints:
             call.exchange()
         ranks: list[Any] = []
         with files.reporting(f"restore from {self._root}"):
-            found = self._on_leader(_RESTORE, lambda: self._read(step, ranks))
+            found = self._on_writer(_RESTORE, lambda: self._read(step, ranks))
         if found is None:
             return None
         entry, content, saved_size = found
         padded = (ranks + [None] * group.size)[: group.size]
-        own = deal(Call(group, _RESTORE, patient=True), padded, 0)
+        own = scatter_objects(Call(group, _RESTORE, patient=True), padded, self._writer)
         with files.reporting(f"restore {entry.path}"):
             loads = on_every_rank(
                 group, _RESTORE, lambda: self._fit(entry, content, own, saved_size)
@@ -108,17 +127,17 @@ class Checkpoints:
     def _names(self) -> str:
         return str(sorted([*self._state, *self._per_rank]))
 
-    def _on_leader(self, what: str, work: Callable[[], Any]) -> Any:
-        return from_leader(self._group, what, work, runs=self._group.speaks_for(0))
+    def _on_writer(self, what: str, work: Callable[[], Any]) -> Any:
+        return from_rank(self._group, self._writer, what, work)
 
     def _capture(self) -> tuple[dict[str, Any], torch.Tensor]:
         own = io.BytesIO()
-        per_rank = _capture(holders(self._per_rank))
+        per_rank = _capture(statefuls(self._per_rank))
         torch.save({"random": random_state.capture(self._group.device), "state": per_rank}, own)
         if per_rank:
             files.load(io.BytesIO(own.getvalue()), map_location="cpu")
         data = torch.frombuffer(bytearray(own.getbuffer()), dtype=torch.uint8)
-        return _capture(holders(self._state)), data
+        return _capture(statefuls(self._state)), data
 
     def _commit(
         self, partial: Path, step: int, pin: bool, content: Any, listing: directory.Listing
@@ -128,7 +147,7 @@ class Checkpoints:
             files.write(content, file)
         # Reading it back refuses now what a restore would refuse later.
         mark = directory.seal(path, lambda: files.load(path, map_location="cpu", mmap=True))
-        self._group.state.check()
+        self._group.state.failure.check()
         details = {"world_size": self._group.size, "pinned": bool(pin)}
         entry = directory.commit(partial, step, {directory.STATE: mark, **listing}, details)
         directory.prune(entry, self._keep, self._damaged)
@@ -185,10 +204,10 @@ class Checkpoints:
                 f"its per_rank state is for {saved_size} ranks, and there are {group.size}. Resume "
                 f"on {saved_size}, or without per_rank"
             )
-        loads = _plan(holders(self._state), state)
+        loads = _plan(statefuls(self._state), state)
         if own is not None:  # a rank that the saved run did not have keeps its random state
             mine = files.load(io.BytesIO(raw_bytes(own)), map_location="cpu")
-            loads += _plan(holders(self._per_rank), mine["state"])
+            loads += _plan(statefuls(self._per_rank), mine["state"])
             loads.append(functools.partial(random_state.restore, mine["random"], group.device))
         return loads
 
@@ -199,18 +218,14 @@ def _check_step(step: Any) -> int:
     return int(step)
 
 
-def _capture(held: Mapping[str, Holder]) -> dict[str, Any]:
+def _capture(held: Mapping[str, Stateful]) -> dict[str, Any]:
     return {name: {"kind": each.kind, "value": each.capture()} for name, each in held.items()}
 
 
-def _plan(held: Mapping[str, Holder], saved: Mapping[str, Any]) -> list[Callable[[], None]]:
+def _plan(held: Mapping[str, Stateful], saved: Mapping[str, Any]) -> list[Callable[[], None]]:
     return [functools.partial(each.load, pick(name, each, saved)) for name, each in held.items()]
 
 
 def _keys(sharded: Mapping[nested.Path, Any]) -> dict[nested.Path, str]:
-    """A name for each sharded tensor. Tied weights share one."""
-    names: dict[int, str] = {}
-    return {
-        path: names.setdefault(id(leaf), "/".join(map(str, (path[0], *path[2:]))))
-        for path, leaf in sharded.items()
-    }
+    """A name for each sharded tensor, from its path without the step "value"."""
+    return once_for_tied(lambda path, _: "/".join(map(str, (path[0], *path[2:]))), sharded)

@@ -37,17 +37,20 @@ Listing = dict[str, list[int]]
 
 
 class Damaged(Exception):
-    pass
+    """A checkpoint is not as its manifest says."""
 
 
 @attrs.frozen(order=True)
 class Entry:
+    """One checkpoint's folder. Entries sort from the oldest to the newest."""
+
     step: int
     #: Saving a step again makes a new directory, as one cannot be replaced atomically.
     version: int
     path: Path
 
     def manifest(self) -> dict[str, Any]:
+        """The manifest, once it is known to describe this folder."""
         try:
             manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_bytes())
             if manifest["format"] > FORMAT:
@@ -64,6 +67,7 @@ class Entry:
         return manifest
 
     def verify(self) -> dict[str, Any]:
+        """The manifest, once every file is known to match it."""
         manifest = self.manifest()
         for name, expected in manifest["files"].items():
             try:
@@ -83,6 +87,7 @@ def entries(root: Path) -> list[Entry]:
 
 
 def fingerprint(path: Path) -> list[int]:
+    """A file's size and CRC-32."""
     size, checksum, buffer = 0, 0, memoryview(bytearray(1 << 20))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
@@ -111,6 +116,7 @@ def begin(root: Path) -> Path:
 
 
 def commit(partial: Path, step: int, files: Listing, details: Mapping[str, Any]) -> Entry:
+    """Write the manifest into `partial`, and give that folder its final name."""
     root = partial.parent
     twins = [entry for entry in entries(root) if entry.step == step]
     pinned = details["pinned"] or any(_readable(twin).get("pinned") for twin in twins)

@@ -20,7 +20,7 @@ import torch
 
 from distctx._internal import torch_private
 from distctx.collectives.group import Group
-from distctx.collectives.leader import from_leader
+from distctx.collectives.leader import from_rank
 from distctx.errors import CheckpointError, DistctxError
 from distctx.health.interrupt import shielded
 
@@ -49,6 +49,7 @@ def reporting(action: str) -> Iterator[None]:
 
 
 def write(obj: object, file: BinaryIO) -> None:
+    """`torch.save`, raising the file's own error if writing fails."""
     try:
         torch.save(obj, file)
     except RuntimeError as error:
@@ -58,6 +59,7 @@ def write(obj: object, file: BinaryIO) -> None:
 
 
 def sync_directory(path: Path) -> None:
+    """Force a directory's entries to disk, so that a rename in it survives a power cut."""
     with contextlib.suppress(OSError):  # some file systems refuse, having no need of it
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -68,7 +70,7 @@ def sync_directory(path: Path) -> None:
 
 @shielded
 def save(obj: object, path: str | os.PathLike[str], check: Callable[[], None] | None) -> None:
-    """`check` may still call it off, once the values have been read."""
+    """`ctx.save`, through a temporary file. `check` may still call it off once that is written."""
     with reporting(f"save {path}"):
         target = Path(os.path.realpath(os.path.expanduser(path)))
         if target.exists() and not target.is_file():  # a directory, or a device such as /dev/null
@@ -93,6 +95,7 @@ def save(obj: object, path: str | os.PathLike[str], check: Callable[[], None] | 
 
 
 def load(source: Path | BinaryIO, **options: Any) -> Any:
+    """`torch.load` of plain data only, with an error that names any class that it refuses."""
     with _allowing:
         allowed = torch.serialization.get_safe_globals()
         extra = [
@@ -111,7 +114,11 @@ def load(source: Path | BinaryIO, **options: Any) -> Any:
             ) from None
 
 
-def load_everywhere(group: Group, path: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+def load_everywhere(
+    group: Group, reader: int, path: str | os.PathLike[str], options: dict[str, Any]
+) -> Any:
+    """`ctx.load`, with the rank `reader` reading the file."""
+
     def on_own_device(storage: Any, location: str) -> Any:
         stays = location == "cpu" or group.device.type == "cpu"
         return storage if stays else storage.to(device=group.device)
@@ -120,4 +127,4 @@ def load_everywhere(group: Group, path: str | os.PathLike[str], options: dict[st
         with reporting(f"load {path}"):
             return load(Path(path).expanduser(), **{"map_location": on_own_device, **options})
 
-    return from_leader(group, "load()", read, runs=group.speaks_for(0))
+    return from_rank(group, reader, "load()", read)

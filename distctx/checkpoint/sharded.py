@@ -18,8 +18,8 @@ from distctx._internal import torch_private
 from distctx.checkpoint import directory
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
-from distctx.collectives.leader import from_leader, on_every_rank
-from distctx.collectives.objects import collect, deal
+from distctx.collectives.leader import from_rank, on_every_rank
+from distctx.collectives.objects import gather_objects, scatter_objects
 from distctx.errors import CheckpointError
 from distctx.training.named_state import Deferred
 
@@ -27,6 +27,7 @@ _METADATA = ".metadata"
 
 
 def need_shared(group: Group, path: Path) -> None:
+    """Refuse to go on if this rank cannot see `path`."""
     if not path.is_dir():
         raise CheckpointError(
             f"rank {group.state.rank} ({group.state.host}) cannot see {path}. Sharded state (ZeRO "
@@ -34,11 +35,13 @@ def need_shared(group: Group, path: Path) -> None:
         )
 
 
-def write(group: Group, what: str, partial: Path, tensors: Mapping[str, Any]) -> directory.Listing:
-    """Returns the files written, on the leader."""
+def write(
+    group: Group, leader: int, what: str, partial: Path, tensors: Mapping[str, Any]
+) -> directory.Listing:
+    """Have every rank write its part of `tensors` below `partial`. `leader` gets the listing."""
     on_every_rank(group, what, lambda: need_shared(group, partial))
-    mine = _take_share(group, tensors)
-    folder, leads = partial / directory.SHARDS, group.rank == 0
+    mine = _tensors_to_write(group, tensors)
+    folder, leads = partial / directory.SHARDS, group.rank == leader
     planner: Any = dcp.DefaultSavePlanner(flatten_state_dict=False)
     writer: Any = dcp.FileSystemWriter(folder)
 
@@ -47,19 +50,23 @@ def write(group: Group, what: str, partial: Path, tensors: Mapping[str, Any]) ->
         writer.set_up_storage_writer(leads)
         return writer.prepare_local_plan(planner.create_local_plan())
 
-    plans = collect(Call(group, what, patient=True), on_every_rank(group, what, plan), 0)
+    plans = gather_objects(
+        Call(group, what, patient=True), on_every_rank(group, what, plan), leader
+    )
     metadata = None
     if leads:
         plans, metadata = planner.create_global_plan(plans)
         plans = writer.prepare_global_plan(plans)
-    final = planner.finish_plan(deal(Call(group, what, patient=True), plans, 0))
+    final = planner.finish_plan(scatter_objects(Call(group, what, patient=True), plans, leader))
 
     def write_own() -> tuple[Any, directory.Listing]:
         results = writer.write_data(final, planner).wait()
         names = {f"{directory.SHARDS}/{result.storage_data.relative_path}" for result in results}
         return results, {name: directory.fingerprint(partial / name) for name in names}
 
-    written = collect(Call(group, what, patient=True), on_every_rank(group, what, write_own), 0)
+    written = gather_objects(
+        Call(group, what, patient=True), on_every_rank(group, what, write_own), leader
+    )
     listing = {name: mark for _, files in written for name, mark in files.items()}
 
     def finish() -> None:
@@ -68,12 +75,12 @@ def write(group: Group, what: str, partial: Path, tensors: Mapping[str, Any]) ->
             if (name := f"{directory.SHARDS}/{path.name}") not in listing:
                 listing[name] = directory.seal(path)
 
-    from_leader(group, what, finish)
+    from_rank(group, leader, what, finish)
     return listing
 
 
-def _take_share(group: Group, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """FSDP2's shards stay where they are. ZeRO's are joined one by one, and dealt out whole."""
+def _tensors_to_write(group: Group, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """FSDP2's shards stay where they are. ZeRO's are joined one by one, and given out whole."""
     mine = {key: value for key, value in tensors.items() if not isinstance(value, Deferred)}
     sizes = {
         key: value.shape.numel() * value.dtype.itemsize
@@ -95,6 +102,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     """torch reads its index with plain pickle, which would run whatever is in it."""
 
     def find_class(self, module: str, name: str) -> Any:
+        """Only what an index is made of."""
         if not torch_private.belongs_in_dcp_metadata(module, name):
             raise CheckpointError(
                 f"the index of its shards names {module}.{name}, which could run code"
@@ -103,6 +111,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 def read(folder: Path) -> dict[str, Deferred]:
+    """Each stored tensor by name, to be read when it is needed."""
     with (folder / _METADATA).open("rb") as file:
         metadata = _MetadataUnpickler(file).load()
     reader: Any = dcp.FileSystemReader(folder)

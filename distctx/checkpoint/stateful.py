@@ -1,71 +1,65 @@
-"""How each kind of object gives up its state, and takes it back."""
+"""A `Stateful` for each thing that a user may list in a checkpoint's state."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, MutableMapping
+from typing import Any
 
 import torch
 from torch import nn
 
 from distctx._internal import nested
-from distctx.data.loader import Loader
+from distctx._internal.stateful import OffersStateful, Stateful
 from distctx.errors import CheckpointError, UsageError
 from distctx.training import named_state
-from distctx.training.engine import Engine
 
 
-class Holder(NamedTuple):
-    kind: str
-    capture: Callable[[], Any]
-    #: Raises `CheckpointError` for state that `load` could not take. It changes nothing.
-    check: Callable[[Any], None]
-    load: Callable[[Any], None]
-
-
-def holders(objects: Mapping[str, Any]) -> dict[str, Holder]:
+def statefuls(objects: Mapping[str, Any]) -> dict[str, Stateful]:
+    """How to save each of `objects`. An optimizer's state is named after the models among them."""
     if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
         raise UsageError("checkpoints takes its state by name, as in {'model': model}.")
     names: dict[int, str] = {}
     for name, value in objects.items():
         if isinstance(value, nn.Module):
             names = {**named_state.parameter_names(value, f"{name}."), **names}
-    return {name: _holder(name, value, names) for name, value in objects.items()}
+    return {name: _stateful(name, value, names) for name, value in objects.items()}
 
 
-def _holder(name: str, value: Any, names: named_state.Names) -> Holder:
-    if isinstance(value, Engine):
-        return Holder("engine", value._capture, value._check, value._load)
-    sharded = isinstance(value, nn.Module) and any(hasattr(p, "ds_id") for p in value.parameters())
-    if sharded or named_state.OWNED_BY_ZERO in getattr(value, "__dict__", ()):
+def _stateful(name: str, value: Any, names: named_state.Names) -> Stateful:
+    if isinstance(value, OffersStateful):
+        return value.__distctx_stateful__()
+    if named_state.is_held_by_zero(value):
         raise UsageError(f"ZeRO holds the real state of {name!r}. Checkpoint its engine instead.")
     if isinstance(value, nn.Module):
         capture = functools.partial(named_state.model_state, value)
         load = functools.partial(named_state.load_model, value)
-        return Holder(
+        return Stateful(
             "model", capture, lambda saved: named_state.check_weights(capture(), saved), load
         )
     if isinstance(value, torch.optim.Optimizer):
         named = named_state.NamedOptimizer.of(value, names)
-        return Holder("optimizer", named.capture, named.check, named.load)
-    if isinstance(value, Loader):
-        return Holder("loader", value.state_dict, value._check, value.load_state_dict)
+        return Stateful("optimizer", named.capture, named.check, named.load)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return Holder("object", value.state_dict, _any, functools.partial(_load_object, value))
+        return Stateful(
+            "object", value.state_dict, _accept_anything, functools.partial(_load_object, value)
+        )
     if isinstance(value, MutableMapping):
-        return Holder("dict", lambda: dict(value), _any, functools.partial(_load_dict, value))
+        return Stateful(
+            "dict", lambda: dict(value), _accept_anything, functools.partial(_load_dict, value)
+        )
     raise UsageError(
         f"{name!r} is {type(value).__name__}, which cannot be restored in place. Put it in a "
         "dict, or give it state_dict and load_state_dict."
     )
 
 
-def _any(saved: Any) -> None:
+def _accept_anything(saved: Any) -> None:
     """Only the object itself can tell what fits it."""
 
 
 def _in_memory(saved: Any, current: Any) -> Any:
+    """`saved`, with each tensor read and put where its counterpart in `current` lives."""
     likes = dict(nested.leaves(current))
 
     def place(path: nested.Path, leaf: Any) -> Any:
@@ -87,19 +81,19 @@ def _load_dict(target: MutableMapping[Any, Any], saved: Any) -> None:
     target.update(saved)
 
 
-def pick(name: str, holder: Holder, saved: Mapping[str, Any]) -> Any:
-    """The saved state for `holder`, checked. A plain model may take an engine's weights."""
+def pick(name: str, stateful: Stateful, saved: Mapping[str, Any]) -> Any:
+    """The saved state for `stateful`, checked. A plain model may take an engine's weights."""
     if name not in saved:
         raise CheckpointError(
             f"it has no {name!r}, only {', '.join(map(repr, saved)) or 'nothing'}"
         )
     kind, value = saved[name]["kind"], saved[name]["value"]
-    if (kind, holder.kind) == ("engine", "model"):
+    if (kind, stateful.kind) == ("engine", "model"):
         kind, value = "model", value["model"]
     try:
-        if kind != holder.kind:
-            raise CheckpointError(f"it was saved as {kind}, and is now {holder.kind}")
-        holder.check(value)
+        if kind != stateful.kind:
+            raise CheckpointError(f"it was saved as {kind}, and is now {stateful.kind}")
+        stateful.check(value)
     except CheckpointError as error:
         raise CheckpointError(f"{name!r} does not fit: {error}") from None
     return value

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names, and return its exit status."""
     parser = argparse.ArgumentParser(prog="distctx", description="Find out why a job won't start.")
     # The `deepspeed` command puts this before the script's own arguments.
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)

@@ -30,6 +30,7 @@ _MOST_ROWS = 32
 
 
 def run(as_json: bool) -> int:
+    """Print the report, and return the exit status."""
     try:
         with DistributedContext.auto() as ctx:
             report = examine(ctx)
@@ -43,6 +44,7 @@ def run(as_json: bool) -> int:
 
 
 def examine(ctx: DistributedContext) -> dict[str, Any]:
+    """Collective: the report, as `--json` prints it."""
     ranks = ctx.all_gather(_describe(ctx))
     differences = _differences([{**rank["versions"], **rank["settings"]} for rank in ranks])
     problems = [f"ranks differ in {name}" for name in differences if name in _MUST_AGREE]

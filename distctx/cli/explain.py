@@ -32,6 +32,7 @@ class _Watched(Mapping[str, str]):
 
 
 def explain(environ: Mapping[str, str]) -> dict[str, Any]:
+    """The report for `environ`, as `--json` prints it."""
     report: dict[str, Any] = {"launch": None, "error": None, "hint": None, "resolvers": []}
     try:
         forced, winner = forced_name(environ), None
@@ -67,6 +68,7 @@ def _try(resolver: EnvResolver, environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def run(as_json: bool) -> int:
+    """Print the report, and return the exit status."""
     report = explain(os.environ)
     print(json.dumps(report, indent=2) if as_json else _text(report))
     return 1 if report["error"] else 0

@@ -1,9 +1,13 @@
-"""One collective call: counted, watched, and checked against every other rank's."""
+"""One collective call: counted, watched, and checked against every other rank's.
+
+torch pairs collectives by their order alone, so ranks that make different calls hang, or get
+wrong values. Here every call begins with an exchange that carries its description. Small values
+ride in the same message, so for most calls the check is all the communication there is.
+"""
 
 from __future__ import annotations
 
 import functools
-import sys
 import warnings
 from collections.abc import Callable
 from types import TracebackType
@@ -12,15 +16,18 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 
 from distctx._internal import frames, torch_private
+from distctx.collectives import envelope
+from distctx.collectives.claims import ClaimsByKey
+from distctx.collectives.envelope import Envelope
 from distctx.collectives.group import Group
 from distctx.errors import DistctxError, DivergenceWarning, UsageError
 from distctx.health import reports
 from distctx.health.interrupt import shielded
-from distctx.health.reports import Side
-from distctx.health.state import Wait
+from distctx.health.progress import Wait
+from distctx.health.reports import RankStatus
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-Message = tuple[Any, Any, Any, Any, Any]
 
 _SAME_DATA = (
     "Every rank must give a sampler or loader the same dataset, seed and epoch; it shards them\n"
@@ -29,7 +36,7 @@ _SAME_DATA = (
 
 
 def eager(fn: F) -> F:
-    """`fn` is one graph break under `torch.compile`, without the seconds that loading it takes."""
+    """Make `fn` one graph break under `torch.compile`, without loading the compiler for it."""
     disabled: list[Callable[..., Any]] = []
 
     @functools.wraps(fn)
@@ -44,18 +51,25 @@ def eager(fn: F) -> F:
 
 
 def collective(fn: F) -> F:
-    """`fn` is never interrupted, and never compiled."""
+    """Mark `fn` as making collective calls: it is never interrupted, and never compiled."""
     return eager(shielded(fn))
 
 
 def first_given(low: Any, high: Any) -> Any:
+    """The merge that keeps the payload of the lowest rank that has one."""
     return high if low is None else low
 
 
 class Call(Wait):
     """`with Call(...) as call:` holds one or more exchanges, and any bulk transfers between.
 
-    `what` is both the text that reports show and the signature that ranks must agree on.
+    Args:
+        group: The ranks that must all make this call.
+        what: Both the text that reports show and the signature that ranks must agree on.
+        tag: The user's addition to the signature.
+        one_line: Warn if ranks come from different lines, unless there is a tag.
+        patient: Wait for a live rank with no deadline and no warning.
+        limit: Seconds that replace `Timeouts.collective`.
     """
 
     def __init__(
@@ -68,24 +82,25 @@ class Call(Wait):
         patient: bool = False,
         limit: float | None = None,
     ) -> None:
+        signature = group.label + (what if tag is None else f"{what} tag={tag!r}")
+        super().__init__(group.communicator.channel, signature, frames.user_line())
         self.group = group
-        self.channel = group.calls
-        self.what = group.label + (what if tag is None else f"{what} tag={tag!r}")
-        self.line = frames.user_line()
         self.patient, self.limit = patient, limit
-        self._one_line = one_line and tag is None
-        self._diverged: tuple[Any, ...] = ()
-        self._merge_payloads: Callable[[Any, Any], Any] = first_given
+        self._compares_lines = one_line and tag is None
+        self._different_lines: tuple[tuple[str, int], ...] = ()
 
     def __enter__(self) -> Call:
-        group = self.group
-        state = group.state
-        if state.failure or state.forked or state.guards or state.wait or group.links is None:
-            self._refuse_if_unable()
-        if (handling := sys.exc_info()[1]) is not state.ambient:
-            self.handling = handling
-        self.number = state.counts[self.channel] = state.counts[self.channel] + 1
-        state.wait = self
+        group, state = self.group, self.group.state
+        group.check_open(self.what)
+        if state.guards:
+            group.refuse_in_guard(self.what)
+        if isinstance(busy := state.progress.wait, Call):
+            raise UsageError(
+                f"{self.what} was called while {busy.what} at {busy.line} was still running. "
+                "Make collective calls from one thread at a time."
+            )
+        self.handling = state.passing_exception()
+        state.progress.begin(self)
         return self
 
     def __exit__(
@@ -93,13 +108,13 @@ class Call(Wait):
     ) -> None:
         state = self.group.state
         try:
-            if error is None or state.explains(error):
-                state.check()  # an aborted NCCL call returns as if it had worked
-            elif not isinstance(error, DistctxError) and state.failure is None:
-                state.blame_self(error)  # the others are left in the middle of the call
+            if error is None or state.failure.explains(error):
+                state.failure.check()  # an aborted NCCL call returns as if it had worked
+            elif not isinstance(error, DistctxError) and state.failure.error is None:
+                state.failure.blame_self(error)  # the others are left in the middle of the call
         finally:
-            state.wait = None
-        if self._diverged and error is None:
+            state.progress.end()
+        if self._different_lines and error is None:
             self._warn_of_lines()
 
     def exchange(
@@ -108,81 +123,61 @@ class Call(Wait):
         merge: Callable[[Any, Any], Any] = first_given,
         problem: str | None = None,
     ) -> Any:
-        """All ranks' payloads, merged. Any rank's `problem` is a `UsageError` on all of them."""
-        group = self.group
-        state = group.state
-        assert group.links
-        self._merge_payloads = merge
-        facts = None
-        if group.facts:
-            facts, group.facts = group.facts, {}
-        mine = (
-            (self.what, group.history),
-            (self.line, state.rank) if self._one_line else None,
-            facts,
-            problem and f"{self.what} at {self.line} failed on rank {state.rank}: {problem}",
+        """Check that all ranks are in this call, and return their payloads merged.
+
+        Args:
+            payload: This rank's data, which must pickle.
+            merge: Joins the payloads of two neighbouring runs of ranks, the lower first.
+            problem: Why this rank cannot take part. It becomes a `UsageError` on all of them,
+                so that none is left waiting.
+        """
+        communicator, rank = self.group.communicator, self.group.state.rank
+        mine = Envelope(
+            (self.what, communicator.lanes.order),
+            ((self.line, rank),) if self._compares_lines else (),
+            communicator.claims.take(),
+            problem and f"{self.what} at {self.line} failed on rank {rank}: {problem}",
             payload,
         )
-        signature, lines, all_facts, problem, payload = group.links.wire.exchange(mine, self._merge)
-        if problem:
-            raise UsageError(problem)
-        if signature is None:
+        merged = self._merge_all(mine, functools.partial(envelope.merge, merge))
+        if merged.problem:
+            raise UsageError(merged.problem)
+        if merged.signature is None:
             self._report_calls()
-        if all_facts and None in all_facts.values():
-            self._report_facts(facts or {}, min(k for k, v in all_facts.items() if v is None))
-        if lines and len(lines) > 2:
-            self._diverged = lines
-        return payload
+        if None in merged.claims.values():
+            self._report_claims(mine.claims, merged.claims)
+        if len(merged.lines) > 1:
+            self._different_lines = merged.lines
+        return merged.payload
 
-    def _merge(self, low: Message, high: Message) -> Message:
-        signature, lines, facts, problem, payload = low
-        problem = problem or high[3]
-        if problem or signature is None or signature != high[0]:
-            return None, None, None, problem, None
-        if lines and len(lines) == 2 and high[1]:  # (line, rank), then a differing pair if any
-            lines = high[1] if lines[0] == high[1][0] else lines + high[1][:2]
-        if theirs := high[2]:
-            facts = facts or {}
-            facts = {**facts, **{k: v if facts.get(k, v) == v else None for k, v in theirs.items()}}
-        return signature, lines, facts, None, self._merge_payloads(payload, high[4])
-
-    def _refuse_if_unable(self) -> None:
-        group = self.group
-        group.open_links(self.what)
-        group.refuse_in_guard(self.what)
-        if isinstance(busy := group.state.wait, Call):
-            raise UsageError(
-                f"{self.what} was called while {busy.what} at {busy.line} was still running. "
-                "Make collective calls from one thread at a time."
-            )
+    def _merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
+        return self.group.links.exchange.merge_all(message, merge)
 
     def _report_calls(self) -> NoReturn:
-        group, state = self.group, self.group.state
-        assert group.links
+        state, lanes = self.group.state, self.group.communicator.lanes
         what = self.what
-        if len(group.links.wire.exchange({group.history}, set.union)) > 1:
-            what = f"after {group.describe_syncs()}: {what}"
+        if len(self._merge_all({lanes.order}, set.union)) > 1:
+            what = f"after {lanes.describe()}: {what}"
         handling = reports.format_traceback(self.handling) if self.handling else ""
-        side = Side(1 << state.rank, state.host, what, self.line, handling=handling)
-        self._fail(f"ranks disagree on collective {self.number}", [side], reports.SAME_ORDER)
+        status = RankStatus(1 << state.rank, state.host, what, self.line, handling=handling)
+        self._fail(f"ranks disagree on collective {self.number}", [status], reports.SAME_ORDER)
 
-    def _report_facts(self, facts: dict[str, tuple[str, str]], key: str) -> NoReturn:
+    def _report_claims(self, mine: ClaimsByKey, merged: ClaimsByKey) -> NoReturn:
         state = self.group.state
-        sides = [Side(1 << state.rank, state.host, *facts[key])] if key in facts else []
-        self._fail("ranks disagree on how the data is shared out", sides, _SAME_DATA)
+        claim = mine.get(min(key for key, each in merged.items() if each is None))
+        own = [RankStatus(1 << state.rank, state.host, claim.text, claim.line)] if claim else []
+        self._fail("ranks disagree on how the data is shared out", own, _SAME_DATA)
 
-    def _fail(self, title: str, mine: list[Side], advice: str) -> NoReturn:
-        group = self.group
-        assert group.links
-        sides = group.links.wire.exchange(mine, reports.merge_sides)
-        group.state.fail(reports.mismatch(title, sides, advice))
-        group.state.raise_failure()
+    def _fail(self, title: str, own: list[RankStatus], advice: str) -> NoReturn:
+        """Every rank has seen the disagreement, so one more exchange can say who is where."""
+        statuses = self._merge_all(own, reports.merge_statuses)
+        failure = self.group.state.failure
+        failure.record(reports.mismatch(title, statuses, advice))
+        failure.throw()
 
     def _warn_of_lines(self) -> None:
-        line, rank, other_line, other_rank = self._diverged
-        warned = self.group.state.warned
-        if (pair := frozenset((line, other_line))) not in warned:
-            warned.add(pair)
+        (line, rank), (other_line, other_rank) = self._different_lines
+        if self.group.communicator.is_new_pair_of_lines(line, other_line):
             warnings.warn(
                 f"{self.what[:80]} met from different lines: {line} on rank {rank}, {other_line} "
                 f"on rank {other_rank}. If a rank skipped a call, the result mixes different "

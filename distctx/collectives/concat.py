@@ -11,7 +11,7 @@ import torch
 from distctx._internal import nested
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
-from distctx.collectives.objects import collect
+from distctx.collectives.objects import gather_objects
 from distctx.collectives.reduce import reduce
 from distctx.errors import UsageError
 from distctx.transport.packing import dtype_name
@@ -19,11 +19,12 @@ from distctx.transport.packing import dtype_name
 
 @collective
 def all_concat(group: Group, value: Any, grad: bool, tag: object) -> Any:
+    """`ctx.all_concat`."""
     what = f"all_concat({'grad' if grad else ''}) of "
     tracked = grad and torch.is_grad_enabled()
     tracked = tracked and any(getattr(v, "requires_grad", False) for _, v in nested.leaves(value))
     call = Call(group, what + _describe(value, rows=False), tag, one_line=True)
-    values, needs_grad = zip(*collect(call, (value, tracked)), strict=True)
+    values, needs_grad = zip(*gather_objects(call, (value, tracked)), strict=True)
     if not _fit(values):
         with Call(group, what + _describe(value, rows=True), tag) as call:
             call.exchange()  # every rank saw the misfit, and this reports it
@@ -59,12 +60,14 @@ def _filled(parts: Any) -> list[Any]:
 
 
 def _fit(values: Any) -> bool:
+    """Whether every rank's rows have the same dtype and trailing dimensions."""
     if (keys := _keys(values[0])) is not None:
         return all(_fit([value[key] for value in values]) for key in keys)
     return not _is_array(values[0]) or len({_row(part) for part in _filled(values)}) == 1
 
 
 def _join(group: Group, mine: Any, values: Any, grad: bool) -> Any:
+    """The joined value. `mine` is this rank's, and `values` has every rank's."""
     if (keys := _keys(mine)) is not None:
         done = {key: _join(group, mine[key], [v[key] for v in values], grad) for key in keys}
         return nested.remake(mine, map(done.get, mine if isinstance(mine, Mapping) else keys))
@@ -88,14 +91,18 @@ def _join(group: Group, mine: Any, values: Any, grad: bool) -> Any:
 
 
 class _KeepGradient(torch.autograd.Function):
+    """Ties the joined rows to this rank's own, which get the sum of all ranks' gradients."""
+
     @staticmethod
     def forward(ctx: Any, mine: torch.Tensor, rest: tuple[torch.Tensor, int, Group]) -> Any:
+        """The joined rows, which are already known."""
         joined, ctx.start, ctx.group = rest
         ctx.shape = mine.shape
         return joined
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        """This rank's rows of the summed gradient."""
         total = reduce(ctx.group, gradient, "sum", None, None, False, "all_concat backward")
         rows = ctx.shape[0] if ctx.shape else 1
         return total[ctx.start : ctx.start + rows].reshape(ctx.shape), None

@@ -1,4 +1,4 @@
-"""Work that the leader does while the rest wait, for as long as it takes."""
+"""Work that one rank does while the rest wait, for as long as it takes."""
 
 from __future__ import annotations
 
@@ -7,60 +7,57 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from distctx._internal.remote_error import RemoteError
-from distctx.collectives.call import Call
+from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
-from distctx.collectives.objects import collect, share
+from distctx.collectives.objects import broadcast_object
 from distctx.errors import DistctxError
 
 
-def from_leader(group: Group, name: str, work: Callable[[], Any], runs: bool | None = None) -> Any:
-    """The leader's result, or its exception, on every rank."""
-    group.open_links(name)
+def from_rank(group: Group, src: int, name: str, work: Callable[[], Any]) -> Any:
+    """Run `work` on `src`, and give every rank its result or raise its exception.
+
+    Inside a guard, where the others cannot be reached, it just runs here.
+    """
+    group.check_open(name)
     if group.blocking_guard():
         return work()
     result = None
-    with _reporting(group, name) as report:
-        if group.rank == 0 if runs is None else runs:
-            with group.guarding(name):
+    if group.rank == src:
+        try:
+            with group.guarding(name, src):
                 result = work()
-        return report(result)
+        except Exception as error:
+            if _is_news(group, error):
+                outcome = (None, RemoteError.capture(error, group.state.rank))
+                broadcast_object(Call(group, name, patient=True), outcome, src)
+            raise
+    result, failed = broadcast_object(Call(group, name, patient=True), (result, None), src)
+    if failed:
+        raise failed.rebuild()
+    return result
 
 
 @contextlib.contextmanager
 def leader_first(group: Group) -> Iterator[None]:
+    """`ctx.leader_first`."""
     name = "leader_first()"
-    group.open_links(name)
+    group.check_open(name)
     if group.blocking_guard():
         yield
-        return
-    with _reporting(group, name) as report:
-        if group.rank != 0:
-            report(None)
+    elif group.rank == 0:
+        try:
+            with group.guarding(name):
+                yield
+        except Exception as error:
+            if _is_news(group, error):
+                _first_error(group, name, RemoteError.capture(error, group.state.rank))
+            raise
+        _first_error(group, name, None)
+    else:
+        if failed := _first_error(group, name, None):
+            raise failed.rebuild()
         with group.guarding(name):
             yield
-        if group.rank == 0:
-            report(None)
-
-
-@contextlib.contextmanager
-def _reporting(group: Group, name: str) -> Iterator[Callable[[Any], Any]]:
-    """Share one outcome: what the body reports, or else what it raises."""
-    reported = False
-
-    def report(result: Any, error: RemoteError | None = None) -> Any:
-        nonlocal reported
-        reported = True
-        result, failed = share(Call(group, name, patient=True), (result, error), 0)
-        if failed and not error:
-            raise failed.rebuild()
-        return result
-
-    try:
-        yield report
-    except Exception as error:
-        if not reported and not (isinstance(error, DistctxError) and group.state.failure):
-            report(None, RemoteError.capture(error, group.state.rank))
-        raise
 
 
 def on_every_rank(group: Group, name: str, work: Callable[[], Any], alone: bool = True) -> Any:
@@ -74,7 +71,22 @@ def on_every_rank(group: Group, name: str, work: Callable[[], Any], alone: bool 
             result = work()
     except Exception as caught:
         error, captured = caught, RemoteError.capture(caught, group.state.rank)
-    outcomes = collect(Call(group, name, patient=True), captured)
-    if error := error or next((each.rebuild() for each in outcomes if each), None):
+    failed = _first_error(group, name, captured)
+    if error:
         raise error
+    if failed:
+        raise failed.rebuild()
     return result
+
+
+def _is_news(group: Group, error: Exception) -> bool:
+    """False for the job's own failure, which every rank hears of by itself."""
+    return not (isinstance(error, DistctxError) and group.state.failure.error)
+
+
+@collective
+def _first_error(group: Group, name: str, own: RemoteError | None) -> RemoteError | None:
+    """Wait for every rank, and return the error of the lowest one that has any."""
+    with Call(group, name, patient=True) as call:
+        first: RemoteError | None = call.exchange(own)
+    return first

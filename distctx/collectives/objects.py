@@ -15,7 +15,7 @@ from distctx.collectives.group import Group
 from distctx.errors import UsageError
 from distctx.timeouts import seconds
 from distctx.transport import bulk
-from distctx.transport.packing import INLINE, Packet, allocate, dense, dtype_name, pack, unpack
+from distctx.transport.packing import INLINE, Packet, dense, dtype_name, pack, unpack
 
 # What all ranks' values together may add to a message, before they travel as bulk instead.
 _GATHERED_INLINE = 256 * 1024
@@ -23,6 +23,7 @@ _GATHERED_INLINE = 256 * 1024
 
 @collective
 def barrier(group: Group, timeout: float | timedelta | None, tag: object) -> None:
+    """`ctx.barrier`."""
     limit = None if timeout is None else seconds(timeout, "timeout")
     with Call(group, "barrier()", tag, limit=limit) as call:
         call.exchange()
@@ -30,6 +31,7 @@ def barrier(group: Group, timeout: float | timedelta | None, tag: object) -> Non
 
 @collective
 def vote(group: Group, what: str, flag: object, every: bool, tag: object = None) -> bool:
+    """Whether `flag` is true on `every` rank, or else on any. `what` names the call."""
     problem, mine = None, False
     try:
         mine = bool(flag)
@@ -41,59 +43,61 @@ def vote(group: Group, what: str, flag: object, every: bool, tag: object = None)
 
 @collective
 def broadcast(group: Group, value: Any, src: int, tag: object) -> Any:
+    """`ctx.broadcast`."""
     src = group.check_rank("src", src)
-    return share(Call(group, f"broadcast(src={src})", tag), value, src)
+    return broadcast_object(Call(group, f"broadcast(src={src})", tag), value, src)
 
 
 @collective
-def share(call: Call, value: Any, src: int) -> Any:
-    """`src` gets its own value back, and the others a copy."""
+def broadcast_object(call: Call, value: Any, src: int) -> Any:
+    """Enter `call` and broadcast: `src` gets its own value back, and the others a copy."""
     group = call.group
-    sends = group.speaks_for(src)
+    sends = group.rank == src
     packets, parts, problem = _pack(group, [value] if sends else [], INLINE)
     with call:
         (packet,) = call.exchange(packets, operator.or_, problem).values()
-        tensors = parts[0] if sends else [allocate(spec, group.device) for spec in packet[1]]
+        tensors = parts[0] if sends else [spec.allocate(group.device) for spec in packet.specs]
         if tensors:
-            bulk.broadcast(group, tensors, src)
+            bulk.broadcast(group.links, tensors, src)
         # Alone, the sender stands in for the receivers, so that it fails as they would.
-        opens = not sends or (group.size == 1 and packet[3])
+        opens = not sends or (group.size == 1 and packet.foreign)
         copies = _unpack(call, [packet], [(packet, tensors)] if opens else [])
     return value if sends else copies[0]
 
 
 @collective
 def gather(group: Group, value: Any, dst: int | None, tag: object) -> list[Any] | None:
-    """To every rank if `dst` is None."""
+    """`ctx.gather`, or `ctx.all_gather` if `dst` is None."""
     what = "all_gather()" if dst is None else f"gather(dst={dst})"
-    values = collect(Call(group, what, tag, one_line=True), value, dst)
+    values = gather_objects(Call(group, what, tag, one_line=True), value, dst)
     return values if dst in (None, group.rank) else None
 
 
 @collective
-def collect(call: Call, value: Any, dst: int | None = None) -> list[Any]:
+def gather_objects(call: Call, value: Any, dst: int | None = None) -> list[Any]:
+    """Enter `call` and gather to `dst`, or to all if that is None. The rest get an empty list."""
     group = call.group
     mine, parts, problem = _pack(group, [value], _limit(group))
     with call:
         packets = call.exchange(list(mine.values()), operator.add, problem)
-        specs = [packet[1] for packet in packets]
-        tensors = bulk.gather(group, parts[0], specs, dst) if any(specs) else specs
-        receives = dst is None or group.speaks_for(dst)
+        specs = [packet.specs for packet in packets]
+        tensors = bulk.gather(group.links, parts[0], specs, dst) if any(specs) else specs
+        receives = dst in (None, group.rank)
         return _unpack(call, packets, zip(packets, tensors, strict=True) if receives else ())
 
 
 @collective
 def scatter(group: Group, values: Iterable[Any] | None, src: int, tag: object) -> Any:
+    """`ctx.scatter`."""
     src = group.check_rank("src", src)
-    return deal(Call(group, f"scatter(src={src})", tag), values, src)
+    return scatter_objects(Call(group, f"scatter(src={src})", tag), values, src)
 
 
 @collective
-def deal(call: Call, values: Any, src: int) -> Any:
+def scatter_objects(call: Call, values: Any, src: int) -> Any:
+    """Enter `call` and scatter: each rank gets a copy of its item of `src`'s values."""
     group, problem = call.group, None
-    if values is None and group.rank != src:
-        values = [None] * group.size
-    if not group.speaks_for(src):
+    if group.rank != src:
         values = []
     elif isinstance(values, (str, Mapping)) or not hasattr(values, "__len__"):
         values, problem = [], f"it was given {type(values).__name__}. Pass a list, a value a rank."
@@ -102,25 +106,27 @@ def deal(call: Call, values: Any, src: int) -> Any:
     mine, parts, unpicklable = _pack(group, values, _limit(group))
     with call:
         packets = list(call.exchange(mine, operator.or_, problem or unpicklable).values())
-        specs = [packet[1] for packet in packets]
-        tensors = bulk.scatter(group, parts, specs, src) if any(specs) else []
+        specs = [packet.specs for packet in packets]
+        tensors = bulk.scatter(group.links, parts, specs, src) if any(specs) else []
         return _unpack(call, packets, [(packets[group.rank], tensors)])[0]
 
 
 @collective
 def sync_params(group: Group, source: Any, src: int, tag: object) -> None:
+    """`ctx.sync_params`."""
     src = group.check_rank("src", src)
     named = named_tensors(source)
     with Call(group, f"sync_params(src={src}) of {describe_tensors(named)}", tag) as call:
         call.exchange()
         for tensor in named.values():
             staged = dense(tensor)
-            bulk.broadcast(group, [staged], src)
+            bulk.broadcast(group.links, [staged], src)
             if staged.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(staged)
 
 
 def named_tensors(source: Any) -> dict[Any, torch.Tensor]:
+    """The tensors of a module, mapping or iterable, in the same order on every rank."""
     if isinstance(source, torch.nn.Module):
         return dict([*source.named_parameters(), *source.named_buffers()])
     if isinstance(source, Mapping):
@@ -138,21 +144,25 @@ def named_tensors(source: Any) -> dict[Any, torch.Tensor]:
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:
+    """Such as "float32[2, 3] on cuda": what ranks must agree on."""
     place = "" if tensor.is_cpu else f" on {tensor.device.type}"
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{place}"
 
 
 def describe_tensors(named: Mapping[Any, torch.Tensor]) -> str:
+    """`describe_tensor` for each, by name."""
     return "{" + ", ".join(f"{name}: {describe_tensor(t)}" for name, t in named.items()) + "}"
 
 
 def _limit(group: Group) -> int:
+    """How many bytes of one rank's value may ride in a message that holds every rank's."""
     return max(min(INLINE, _GATHERED_INLINE // group.size), 256)
 
 
 def _pack(
     group: Group, values: Iterable[Any], limit: int
 ) -> tuple[dict[int, Packet], list[bulk.Tensors], str | None]:
+    """Each value's packet by index, its tensors, and the problem if any cannot be pickled."""
     packets, parts = {}, []
     try:
         for index, value in enumerate(values):
@@ -166,13 +176,14 @@ def _pack(
 def _unpack(
     call: Call, every: Sequence[Packet], mine: Iterable[tuple[Packet, Sequence[Any]]]
 ) -> list[Any]:
+    """The values of `mine`. If any rank cannot unpickle its own, all of them raise."""
     values, problem = [], None
     try:
         values = [unpack(packet, tensors) for packet, tensors in mine]
     except Exception as error:
         problem = _cannot("unpickled", error)
     # Only a class from outside Python, torch and NumPy can be missing on some ranks alone.
-    if any(foreign for *_, foreign in every):
+    if any(packet.foreign for packet in every):
         call.exchange(problem=problem)
     elif problem:
         raise UsageError(f"{call.what} failed: {problem}")

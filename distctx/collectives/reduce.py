@@ -1,7 +1,7 @@
 """Reductions over nested values.
 
 Numbers and small CPU tensors ride in the check as Python numbers, so they are summed in double
-precision or as exact integers. Everything else follows in `reduce_bulk`.
+precision or as exact integers. Everything else follows in `bulk_reduce`.
 """
 
 from __future__ import annotations
@@ -39,10 +39,11 @@ _SCALARS = {
 
 
 class _Unreducible(Exception):
-    pass
+    """Why this rank's value cannot be reduced. Every rank is told, as a `UsageError`."""
 
 
 def parse_op(op: Any) -> str:
+    """Our name for a reduction, given any of its names or torch's `ReduceOp`."""
     name = op
     if not isinstance(op, str):
         kind = getattr(op, "op", op)
@@ -57,7 +58,7 @@ def parse_op(op: Any) -> str:
 def reduce(
     group: Group, value: Any, op: Any, weight: Any, dst: int | None, inplace: bool, tag: object
 ) -> Any:
-    """To every rank if `dst` is None."""
+    """`ctx.reduce`, or `ctx.all_reduce` if `dst` is None."""
     op = op if type(op) is str and op in _PAIRWISE else parse_op(op)
     if weight is not None and op != "mean":
         raise UsageError(f"weight= makes a weighted mean, but op is {op!r}. Pass op='mean'.")
@@ -81,6 +82,7 @@ def reduce(
 
 
 def _rebuild(value: Any, results: Iterator[Any], inplace: bool) -> Any:
+    """The structure of `value`, with its leaves taken from `results` in order."""
     if isinstance(value, torch.Tensor):
         result = next(results)
         if inplace and result.data_ptr() != value.data_ptr():
@@ -102,6 +104,8 @@ def _rebuild(value: Any, results: Iterator[Any], inplace: bool) -> Any:
 
 
 class _Reduction:
+    """The leaves of one value, sorted into numbers for the exchange and tensors for bulk."""
+
     def __init__(self, op: str, inplace: bool) -> None:
         self._op, self._inplace = op, inplace
         self.numbers: list[Any] = []
@@ -164,6 +168,7 @@ class _Reduction:
         return text
 
     def weigh(self, weight: Any) -> None:
+        """Make the mean a weighted one. The weight itself is summed as one more number."""
         on_device = isinstance(weight, torch.Tensor) and not weight.is_cpu and weight.numel() == 1
         if on_device and all(leaf[1] is not None and not leaf[1].is_cpu for leaf in self._leaves):
             self._weight = weight.detach().reshape(())  # reading it would wait for the GPU
@@ -178,6 +183,7 @@ class _Reduction:
         self.numbers = [*(each * number if number else 0.0 for each in self.numbers), number]
 
     def finish(self, group: Group, numbers: list[Any]) -> list[Any]:
+        """The result for each leaf, given the merged numbers. This reduces the bulk tensors."""
         if self._op == "mean":
             weighted = isinstance(self._weight, float) and numbers
             total = numbers[-1] if weighted else group.size
@@ -206,7 +212,9 @@ class _Reduction:
                 results[place] = scalar
         if large:
             places, tensors, dtypes = map(list, zip(*large, strict=True))
-            done = bulk_reduce.reduce(group, tensors, dtypes, self._op, self._weight, self._inplace)
+            done = bulk_reduce.reduce(
+                group.links, tensors, dtypes, self._op, self._weight, self._inplace
+            )
             for place, result in zip(places, done, strict=True):
                 results[place] = result
         return results

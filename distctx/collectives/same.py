@@ -17,7 +17,7 @@ from distctx.collectives.group import Group
 from distctx.collectives.objects import describe_tensor
 from distctx.errors import CollectiveMismatch
 from distctx.health import reports
-from distctx.health.reports import Side
+from distctx.health.reports import RankStatus
 from distctx.transport.packing import raw_bytes
 
 _SHOWN = 3
@@ -25,6 +25,7 @@ _SHOWN = 3
 
 @collective
 def assert_same(group: Group, value: Any, tag: object) -> None:
+    """`ctx.assert_same`. Ranks compare one digest, and the details only if that differs."""
     mine, problem = {}, None
     try:
         mine = dict(_parts(value, "value"))
@@ -39,8 +40,8 @@ def assert_same(group: Group, value: Any, tag: object) -> None:
         lines = [f"ranks hold different values, in {len(places)} of {len(agreed)} places"]
         state = group.state
         for place in places[:_SHOWN]:
-            side = Side(1 << state.rank, state.host, mine.get(place, "missing"), call.line)
-            lines += [f"{place}:", reports.table(call.exchange([side], reports.merge_sides))]
+            status = RankStatus(1 << state.rank, state.host, mine.get(place, "missing"), call.line)
+            lines += [f"{place}:", reports.table(call.exchange([status], reports.merge_statuses))]
     lines.append("Make the value on one rank and share it with ctx.broadcast or ctx.from_leader.")
     raise CollectiveMismatch("\n".join(lines))
 

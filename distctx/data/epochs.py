@@ -11,22 +11,35 @@ from collections.abc import Callable, Iterator
 import attrs
 
 from distctx._internal import frames
+from distctx.collectives.claims import Claim
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
 
 
 @attrs.define(eq=False)
 class Pass:
+    """One iteration over a sampler or loader."""
+
     epoch: int
     #: The rank's count of collectives and gradient syncs when it began.
     traffic: int
+    #: Made inside a leader guard, so not by every rank.
     guarded: bool
     #: More than a peek: the user has come back for a second item.
     continued: bool = False
 
 
 class Epochs:
-    """A pass moves the epoch on, unless it was only a peek or was made inside a guard."""
+    """The epoch of one sampler. A pass moves it on, unless it was a peek or was inside a guard.
+
+    Args:
+        group: The ranks that share the data.
+        sharded: Whether each of them gets only a part.
+        describe: Gives, for an epoch, the claim that all ranks must make alike.
+
+    Attributes:
+        next: The epoch of the running pass, or else of the next.
+    """
 
     def __init__(self, group: Group, sharded: bool, describe: Callable[[int], str] | None) -> None:
         self.next = 0
@@ -36,9 +49,8 @@ class Epochs:
         self._line = frames.user_line()
         # Named by where it was made, so that one which only some ranks make shifts no other.
         stack = repr([frames.user_line(frame) for frame in frames.user_frames(sys._getframe())][:8])
-        self._key = hashlib.sha256(stack.encode()).hexdigest()[:8]
-        self._key += str(group.made.setdefault(self._key, 0))
-        group.made[self._key[:8]] += 1
+        site = hashlib.sha256(stack.encode()).hexdigest()[:8]
+        self._key = group.communicator.claims.new_key(site)
         if not group.blocking_guard():
             self._announce()
 
@@ -46,27 +58,30 @@ class Epochs:
         return {**vars(self), "_group": None, "_describe": None}
 
     def set(self, epoch: int) -> None:
+        """Choose the epoch of the next pass."""
         if not hasattr(epoch, "__index__") or epoch < 0:
             raise UsageError(f"epoch={epoch!r} is not an epoch. Give a whole number from 0.")
         self.next, self._open = int(epoch), None
 
     def counts(self, this: Pass) -> bool:
+        """Whether a pass moves the epoch on: it went past one item, or that item was trained on."""
         return not this.guarded and (this.continued or self._traffic() != this.traffic)
 
     @contextlib.contextmanager
     def passing(self) -> Iterator[Pass]:
+        """Hold one pass open. Beginning it ends any earlier pass that was left unfinished."""
         self._end(self._open)
         group = self._group
         guarded = group is not None and group.blocking_guard() is not None
         this = self._open = Pass(self.next, self._traffic(), guarded)
-        before = group.facts.get(self._key) if group else None
+        before = group.communicator.claims.get(self._key) if group else None
         if not guarded:
             self._announce()
         try:
             yield this
         finally:
-            if group and not self.counts(this) and group.facts.pop(self._key, None) and before:
-                group.facts[self._key] = before
+            if group and not self.counts(this):
+                group.communicator.claims.withdraw(self._key, before)
             self._end(this)
 
     def go_on(self, this: Pass) -> None:
@@ -85,8 +100,9 @@ class Epochs:
             self.next = this.epoch + self.counts(this)
 
     def _traffic(self) -> int:
-        return sum(self._group.state.counts.values()) if self._group else 0
+        return self._group.state.progress.total() if self._group else 0
 
     def _announce(self) -> None:
         if self._group and self._describe:
-            self._group.facts[self._key] = (self._describe(self.next), self._line)
+            claim = Claim(self._describe(self.next), self._line)
+            self._group.communicator.claims.put(self._key, claim)

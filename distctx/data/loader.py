@@ -12,21 +12,34 @@ import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
 from distctx._internal import frames, torch_private
-from distctx._internal.random_state import check_seed
+from distctx._internal.stateful import Stateful
 from distctx.collectives.group import Group
 from distctx.data import streams, workers
-from distctx.data.epochs import Epochs, Pass
+from distctx.data.defaults import DataDefaults
+from distctx.data.epochs import Epochs
 from distctx.data.sampler import ShardSampler, Tail
 from distctx.errors import CheckpointError, UsageError
 
 
 @attrs.frozen
 class _Position:
+    """Where the next batch is."""
+
     epoch: int = 0
-    #: Consumed by this rank.
+    #: Batches consumed by this rank.
     batches: int = 0
-    #: Consumed by all ranks together, where the order is ours and they take turns in it.
+    #: Samples consumed by all ranks. Lets a run resume at another world size; 0 with a user's
+    #: sampler.
     samples: int = 0
+
+
+@attrs.define
+class _Reading:
+    """How far a pass has come. `length` is how many batches it has in all, if that is known."""
+
+    start: _Position
+    length: int | None
+    taken: int = 0
 
 
 @attrs.define
@@ -44,11 +57,15 @@ class _Fetches:
 
 
 class Loader(torch_private.PlannedLoader):
-    """What `ctx.loader` returns. Its methods communicate nothing."""
+    """A `DataLoader` that shards, reshuffles each epoch, and can resume. `ctx.loader` makes one.
+
+    Its methods communicate nothing, so one rank may call them alone.
+    """
 
     def __init__(
         self,
         group: Group,
+        defaults: DataDefaults,
         dataset: Any,
         train: bool,
         batch_size: int | None,
@@ -57,7 +74,7 @@ class Loader(torch_private.PlannedLoader):
         options: dict[str, Any],
     ) -> None:
         self._group, self._fetches = group, _Fetches()
-        self._seed = group.state.seed if seed is None else check_seed(seed)
+        self._defaults, self._seed = defaults, defaults.seed_or(seed)
         self._source = dataset
         self._is_stream = isinstance(dataset, IterableDataset)
         self._in_lockstep = self._is_stream and train and shard
@@ -73,7 +90,7 @@ class Loader(torch_private.PlannedLoader):
             tail: Tail = "drop" if options.get("drop_last") else "pad"
             shuffle = train if shuffle is None else shuffle
             options["sampler"] = ShardSampler(
-                group, dataset, shuffle, seed, tail if train or not shard else "exact", shard
+                group, dataset, shuffle, self._seed, tail if train or not shard else "exact", shard
             )
         self._seeds_workers = options.get("generator") is None
         if self._seeds_workers:  # else every pass would draw from torch's global generator
@@ -83,12 +100,12 @@ class Loader(torch_private.PlannedLoader):
 
         self._ours = self.sampler if isinstance(self.sampler, ShardSampler) else None
         sharded = shard and group.size > 1
-        self._epochs = self._ours._epochs if self._ours else Epochs(group, sharded, None)
+        self._epochs = self._ours.epochs if self._ours else Epochs(group, sharded, None)
         self._order_is_unknown = given and not (self._ours or self._users_parts())
         self._told = self._users_epoch()
         self._resume = _Position()
-        #: The latest real pass: where it began, and how many batches it has yielded, of how many.
-        self._latest: tuple[Pass, _Position, list[int], int | None] | None = None
+        #: The latest pass that was more than a peek.
+        self._latest: _Reading | None = None
 
     @property
     def epoch(self) -> int:
@@ -96,23 +113,36 @@ class Loader(torch_private.PlannedLoader):
         return self._epochs.next
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. Naming a restored epoch keeps the place in it."""
+        """Choose the order of the next pass. Without this, each pass has the next epoch's.
+
+        Args:
+            epoch: A whole number from 0. Naming a restored epoch keeps the place in it.
+        """
         self._epochs.set(epoch)
         self._latest, self._told = None, self._users_epoch()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the next batch is, counting batches consumed and not those prefetched."""
         position = self._start_of(self.epoch)
-        if self._latest and self._latest[0].epoch + 1 >= self.epoch >= self._latest[0].epoch:
-            _, start, (taken,), length = self._latest
-            samples = start.samples + taken * self._samples_a_step
-            position = _Position(start.epoch, start.batches + taken, samples)
-            if taken == length:
+        latest = self._latest
+        if latest and self.epoch in (latest.start.epoch, latest.start.epoch + 1):
+            start = latest.start
+            samples = start.samples + latest.taken * self._samples_a_step
+            position = _Position(start.epoch, start.batches + latest.taken, samples)
+            if latest.taken == latest.length:
                 position = _Position(start.epoch + 1)
         seed = self._ours.seed if self._ours else self._seed
         return {**attrs.asdict(position), "seed": seed, **self._layout()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next pass go on from a saved place.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            CheckpointError: It stopped in mid-epoch, and the data is now split up differently.
+        """
         self._check(state)
         self._resume = _Position(state["epoch"], state["batches"], state["samples"])
         self._seed = state["seed"]
@@ -125,6 +155,9 @@ class Loader(torch_private.PlannedLoader):
                 "rest of this epoch has a new order, in which samples may repeat or be missed.",
                 stacklevel=frames.user_depth(),
             )
+
+    def __distctx_stateful__(self) -> Stateful:
+        return Stateful("loader", self.state_dict, self._check, self.load_state_dict)
 
     def _check(self, state: Mapping[str, Any]) -> None:
         layout = self._layout()
@@ -173,12 +206,12 @@ class Loader(torch_private.PlannedLoader):
         if (asked := self._users_epoch()) != self._told:  # set_epoch on the user's own sampler
             self.set_epoch(asked)
         with self._epochs.passing() as this:
-            start, taken, before = self._start_of(this.epoch), [0], self._latest
+            start, before = self._start_of(this.epoch), self._latest
             for part in self._users_parts():
                 part.set_epoch(this.epoch)
             self._told = self._users_epoch()
             length = self._choose_fetches(start)
-            self._latest = latest = (this, start, taken, length)
+            self._latest = latest = _Reading(start, length)
             try:
                 batches = self._start(start)
                 if self._in_lockstep and not this.guarded:
@@ -186,7 +219,7 @@ class Loader(torch_private.PlannedLoader):
                     free = itertools.islice(batches, 0 if start.batches else 1)
                     batches = itertools.chain(free, streams.lockstep(self._group, batches))
                 for batch in batches:
-                    taken[0] += 1
+                    latest.taken += 1
                     yield batch
                     if not this.continued:
                         self._epochs.go_on(this)
@@ -206,8 +239,8 @@ class Loader(torch_private.PlannedLoader):
         skip = 0 if self._samples_a_step else start.batches
         if self._ours:
             fetches = _Fetches(
-                self._ours._positions(start.samples),
-                self._ours._indices(start.epoch, start.samples),
+                self._ours.positions(start.samples),
+                self._ours.indices(start.epoch, start.samples),
             )
             if self.batch_size is not None:
                 fetches = BatchSampler(fetches, self.batch_size, self.drop_last)
@@ -230,8 +263,8 @@ class Loader(torch_private.PlannedLoader):
             assert self.generator
             stem = (self._seed, start.epoch, self._group.state.rank)
             self.generator.manual_seed(workers.derive_seed(*stem))
-        signals = self._group.state.warning_signals if self.num_workers else ()
+        signals = self._defaults.warning_signals if self.num_workers else ()
         self.worker_init_fn = workers.WorkerStart(tuple(signals), self._users_worker_start)
-        with workers.born_deaf(signals):
+        with workers.signals_blocked(signals):
             batches = super().__iter__()
         return itertools.islice(batches, start.batches if self._is_stream else 0, None)

@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from distctx._internal.random_state import check_seed
 from distctx.collectives.group import Group
 from distctx.data.epochs import Epochs
 from distctx.errors import UsageError
@@ -19,12 +18,18 @@ _CHUNK = 4096
 
 
 class ShardSampler(DistributedSampler[Any]):
+    """What `ctx.sampler` returns, which explains the arguments. Without `shard`, all of the data.
+
+    Attributes:
+        epochs: Counts the passes. A loader over this sampler shares it.
+    """
+
     def __init__(
         self,
         group: Group,
         dataset: Sized,
         shuffle: bool,
-        seed: int | None,
+        seed: int,
         tail: Tail,
         shard: bool = True,
     ) -> None:
@@ -38,26 +43,30 @@ class ShardSampler(DistributedSampler[Any]):
         self.dataset: Any = dataset
         self.shuffle, self.tail, self.drop_last = shuffle, tail, tail == "drop"
         self.rank, self.num_replicas = (group.rank, group.size) if shard else (0, 1)
-        self.seed = group.state.seed if seed is None else check_seed(seed)
-        self._epochs = Epochs(group, self.num_replicas > 1, self._describe if shard else None)
+        self.seed = seed
+        self.epochs = Epochs(group, self.num_replicas > 1, self._describe if shard else None)
 
     @property
     def epoch(self) -> int:  # type: ignore[override]
-        return self._epochs.next
+        """The epoch of the running pass, or else of the next."""
+        return self.epochs.next
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
+        """How many indices this rank gets."""
         return len(self)
 
     @property
     def total_size(self) -> int:  # type: ignore[override]
+        """How many indices all ranks get together."""
         return len(self.dataset) if self.tail == "exact" else len(self) * self.num_replicas
 
     def set_epoch(self, epoch: int) -> None:
-        self._epochs.set(epoch)
+        """Choose the order of the next pass. Without this, each pass has the next epoch's."""
+        self.epochs.set(epoch)
 
     def __len__(self) -> int:
-        return len(self._positions(0))
+        return len(self.positions(0))
 
     def __iter__(self) -> Iterator[int]:
         # A DataLoader takes many indices for one batch, so a second index proves nothing there.
@@ -65,17 +74,17 @@ class ShardSampler(DistributedSampler[Any]):
         return self._run(batched)
 
     def _run(self, batched: bool) -> Iterator[int]:
-        with self._epochs.passing() as this:
-            indices = self._indices(this.epoch, 0)
+        with self.epochs.passing() as this:
+            indices = self.indices(this.epoch, 0)
             for index in indices:
                 yield index
                 if not batched:
-                    self._epochs.go_on(this)
+                    self.epochs.go_on(this)
                     yield from indices
             if not this.continued:
-                self._epochs.go_on(this)
+                self.epochs.go_on(this)
 
-    def _positions(self, done: int) -> range:
+    def positions(self, done: int) -> range:
         """This rank's places in the epoch's order, when all ranks together have used `done`."""
         length, size = len(self.dataset), self.num_replicas
         if self.tail == "exact":
@@ -86,8 +95,9 @@ class ShardSampler(DistributedSampler[Any]):
         each = left // size if self.tail == "drop" else -(-left // size)
         return range(done + self.rank, done + each * size, size)
 
-    def _indices(self, epoch: int, done: int) -> Iterator[int]:
-        length, positions, order = len(self.dataset), self._positions(done), None
+    def indices(self, epoch: int, done: int) -> Iterator[int]:
+        """The dataset's indices at this rank's `positions` in the order of `epoch`."""
+        length, positions, order = len(self.dataset), self.positions(done), None
         if self.shuffle:
             generator = torch.Generator().manual_seed(self.seed + epoch)
             order = torch.randperm(length, generator=generator, device="cpu")

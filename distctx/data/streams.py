@@ -19,6 +19,7 @@ _started = threading.local()
 
 
 def shard(iterable: Iterable[T], rank: int, size: int) -> Iterator[T]:
+    """Every n-th item, so that all ranks and their loader workers together get each once."""
     _started.sharding = True
     worker = get_worker_info()
     index, workers = (worker.id, worker.num_workers) if worker else (0, 1)
@@ -26,6 +27,7 @@ def shard(iterable: Iterable[T], rank: int, size: int) -> Iterator[T]:
 
 
 def lockstep(group: Group, iterable: Iterable[T]) -> Iterator[T]:
+    """`ctx.lockstep`."""
     items = iter(iterable)
     while True:
         item = next(items, _END)

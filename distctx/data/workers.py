@@ -17,6 +17,7 @@ from distctx._internal.random_state import seed_host
 
 
 def derive_seed(*parts: int) -> int:
+    """One seed from several numbers, unrelated to that from any others."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
 
 
@@ -40,7 +41,7 @@ def _seed_and_give(seed: int, indices: Any) -> Any:
 
 
 @contextlib.contextmanager
-def born_deaf(signals: Collection[int]) -> Iterator[None]:
+def signals_blocked(signals: Collection[int]) -> Iterator[None]:
     """Workers started in here inherit the blocked signals, so none is hit while it starts."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:

@@ -28,6 +28,7 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
 
 
 def cnn() -> nn.Module:
+    """Two convolutions and a linear layer, for 8 by 8 images."""
     return nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1),
         nn.ReLU(),
@@ -41,6 +42,8 @@ def cnn() -> nn.Module:
 
 
 class Trainer:
+    """Trains on `data`, and keeps its checkpoints and the final model in `out`."""
+
     def __init__(self, ctx: DistributedContext, data: TensorDataset, out: Path) -> None:
         self.ctx, self.out = ctx, out
         ctx.seed(0, per_rank=True)  # each rank its own dropout; all start from the leader's weights
@@ -77,6 +80,7 @@ class Trainer:
 
 
 def run(ctx: DistributedContext, epochs: int, out: Path) -> None:
+    """What each rank does."""
     train, held_out = digits()
     trainer = Trainer(ctx, train, out)
     if trainer.fit(epochs):
@@ -86,6 +90,7 @@ def run(ctx: DistributedContext, epochs: int, out: Path) -> None:
 
 
 def main() -> None:
+    """Start the ranks, or join those that a launcher started."""
     parser = argparse.ArgumentParser(description="Train a small CNN on scikit-learn's digits.")
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--out", type=Path, default=Path("runs/digits"))

@@ -19,6 +19,7 @@ from distctx import DeepSpeedBackend, DistributedContext, Engine
 
 
 def read_text(path: Path) -> str:
+    """The file's text, with Unix line ends."""
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -33,6 +34,7 @@ def read_text(path: Path) -> str:
 
 
 def blocks_of(args: argparse.Namespace) -> torch.Tensor:
+    """The text's tokens, cut into rows of equal length."""
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
     tokens = tokenizer(read_text(args.text), verbose=False)["input_ids"]
     if len(tokens) < 2 * args.block:
@@ -41,11 +43,13 @@ def blocks_of(args: argparse.Namespace) -> torch.Tensor:
 
 
 def loss_of(model: Any, batch: torch.Tensor) -> torch.Tensor:
+    """The mean loss of predicting each next token."""
     logits = model(batch, use_cache=False).logits[:, :-1]
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
 
 
 def perplexity(ctx: DistributedContext, engine: Engine, blocks: torch.Tensor, size: int) -> float:
+    """Collective: the perplexity on `blocks`, each of which counts once."""
     total = 0.0
     with engine.evaluating() as model:
         for batch in ctx.loader(blocks, train=False, batch_size=size):
@@ -54,6 +58,7 @@ def perplexity(ctx: DistributedContext, engine: Engine, blocks: torch.Tensor, si
 
 
 def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
+    """What each rank does."""
     preemption = ctx.watch_preemption()
     ctx.seed(0, per_rank=True)
     with ctx.node.leader_first():  # one download a node
@@ -83,6 +88,7 @@ def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    """Start the ranks, or join those that a launcher started."""
     parser = argparse.ArgumentParser(description="Fine-tune a language model on a text file.")
     parser.add_argument("text", type=Path, help="its last tenth is held out")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")

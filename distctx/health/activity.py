@@ -1,4 +1,8 @@
-"""Looking at a rank's thread from outside."""
+"""Looking at a rank's thread from outside.
+
+The context's own calls say when they wait. A raw `torch.distributed` call does not, so it is
+recognised by the thread's innermost frame, and by whether the rank is ahead of a neighbour.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ import torch.distributed as dist
 
 from distctx._internal import frames, torch_private
 from distctx.health import reports
-from distctx.health.reports import Side
+from distctx.health.reports import RankStatus
 from distctx.health.state import RankState
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -32,22 +36,31 @@ class RawWait(NamedTuple):
 
 
 def frame_of(state: RankState) -> FrameType | None:
+    """The frame that the rank's thread is running now."""
     return sys._current_frames().get(state.thread)
 
 
 def in_debugger(frame: FrameType | None) -> bool:
+    """Whether a debugger has stopped the thread that `frame` belongs to."""
     return any(
         os.path.basename(each.f_code.co_filename) in _DEBUGGERS for each in frames.outwards(frame)
     )
 
 
 def default_operations() -> int:
+    """How many operations this rank has begun on torch's default group."""
     group = dist.group.WORLD
     return (group and torch_private.operations(group)) or 0
 
 
 def raw_wait(frame: FrameType | None, ahead: bool, on_gpu: bool) -> RawWait | None:
-    """`ahead` says that this rank has started an operation which a neighbour has not."""
+    """The raw call that `frame` is waiting in, if it looks like one.
+
+    Args:
+        frame: The innermost frame of the rank's thread.
+        ahead: Whether this rank has started an operation which a neighbour has not.
+        on_gpu: Whether any line might be the one that waits, by reading a device tensor.
+    """
     theirs = (f for f in frames.outwards(frame) if not frames.is_ours(f.f_code.co_filename))
     frame = next(theirs, None)
     if frame is None:
@@ -82,14 +95,14 @@ def _waits_on_work(frame: FrameType, ahead: bool) -> bool:
     )
 
 
-def own_side(state: RankState, arrived: bool, otherwise: str | None) -> Side:
-    """`otherwise` is what the rank is doing, if it is in none of our calls."""
-    wait, frame = state.wait, frame_of(state)
+def own_status(state: RankState, arrived: bool, otherwise: str | None) -> RankStatus:
+    """This rank's row of a report. `otherwise` is what it does, if it is in none of our calls."""
+    wait, frame = state.progress.wait, frame_of(state)
     mask, stack = 1 << state.rank, frames.user_stack(frame)
     if wait is not None:
         handling = reports.format_traceback(wait.handling) if wait.handling else ""
-        return Side(mask, state.host, wait.what, wait.line, arrived, stack, handling)
-    guards = state.guards[-1:]
-    doing = otherwise or (f"running in {guards[0].name}" if guards else "running")
+        return RankStatus(mask, state.host, wait.what, wait.line, arrived, stack, handling)
+    guard = state.guards.innermost
+    doing = otherwise or (f"running in {guard.name}" if guard else "running")
     line = frames.user_line(frame) if frame else ""
-    return Side(mask, state.host, doing, line, arrived, stack)
+    return RankStatus(mask, state.host, doing, line, arrived, stack)

@@ -1,4 +1,19 @@
-"""Getting a failure to a thread that is not in one of our calls."""
+"""Getting a failure to a thread that is not in one of our calls.
+
+When another rank fails, this one may be anywhere: computing, asleep, or waiting for a loader. If
+it heard only at its next collective call, it could hold its GPU for hours. Ending the process
+would skip the user's `finally` clauses. So the watchdog raises an exception in the rank's thread,
+much as Ctrl-C does.
+
+For the main thread it sends a signal whose handler raises, since only a signal also ends a sleep
+or a blocking read. Any other thread gets an asynchronous exception from the interpreter.
+
+An exception that can appear between any two bytecodes would wreck our own bookkeeping, such as
+half of an exit or half of a saved file. A flag that says "not now" does not help, because the
+exception can land between entering a function and setting the flag. So functions are marked
+instead, with `shielded` and `exposed`, and the handler walks the stack outwards: the nearest
+marked frame decides. While the answer is no, the watchdog keeps asking.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +56,8 @@ def exposed(fn: F) -> F:
 
 
 def _due(state: RankState, frame: FrameType | None) -> bool:
-    if state.failure is None or state.delivered or state.forked:
+    """Whether the rank may be interrupted now, given that it is running `frame`."""
+    if state.failure.error is None or state.failure.delivered or state.forked:
         return False
     for each in frames.outwards(frame):
         if each.f_code.co_name == "__del__":  # Python would discard the exception
@@ -59,12 +75,12 @@ def _unwinding(frame: FrameType | None) -> bool:
 
 def send(state: RankState) -> None:
     """Interrupt the rank's thread, unless it is shielded just now or already knows."""
-    if state.delivered:
+    if state.failure.delivered:
         return
     if state.thread == threading.main_thread().ident:
         signal.pthread_kill(state.thread, _SIGNAL)  # only a signal also ends a sleep
     elif _due(state, sys._current_frames().get(state.thread)):
-        state.delivered = True
+        state.failure.mark_delivered()
         thread = ctypes.c_ulong(state.thread)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupt))
 
@@ -83,15 +99,21 @@ def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> I
 
 @contextlib.contextmanager
 def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Iterator[None]:
-    """Let the main thread be interrupted, and the watchdog hear of signals while it is blocked."""
+    """Let the main thread be interrupted, and the watchdog hear of signals while it is blocked.
+
+    Args:
+        state: The rank.
+        wake_descriptor: Where Python should write the number of each signal.
+        supervised: Whether the launcher answers one rank's death with SIGTERM to the rest.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
     def raise_interrupt(number: int, frame: FrameType | None) -> None:
         if _due(state, frame) and not _unwinding(frame):
-            state.delivered = True
-            raise Interrupt(str(state.failure))
+            state.failure.mark_delivered()
+            raise Interrupt(str(state.failure.error))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(handling(_SIGNAL, raise_interrupt))
@@ -116,9 +138,9 @@ def _reporting_before_sigterm(state: RankState) -> Iterator[None]:
 
     def on_term(number: int, frame: FrameType | None) -> None:
         deadline = time.monotonic() + _TERM_WAIT / 3
-        while not state.forked and state.failure is None and time.monotonic() < deadline:
+        while not state.forked and state.failure.error is None and time.monotonic() < deadline:
             time.sleep(0.005)
-        if state.failure is None or state.forked:
+        if state.failure.error is None or state.forked:
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
         absorbed.append(number)
@@ -126,7 +148,7 @@ def _reporting_before_sigterm(state: RankState) -> Iterator[None]:
     with handling(signal.SIGTERM, on_term):
         yield
         deadline = time.monotonic() + _TERM_WAIT
-        while getattr(state.failure, "kind", "") == "died" and not absorbed:
+        while getattr(state.failure.error, "kind", "") == "died" and not absorbed:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.005)

@@ -8,13 +8,23 @@ from collections.abc import Callable
 from distctx.health import activity, reports
 from distctx.health.activity import RawWait
 from distctx.health.census import Census
-from distctx.health.reports import Side
-from distctx.health.state import RankState, Wait
+from distctx.health.messages import RAW_OPERATION, Question
+from distctx.health.progress import Wait
+from distctx.health.reports import RankStatus
+from distctx.health.state import RankState
 
 logger = logging.getLogger("distctx")
 
 
 class Lateness:
+    """Times the wait that a rank is in, and asks a census who it is waiting for.
+
+    Args:
+        state: The rank.
+        census: Finds out where the other ranks are.
+        world: The channel of the whole job, whose members are asked about a raw call.
+    """
+
     def __init__(self, state: RankState, census: Census, world: str) -> None:
         self._state, self._census, self._world = state, census, world
         self._wait: Wait | RawWait | None = None
@@ -22,10 +32,17 @@ class Lateness:
         self._asked: set[str] = set()
 
     def waited(self, now: float) -> float:
+        """Seconds that the rank has been in its current wait, or 0 if it is in none."""
         return now - self._since if self._wait else 0.0
 
     def observe(self, wait: Wait | RawWait | None, now: float, excused: bool) -> None:
-        """`excused`: some rank is at work in a guard or a debugger, which has no deadline."""
+        """Take note of what the rank is waiting in at this tick, and act if that is overdue.
+
+        Args:
+            wait: What it is waiting in, if anything.
+            now: The watchdog's clock.
+            excused: Whether some rank is at work in a guard or a debugger, which has no deadline.
+        """
         if wait != self._wait:
             self._wait, self._since, self._excused, self._asked = wait, now, 0.0, set()
         elif excused:
@@ -52,18 +69,18 @@ class Lateness:
         self._asked.add(occasion)
         if isinstance(wait, Wait):
             channel, number, what = wait.channel, wait.number, wait.what[:60]
-            members = self._state.members[channel]
+            members = self._state.progress.members[channel]
         else:
-            channel, number, what = self._world, 0, activity.RAW_CALL
-            members = wait.members or self._state.members[channel]
+            channel, number, what = self._world, RAW_OPERATION, activity.RAW_CALL
+            members = wait.members or self._state.progress.members[channel]
 
-        def conclude(sides: list[Side]) -> None:
-            if wait == self._wait and self._state.failure is None:
-                arrived = (side.ranks for side in sides if side.arrived)
+        def conclude(statuses: list[RankStatus]) -> None:
+            if wait == self._wait and self._state.failure.error is None:
+                arrived = (status.ranks for status in statuses if status.arrived)
                 missing = sorted(set(members).difference(*arrived))
-                act(reports.late(what, now - self._since, sides, missing), missing)
+                act(reports.late(what, now - self._since, statuses, missing), missing)
 
-        self._census.ask((channel, number, occasion), now, conclude)
+        self._census.ask(Question(channel, occasion, number), now, conclude)
 
     def _give_up(self, text: str, missing: list[int]) -> None:
-        self._state.fail(reports.timed_out(text, missing))
+        self._state.failure.record(reports.timed_out(text, missing))

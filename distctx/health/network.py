@@ -2,22 +2,22 @@
 
 A rank dials each neighbour, and the neighbour does all the talking on that connection. So a
 report always arrives before the close that follows it, and all that we ever read from a caller
-is a greeting. Messages are lines of JSON.
+is a greeting.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import os
 import selectors
 import socket
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any
 
 import attrs
 
+from distctx.health import messages
+from distctx.health.messages import ConnectionLost, Message
 from distctx.rendezvous.meeting import Peer, greeting
 
 _LONGEST_GREETING = 64
@@ -35,6 +35,8 @@ def neighbours(members: Sequence[int], rank: int) -> set[int]:
 
 @attrs.define(eq=False)
 class _Link:
+    """One connection, with the bytes that are waiting in each direction."""
+
     socket: socket.socket
     #: Known from the start if we dialled, and from the greeting if they did.
     rank: int | None
@@ -43,32 +45,45 @@ class _Link:
     unsent: bytes = b""
 
 
-class Mesh:
+class Network:
+    """One watchdog's sockets, none of which ever blocks. Only `wake` is for other threads.
+
+    Args:
+        listener: Where the neighbours dial.
+        token: The meeting's secret, which a caller must know.
+        rank: This rank.
+        unreachable: Seconds after which a host that does not answer counts as gone.
+    """
+
     def __init__(self, listener: socket.socket, token: str, rank: int, unreachable: float) -> None:
         self._listener, self._token, self._rank = listener, token, rank
         self._unreachable = unreachable
         self._links: list[_Link] = []
-        self._alarm, self._bell = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()
         self._selector = selectors.PollSelector()  # epoll's set would be shared with forks
-        for each in (listener, self._alarm, self._bell):
+        for each in (listener, self._wake_reader, self._wake_writer):
             each.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
-        self._selector.register(self._alarm, selectors.EVENT_READ)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
         self.bytes_sent = 0
 
     @property
     def wake_descriptor(self) -> int:
-        return self._bell.fileno()
+        """Writing here ends a `poll`. Python writes the number of each signal that arrives."""
+        return self._wake_writer.fileno()
 
     @property
-    def audience(self) -> set[int | None]:
-        return {link.rank for link in self._links if not link.dialled} - {None}
+    def audience(self) -> set[int]:
+        """The ranks that listen to this one."""
+        return {link.rank for link in self._links if not link.dialled and link.rank is not None}
 
     def wake(self) -> None:
+        """End the current `poll`, or the next."""
         with contextlib.suppress(OSError):
-            self._bell.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def dial(self, peer: Peer) -> None:
+        """Start listening to `peer`."""
         link = socket.socket(socket.AF_INET6 if ":" in peer.ip else socket.AF_INET)
         link.setblocking(False)
         _keep_alive(link, self._unreachable)
@@ -76,24 +91,30 @@ class Mesh:
         self._add(_Link(link, peer.rank, True, unsent=greeting(self._token, self._rank)))
 
     def publish(
-        self, message: Any, to: Container[object] | None = None, spare: bool = False
+        self, message: Message, to: Container[int] | None = None, droppable: bool = False
     ) -> None:
-        """A `spare` message is dropped for a rank that has stopped reading."""
-        data = json.dumps(message, separators=(",", ":")).encode() + b"\n"
+        """Send `message` to the audience.
+
+        Args:
+            message: What to say.
+            to: Only these ranks get it, if given.
+            droppable: Leave out a rank that has stopped reading, so that no backlog grows.
+        """
+        data = messages.encode(message)
         for link in self._links:
             if link.dialled or link.rank is None or (to is not None and link.rank not in to):
                 continue
-            if not spare or len(link.unsent) < _MOST_BACKLOG:
+            if not droppable or len(link.unsent) < _MOST_BACKLOG:
                 link.unsent += data
                 self._flush(link)
 
     def poll(
         self, timeout: float, on_signal: Callable[[int], None]
-    ) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Yield (rank, message). A lost neighbour gives {"lost": whether its host is gone}."""
+    ) -> Iterator[tuple[int, Message | ConnectionLost]]:
+        """Wait up to `timeout` seconds, and yield each message that came with its sender's rank."""
         for key, events in self._selector.select(timeout):
-            if key.fileobj is self._alarm:
-                for number in filter(None, self._alarm.recv(4096)):
+            if key.fileobj is self._wake_reader:
+                for number in filter(None, self._wake_reader.recv(4096)):
                     on_signal(number)
             elif key.fileobj is self._listener:
                 self._accept()
@@ -104,10 +125,11 @@ class Mesh:
                     self._flush(key.data)
 
     def close(self) -> None:
+        """Close every socket."""
         for each in (*(link.socket for link in self._links), self._listener):
             each.close()
-        self._alarm.close()
-        self._bell.close()
+        self._wake_reader.close()
+        self._wake_writer.close()
 
     def _add(self, link: _Link) -> None:
         self._links.append(link)
@@ -138,7 +160,7 @@ class Mesh:
         link.unsent = link.unsent[sent:]
         self._selector.modify(link.socket, _interest(link), link)
 
-    def _read(self, link: _Link) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _read(self, link: _Link) -> Iterator[tuple[int, Message | ConnectionLost]]:
         host_gone = False
         try:
             data = link.socket.recv(1 << 16)
@@ -152,9 +174,9 @@ class Mesh:
             *lines, link.unread = link.unread.split(b"\n")
             if not data:
                 self._drop(link)
-                yield link.rank, {"lost": host_gone}
+                yield link.rank, ConnectionLost(host_gone)
             for line in lines:
-                yield link.rank, json.loads(line)
+                yield link.rank, messages.decode(line)
         elif not data or link.rank is not None or len(link.unread) > _LONGEST_GREETING:
             self._drop(link)
         elif link.unread.endswith(b"\n"):

@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-import attrs
+from typing import NamedTuple
 
 from distctx._internal.ranks import name_ranks
 from distctx.errors import (
@@ -18,14 +16,10 @@ from distctx.errors import (
     RankFailure,
 )
 
-_MOST_SIDES = 32
-_SHOWN_SIDES = 6
+_MOST_STATUSES = 32
+_SHOWN_STATUSES = 6
 _CALL_WIDTH = 90
 _TRACEBACK_LINES = 60
-_ERRORS = {
-    kind.__name__: kind
-    for kind in (CollectiveMismatch, CollectiveTimeout, LaunchError, RankFailure)
-}
 _BROKEN_LINK = re.compile(
     r"gloo[/.]|NCCL|Connection (closed|reset)|Broken pipe|pair closure|Socket (closed|unexpected)"
 )
@@ -36,43 +30,53 @@ SAME_ORDER = (
 )
 
 
-@attrs.frozen
-class Side:
-    """Ranks that are doing the same thing at the same line."""
+class RankStatus(NamedTuple):
+    """One row of a report: ranks that are doing the same thing at the same line.
 
-    #: A bit for each rank, so that merging the same news twice changes nothing.
+    Attributes:
+        mask: A bit for each rank, so that merging the same news twice changes nothing.
+        host: The host of the lowest of these ranks.
+        call: What they are doing.
+        line: The user's line.
+        arrived: Whether they have reached the operation that the report is about.
+        stack: The user's frames on the lowest rank.
+        handling: The traceback of an exception that they are handling.
+    """
+
     mask: int
-    #: The host and stack are those of the lowest rank.
     host: str
     call: str
     line: str
     arrived: bool = True
     stack: str = ""
-    #: The traceback of an exception that it is handling.
     handling: str = ""
 
     @property
     def ranks(self) -> list[int]:
-        return ranks_in(self.mask)
+        """The ranks in `mask`, in order."""
+        return [rank for rank, bit in enumerate(reversed(bin(self.mask))) if bit == "1"]
+
+    @property
+    def lowest_rank(self) -> int:
+        """The first of `ranks`, without listing them."""
+        return (self.mask & -self.mask).bit_length() - 1
 
 
-def ranks_in(mask: int) -> list[int]:
-    return [rank for rank, bit in enumerate(reversed(bin(mask))) if bit == "1"]
-
-
-def merge_sides(*views: Iterable[Side]) -> list[Side]:
-    merged: dict[tuple[object, ...], Side] = {}
-    for side in sorted((s for view in views for s in view), key=lambda s: s.mask & -s.mask):
-        key = (side.call, side.line, side.arrived, bool(side.handling))
-        if key not in merged and len(merged) >= _MOST_SIDES:
-            side = Side(side.mask, side.host, "something else", "", side.arrived)
-            key = (side.call, side.line, side.arrived, False)
-        first = merged.get(key, side)
-        merged[key] = attrs.evolve(first, mask=first.mask | side.mask)
+def merge_statuses(*views: Iterable[RankStatus]) -> list[RankStatus]:
+    """One status for each thing that ranks are doing. Past a limit, the rest share one."""
+    merged: dict[tuple[object, ...], RankStatus] = {}
+    for status in sorted((s for view in views for s in view), key=lambda s: s.lowest_rank):
+        key = (status.call, status.line, status.arrived, bool(status.handling))
+        if key not in merged and len(merged) >= _MOST_STATUSES:
+            status = RankStatus(status.mask, status.host, "something else", "", status.arrived)
+            key = (status.call, status.line, status.arrived, False)
+        first = merged.get(key, status)
+        merged[key] = first._replace(mask=first.mask | status.mask)
     return list(merged.values())
 
 
 def format_traceback(error: BaseException) -> str:
+    """The traceback as Python prints it, cut to a size that is fit to send."""
     return "".join(traceback.format_exception(error)).rstrip()[-30_000:]
 
 
@@ -85,6 +89,7 @@ def is_symptom(error: BaseException) -> bool:
 
 
 def raised(rank: int, host: str, error: BaseException) -> DistctxError:
+    """What the other ranks are told when `rank` raises `error`."""
     if isinstance(error, LaunchError):
         return LaunchError(f"rank {rank} ({host}) could not start: {error}")
     summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
@@ -100,6 +105,7 @@ def _exception(rank: int, host: str, what: str, trace: str) -> RankFailure:
 
 
 def died(rank: int, host: str, line: str, unreachable: bool) -> RankFailure:
+    """The failure for a rank whose connection ended. `unreachable` says that its host is gone."""
     how, advice = (
         ("its host stopped answering", "Check that host and its network.")
         if unreachable
@@ -113,6 +119,7 @@ def died(rank: int, host: str, line: str, unreachable: bool) -> RankFailure:
 
 
 def silent(rank: int, host: str, line: str, seconds: float) -> str:
+    """The warning about a rank that has sent no heartbeat for `seconds`."""
     seen = f", last seen at {line}" if line else ""
     return (
         f"rank {rank} ({host}) has been silent for {seconds:.0f} s{seen}. It is frozen, or in a "
@@ -121,38 +128,46 @@ def silent(rank: int, host: str, line: str, seconds: float) -> str:
 
 
 def unresponsive(rank: int, host: str, line: str, seconds: float) -> RankFailure:
+    """The failure for a rank that stayed silent past the limit."""
     advice = "If that is expected, raise Timeouts(unresponsive=...)."
     return RankFailure(f"{silent(rank, host, line, seconds)}\n{advice}", rank, host, "unresponsive")
 
 
-def mismatch(title: str, sides: Sequence[Side], advice: str = SAME_ORDER) -> DistctxError:
-    """A side that got here by handling an exception, as through `finally`, is the real cause."""
-    handling = [side for side in sides if side.handling]
-    if handling and len(handling) < len(sides):
-        side = handling[0]
-        what = f"raised an exception, and called {side.call} at {side.line} while handling it"
-        return _exception(side.ranks[0], side.host, what, side.handling)
-    return CollectiveMismatch(f"{title}\n{table(sides)}\n{advice}")
+def mismatch(title: str, statuses: Sequence[RankStatus], advice: str = SAME_ORDER) -> DistctxError:
+    """The failure for ranks that disagree.
+
+    If only some of them got here by handling an exception, as through `finally`, that exception
+    is the real cause, and is reported instead.
+    """
+    handling = [status for status in statuses if status.handling]
+    if handling and len(handling) < len(statuses):
+        status = handling[0]
+        what = f"raised an exception, and called {status.call} at {status.line} while handling it"
+        return _exception(status.lowest_rank, status.host, what, status.handling)
+    return CollectiveMismatch(f"{title}\n{table(statuses)}\n{advice}")
 
 
-def different_paths(sides: Sequence[Side]) -> DistctxError:
+def different_paths(statuses: Sequence[RankStatus]) -> DistctxError:
+    """The failure for ranks that wait for each other in different operations."""
     uneven = "If ranks have different numbers of batches, iterate over ctx.lockstep(...)."
     return mismatch(
-        "ranks wait for each other in different places", sides, f"{SAME_ORDER}\n{uneven}"
+        "ranks wait for each other in different places", statuses, f"{SAME_ORDER}\n{uneven}"
     )
 
 
-def late(what: str, seconds: float, sides: Sequence[Side], missing: Sequence[int]) -> str:
+def late(what: str, seconds: float, statuses: Sequence[RankStatus], missing: Sequence[int]) -> str:
+    """The text that says who `what` is waiting for, and where those ranks are."""
     who = f"for {name_ranks(missing)}" if missing else "although every rank is communicating"
-    lines = [f"{what} has waited {seconds:.0f} s {who}", table(sides)]
-    if mute := set(missing).difference(*(side.ranks for side in sides)):
+    lines = [f"{what} has waited {seconds:.0f} s {who}", table(statuses)]
+    if mute := set(missing).difference(*(status.ranks for status in statuses)):
         lines.append(f"  {name_ranks(mute)}  no answer: frozen, or holding the GIL")
-    for side in [side for side in sides if not side.arrived and side.stack][:2]:
-        lines += [f"Stack of rank {side.ranks[0]}:", side.stack]
+    for status in [status for status in statuses if not status.arrived and status.stack][:2]:
+        lines += [f"Stack of rank {status.lowest_rank}:", status.stack]
     return "\n".join(lines)
 
 
 def timed_out(text: str, missing: Sequence[int]) -> CollectiveTimeout:
+    """The failure for a wait that passed its limit. `text` is from `late`."""
     advice = (
         "If the wait is expected, do the slow work in ctx.leader_first() or ctx.from_leader(...),\n"
         "which have no deadline, or raise Timeouts(collective=...)."
@@ -160,22 +175,22 @@ def timed_out(text: str, missing: Sequence[int]) -> CollectiveTimeout:
     return CollectiveTimeout(f"{text}\n{advice}", missing)
 
 
-def table(sides: Sequence[Side]) -> str:
-    """One row a side, the largest first. Past a screenful, the smallest matter most."""
-    ordered = sorted(sides, key=lambda side: (-side.mask.bit_count(), side.mask & -side.mask))
-    hidden = ordered[1 : 1 - _SHOWN_SIDES] if len(ordered) > _SHOWN_SIDES else []
-    shown = [side for side in ordered if side not in hidden]
+def table(statuses: Sequence[RankStatus]) -> str:
+    """One row for each status, the largest first. Past a screenful, the smallest matter most."""
+    ordered = sorted(statuses, key=lambda status: (-status.mask.bit_count(), status.lowest_rank))
+    hidden = ordered[1 : 1 - _SHOWN_STATUSES] if len(ordered) > _SHOWN_STATUSES else []
+    shown = [status for status in ordered if status not in hidden]
     who = [
-        name_ranks(side.ranks) + (f" ({side.host})" if side.mask.bit_count() == 1 else "")
-        for side in shown
+        name_ranks(status.ranks) + (f" ({status.host})" if status.mask.bit_count() == 1 else "")
+        for status in shown
     ]
-    calls = _shorten([side.call for side in shown])
+    calls = _shorten([status.call for status in shown])
     rows = [
-        f"  {name:{max(map(len, who))}}  {call:{max(map(len, calls))}}  {side.line}".rstrip()
-        for name, call, side in zip(who, calls, shown, strict=True)
+        f"  {name:{max(map(len, who))}}  {call:{max(map(len, calls))}}  {status.line}".rstrip()
+        for name, call, status in zip(who, calls, shown, strict=True)
     ]
     if hidden:
-        rows.append(f"  {name_ranks(r for side in hidden for r in side.ranks)}: other calls")
+        rows.append(f"  {name_ranks(r for status in hidden for r in status.ranks)}: other calls")
     return "\n".join(rows)
 
 
@@ -189,12 +204,3 @@ def _shorten(calls: list[str]) -> list[str]:
             call = f"{call[:24]} ... {call[max(call.rfind(', ', 0, start) + 2, start - 40) :]}"
         cut.append(call if len(call) <= _CALL_WIDTH else call[: _CALL_WIDTH - 4] + " ...")
     return cut
-
-
-def encode(failure: DistctxError) -> dict[str, Any]:
-    return {"error": type(failure).__name__, "message": str(failure), "fields": vars(failure)}
-
-
-def decode(data: dict[str, Any]) -> DistctxError:
-    failure: DistctxError = _ERRORS[data["error"]](data["message"], **data["fields"])
-    return failure

@@ -1,110 +1,63 @@
-"""What one rank is doing, shared between its own thread and its watchdog."""
+"""What a rank's own thread and its watchdog both see."""
 
 from __future__ import annotations
 
-import copy
-import signal
-import socket
+import contextlib
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from collections.abc import Iterator
 
-from distctx.errors import DistctxError, RankFailure
-from distctx.health import reports
+from distctx.health.failure import FirstFailure
+from distctx.health.guard_stack import GuardStack
+from distctx.health.progress import Progress
 from distctx.timeouts import Timeouts
-
-# How long a broken connection may wait for the report that explains it.
-_EXPLANATION_WAIT = 2.0
-
-
-class Wait:
-    """The `number`th operation on a channel, which this rank has begun and not finished."""
-
-    #: Waits for a live rank with no deadline and no warning.
-    patient = False
-    #: Replaces `Timeouts.collective`.
-    limit: float | None = None
-    #: The exception that the rank was handling when it began.
-    handling: BaseException | None = None
-
-    def __init__(self, channel: str, number: int, what: str, line: str) -> None:
-        self.channel = channel
-        self.number = number
-        self.what = what
-        self.line = line
-
-
-class Guard(NamedTuple):
-    """A stretch of code that some ranks of `group` stay out of."""
-
-    name: str
-    group: object
-    excludes: Callable[[int], bool]
 
 
 class RankState:
-    def __init__(self, rank: int, timeouts: Timeouts) -> None:
+    """Who a rank is, with the three parts that say how it is doing. Make it on the rank's thread.
+
+    None of this is global, so that the ranks of a test can be threads of one process.
+
+    Attributes:
+        rank: Its rank in the whole job.
+        host: The name of its host.
+        thread: The thread that opened the block.
+        failure: The first failure of the job.
+        progress: Its counts of operations, and where it waits.
+        guards: The leader guards that it is inside.
+        timeouts: Those of the innermost block that has any.
+        forked: Whether this is the copy in a forked child, such as a loader worker.
+    """
+
+    def __init__(self, rank: int, host: str, timeouts: Timeouts) -> None:
         self.rank = rank
-        self.timeouts = timeouts
-        self.host = socket.gethostname()
+        self.host = host
         self.thread = threading.get_ident()
-        #: A channel is a group's collectives, or its gradient syncs.
-        self.members: dict[str, Sequence[int]] = {}
-        self.counts: dict[str, int] = {}
-        self.wait: Wait | None = None
-        self.guards: list[Guard] = []
-        self.seed = 0
-        self.warned: set[object] = set()
+        self.progress = Progress()
+        self.failure = FirstFailure(rank, host, self.progress)
+        self.guards = GuardStack(self.thread)
+        self.timeouts = timeouts
         self.forked = False
-        #: False for the simulated and fake ranks of a test.
-        self.owns_process = True
-        #: What a scheduler may send to the whole job, loader workers included.
-        self.warning_signals: set[int] = {signal.SIGTERM, signal.SIGUSR1}
-        #: A test has caught the failure on purpose, so the exit need not raise it again.
-        self.expected = False
-        #: An exception that was already being handled when the block opened.
-        self.ambient = sys.exc_info()[1]
-        self.failure: DistctxError | None = None
-        #: Whether the user's code has been given the failure, as an error or an interrupt.
-        self.delivered = False
-        self.on_failure: Callable[[DistctxError], None] = lambda failure: None
-        self._own_error: BaseException | None = None
-        self._failed = threading.Event()
-        self._lock = threading.RLock()
+        self._handled_before_the_block = sys.exc_info()[1]
 
-    def open_channel(self, channel: str, members: Sequence[int]) -> None:
-        self.members[channel] = members
-        self.counts.setdefault(channel, 0)
+    @contextlib.contextmanager
+    def using_timeouts(self, timeouts: Timeouts) -> Iterator[None]:
+        """Replace the timeouts for the length of a block."""
+        before, self.timeouts = self.timeouts, timeouts
+        try:
+            yield
+        finally:
+            self.timeouts = before
 
-    def fail(self, failure: DistctxError) -> None:
-        """Record the first cause. A later symptom never replaces it."""
-        with self._lock:
-            if self.failure is not None:
-                return
-            if isinstance(failure, RankFailure) and failure.rank == self.rank and self.wait:
-                self._own_error = self.wait.handling
-            self.failure = failure
-        self._failed.set()
-        self.on_failure(failure)
+    def mark_forked(self) -> None:
+        """Note that this process is a child of the rank, and so no rank itself."""
+        self.forked = True
 
-    def blame_self(self, error: BaseException) -> None:
-        self.delivered = True
-        self.fail(reports.raised(self.rank, self.host, error))
+    def passing_exception(self) -> BaseException | None:
+        """The exception being handled now, unless the block was opened while handling it."""
+        exception = sys.exc_info()[1]
+        return None if exception is self._handled_before_the_block else exception
 
-    def check(self) -> None:
-        if self.failure is not None:
-            self.raise_failure()
-
-    def pause(self, waited: float) -> None:
-        """For a wait with no limit of its own, which only the job's failure ends."""
-        self.check()
-
-    def raise_failure(self) -> NoReturn:
-        assert self.failure is not None
-        self.delivered = True
-        raise self._own_error or copy.copy(self.failure)
-
-    def explains(self, error: BaseException) -> bool:
-        """Whether `error` is only what a failure elsewhere looks like from here."""
-        return reports.is_symptom(error) and self._failed.wait(_EXPLANATION_WAIT)
+    def check_while_waiting(self, waited: float) -> None:
+        """The `check` for a wait with no limit of its own, which only the job's failure ends."""
+        self.failure.check()

@@ -1,28 +1,52 @@
-"""The thread that watches a rank's neighbours, and ends its waits when the job has failed."""
+"""The thread that watches a rank's neighbours, and ends its waits when the job has failed.
+
+A rank that is blocked in Gloo or NCCL can notice nothing, so each has a second thread with
+connections of its own. Four times a second it sends a heartbeat to a few neighbours and looks at
+theirs. It finds four kinds of failure:
+
+- A connection that closes without a goodbye is a death.
+- No heartbeat for `Timeouts.unresponsive` is a frozen rank.
+- Counts that prove that two ranks took different paths are a mismatch (see `proof`).
+- A wait of this rank that outlasts `Timeouts.collective` is a timeout (see `lateness`).
+
+Once there is a failure, its own or a neighbour's, the thread passes the report on, interrupts the
+rank (see `interrupt`), and breaks the groups that it may be blocked in (see `release`).
+"""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import logging
 import math
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
-import attrs
-
-from distctx._internal import frames
-from distctx._internal.abandonable import aside
+from distctx._internal import forks, frames
+from distctx._internal.abandonable import call_abandonably
 from distctx._internal.clock import Clock, polls
 from distctx.health import activity, interrupt, reports
-from distctx.health.census import Census, Question
+from distctx.health.census import Census
 from distctx.health.lateness import Lateness
-from distctx.health.network import Mesh, neighbours
+from distctx.health.messages import (
+    ANY_OPERATION,
+    RAW_OPERATION,
+    CensusAnswers,
+    ConnectionLost,
+    FailureReport,
+    Goodbye,
+    Heartbeat,
+    Message,
+    Question,
+    SilenceWarning,
+)
+from distctx.health.neighbour import Neighbour
+from distctx.health.network import Network, neighbours
 from distctx.health.proof import disputed_channel
-from distctx.health.reports import Side
+from distctx.health.reports import RankStatus
 from distctx.health.state import RankState
 from distctx.rendezvous.meeting import Meeting, Peer
 
@@ -31,194 +55,241 @@ logger = logging.getLogger("distctx")
 TICK = 0.25
 SILENCE_WARNING = 10.0
 _FAILED_TICK = 0.02
+# How long news that is probably on its way is waited for.
 _LINGER = 0.5
-_DISPUTES = 4
-
-
-@attrs.define
-class _Neighbour:
-    peer: Peer
-    heard_at: float
-    #: Its latest heartbeat.
-    beat: dict[str, Any] = attrs.Factory(dict)
-    #: When a dial that nobody answered becomes a death.
-    refused_at: float = math.inf
-    host_gone: bool = False
-
-    @property
-    def line(self) -> str:
-        return str(self.beat.get("line", ""))
+# How often a proven mismatch is looked at again, in the hope of a clearer report.
+_MOST_DISPUTES = 4
 
 
 class Watchdog:
-    def __init__(
-        self, state: RankState, meeting: Meeting, world: str, release: Callable[[], None]
-    ) -> None:
-        self._state, self._meeting, self._release = state, meeting, release
-        self.mesh = Mesh(meeting.listener, meeting.token, state.rank, state.timeouts.unreachable)
-        self.on_gpu = False
-        self._census = Census(self.mesh, state.members, self._answer)
+    """One rank's watchdog. It does nothing until `running` is entered.
+
+    Args:
+        state: The rank to watch.
+        meeting: Says where the other ranks' watchdogs listen.
+        world: The channel of the whole job's collective calls.
+    """
+
+    def __init__(self, state: RankState, meeting: Meeting, world: str) -> None:
+        self._state, self._meeting = state, meeting
+        unreachable = state.timeouts.unreachable
+        self.network = Network(meeting.listener, meeting.token, state.rank, unreachable)
+        self._census = Census(self.network, state.progress.members, self._answer)
         self._lateness = Lateness(state, self._census, world)
         self._clock = Clock()
-        self._to_dial: collections.deque[Peer] = collections.deque()
-        self._wanted: set[int] = set()
-        self._neighbours: dict[int, _Neighbour] = {}
-        #: Who has had a heartbeat, and so will take a closed connection for a death at once.
-        self._greeted: set[int | None] = set()
-        self._gone: set[int] = set()
-        self._silent: set[tuple[int, float]] = set()
-        self._raw: activity.RawWait | None = None
-        self._guard: object = None
-        # News that a rank is busy fades by one at each hop, so this must span the mesh.
-        self._reach = 2 * len(state.members[world]).bit_length()
+        self._on_gpu = False
         self._stopping = False
-        self._disputes, self._next_dispute = 0, 0.0
-        self._ctrl_c_at = math.inf
-        self._thread = threading.Thread(target=self._run, name="distctx-watchdog", daemon=True)
-        state.on_failure = lambda failure: self.mesh.wake()
 
-    def start(self) -> None:
-        self._thread.start()
+        #: The ranks that it should follow, those not yet dialled, and those being followed.
+        self._wanted: set[int] = set()
+        self._to_dial: collections.deque[Peer] = collections.deque()
+        self._neighbours: dict[int, Neighbour] = {}
+        #: Who has had a heartbeat, and so will take a closed connection for a death at once.
+        self._greeted: set[int] = set()
+        #: Who needs no report of a failure, having sent one or died.
+        self._gone: set[int] = set()
+        self._warned_of: set[tuple[int, int]] = set()
+
+        #: What the rank was in at the last tick.
+        self._raw_wait: activity.RawWait | None = None
+        self._guard: object = None
+        #: Enough hops for `Heartbeat.busy` to reach every rank.
+        self._diameter = 2 * len(state.progress.members[world]).bit_length()
+        self._disputes = 0
+        self._next_dispute = 0.0
+        self._ctrl_c_at = math.inf
+        state.failure.subscribe(lambda error: self.network.wake())
+
+    @contextlib.contextmanager
+    def running(self, release: Callable[[], None], supervised: bool) -> Iterator[None]:
+        """Run the thread. Leaving waits until its last word is out and blocked calls are freed.
+
+        Args:
+            release: Makes the rank's blocked calls return. Called once, after a failure.
+            supervised: Whether the launcher answers one rank's death with SIGTERM to the rest.
+        """
+        thread = threading.Thread(
+            target=self._run, args=(release,), name="distctx-watchdog", daemon=True
+        )
+        with (
+            contextlib.closing(self.network),
+            forks.in_children_meanwhile(self._close_in_child),
+            interrupt.receiving(self._state, self.network.wake_descriptor, supervised),
+        ):
+            thread.start()
+            try:
+                yield
+            finally:
+                self._stopping = True
+                self.network.wake()
+                thread.join()
 
     def watch(self, members: Sequence[int]) -> None:
         """Connect to this rank's neighbours in a group, and wait until they listen to us too."""
-        wanted = neighbours(members, self._state.rank)
+        state = self._state
+        wanted = neighbours(members, state.rank)
         if new := wanted - self._wanted:
-            peers = aside(lambda: list(map(self._meeting.peer, new)), self._state.pause)
+            peers = call_abandonably(
+                lambda: [self._meeting.peer(rank) for rank in new], state.check_while_waiting
+            )
             self._to_dial.extend(peers)
         self._wanted |= wanted
-        self.mesh.wake()
+        self.network.wake()
         for _ in polls():
-            self._state.check()
+            state.failure.check()
             if wanted <= self._greeted:
                 return
 
-    def stop(self) -> None:
-        """Returns once the last word is out, and any blocked call has been freed."""
-        self._stopping = True
-        self.mesh.wake()
-        self._thread.join()
+    def expect_gpu_waits(self) -> None:
+        """NCCL returns at once, and the host waits later, wherever it reads a value."""
+        self._on_gpu = True
 
-    def _run(self) -> None:
+    def _close_in_child(self) -> None:
+        """A child that kept these sockets open would hide its parent's death."""
+        with contextlib.suppress(ValueError):
+            signal.set_wakeup_fd(-1)
+        self.network.close()
+
+    def _run(self, release: Callable[[], None]) -> None:
         state = self._state
         try:
             next_tick = 0.0
-            while state.failure is None and not self._stopping:
+            while state.failure.error is None and not self._stopping:
                 self._listen(max(next_tick - self._clock.now(), 0))
                 now = self._clock.now()
-                if now >= next_tick or self.mesh.audience != self._greeted:
+                if now >= next_tick or self.network.audience != self._greeted:
                     self._tick(now)
                     next_tick = now + TICK
                 self._census.advance(now)
         except Exception as error:  # a job must not run on unwatched
-            state.fail(reports.raised(state.rank, state.host, error))
-        if state.failure is None:
-            self.mesh.publish({"bye": True})
+            state.failure.record(reports.raised(state.rank, state.host, error))
+        if state.failure.error is None:
+            self.network.publish(Goodbye())
         else:
-            self._wind_down()
+            self._wind_down(FailureReport.of(state.failure.error), release)
+
+    # Listening
 
     def _listen(self, timeout: float) -> None:
         while self._to_dial:
             peer = self._to_dial.popleft()
-            self._neighbours[peer.rank] = _Neighbour(peer, self._clock.now())
-            self.mesh.dial(peer)
-        for rank, message in self.mesh.poll(timeout, self._note_signal):
+            self._neighbours[peer.rank] = Neighbour(peer, self._clock.now())
+            self.network.dial(peer)
+        for rank, message in self.network.poll(timeout, self._note_signal):
             if neighbour := self._neighbours.get(rank):
                 self._hear(neighbour, message, self._clock.now())
 
-    def _hear(self, neighbour: _Neighbour, message: dict[str, Any], now: float) -> None:
-        peer = neighbour.peer
+    def _hear(self, neighbour: Neighbour, message: Message | ConnectionLost, now: float) -> None:
         neighbour.heard_at = now
-        if "counts" in message:
-            neighbour.beat = message
-            self._compare_counts(message["counts"], now)
-        elif "census" in message:
-            self._census.hear(message, now)
-        elif "silent" in message:
-            self._warn_of_silence(message)
-        elif "error" in message:
-            self._gone.add(peer.rank)
-            self._state.fail(reports.decode(message))
-        elif "bye" in message:
-            del self._neighbours[peer.rank]
-        elif neighbour.beat:
-            self._gone.add(peer.rank)
-            self._state.fail(reports.died(peer.rank, peer.host, neighbour.line, message["lost"]))
+        match message:
+            case Heartbeat():
+                neighbour.heartbeat = message
+                self._compare_counts(message.counts, now)
+            case CensusAnswers():
+                self._census.hear(message, now)
+            case SilenceWarning():
+                self._warn_of_silence(message)
+            case FailureReport():
+                self._gone.add(neighbour.peer.rank)
+                self._state.failure.record(message.to_error())
+            case Goodbye():
+                del self._neighbours[neighbour.peer.rank]
+            case ConnectionLost():
+                self._lose(neighbour, message.host_gone, now)
+
+    def _lose(self, neighbour: Neighbour, host_gone: bool, now: float) -> None:
+        peer = neighbour.peer
+        self._gone.add(peer.rank)
+        if neighbour.heartbeat:
+            self._state.failure.record(
+                reports.died(peer.rank, peer.host, neighbour.line, host_gone)
+            )
         else:
             # It may have left because of another rank, whose name is still on its way.
-            self._gone.add(peer.rank)
-            neighbour.refused_at, neighbour.host_gone = now + _LINGER, message["lost"]
-
-    def _tick(self, now: float) -> None:
-        state, frame = self._state, activity.frame_of(self._state)
-        operations = activity.default_operations()
-        beats = [each.beat for each in self._neighbours.values() if each.beat]
-        ahead = any(beat["operations"] < operations for beat in beats)
-        if self.on_gpu:  # NCCL returns at once, and the host waits later, wherever it reads a value
-            mine = dict(state.counts)
-            ahead |= any(n < mine.get(c, 0) for beat in beats for c, n in beat["counts"].items())
-        wait = state.wait
-        self._raw = None if wait else activity.raw_wait(frame, ahead, self.on_gpu)
-
-        guard, self._guard = self._guard, next(iter(state.guards), None)
-        at_work = guard is not None and guard is self._guard and not (wait or self._raw)
-        busy = max((beat["busy"] - 1 for beat in beats), default=0)
-        busy = self._reach if at_work or activity.in_debugger(frame) else max(busy, 0)
-
-        line = frames.user_line(frame) if frame else ""
-        beat = {"counts": dict(state.counts), "operations": operations, "busy": busy, "line": line}
-        self.mesh.publish(beat, spare=True)
-        self._greeted = self.mesh.audience
-        self._lateness.observe(wait or self._raw, now, excused=busy > 0)
-        for neighbour in self._neighbours.values():
-            self._check_pulse(neighbour, now)
-        self._check_ctrl_c(now)
-
-    def _check_pulse(self, neighbour: _Neighbour, now: float) -> None:
-        peer, silence = neighbour.peer, now - neighbour.heard_at
-        limit = self._state.timeouts.unresponsive
-        if now >= neighbour.refused_at:
-            self._state.fail(reports.died(peer.rank, peer.host, "", neighbour.host_gone))
-        elif silence >= max(limit, 3 * TICK):
-            self._state.fail(reports.unresponsive(peer.rank, peer.host, neighbour.line, silence))
-        elif silence >= min(SILENCE_WARNING - TICK, max(limit / 2, 2 * TICK)):
-            text = reports.silent(peer.rank, peer.host, neighbour.line, silence)
-            since = neighbour.beat.get("counts", {})
-            self._warn_of_silence({"silent": [peer.rank, sum(since.values())], "text": text})
-
-    def _warn_of_silence(self, message: dict[str, Any]) -> None:
-        rank, spell = message["silent"]
-        if (rank, spell) not in self._silent and rank != self._state.rank:
-            self._silent.add((rank, spell))
-            self.mesh.publish(message)
-            logger.warning(message["text"])
-
-    def _compare_counts(self, theirs: dict[str, int], now: float) -> None:
-        channel = disputed_channel(dict(self._state.counts), theirs)
-        if channel is None or now < self._next_dispute:
-            return
-        self._next_dispute, self._disputes = math.inf, self._disputes + 1
-
-        def conclude(sides: list[Side]) -> None:
-            # The proof stands, but a rank still on its way makes a poorer report: ask again.
-            if self._disputes < _DISPUTES and not all(side.arrived for side in sides):
-                self._next_dispute = now + TICK
-            else:
-                self._state.fail(reports.different_paths(sides))
-
-        self._census.ask((channel, -self._disputes, "mismatch"), now, conclude)
-
-    def _answer(self, question: Question) -> Side:
-        channel, number, _ = question
-        raw = self._raw is not None
-        arrived = raw if number == 0 else self._state.counts[channel] >= number
-        if number < 0:
-            arrived = self._state.wait is not None
-        return activity.own_side(self._state, arrived, activity.RAW_CALL if raw else None)
+            neighbour.dead_at, neighbour.host_gone = now + _LINGER, host_gone
 
     def _note_signal(self, number: int) -> None:
         if number == signal.SIGINT and signal.getsignal(number) is signal.default_int_handler:
             self._ctrl_c_at = self._clock.now()
+
+    # Looking
+
+    def _tick(self, now: float) -> None:
+        state, frame = self._state, activity.frame_of(self._state)
+        counts, operations = dict(state.progress.counts), activity.default_operations()
+        heartbeats = [each.heartbeat for each in self._neighbours.values() if each.heartbeat]
+        ahead = any(self._is_ahead_of(each, counts, operations) for each in heartbeats)
+        wait = state.progress.wait
+        self._raw_wait = None if wait else activity.raw_wait(frame, ahead, self._on_gpu)
+
+        # Only a guard that spans two ticks counts, or a short one in every step would excuse all.
+        previous_guard, self._guard = self._guard, state.guards.outermost
+        in_long_guard = self._guard is not None and self._guard is previous_guard
+        if (in_long_guard and not (wait or self._raw_wait)) or activity.in_debugger(frame):
+            busy = self._diameter
+        else:
+            busy = max([0, *(each.busy - 1 for each in heartbeats)])
+
+        line = frames.user_line(frame) if frame else ""
+        self.network.publish(Heartbeat(counts, operations, busy, line), droppable=True)
+        self._greeted = self.network.audience
+        self._lateness.observe(wait or self._raw_wait, now, excused=busy > 0)
+        for neighbour in self._neighbours.values():
+            self._check_alive(neighbour, now)
+        self._check_ctrl_c(now)
+
+    def _is_ahead_of(self, theirs: Heartbeat, counts: dict[str, int], operations: int) -> bool:
+        """Whether this rank has begun an operation that the neighbour has not."""
+        if theirs.operations < operations:
+            return True
+        return self._on_gpu and any(
+            count < counts.get(channel, 0) for channel, count in theirs.counts.items()
+        )
+
+    def _check_alive(self, neighbour: Neighbour, now: float) -> None:
+        peer, silence = neighbour.peer, now - neighbour.heard_at
+        failure, limit = self._state.failure, self._state.timeouts.unresponsive
+        if now >= neighbour.dead_at:
+            failure.record(reports.died(peer.rank, peer.host, "", neighbour.host_gone))
+        elif silence >= max(limit, 3 * TICK):
+            failure.record(reports.unresponsive(peer.rank, peer.host, neighbour.line, silence))
+        elif silence >= min(SILENCE_WARNING - TICK, max(limit / 2, 2 * TICK)):
+            text = reports.silent(peer.rank, peer.host, neighbour.line, silence)
+            self._warn_of_silence(SilenceWarning(peer.rank, neighbour.progress, text))
+
+    def _warn_of_silence(self, warning: SilenceWarning) -> None:
+        spell = (warning.rank, warning.progress)
+        if spell not in self._warned_of and warning.rank != self._state.rank:
+            self._warned_of.add(spell)
+            self.network.publish(warning)
+            logger.warning(warning.text)
+
+    def _compare_counts(self, theirs: dict[str, int], now: float) -> None:
+        channel = disputed_channel(dict(self._state.progress.counts), theirs)
+        if channel is None or now < self._next_dispute:
+            return
+        self._next_dispute = math.inf
+        self._disputes += 1
+
+        def conclude(statuses: list[RankStatus]) -> None:
+            # The proof stands, but a rank still on its way makes a poorer report: ask again.
+            if self._disputes < _MOST_DISPUTES and not all(each.arrived for each in statuses):
+                self._next_dispute = now + TICK
+            else:
+                self._state.failure.record(reports.different_paths(statuses))
+
+        question = Question(channel, f"mismatch {self._disputes}", ANY_OPERATION)
+        self._census.ask(question, now, conclude)
+
+    def _answer(self, question: Question) -> RankStatus:
+        progress, in_raw_call = self._state.progress, self._raw_wait is not None
+        if question.operation == ANY_OPERATION:
+            arrived = progress.wait is not None
+        elif question.operation == RAW_OPERATION:
+            arrived = in_raw_call
+        else:
+            arrived = progress.counts[question.channel] >= question.operation
+        return activity.own_status(self._state, arrived, activity.RAW_CALL if in_raw_call else None)
 
     def _check_ctrl_c(self, now: float) -> None:
         """Python cannot raise KeyboardInterrupt in a blocked rank until its call is freed."""
@@ -226,39 +297,38 @@ class Watchdog:
         if since >= 2 * TICK:
             self._ctrl_c_at = math.inf
             if self._lateness.waited(now) >= since - TICK:
-                self._state.blame_self(KeyboardInterrupt())
+                self._state.failure.blame_self(KeyboardInterrupt())
 
-    def _wind_down(self) -> None:
-        state = self._state
-        assert state.failure is not None
-        report, told = reports.encode(state.failure), set[int | None]()
-        began, released = self._clock.now(), False
+    # After a failure
+
+    def _wind_down(self, report: FailureReport, release: Callable[[], None]) -> None:
+        state, began = self._state, self._clock.now()
+        told = self.network.audience
+        self.network.publish(report)
+        # The interrupt goes first: an aborted NCCL call returns, with a wrong value.
+        interrupt.send(state)
+        try:
+            release()
+        except Exception:  # `grace` must still be kept
+            logger.exception("could not free this rank's blocked calls")
         while True:
-            if untold := self.mesh.audience - told:
-                self.mesh.publish(report, untold)
-                told |= untold
-            if not released:
-                # The interrupt goes first: an aborted NCCL call returns, with a wrong value.
-                interrupt.send(state)
-                try:
-                    self._release()
-                except Exception:  # `grace` must still be kept
-                    logger.exception("could not free this rank's blocked calls")
-                released = True
+            if newcomers := self.network.audience - told:
+                self.network.publish(report, newcomers)
+                told |= newcomers
             since = self._clock.now() - began
             if self._stopping and (self._wanted - self._gone <= told or since > _LINGER):
                 return
             if since > state.timeouts.grace and not self._stopping:
-                self._end_process()
+                self._end_process(report)
             self._listen(_FAILED_TICK)
             interrupt.send(state)
 
-    def _end_process(self) -> None:
+    def _end_process(self, report: FailureReport) -> None:
         state, frame = self._state, activity.frame_of(self._state)
         if activity.in_debugger(frame):
             return
         sys.stderr.write(
-            f"{type(state.failure).__name__}: {state.failure}\n"
+            f"{report.kind}: {report.text}\n"
             f"Rank {state.rank} is still inside the block after "
             f"{state.timeouts.grace:g} s, so distctx ends its process. It was at:\n"
             f"{frames.user_stack(frame)}\n"

@@ -7,6 +7,7 @@ import attrs
 
 from distctx.errors import LaunchError, UsageError
 from distctx.launch.info import LaunchInfo
+from distctx.launch.leader import require_leader
 from distctx.launch.reading import clean
 from distctx.launch.resolver import EnvResolver
 from distctx.launch.resolvers.aws_batch import AwsBatchResolver
@@ -43,6 +44,7 @@ _SCHEDULERS = (
 
 
 def check_resolver(resolver: object) -> EnvResolver:
+    """`resolver`, if it can serve as one."""
     if isinstance(resolver, type) or not all(hasattr(resolver, a) for a in ("name", "resolve")):
         raise UsageError(
             f"{resolver!r} is not a resolver. Pass an instance of an EnvResolver, with a name."
@@ -66,6 +68,7 @@ def _plugins() -> Iterator[EnvResolver]:
 
 
 def in_order(extra: Iterable[EnvResolver] | None = None) -> Iterator[EnvResolver]:
+    """Every resolver, in the order in which they are tried."""
     yield from map(check_resolver, extra or ())
     yield TorchrunResolver()
     yield from _plugins()
@@ -75,30 +78,66 @@ def in_order(extra: Iterable[EnvResolver] | None = None) -> Iterator[EnvResolver
 
 
 def forced_name(environ: Mapping[str, str]) -> str:
+    """The launcher that `DISTCTX_LAUNCHER` insists on, or an empty string."""
     return clean(environ.get("DISTCTX_LAUNCHER", "")).lower()
 
 
 def ask(resolver: EnvResolver, environ: Mapping[str, str]) -> LaunchInfo | None:
+    """`resolver.resolve`, with its answer checked."""
     info = resolver.resolve(environ)
     if info is not None and not isinstance(info, LaunchInfo):
         raise UsageError(f"resolver {resolver.name!r} returned {info!r}, not a LaunchInfo or None.")
     return info
 
 
+def find_leader(
+    resolver: EnvResolver | None, info: LaunchInfo, environ: Mapping[str, str], timeout: float
+) -> LaunchInfo:
+    """`info` with where the ranks meet, or a `LaunchError` that says what to set.
+
+    A resolver with no way of its own gets that of the built-in one whose launcher it names, so
+    that one which only adjusts the result of `resolve()` loses nothing.
+    """
+    if isinstance(resolver, AutoResolver):
+        resolver, _ = _first_match(environ, resolver.extra)
+    own_way = getattr(type(resolver), "find_leader", EnvResolver.find_leader)
+    if own_way is EnvResolver.find_leader:
+        built_in = (PlainResolver(_SCHEDULERS), *_SCHEDULERS)
+        resolver = next((each for each in built_in if each.name == info.launcher), None)
+    if resolver is not None:
+        info = resolver.find_leader(info, environ, timeout)
+        if not isinstance(info, LaunchInfo):
+            raise UsageError(
+                f"find_leader of resolver {resolver.name!r} returned {info!r}, not a LaunchInfo."
+            )
+    return require_leader(info)
+
+
 def resolve(
     environ: Mapping[str, str] | None = None, resolvers: Iterable[EnvResolver] | None = None
 ) -> LaunchInfo:
-    """This process's place in its job. It opens nothing, so it works at import time.
+    """Read this process's place in its job. It opens nothing, so it works at import time.
 
-    `resolvers` are tried before the built-in ones; `DISTCTX_LAUNCHER` forces one by name.
+    Args:
+        environ: The variables to read. The default is `os.environ`.
+        resolvers: Tried before the built-in ones. `DISTCTX_LAUNCHER` forces one by name.
+
+    Raises:
+        LaunchError: A launcher's variables are incomplete or contradict each other.
     """
-    environ = os.environ if environ is None else environ
+    _, info = _first_match(os.environ if environ is None else environ, resolvers)
+    return info
+
+
+def _first_match(
+    environ: Mapping[str, str], resolvers: Iterable[EnvResolver] | None
+) -> tuple[EnvResolver, LaunchInfo]:
     forced = forced_name(environ)
     names = []
     for resolver in in_order(resolvers):
         names.append(resolver.name.lower())
         if forced in ("", names[-1]) and (info := ask(resolver, environ)):
-            return info
+            return resolver, info
     problem = (
         "that launcher's variables are not set. Start the job with it"
         if forced in names
@@ -116,5 +155,6 @@ class AutoResolver(EnvResolver):
     init_method: str | None
 
     def resolve(self, environ: Mapping[str, str]) -> LaunchInfo:
+        """The first match, with the user's `init_method` in place of the launcher's."""
         info = resolve(environ, self.extra)
         return attrs.evolve(info, init_method=self.init_method or info.init_method)

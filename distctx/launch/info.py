@@ -55,6 +55,7 @@ def check_numbers(values: Mapping[str, Any], names: Mapping[str, str]) -> None:
 
 
 def check_init_method(url: str) -> None:
+    """Refuse a URL that is no place for ranks to meet."""
     try:
         parts = urlsplit(url)
         valid = (parts.scheme == "tcp" and parts.hostname and parts.port) or (
@@ -71,7 +72,21 @@ def check_init_method(url: str) -> None:
 
 @attrs.frozen
 class LaunchInfo:
-    """One process's place in a job. `None` is left for entering the block to work out."""
+    """One process's place in a job. A field that is None is worked out when the block is entered.
+
+    Attributes:
+        launcher: The name of what started the job, such as "torchrun" or "single".
+        rank: This process's number in the job, from 0.
+        world_size: The number of processes in the job.
+        local_rank: Its number on its node, which usually picks its GPU.
+        local_world_size: The number of processes on its node.
+        node_rank: Its node's number.
+        num_nodes: The number of nodes.
+        master_addr: The host of rank 0.
+        master_port: The port on which rank 0 waits for the rest.
+        init_method: "tcp://host:port" or "file:///path", in place of the two above.
+        job_id: Tells this job from others. Without `master_port`, a port is derived from it.
+    """
 
     launcher: str
     rank: int

@@ -11,15 +11,33 @@ import os
 import socket
 from collections.abc import Iterator, Mapping
 
+import attrs
+
 from distctx.errors import LaunchError
+from distctx.launch.info import LaunchInfo
 
 
-class Server:
+def find_leader(info: LaunchInfo, environ: Mapping[str, str], timeout: float) -> LaunchInfo:
+    """`info` with rank 0's host and the job's name, if there is a PMI server to ask."""
+    # Slurm's server insists on a handshake, after which MPI could no longer start.
+    needs_no_handshake = "MPI_LOCALNRANKS" in environ or "FLUX_JOB_ID" in environ
+    same_ranks = environ.get("PMI_SIZE", "").strip() == str(info.world_size)
+    descriptor = environ.get("PMI_FD", "").strip()
+    if not (needs_no_handshake and same_ranks and descriptor.isdecimal()):
+        return info
+    with _connect(int(descriptor), timeout) as server:
+        host = info.master_addr or server.broadcast_host(info.rank, socket.gethostname())
+        return attrs.evolve(info, master_addr=host, job_id=info.job_id or server.job)
+
+
+class _Server:
+    """The launcher's end of the socket, which keeps a table that all ranks can read."""
+
     def __init__(self, link: socket.socket) -> None:
         self._link = link
         self.job = self._ask("get_my_kvsname")["kvsname"]
 
-    def share(self, rank: int, host: str) -> str:
+    def broadcast_host(self, rank: int, host: str) -> str:
         """Rank 0's `host`. Every rank must call it."""
         entry = f"kvsname={self.job} key=distctx-leader"
         if rank == 0 and self._ask(f"get {entry}").get("rc") != "0":  # an earlier block put it
@@ -38,20 +56,16 @@ class Server:
 
 
 @contextlib.contextmanager
-def connect(environ: Mapping[str, str], timeout: float) -> Iterator[Server | None]:
-    number = environ.get("PMI_FD", "").strip()
-    if not number.isdecimal():
-        yield None
-        return
+def _connect(descriptor: int, timeout: float) -> Iterator[_Server]:
     try:
-        with socket.socket(fileno=os.dup(int(number))) as link:
+        with socket.socket(fileno=os.dup(descriptor)) as link:
             link.settimeout(min(timeout, 1e6))
             try:
-                yield Server(link)
+                yield _Server(link)
             finally:
                 link.setblocking(True)  # the mode is shared with MPI's own descriptor
     except (OSError, KeyError) as error:
         raise LaunchError(
-            f"could not find rank 0 through PMI_FD={number} ({error!r}). Check that every rank "
+            f"could not find rank 0 through PMI_FD={descriptor} ({error!r}). Check that every rank "
             "started, or export MASTER_ADDR and MASTER_PORT to all of them."
         ) from None

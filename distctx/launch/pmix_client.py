@@ -9,14 +9,19 @@ _STRING = 3  # PMIX_STRING
 
 
 class _Process(ctypes.Structure):
+    """PMIx's `pmix_proc_t`."""
+
     _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
 
 
 class _Value(ctypes.Structure):
+    """The start of PMIx's `pmix_value_t`, when it holds a string."""
+
     _fields_ = (("type", ctypes.c_uint16), ("text", ctypes.c_char_p))
 
 
 def leaders_host(environ: Mapping[str, str]) -> str | None:
+    """Rank 0's host, or None if there is no PMIx server or library."""
     if "PMIX_NAMESPACE" not in environ:
         return None
     try:

@@ -7,5 +7,6 @@ _FIRST, _COUNT = 15000, 14000
 
 
 def port_for_job(job_id: str, attempt: int = 0) -> int:
+    """The same port on every rank of a job, and probably another for any other job."""
     digest = hashlib.sha256(f"{job_id}/{attempt}".encode(errors="replace")).digest()
     return _FIRST + int.from_bytes(digest[:4], "big") % _COUNT

@@ -15,6 +15,7 @@ _HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
 def clean(value: str) -> str:
+    """A variable's value without the spaces and quotes that env files leave on it."""
     value = value.strip()
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         return value[1:-1].strip()
@@ -38,19 +39,23 @@ class Reading:
         self._sources: dict[str, str] = {}
 
     def text(self, name: str) -> str | None:
+        """The variable's value, or None if it is unset or empty."""
         return clean(self.environ.get(name, "")) or None
 
     def refuse(self, name: str, problem: str) -> LaunchError:
+        """An error that shows the variable with its value, followed by `problem`."""
         value = self.environ.get(name, "")
         return LaunchError(f"{name}={value[:200]!r} {problem}")
 
     def require(self, name: str) -> str:
+        """The value of a variable that must be set."""
         value = self.text(name)
         if value is None:
             raise self._unset(name)
         return value
 
     def json(self, name: str) -> Any:
+        """The value of a variable that must hold JSON."""
         try:
             return json.loads(self.require(name))
         except (ValueError, RecursionError) as error:
@@ -65,6 +70,7 @@ class Reading:
         return None if text is None else int(text)
 
     def host(self, name: str, text: str) -> str:
+        """`text`, which is all or part of the variable `name`, if it is a host name or address."""
         host = text[1:-1] if text[:1] + text[-1:] == "[]" else text
         try:
             _HOST_NAME.fullmatch(host) or ip_address(host)
@@ -74,6 +80,7 @@ class Reading:
         return host
 
     def put(self, field: str, value: Any, source: str) -> None:
+        """Set a field of `LaunchInfo`. `source` is what an error about it should name."""
         self.values[field], self._sources[field] = value, source
 
     def take(self, field: str, *names: str) -> None:
@@ -93,6 +100,7 @@ class Reading:
                 self.put(twin, self.values[field], self._sources[field])
 
     def finish(self) -> LaunchInfo:
+        """Add MASTER_ADDR and MASTER_PORT, check the numbers, and fill in what they imply."""
         values = self.values
         self._agree_on_size()
         for field in ("rank", "world_size"):

@@ -28,6 +28,7 @@ def look_up(host: str) -> list[str]:
 
 
 def own_address() -> str:
+    """The address that this host's name leads to."""
     return next(iter(look_up(socket.gethostname())), LOOPBACK)
 
 
@@ -48,6 +49,7 @@ def listen(host: str | None, port: int) -> socket.socket:
 
 
 def free_port() -> int:
+    """A port that nothing was listening on just now."""
     with listen(LOOPBACK, 0) as listener:
         return int(listener.getsockname()[1])
 

@@ -1,8 +1,13 @@
 """The meeting: every rank checks in with the leader, which admits all of them or none.
 
-A store may hold what earlier blocks and restarted workers left, so the leader opens each
-meeting under a fresh token. A follower checks in at whichever meeting is current, and again
-whenever the token changes.
+torch's own rendezvous only counts ranks. It hangs when two processes claim one rank or disagree on
+the world size, and it cannot say who is missing. Here each follower draws a numbered ticket and
+writes who it is. The leader reads the tickets and writes one verdict for everyone: the list of
+ranks, or the error.
+
+A store may also hold what earlier blocks and restarted workers left. So the leader opens each
+meeting under a fresh token, which prefixes all of its keys: that is the meeting's *room*. A
+follower checks in at whichever meeting is current, and again whenever the token changes.
 """
 
 from __future__ import annotations
@@ -19,17 +24,17 @@ from typing import Any
 import attrs
 import torch.distributed as dist
 
-from distctx._internal.abandonable import aside
+from distctx._internal.abandonable import call_abandonably
 from distctx._internal.clock import Clock, polls
 from distctx._internal.ranks import name_ranks
 from distctx.errors import LaunchError, RankFailure
 from distctx.launch.info import LaunchInfo
 from distctx.rendezvous import addresses
-from distctx.rendezvous.endpoint import Venue
+from distctx.rendezvous.endpoint import Endpoint
 from distctx.rendezvous.store import (
     Connection,
+    NotAStore,
     PollingStore,
-    Stranger,
     dial,
     open_file,
     port_taken,
@@ -47,6 +52,8 @@ _NO_ANSWER = 5.0
 
 @attrs.frozen
 class Peer:
+    """What a process writes about itself when it checks in."""
+
     rank: int
     world_size: int
     host: str
@@ -63,6 +70,15 @@ class Peer:
 
 @attrs.frozen
 class Meeting:
+    """A meeting that has admitted everyone.
+
+    Attributes:
+        token: Its secret, which watchdogs also greet each other with.
+        store: Its room, empty of earlier blocks' keys.
+        connection: The store that the room is in.
+        listener: The socket for this rank's watchdog, whose port the others already know.
+    """
+
     token: str
     store: dist.Store
     connection: Connection
@@ -71,6 +87,7 @@ class Meeting:
     ip: str
 
     def peer(self, rank: int) -> Peer:
+        """Where to reach another rank's watchdog."""
         return _locate(Peer(**_read(self.store, f"rank/{rank}")), self.connection)
 
 
@@ -79,10 +96,10 @@ def greeting(token: str, rank: int) -> bytes:
     return f"{token} {rank}\n".encode()
 
 
-def meet(info: LaunchInfo, venue: Venue, limit: float, adopted: Connection | None) -> Meeting:
+def meet(info: LaunchInfo, endpoint: Endpoint, limit: float, adopted: Connection | None) -> Meeting:
     """Return once every rank has checked in. `adopted` is a store that is already open."""
-    shared = adopted or (open_file(venue.path) if venue.path else None)
-    attendee = _Attendee(info, venue, limit, shared)
+    shared = adopted or (open_file(endpoint.path) if endpoint.path else None)
+    attendee = _Attendee(info, endpoint, limit, shared)
     try:
         return attendee.lead() if info.rank == 0 else attendee.follow()
     except BaseException:
@@ -123,20 +140,30 @@ def _conflict(first: Peer, second: Peer) -> str:
 
 
 class _Attendee:
+    """One rank on its way through the meeting.
+
+    Args:
+        info: The rank.
+        endpoint: Where the store is.
+        limit: Seconds to wait for the others.
+        shared: A store that is open already, as a file or an adopted group's is.
+    """
+
     def __init__(
-        self, info: LaunchInfo, venue: Venue, limit: float, shared: Connection | None
+        self, info: LaunchInfo, endpoint: Endpoint, limit: float, shared: Connection | None
     ) -> None:
-        self.info, self.venue, self.limit, self.shared = info, venue, limit, shared
+        self.info, self.endpoint, self.limit, self.shared = info, endpoint, limit, shared
         self.listener: socket.socket | None = None
-        self._leader_hosts = shared is None and not venue.hosted
+        self._leader_hosts = shared is None and not endpoint.hosted
         self._warned = False
         self._clock = Clock()
 
     def lead(self) -> Meeting:
+        """Open a meeting, read tickets until every rank has one, and write the verdict."""
         connection = self._host()
         me, token = self._introduce(connection), secrets.token_hex(16)
         room = self._room(connection, token)
-        current = {"token": token, "job": self.venue.job_id, "host": me.host}
+        current = {"token": token, "job": self.endpoint.job_id, "host": me.host}
         _write(self._store(connection), _CURRENT, current)
         peers, read = {0: me}, 0
         try:
@@ -155,7 +182,7 @@ class _Attendee:
                     _write(room, "missing", missing)
                 if _read(self._store(connection), _CURRENT) != current:
                     raise LaunchError(
-                        f"two processes claim rank 0 at {self.venue}. Give each process its own "
+                        f"two processes claim rank 0 at {self.endpoint}. Give each process its own "
                         "RANK, and each job its own place to meet."
                     )
                 self._keep_waiting(missing)
@@ -171,13 +198,14 @@ class _Attendee:
         return self._admitted(connection, token, me, verdict)
 
     def follow(self) -> Meeting:
+        """Find the current meeting, check in, and wait for the verdict."""
         connection, current, ticket, missing = self.shared, None, None, "rank 0"
         for _ in polls():
             try:
                 connection = connection or self._find()
                 if connection and (latest := _read(self._store(connection), _CURRENT)):
-                    if latest["job"] != self.venue.job_id and self._leader_hosts:
-                        raise port_taken(self.venue)
+                    if latest["job"] != self.endpoint.job_id and self._leader_hosts:
+                        raise port_taken(self.endpoint)
                     room = self._room(connection, latest["token"])
                     if latest != current:
                         current, me = latest, self._introduce(connection)
@@ -204,7 +232,7 @@ class _Attendee:
     def _host(self) -> Connection:
         if self._leader_hosts:
             try:
-                return serve(self.venue)
+                return serve(self.endpoint)
             except LaunchError:
                 self._tell_rival_leader()
                 raise
@@ -217,35 +245,37 @@ class _Attendee:
 
     def _tell_rival_leader(self) -> None:
         """If the port is held by another rank 0 that still waits, let it fail now too."""
-        with contextlib.suppress(Stranger, dist.DistError):
-            connection = dial(self.venue.host, self.venue.ports[0], 0.5)
+        with contextlib.suppress(NotAStore, dist.DistError):
+            connection = dial(self.endpoint.host, self.endpoint.ports[0], 0.5)
             current = connection and _read(self._store(connection), _CURRENT)
-            if connection and current and current["job"] == self.venue.job_id:
+            if connection and current and current["job"] == self.endpoint.job_id:
                 self._check_in(
                     self._room(connection, current["token"]), self._introduce(connection)
                 )
 
     def _find(self) -> Connection | None:
         patience = 1.5 + self.info.world_size / 20  # a store under a thousand dials is slow
-        for port in self.venue.ports:
+        for port in self.endpoint.ports:
             try:
-                call = functools.partial(dial, self.venue.host, port, patience)
-                connection = aside(call, self._await_answer)
-            except Stranger:  # torchrun's store is known to be ours, however slow it is
-                if len(self.venue.ports) == 1 and not self.venue.hosted:
-                    raise port_taken(self.venue) from None
+                call = functools.partial(dial, self.endpoint.host, port, patience)
+                connection = call_abandonably(call, self._await_answer)
+            except NotAStore:  # torchrun's store is known to be ours, however slow it is
+                if len(self.endpoint.ports) == 1 and not self.endpoint.hosted:
+                    raise port_taken(self.endpoint) from None
                 continue
             if connection is None:
                 continue
             current = _read(self._store(connection), _CURRENT)
-            if len(self.venue.ports) == 1 or (current and current["job"] == self.venue.job_id):
+            if len(self.endpoint.ports) == 1 or (
+                current and current["job"] == self.endpoint.job_id
+            ):
                 return connection
         return None
 
     def _introduce(self, connection: Connection) -> Peer:
         ip = addresses.route_to(connection.ip)
         if self.listener is None:
-            local = addresses.is_loopback(ip if self.shared else self.venue.host)
+            local = addresses.is_loopback(ip if self.shared else self.endpoint.host)
             self.listener = addresses.listen(ip if local else None, 0)
         port = self.listener.getsockname()[1]
         rank, size = self.info.rank, self.info.world_size
@@ -308,7 +338,9 @@ class _Attendee:
         waited = self._clock.now()
         if waited < WARN_AFTER and waited < self.limit:
             return
-        where = "the process group's store" if self.shared and not self.venue.path else self.venue
+        where = (
+            "the process group's store" if self.shared and not self.endpoint.path else self.endpoint
+        )
         problem = (
             f"rank {self.info.rank} of {self.info.world_size} has waited {waited:.0f} s at "
             f"{where} for {missing}. Check that every rank was started and can reach it. To run "

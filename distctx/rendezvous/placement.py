@@ -9,7 +9,7 @@ import torch
 from distctx.errors import LaunchError, UsageError
 
 
-class Seat(NamedTuple):
+class Location(NamedTuple):
     """What one rank knows about where it is."""
 
     host: str
@@ -19,24 +19,25 @@ class Seat(NamedTuple):
     only_gpu: str | None
 
 
-def number_nodes(seats: Sequence[Seat]) -> list[int]:
+def number_nodes(locations: Sequence[Location]) -> list[int]:
     """Each rank's node. The launcher is believed; where it is silent, host names decide."""
-    given = [seat.node_rank for seat in seats if seat.node_rank is not None]
-    if len(given) == len(seats):
+    given = [location.node_rank for location in locations if location.node_rank is not None]
+    if len(given) == len(locations):
         order = {node: index for index, node in enumerate(sorted(set(given)))}
         return [order[node] for node in given]
     nodes: dict[tuple[str, int], int] = {}
     taken: Counter[tuple[str, int | None]] = Counter()
     numbers = []
-    for seat in seats:
+    for location in locations:
         # A local rank that repeats under one host name belongs to another node of that name.
-        twin = taken[seat.host, seat.local_rank]
-        taken[seat.host, seat.local_rank] += seat.local_rank is not None
-        numbers.append(nodes.setdefault((seat.host, twin), len(nodes)))
+        twin = taken[location.host, location.local_rank]
+        taken[location.host, location.local_rank] += location.local_rank is not None
+        numbers.append(nodes.setdefault((location.host, twin), len(nodes)))
     return numbers
 
 
 def parse_device(device: torch.device | str | int | None) -> torch.device | None:
+    """The user's `device=` as a torch device. A bare number is a GPU's index."""
     try:
         if isinstance(device, int):
             return torch.device("cuda", device)
@@ -48,17 +49,27 @@ def parse_device(device: torch.device | str | int | None) -> torch.device | None
 
 
 def count_gpus(wanted: torch.device | None) -> int:
+    """How many GPUs this process sees, or 0 if it is not to use any."""
     usable = (wanted is None or wanted.type == "cuda") and torch.cuda.is_available()
     return torch.cuda.device_count() if usable else 0
 
 
 def only_gpu(gpus: int) -> str | None:
+    """The id of the GPU, if the process sees just one."""
     return str(torch.cuda.get_device_properties(0).uuid) if gpus == 1 else None
 
 
 def choose_device(
-    wanted: torch.device | None, gpus: int, local_rank: int, node: Sequence[Seat]
+    wanted: torch.device | None, gpus: int, local_rank: int, node: Sequence[Location]
 ) -> torch.device:
+    """This rank's device.
+
+    Args:
+        wanted: The user's choice, if any.
+        gpus: How many GPUs this process sees.
+        local_rank: Its rank on its node.
+        node: The ranks of its node, to notice two that would share a GPU by accident.
+    """
     if wanted is None and not gpus:
         return torch.device("cpu")
     if wanted is not None and wanted.type != "cuda":
@@ -70,7 +81,7 @@ def choose_device(
         )
     if wanted is not None and wanted.index is not None:
         return wanted
-    own = [seat.only_gpu for seat in node if seat.only_gpu]
+    own = [location.only_gpu for location in node if location.only_gpu]
     if gpus == 1 and len(set(own)) == len(own):
         return torch.device("cuda", 0)
     if (needed := max(len(node), local_rank + 1)) > gpus:

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch.torch_version import __version__ as TORCH_VERSION
 
 from distctx._internal import forks, torch_private
-from distctx._internal.abandonable import Pause, aside
+from distctx._internal.abandonable import Check, call_abandonably
 from distctx._internal.clock import polls
 from distctx.errors import LaunchError
 from distctx.rendezvous import addresses
-from distctx.rendezvous.endpoint import Venue
+from distctx.rendezvous.endpoint import Endpoint
 
 _REQUEST_TIMEOUT = timedelta(minutes=5)
 
@@ -33,22 +33,24 @@ def _forget_servers() -> None:
 
 @attrs.frozen
 class Connection:
+    """An open store, and where it was reached."""
+
     store: dist.Store
     #: The address that the store was reached at, or this host's where there is none.
     ip: str
     port: int | None = None
 
 
-class Stranger(Exception):
+class NotAStore(Exception):
     """Something listens on the port, but it is no store."""
 
 
-def serve(venue: Venue) -> Connection:
-    """Run the store on the first of the venue's ports that is free."""
-    local = addresses.is_loopback(venue.host)
-    ip = next(iter(addresses.look_up(venue.host)), addresses.LOOPBACK)
+def serve(endpoint: Endpoint) -> Connection:
+    """Run the store on the first of the endpoint's ports that is free."""
+    local = addresses.is_loopback(endpoint.host)
+    ip = next(iter(addresses.look_up(endpoint.host)), addresses.LOOPBACK)
     bind = ip if local else None
-    for port in venue.ports:
+    for port in endpoint.ports:
         if (bind, port) not in _servers:
             try:
                 descriptor = addresses.listen(bind, port).detach()
@@ -56,12 +58,12 @@ def serve(venue: Venue) -> Connection:
                 if error.errno == errno.EADDRINUSE:
                     continue
                 raise LaunchError(
-                    f"rank 0 cannot listen on {venue}: {error}. Choose another MASTER_PORT."
+                    f"rank 0 cannot listen on {endpoint}: {error}. Choose another MASTER_PORT."
                 ) from None
             forks.close_in_children(descriptor)
             _servers[bind, port] = _server(bind or addresses.LOOPBACK, port, descriptor)
         return Connection(_servers[bind, port], ip, port)
-    raise port_taken(venue)
+    raise port_taken(endpoint)
 
 
 def _server(host: str, port: int, descriptor: int) -> dist.Store:
@@ -77,11 +79,12 @@ def _server(host: str, port: int, descriptor: int) -> dist.Store:
     )
 
 
-def port_taken(venue: Venue) -> LaunchError:
+def port_taken(endpoint: Endpoint) -> LaunchError:
+    """The error for a port on which something else listens."""
     return LaunchError(
-        f"port {venue.ports[0]} on {venue.host} is already in use, by another program, another "
-        "job or a second rank 0. Set MASTER_PORT to a free port, and give each process its own "
-        "RANK."
+        f"port {endpoint.ports[0]} on {endpoint.host} is already in use, by another program, "
+        "another job or a second rank 0. Set MASTER_PORT to a free port, and give each process "
+        "its own RANK."
     )
 
 
@@ -100,13 +103,13 @@ def dial(host: str, port: int, patience: float) -> Connection | None:
                 link.sendall(torch_private.STORE_PING)
                 answer = link.recv(16)
             except TimeoutError:
-                raise Stranger from None
+                raise NotAStore from None
             except OSError:
                 return None
         if not answer:
             return None
         if answer != torch_private.STORE_PONG:
-            raise Stranger
+            raise NotAStore
         # This timeout also bounds the retries, should the store have gone since the ping.
         store = dist.TCPStore(ip, port, timeout=timedelta(seconds=patience))
         store.set_timeout(_REQUEST_TIMEOUT)
@@ -115,6 +118,7 @@ def dial(host: str, port: int, patience: float) -> Connection | None:
 
 
 def open_file(path: str) -> Connection:
+    """The store in a file that all ranks share."""
     try:
         open(path, "ab").close()  # torch would wait minutes for a missing directory
     except OSError as error:
@@ -126,18 +130,24 @@ def open_file(path: str) -> Connection:
 
 
 class PollingStore(dist.Store):
-    """A store whose every use calls `pause`, which may raise. torch's own cannot be ended."""
+    """A store whose waits can be given up, which torch's own cannot.
 
-    def __init__(self, store: dist.Store, pause: Pause) -> None:
+    Args:
+        store: The store to pass requests on to.
+        check: Called at every use and during every wait. It ends the wait by raising.
+    """
+
+    def __init__(self, store: dist.Store, check: Check) -> None:
         super().__init__()
         self._store: Any = store
-        self._pause = pause
+        self._check = check
 
     def _ask(self, request: Callable[..., Any], *arguments: Any) -> Any:
-        self._pause(0)
-        return aside(lambda: request(*arguments), self._pause)
+        self._check(0)
+        return call_abandonably(lambda: request(*arguments), self._check)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        """Poll until all of `keys` are set."""
         for waited in polls():
             if self._ask(self._store.check, keys):
                 return
@@ -145,26 +155,34 @@ class PollingStore(dist.Store):
                 raise dist.DistStoreError(f"timed out after {timeout} waiting for {keys}")
 
     def get(self, key: str) -> Any:
+        """The value of `key`, once it is set."""
         self.wait([key])
         return self._ask(self._store.get, key)
 
     def set(self, key: str, value: Any) -> None:
+        """Set `key` to `value`."""
         self._ask(self._store.set, key, value)
 
     def add(self, key: str, value: int) -> Any:
+        """Add `value` to the counter at `key`, and return the sum."""
         return self._ask(self._store.add, key, value)
 
     def check(self, keys: list[str]) -> Any:
+        """Whether all of `keys` are set."""
         return self._ask(self._store.check, keys)
 
     def compare_set(self, key: str, expected_value: Any, desired_value: Any) -> Any:
+        """Set `key` if it has the expected value, and return what it then has."""
         return self._ask(self._store.compare_set, key, expected_value, desired_value)
 
     def delete_key(self, key: str) -> Any:
+        """Remove `key`, and say whether it was there."""
         return self._ask(self._store.delete_key, key)
 
     def num_keys(self) -> Any:
+        """How many keys are set."""
         return self._ask(self._store.num_keys)
 
     def clone(self) -> PollingStore:
+        """This same store, which threads may share."""
         return self

@@ -11,11 +11,14 @@ import cloudpickle
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also notes what comes from the main script, so that the receiver can put it in its own."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.from_main: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
+        """How to pickle `obj`."""
         if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which reports need
             return marshal.loads, (marshal.dumps(obj),)
         if getattr(sys.modules["__main__"], str(getattr(obj, "__qualname__", "")), None) is obj:
@@ -24,6 +27,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(value: Any) -> bytes:
+    """Pickle `value`, with any functions and classes that the receiver could not import."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump((value, pickler.from_main))  # the list is full by the time it is reached

@@ -24,7 +24,8 @@ from distctx._internal.ranks import spread
 from distctx._internal.remote_error import RemoteError
 from distctx.errors import LaunchError, RankFailure, UsageError
 from distctx.launch.chain import resolve
-from distctx.launch.resolvers.explicit import ExplicitResolver
+from distctx.running import child
+from distctx.running.child import Assignment, Report
 from distctx.timeouts import Timeouts, check_timeouts
 
 T = TypeVar("T")
@@ -33,24 +34,25 @@ _OPTIONS = ("backend", "device", "init_method", "timeouts")
 _FORWARDED = (signal.SIGTERM, signal.SIGUSR1)
 # For the rest to end, when no open block will tell them of a failure.
 _SHORT_GRACE = 3.0
-_CHILD = "import sys; sys.path[:] = {path!r}; import distctx.running.spawn as p; p._run_rank({fd})"
+_CHILD = "import sys; sys.path[:] = {path!r}; import distctx.running.child as c; c.main({fd})"
 
 
 @attrs.define(eq=False)
 class _Rank:
+    """One child process, with the last thing that it reported."""
+
     rank: int
     process: subprocess.Popen[bytes]
     pipe: Connection
-    entered: bool = False
-    #: The pickled result, or the error.
-    outcome: bytes | RemoteError | None = None
-    #: Whom its error blames, if not itself.
-    blames: RankFailure | None = None
+    report: Report = attrs.Factory(Report)
 
     @property
     def failed(self) -> bool:
+        """Whether it raised, or ended with no outcome."""
         gone = self.process.poll() is not None and self.pipe.closed
-        return isinstance(self.outcome, RemoteError) or (gone and self.outcome is None)
+        return isinstance(self.report.outcome, RemoteError) or (
+            gone and self.report.outcome is None
+        )
 
 
 def spawn(
@@ -61,16 +63,25 @@ def spawn(
     kwargs: Mapping[str, Any] | None = None,
     **auto_options: Any,
 ) -> list[T]:
-    """Call `fn(ctx, *args, **kwargs)` in `nproc` new processes, and return the results by rank.
+    """Call `fn(ctx, *args, **kwargs)` in new processes on this machine, with no launcher.
 
-    It raises the first cause of a failure. `fn` may be defined in a notebook.
+    Args:
+        fn: What each rank runs, inside an open context. It may be defined in a notebook.
+        nproc: The number of ranks.
+        args: Passed to `fn` after the context.
+        kwargs: Passed to `fn` by name.
+        **auto_options: `backend`, `device`, `init_method` or `timeouts`, as for
+            `DistributedContext.auto`.
+
+    Returns:
+        Each rank's result, in rank order. If any rank fails, the first cause is raised instead.
     """
     _check_caller()
     return spawn_on_nodes(fn, nproc, 1, args, kwargs, auto_options)
 
 
 def _check_caller() -> None:
-    if any(frame.f_code is _load_job.__code__ for frame in frames.outwards(sys._getframe())):
+    if any(frame.f_code is child.load_job.__code__ for frame in frames.outwards(sys._getframe())):
         raise UsageError(
             f"importing the function for a new rank called spawn again, at {frames.user_line()}, "
             'and would never end. Put that call under `if __name__ == "__main__":`.'
@@ -107,7 +118,7 @@ def spawn_on_nodes(
             ranks.extend(_start(rank, nproc) for rank in range(nproc))
             for each in ranks:
                 with contextlib.suppress(OSError):  # it has died, which supervising will find
-                    each.pipe.send((each.rank, placement, port, sys.argv, job))
+                    each.pipe.send(Assignment(each.rank, placement, port, sys.argv, job))
             _supervise(ranks, grace)
         except KeyboardInterrupt:
             _interrupt(ranks)
@@ -120,7 +131,8 @@ def spawn_on_nodes(
                 each.pipe.close()
     if failed:
         raise _first_cause(ranks, failed)
-    return [pickle.loads(each.outcome) for each in ranks if isinstance(each.outcome, bytes)]
+    outcomes = [each.report.outcome for each in ranks]
+    return [pickle.loads(outcome) for outcome in outcomes if isinstance(outcome, bytes)]
 
 
 def _dumps_for_children(job: Any) -> bytes:
@@ -178,15 +190,20 @@ def _start(rank: int, nproc: int) -> _Rank:
 
 
 def _supervise(ranks: list[_Rank], grace: float) -> None:
+    """Wait until all ranks have ended, or the rest have had their time after a failure."""
     deadline = math.inf
     while time.monotonic() < deadline:
         wait([each.pipe for each in ranks if not each.pipe.closed], 0.05)
         running = [each for each in ranks if _listen(each)]
-        frozen = {e.blames.rank for e in ranks if e.blames and e.blames.kind == "unresponsive"}
+        frozen = {
+            e.report.blames.rank
+            for e in ranks
+            if e.report.blames and e.report.blames.kind == "unresponsive"
+        }
         if all(each.rank in frozen for each in running):
             return
         if failed := [each for each in ranks if each.failed]:
-            patience = grace if all(each.entered for each in failed) else 0
+            patience = grace if all(each.report.entered for each in failed) else 0
             deadline = min(deadline, time.monotonic() + patience + _SHORT_GRACE)
 
 
@@ -195,7 +212,7 @@ def _listen(each: _Rank) -> bool:
     running = each.process.poll() is None
     try:
         while not each.pipe.closed and each.pipe.poll():
-            each.entered, each.outcome, each.blames = each.pipe.recv()
+            each.report = each.pipe.recv()
     except (EOFError, OSError):
         each.pipe.close()
     if not running:
@@ -210,73 +227,19 @@ def _interrupt(ranks: list[_Rank]) -> None:
         while [each for each in ranks if _listen(each)] and time.monotonic() < deadline:
             time.sleep(0.02)
         for each in ranks:
-            if each.outcome is None:
+            if each.report.outcome is None:
                 each.process.send_signal(signal.SIGINT)
 
 
 def _first_cause(ranks: list[_Rank], failed: list[_Rank]) -> BaseException:
-    witness = next((each for each in failed if each.blames), None)
-    culprit = ranks[witness.blames.rank] if witness and witness.blames else failed[0]
-    if isinstance(culprit.outcome, RemoteError):
-        return culprit.outcome.rebuild()
-    if witness and witness.blames and witness.blames.kind != "died":
-        return witness.blames
+    witness = next((each for each in failed if each.report.blames), None)
+    culprit = ranks[witness.report.blames.rank] if witness and witness.report.blames else failed[0]
+    if isinstance(culprit.report.outcome, RemoteError):
+        return culprit.report.outcome.rebuild()
+    if witness and witness.report.blames and witness.report.blames.kind != "died":
+        return witness.report.blames
     code, host = culprit.process.returncode, socket.gethostname()
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     how = f"it was ended by {name}" if code < 0 else f"its status was {code}"
-    report = witness.blames if witness else f"rank {culprit.rank} ({host}) died."
+    report = witness.report.blames if witness else f"rank {culprit.rank} ({host}) died."
     return RankFailure(f"{report}\nSeen from spawn, {how}.", culprit.rank, host, "died")
-
-
-def _run_rank(descriptor: int) -> None:
-    import cloudpickle
-
-    from distctx.backends import choose_backend
-    from distctx.context import DistributedContext
-
-    os.set_inheritable(descriptor, False)
-    pipe, parent = Connection(descriptor), os.getppid()
-    rank, nodes, port, sys.argv, job = pipe.recv()
-    nproc, node = len(nodes), nodes[rank]
-    threading.Thread(target=_end_with, args=(parent,), name="distctx-parent", daemon=True).start()
-    entered, result, me = False, cloudpickle.dumps(None), os.getpid()
-    state = None
-    try:
-        fn, args, kwargs, options = _load_job(job)
-        resolver = ExplicitResolver(
-            rank,
-            nproc,
-            init_method=options.pop("init_method", None),
-            launcher="spawn",
-            node_rank=node,
-            master_addr="127.0.0.1",
-            master_port=port,
-        )
-        backend = choose_backend(options.pop("backend", None))
-        with DistributedContext(resolver, backend, **options) as ctx:
-            state = ctx._open("spawn").state
-            pipe.send((entered := True, None, None))
-            result = cloudpickle.dumps(fn(ctx, *args, **kwargs))
-    except BaseException as error:
-        if os.getpid() != me:  # a child that the function forked
-            raise
-        if not isinstance(error, SystemExit) or error.code not in (0, None):
-            # The function may have turned another rank's failure into an error of its own.
-            cause = state.failure if state else error
-            blames = cause if isinstance(cause, RankFailure) and cause.rank != rank else None
-            pipe.send((entered, RemoteError.capture(error, rank, cloudpickle.dumps), blames))
-            sys.exit(1)
-    if os.getpid() == me:
-        pipe.send((entered, result, None))
-
-
-def _load_job(job: bytes) -> Any:
-    from distctx.running import shipping
-
-    return shipping.loads(job)
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)

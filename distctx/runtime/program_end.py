@@ -11,6 +11,8 @@ from types import TracebackType
 
 
 class ProgramEnd:
+    """Calls `leave` when the program ends, with its uncaught exception if it has one."""
+
     def __init__(self, leave: Callable[[BaseException | None], None]) -> None:
         self._leave = leave
         self._pid: int | None = os.getpid()
@@ -18,7 +20,8 @@ class ProgramEnd:
         sys.excepthook = self._uncaught
         atexit.register(self._finished)
 
-    def cancel(self) -> None:
+    def close(self) -> None:
+        """Take the hooks out again."""
         atexit.unregister(self._finished)
         if sys.excepthook == self._uncaught:
             sys.excepthook = self._previous

@@ -1,173 +1,177 @@
-"""One rank's share of an open block. Subclasses say how its groups are connected."""
+"""One rank's share of an open block."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 
-import attrs
 import torch
 
-from distctx._internal import frames
+from distctx._internal.exit_hooks import ExitHooks
 from distctx.collectives.call import Call, collective
-from distctx.collectives.group import Group, Links, channel_name
-from distctx.collectives.objects import collect
+from distctx.collectives.communicator import Communicator, channel_name
+from distctx.collectives.group import Group
+from distctx.collectives.objects import gather_objects
+from distctx.data.defaults import DataDefaults
 from distctx.errors import DistctxError, UsageError
 from distctx.health.interrupt import Interrupt, exposed, shielded
 from distctx.health.state import RankState
-from distctx.launch.info import LaunchInfo
+from distctx.runtime import teardown
+from distctx.runtime.placement import Placement, RankInfo
+from distctx.transport.links import Links
 
-
-@attrs.frozen
-class Place:
-    """A rank's numbers within one context. This is what a copy of the context keeps."""
-
-    rank: int
-    world_size: int
-    local_rank: int
-    local_world_size: int
-    node_rank: int
-    num_nodes: int
-    device: torch.device
-    launch_info: LaunchInfo
-
-
-def is_clean(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and error.code in (0, None))
+#: Leaves the block, with the exception that ended the program or with None.
+Leave = Callable[[BaseException | None], None]
 
 
 class Session(ABC):
-    group_type = Group
-    #: Complete: nothing in it is None for want of a launcher's word.
-    info: LaunchInfo
-    device: torch.device
-    #: The node of each rank of the job.
-    nodes: Sequence[int]
-    world: Group
+    """Owns a rank's groups, from the outermost block's start to its end.
 
-    def __init__(self, state: RankState) -> None:
+    Nested blocks, `ctx.node` and splits all share one session. A subclass says how ranks connect,
+    and what the process around them offers: there is one for real processes, and one for each
+    test double.
+
+    Args:
+        state: The rank.
+        placement: Its place in the job.
+        world_links: Its connections to all ranks.
+        resources: What was acquired to get this far. Leaving the block unwinds it.
+
+    Attributes:
+        world: The group of all ranks.
+        exit_hooks: What models and handlers want undone at the end.
+        data_defaults: What new samplers and loaders start from.
+    """
+
+    def __init__(
+        self,
+        state: RankState,
+        placement: Placement,
+        world_links: Links,
+        resources: contextlib.ExitStack,
+    ) -> None:
         self.state = state
-        self.resources = contextlib.ExitStack()
-        self.links: dict[str, Links] = {}
-        self.groups: list[Group] = []
+        self.exit_hooks = ExitHooks()
+        self.data_defaults = DataDefaults()
+        self._placement = placement
+        self._resources = resources
+        everyone = Communicator(range(placement.info.world_size), world_links, state.progress)
+        self.world = Group("", everyone, state)
+        self._communicators = {everyone.channel: everyone}
+        self._groups = {("", everyone.channel): self.world}
+        resources.callback(self._disconnect)
+        resources.callback(self.exit_hooks.close)
 
     @abstractmethod
     def connect(self, name: str, members: Sequence[int]) -> Links:
-        """All of `members` call this together."""
+        """Connect some ranks of the job. All of `members` call this together, with one `name`."""
 
-    def group(self, label: str, members: Sequence[int]) -> Group:
-        name = channel_name(members)
-        if name not in self.links:
-            self.links[name] = self.connect(name, members)
-        for group in self.groups:
-            if (group.label, group.calls) == (label, name):
-                return group
-        group = self.group_type(label, members, self.links[name], self.state, self.device)
-        self.groups.append(group)
-        return group
+    @abstractmethod
+    def catch_signals(self, numbers: Collection[int], note: Callable[[], None]) -> None:
+        """Until the block ends, answer these signals by calling `note`."""
+
+    @abstractmethod
+    def until_program_end(self, leave: Leave) -> AbstractContextManager[object]:
+        """While the result is entered, the end of the program calls `leave`."""
 
     def node_of(self, group: Group) -> Group:
-        here = self.nodes[self.state.rank]
-        members = [rank for rank in group.members if self.nodes[rank] == here]
-        return self.group(group.label.removesuffix("node.") + "node.", members)
+        """The members of `group` that are on this rank's node. The first call may connect."""
+        nodes = self._placement.nodes
+        members = [rank for rank in group.members if nodes[rank] == nodes[self.state.rank]]
+        return self._group(group.label.removesuffix("node.") + "node.", members)
 
-    def place_in(self, group: Group) -> Place:
-        node, nodes = self.node_of(group), sorted({self.nodes[rank] for rank in group.members})
-        local = (node.rank, node.size)
+    def rank_info(self, group: Group) -> RankInfo:
+        """This rank's numbers within `group`."""
+        info, nodes = self._placement.info, self._placement.nodes
         if group is self.world:  # the launcher's local rank may say which GPU is ours
-            local = (self.info.local_rank or 0, self.info.local_world_size or 1)
-        index = nodes.index(self.nodes[self.state.rank])
-        return Place(group.rank, group.size, *local, index, len(nodes), self.device, self.info)
+            local_rank, local_size = info.local_rank or 0, info.local_world_size or 1
+        else:
+            node = self.node_of(group)
+            local_rank, local_size = node.rank, node.size
+        groups_nodes = sorted({nodes[rank] for rank in group.members})
+        return RankInfo(
+            rank=group.rank,
+            world_size=group.size,
+            local_rank=local_rank,
+            local_world_size=local_size,
+            node_rank=groups_nodes.index(nodes[self.state.rank]),
+            num_nodes=len(groups_nodes),
+            device=self._placement.device,
+            launch_info=info,
+        )
 
     @collective
     def split(self, parent: Group, color: object, tag: object) -> Group:
+        """The members of `parent` that pass an equal `color`."""
         if isinstance(color, torch.Tensor) and color.numel() == 1:
             color = color.item()
-        colors = collect(Call(parent, "split()", tag), color)
+        colors = gather_objects(Call(parent, "split()", tag), color)
         mine = colors[parent.rank]
         if any(getattr(each, "ndim", 0) or each != copy.copy(each) for each in colors):
             raise UsageError(f"split got the colours {colors!r:.200}. Use numbers or strings.")
         members = [rank for rank, each in zip(parent.members, colors, strict=True) if each == mine]
         with Call(parent, "split()", tag):
-            group = self.group("split.", members)
+            group = self._group("split.", members)
             self.node_of(group)
         return group
 
-    def passing_exception(self) -> BaseException | None:
-        """The exception that a `finally: ctx.close()` runs under."""
-        error = sys.exc_info()[1]
-        return None if error is self.state.ambient else error
-
     @shielded
     def leave(self, error: BaseException | None, outermost: bool) -> None:
-        """Raises the job's failure, unless `error` is this rank's own."""
-        state = self.state
-        if state.forked:
+        """End a block. This raises the job's failure, unless `error` is this rank's own.
+
+        Args:
+            error: What the block's body raised, if anything.
+            outermost: Whether the session ends with this block.
+        """
+        if self.state.forked:
             return
         try:
-            if is_clean(error):
+            if error is None or teardown.is_clean(error):
+                error = None
                 self._wait_for_everyone(outermost)
-            elif isinstance(error, Interrupt) or (error and state.explains(error)):
-                state.check()
+            else:
+                teardown.raise_real_cause(self.state, error)
         except BaseException as raised:
             error = raised
             raise
         finally:
             if outermost:
-                if error and not is_clean(error):
-                    state.blame_self(error)
-                    _release_frames(error)
-                self.close()
+                teardown.give_back(self.state, self._resources, error)
+
+    def _group(self, label: str, members: Sequence[int]) -> Group:
+        name = channel_name(members)
+        if name not in self._communicators:
+            links = self.connect(name, members)
+            self._communicators[name] = Communicator(members, links, self.state.progress)
+        if (label, name) not in self._groups:
+            self._groups[label, name] = Group(label, self._communicators[name], self.state)
+        return self._groups[label, name]
 
     def _wait_for_everyone(self, outermost: bool) -> None:
-        if self.state.expected or (self.world.blocking_guard() and not outermost):
+        if self.world.blocking_guard() and not outermost:
             return
-        if self.device.type == "cuda":  # an unmatched NCCL call must hang while it is watched
-            torch.cuda.synchronize(self.device)
+        if self.world.device.type == "cuda":  # an unmatched NCCL call must hang while it is watched
+            torch.cuda.synchronize(self.world.device)
         with Call(self.world, "leaving the block", patient=True) as call:
             call.exchange()
         if outermost:
-            self._finish()
+            self._run_collective_hooks()
             # Gloo drops unread data when it closes, so nobody goes until all are through. By
             # then the job is done, and a broken connection no longer matters.
             with contextlib.suppress(RuntimeError, DistctxError):
-                assert self.world.links
-                self.world.links.wire.exchange(0, max)
+                self.world.links.exchange.merge_all(0, max)
 
     @exposed
-    def _finish(self) -> None:
+    def _run_collective_hooks(self) -> None:
         try:
-            for group in self.groups:
-                while group.finishers:
-                    group.finishers.pop()()
+            self.exit_hooks.run_collective_hooks()
         except (Interrupt, RuntimeError) as error:
-            if isinstance(error, Interrupt) or self.state.explains(error):
-                self.state.check()
+            teardown.raise_real_cause(self.state, error)
             raise
 
-    def close(self) -> None:
-        self.state.delivered = True
-        with self.resources:
-            self.resources.callback(self.links.clear)
-            for group in self.groups:
-                self.resources.callback(setattr, group, "links", None)
-                self.resources.callback(group.finishers.clear)
-                self.resources.callback(group.cleanup.close)
-
-
-def _release_frames(error: BaseException | None) -> None:
-    """A traceback through torch holds process groups, and with them threads and ports."""
-    seen = set()
-    while error and id(error) not in seen:
-        seen.add(id(error))
-        trace = error.__traceback__
-        while trace:
-            if next(frames.user_frames(trace.tb_frame), None) is not trace.tb_frame:
-                with contextlib.suppress(RuntimeError):  # still running
-                    trace.tb_frame.clear()
-                    trace.tb_frame.f_locals  # noqa: B018  (refreshes a cached copy)
-            trace = trace.tb_next
-        error = error.__context__
+    def _disconnect(self) -> None:
+        for communicator in self._communicators.values():
+            communicator.close()

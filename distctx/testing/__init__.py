@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 _LAZY = {
     "FakeContext": "distctx.testing.fake",
     "fake_context": "distctx.testing.fake",
-    "simulate": "distctx.testing.threads",
+    "simulate": "distctx.testing.simulation",
 }
 
 if TYPE_CHECKING:
     from distctx.testing.fake import FakeContext, fake_context
-    from distctx.testing.threads import simulate
+    from distctx.testing.simulation import simulate
 else:
 
     def __getattr__(name):

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import collections
 import functools
-import pickle
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
-
-import torch
-import torch.distributed as dist
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from distctx._internal.ranks import spread
-from distctx.collectives.group import Group, Links
+from distctx.backends.base import Backend
 from distctx.context import DistributedContext
 from distctx.errors import CollectiveMismatch, CollectiveTimeout, RankFailure, UsageError
-from distctx.testing.stand_in import PythonGroup, StandInContext, StandInSession
-
-T = TypeVar("T")
+from distctx.testing import mirror
+from distctx.testing.stand_in import StandInSession, backend_for_doubles, new_state
 
 _UNRECORDED = ("auto", "current", "open", "close")
 _METHODS = [
@@ -35,39 +30,64 @@ _READS = ("load", "checkpoints.restore")
 
 
 class RecordedCall(NamedTuple):
+    """One call that a fake has seen."""
+
     #: Such as "all_reduce", "node.barrier" or "checkpoints.save".
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-def fake_context(rank: int = 0, world_size: int = 1, *, nodes: int = 1) -> FakeContext:
-    """An open context with no thread or socket, that records calls and can be scripted."""
+def fake_context(
+    rank: int = 0, world_size: int = 1, *, nodes: int = 1, backend: Backend | str | None = None
+) -> FakeContext:
+    """An open context for one rank of many, with no thread or socket.
+
+    Its peers pass whatever it passes, so `all_reduce(1)` is the world size.
+
+    Args:
+        rank: The rank that it plays.
+        world_size: The number of ranks that it pretends there are.
+        nodes: How many nodes they are spread over.
+        backend: What `ctx.prepare` trains with. One that starts process groups in its own way, as
+            DeepSpeed does, needs real processes and is refused.
+    """
     placement = spread(world_size, nodes)
     if type(rank) is not int or not 0 <= rank < world_size:
         raise UsageError(f"rank={rank!r} is not one of {world_size}. Give 0 to {world_size - 1}.")
-    return FakeContext(_Session("fake", rank, placement, None))
+    session = StandInSession("fake", new_state(rank, placement, None), placement, mirror.connect)
+    return FakeContext(session, backend_for_doubles(backend))
 
 
-class FakeContext(StandInContext):
+class FakeContext(mirror.MirroredContext):
     """What `fake_context` returns. It runs the real code, so it refuses what a real one does.
 
     Attributes:
         calls: every call so far, each with `name`, `args` and `kwargs`.
     """
 
-    def __init__(self, session: StandInSession) -> None:
-        super().__init__(session)
+    def __init__(self, session: StandInSession, backend: Backend) -> None:
+        super().__init__(session, backend)
         self.calls: list[RecordedCall] = []
         self._script: dict[str, collections.deque[tuple[Any, BaseException | None]]] = {}
         self._push(self._begin(), outermost=True)
 
     def answer(self, name: str, *results: Any) -> None:
-        """Have the next calls of the method `name` return `results`, one each."""
+        """Script what the next calls of a method return.
+
+        Args:
+            name: The method, such as "all_reduce" or "preemption.requested".
+            *results: One for each call. After the last, calls give their usual result again.
+        """
         self._queue(name).extend((result, None) for result in results)
 
     def fail(self, name: str, error: BaseException) -> None:
-        """Have the next call of `name` raise. A failure of the job fails the context for good."""
+        """Have the next call of a method raise.
+
+        Args:
+            name: The method, such as "barrier" or "checkpoints.save".
+            error: What it raises. A failure of the job, such as `RankFailure`, stays for good.
+        """
         self._queue(name).append((None, error))
 
     def _queue(self, name: str) -> collections.deque[tuple[Any, BaseException | None]]:
@@ -91,22 +111,22 @@ class FakeContext(StandInContext):
                 setattr(result, attribute, recorded)
             return result
         group = self._open(name)
-        group.open_links(name)
+        group.check_open(name)
         result, error = script[0]
         if error is None and name not in _READS:
             method(*args, **kwargs)  # for what it refuses
         script.popleft()
         if isinstance(error, (RankFailure, CollectiveMismatch, CollectiveTimeout)):
-            group.state.fail(error)
+            group.state.failure.record(error)
         if error is not None:
             raise error
         return result
 
 
 def _recording(name: str) -> Callable[..., Any]:
-    method = getattr(DistributedContext, name)
+    method = getattr(mirror.MirroredContext, name)
 
-    @functools.wraps(method)
+    @functools.wraps(getattr(DistributedContext, name))
     def record(self: FakeContext, /, *args: Any, **kwargs: Any) -> Any:
         return self._record(name, functools.partial(method, self), *args, **kwargs)
 
@@ -115,39 +135,3 @@ def _recording(name: str) -> Callable[..., Any]:
 
 for _name in _METHODS:
     setattr(FakeContext, _name, _recording(_name))
-
-
-class _EveryRank(Group):
-    def speaks_for(self, rank: int) -> bool:
-        return True
-
-
-class _Session(StandInSession):
-    group_type = _EveryRank
-
-    def connect(self, name: str, members: Sequence[int]) -> Links:
-        mirror = _Mirror(members.index(self.state.rank), len(members))
-        return Links(mirror, mirror)
-
-
-class _Mirror(PythonGroup):
-    """Both the wire and the process group, with this rank's value in every other rank's place."""
-
-    def exchange(self, message: T, merge: Callable[[T, T], T]) -> T:
-        data = pickle.dumps(message)
-        copies: list[T] = [pickle.loads(data) for _ in range(self.size())]
-        return functools.reduce(merge, copies)
-
-    @torch.no_grad()
-    def perform(self, name: str, outputs: Any, arguments: tuple[Any, ...]) -> None:
-        if name == "allreduce":
-            for tensor in outputs:
-                if arguments[0].reduceOp == dist.ReduceOp.SUM:
-                    tensor.mul_(self.size())
-                elif arguments[0].reduceOp == dist.ReduceOp.PRODUCT:
-                    tensor.pow_(self.size())
-        elif name == "scatter":
-            outputs[0].copy_(arguments[0][0][self.rank()])
-        elif name != "broadcast":
-            for output in outputs[0]:
-                output.copy_(arguments[0][0])

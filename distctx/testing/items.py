@@ -37,9 +37,11 @@ def _call(
 ) -> None:
     __tracebackhide__ = True
     item.obj(*mocks, **{k: ctx if k == "dist_ctx" else value for k, value in arguments.items()})
-    assert ctx._session
-    state = ctx._session.state
-    state.expected = state.failure is not None and state.delivered  # as by pytest.raises
+    failure = ctx._session.state.failure if ctx._session else None
+    if failure and failure.error and failure.delivered:
+        # The test caught the job's failure on purpose, so the exit must not raise it again.
+        with contextlib.suppress(Exception):
+            ctx.close()
 
 
 @contextlib.contextmanager
@@ -63,20 +65,26 @@ def _patched_once(test: Any) -> Iterator[tuple[list[Any], dict[str, Any]]]:
         yield mocks, named
 
 
-def run_in_threads(item: pytest.Function, world_size: int, nodes: int) -> None:
+def run_in_threads(item: pytest.Function, world_size: int, nodes: int, backend: Any) -> None:
+    """Run the test's body under `simulate`."""
     __tracebackhide__ = True
-    from distctx.testing.threads import simulate
+    from distctx.testing.simulation import simulate
 
     try:
         with _patched_once(item.obj) as (mocks, named):
             arguments = {**_arguments(item), **named}
-            simulate(lambda ctx: _call(item, ctx, arguments, mocks), world_size, nodes=nodes)
+            simulate(
+                lambda ctx: _call(item, ctx, arguments, mocks),
+                world_size,
+                nodes=nodes,
+                backend=backend,
+            )
     except BaseException as error:
         item.add_report_section("call", "distctx", "\n".join(getattr(error, "__notes__", ())))
         raise
 
 
-def run_in_processes(item: pytest.Function, world_size: int, nodes: int) -> None:
+def run_in_processes(item: pytest.Function, world_size: int, nodes: int, backend: Any) -> None:
     """Each rank runs pytest on this one test, and so has fixtures and rewritten asserts.
 
     Fixtures that are plain data, `tmp_path` among them, take this process's value on every rank.
@@ -94,7 +102,13 @@ def run_in_processes(item: pytest.Function, world_size: int, nodes: int) -> None
     options += [word for name in config.getoption("plugins") for word in ("-p", name)]
     options += ["-c", str(config.inipath)] if config.inipath else []
     try:
-        spawn.spawn_on_nodes(_run_pytest, world_size, nodes, (options, _name(item), shared))
+        spawn.spawn_on_nodes(
+            _run_pytest,
+            world_size,
+            nodes,
+            (options, _name(item), shared),
+            auto_options={"backend": backend},
+        )
     except _Outcome as outcome:
         kind, _, reason = str(outcome).partition(" ")
     else:
@@ -117,16 +131,20 @@ class _Child:
         )
 
     def pytest_configure(self, config: pytest.Config) -> None:
+        """Let the main plugin find this one."""
         config.stash[CHILD] = self
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """Keep only the one test."""
         items[:] = [item for item in items if _name(item) == self._name][:1]
 
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        """Keep a fixture's error, since the body then never runs."""
         if call.excinfo and call.when == "setup":
             self.error = call.excinfo.value
 
     def run(self, item: pytest.Function) -> None:
+        """Run the body as this rank, and keep its error for the parent."""
         try:
             self.error = None
             _call(item, self._ctx, {**_arguments(item), **self._shared})

@@ -14,9 +14,18 @@ _FIXTURE = "dist_ctx"
 
 
 class _Setting(NamedTuple):
+    """One way to run a test, from the arguments of its marker."""
+
     world_size: int = 1
     nodes: int = 1
     processes: bool = False
+    backend: Any = None
+
+    @property
+    def id(self) -> str:
+        """What pytest shows in brackets after the test's name."""
+        name = getattr(self.backend, "name", self.backend)
+        return f"ranks={self.world_size}" + ("" if name is None else f"-{name}")
 
 
 class _NotYet:
@@ -32,27 +41,35 @@ class _NotYet:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Declare the marker."""
     config.addinivalue_line(
         "markers",
-        "ranks(*world_sizes, nodes=1, processes=False): run the test's body once on each rank",
+        "ranks(*world_sizes, nodes=1, processes=False, backend=None): run the test's body once on "
+        "each rank, for each world size and each backend in a list",
     )
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Make one test for each world size and backend."""
     marker = metafunc.definition.get_closest_marker("ranks")
     if marker is None:
         return
     sizes_fit = marker.args and all(type(size) is int and size > 0 for size in marker.args)
-    if not sizes_fit or marker.kwargs.keys() - {"nodes", "processes"}:
+    if not sizes_fit or marker.kwargs.keys() - {"nodes", "processes", "backend"}:
         pytest.fail(
             f"{metafunc.definition.name}: ranks got {marker.args} and {marker.kwargs}. Write, for "
-            "example, @pytest.mark.ranks(1, 2, 4, nodes=1, processes=False).",
+            "example, @pytest.mark.ranks(1, 2, 4, nodes=1, processes=False, backend='torch').",
             pytrace=False,
         )
     if _FIXTURE not in metafunc.fixturenames:
         metafunc.fixturenames.append(_FIXTURE)
-    settings = [_Setting(size, **marker.kwargs) for size in marker.args]
-    ids = [f"ranks={size}" for size in marker.args]
+    backend = marker.kwargs.get("backend")
+    settings = [
+        _Setting(size, **{**marker.kwargs, "backend": each})
+        for size in marker.args
+        for each in (backend if isinstance(backend, (list, tuple)) else [backend])
+    ]
+    ids = [setting.id for setting in settings]
     metafunc.parametrize(_FIXTURE, settings, ids=ids, indirect=True)
 
 
@@ -64,6 +81,7 @@ def dist_ctx() -> Any:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    """Run a test that has the marker or the fixture on its ranks, in place of pytest's own call."""
     __tracebackhide__ = True
     setting = getattr(getattr(pyfuncitem, "callspec", None), "params", {}).get(_FIXTURE)
     if not isinstance(setting, _Setting):
@@ -72,11 +90,11 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         return None
     if inspect.iscoroutinefunction(pyfuncitem.obj):
         pytest.fail("an async test cannot run on ranks. Call asyncio.run in it.", pytrace=False)
-    world_size, nodes, processes = setting
+    world_size, nodes, processes, backend = setting
     if child := pyfuncitem.config.stash.get(items.CHILD, None):
         child.run(pyfuncitem)
     elif processes:
-        items.run_in_processes(pyfuncitem, world_size, nodes)
+        items.run_in_processes(pyfuncitem, world_size, nodes, backend)
     else:
-        items.run_in_threads(pyfuncitem, world_size, nodes)
+        items.run_in_threads(pyfuncitem, world_size, nodes, backend)
     return True

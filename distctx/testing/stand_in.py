@@ -2,57 +2,128 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from distctx._internal import torch_private
-from distctx.backends.base import TorchBackend
+from distctx.backends import choose_backend
+from distctx.backends.base import Backend, TorchBackend
+from distctx.collectives.communicator import channel_name
 from distctx.context import DistributedContext
 from distctx.errors import UsageError
 from distctx.health.state import RankState
 from distctx.launch.info import LaunchInfo
 from distctx.launch.resolvers.explicit import ExplicitResolver
-from distctx.runtime.session import Session
+from distctx.runtime.placement import Placement
+from distctx.runtime.session import Leave, Session
 from distctx.timeouts import Timeouts
+from distctx.transport.links import Links
+
+CPU = torch.device("cpu")
+#: Connects the given ranks under the given name, and puts the undoing on the stack.
+Connect = Callable[[RankState, str, Sequence[int], contextlib.ExitStack], Links]
+# A double supplies the process groups itself, so it could never call these.
+_GROUP_METHODS = ("start", "new_group", "abort", "stop")
+
+
+def backend_for_doubles(backend: Backend | str | None) -> Backend:
+    """The backend that `backend=` means, if a double can run all that it does."""
+    chosen = TorchBackend() if backend is None else choose_backend(backend)
+    for name in _GROUP_METHODS:
+        if getattr(type(chosen), name) not in (getattr(Backend, name), getattr(TorchBackend, name)):
+            raise UsageError(
+                f"{type(chosen).__name__} needs real processes, because it has its own {name}(). "
+                "Use @pytest.mark.ranks(..., processes=True) or distctx.spawn."
+            )
+    return chosen
 
 
 class StandInSession(Session):
-    def __init__(self, launcher: str, rank: int, nodes: list[int], timeouts: Timeouts | None):
-        super().__init__(RankState(rank, timeouts or Timeouts()))
-        node = nodes[rank]
-        self.state.owns_process, self.state.host = False, f"node{node}"
-        self.nodes, self.device = nodes, torch.device("cpu")
-        local = (rank - nodes.index(node), nodes.count(node))
-        self.info = LaunchInfo(launcher, rank, len(nodes), *local, node, nodes[-1] + 1)
+    """The session of a double. The process is the test's, so it leaves signals and exits alone.
 
-    def start(self) -> StandInSession:
-        self.world = self.group("", range(len(self.nodes)))
-        return self
+    Args:
+        launcher: What `launch_info` calls it.
+        state: The rank.
+        nodes: The node of each rank.
+        connect: How this kind of double reaches its peers.
+    """
+
+    def __init__(self, launcher: str, state: RankState, nodes: list[int], connect: Connect) -> None:
+        node, everyone = nodes[state.rank], range(len(nodes))
+        info = LaunchInfo(
+            launcher,
+            state.rank,
+            len(nodes),
+            local_rank=state.rank - nodes.index(node),
+            local_world_size=nodes.count(node),
+            node_rank=node,
+            num_nodes=nodes[-1] + 1,
+        )
+        resources = contextlib.ExitStack()
+        links = connect(state, channel_name(everyone), everyone, resources)
+        super().__init__(state, Placement(info, CPU, nodes), links, resources)
+        self._connect = connect
+
+    def connect(self, name: str, members: Sequence[int]) -> Links:
+        """Connect in this double's own way."""
+        return self._connect(self.state, name, members, self._resources)
+
+    def catch_signals(self, numbers: Collection[int], note: Callable[[], None]) -> None:
+        """Install nothing."""
+
+    def until_program_end(self, leave: Leave) -> AbstractContextManager[object]:
+        """Install nothing."""
+        return contextlib.nullcontext()
+
+
+def new_state(rank: int, nodes: list[int], timeouts: Timeouts | None) -> RankState:
+    """The state of a rank on a made-up host."""
+    return RankState(rank, f"node{nodes[rank]}", timeouts or Timeouts())
 
 
 class StandInContext(DistributedContext):
-    def __init__(self, session: StandInSession) -> None:
-        super().__init__(ExplicitResolver(session.info.rank, len(session.nodes)), TorchBackend())
-        self._prepared: StandInSession | None = session
+    """A context over a session that exists already, and can be entered once."""
+
+    def __init__(self, session: StandInSession, backend: Backend) -> None:
+        super().__init__(ExplicitResolver(session.world.rank, session.world.size), backend)
+        self._unused_session: Session | None = session
 
     def _begin(self) -> Session:
-        if self._prepared is None:
+        if self._unused_session is None:
             raise UsageError("this test context has been closed. Make a new one.")
-        session, self._prepared = self._prepared, None
-        return session.start()
+        session, self._unused_session = self._unused_session, None
+        return session
+
+    def _auto_inside(
+        self, build: Callable[[Backend], DistributedContext], backend: Backend | str | None
+    ) -> DistributedContext:
+        """The code under test gets this very context, so that a fake goes on recording."""
+        if backend is None:
+            return self
+        chosen = backend_for_doubles(backend)
+        if type(chosen) is type(self.backend) is TorchBackend:
+            return self
+        twin = self._twin(_backend=chosen)
+        twin._node = twin._derive(self.node._open("auto"))
+        return twin
 
 
 class PythonGroup(torch_private.CountedGroup):
     """The process group that DDP and the bulk transfers see. Each operation is done on return."""
 
     def getBackendName(self) -> str:
-        return "distctx"  # called "gloo", DDP would treat it as the C++ class
+        """Not "gloo", or DDP would treat it as the C++ class."""
+        return "distctx"
 
     @abstractmethod
-    def perform(self, name: str, outputs: Any, arguments: tuple[Any, ...]) -> None: ...
+    def perform(self, name: str, outputs: Any, arguments: tuple[Any, ...]) -> None:
+        """Do what the Gloo method `name` does with `outputs` and its other arguments."""
 
     def _run(self, name: str, outputs: Any, *arguments: Any) -> Any:
         self.started += 1
@@ -60,16 +131,21 @@ class PythonGroup(torch_private.CountedGroup):
         return torch_private.finished_work(outputs)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        """As `ProcessGroup.allreduce`."""
         return self._run("allreduce", tensors, opts or dist.AllreduceOptions())
 
     def broadcast(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
+        """As `ProcessGroup.broadcast`."""
         return self._run("broadcast", tensors, opts)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        """As `ProcessGroup.allgather`."""
         return self._run("allgather", outputs, inputs)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any) -> Any:  # type: ignore[override]
+        """As `ProcessGroup.gather`."""
         return self._run("gather", outputs, inputs, opts)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:  # type: ignore[override]
+        """As `ProcessGroup.scatter`."""
         return self._run("scatter", outputs, inputs, opts)

@@ -23,26 +23,39 @@ _CPU = torch.device("cpu")
 
 
 class Turns:
-    def __init__(self, states: Sequence[RankState]) -> None:
-        self._states = states
+    """Decides which of `size` ranks runs.
+
+    Attributes:
+        failure: The job's first failure, which every rank is given.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._states: dict[int, RankState] = {}
         self._lock = threading.RLock()
-        self._gates = [threading.Semaphore(0) for _ in states]
+        self._gates = [threading.Semaphore(0) for _ in range(size)]
         self._random: dict[int, Any] = {}
         self._running: int | None = None
-        self._ready = set(range(len(states)))
+        self._ready = set(range(size))
         self._communicating: set[int] = set()
         self._waiting: dict[int, tuple[Hashable, str]] = {}
         self._arrived: dict[Hashable, int] = {}
         self.failure: DistctxError | None = None
 
     def start(self) -> None:
+        """Let rank 0 begin."""
         with self._lock:
             self._pass_on()
 
     @contextlib.contextmanager
-    def lifetime(self, rank: int) -> Iterator[None]:
-        self._gates[rank].acquire()
-        random_state.seed_host(rank)  # unseeded ranks differ, as processes do, yet repeat
+    def lifetime(self, state: RankState) -> Iterator[None]:
+        """Wait for a rank's first turn, and pass the turn on when the rank ends."""
+        self._gates[state.rank].acquire()
+        with self._lock:
+            self._states[state.rank] = state
+            state.failure.subscribe(self.fail)
+            if self.failure is not None:
+                state.failure.record(self.failure)
+        random_state.seed_host(state.rank)  # unseeded ranks differ, as processes do, yet repeat
         try:
             yield
         finally:
@@ -56,7 +69,7 @@ class Turns:
     ) -> Iterator[None]:
         """Run the body on all of `members` at once, when each has come with an equal `key`."""
         state = self._states[rank]
-        state.check()
+        state.failure.check()
         if len(members) == 1:
             yield
             return
@@ -74,18 +87,19 @@ class Turns:
         self._gates[rank].acquire()
         try:
             if rank not in self._communicating:
-                state.raise_failure()
+                state.failure.throw()
             yield
         finally:
             self._queue(rank)
             random_state.restore(self._random.pop(rank), _CPU)
 
     def fail(self, failure: DistctxError) -> None:
+        """Fail the job, and wake the ranks that wait. This is the watchdog's part."""
         with self._lock:
             if self.failure is None:
                 self.failure = failure
-                for state in self._states:
-                    state.fail(failure)
+                for state in self._states.values():
+                    state.failure.record(failure)
                 self._ready.update(self._waiting)
                 self._waiting.clear()
 
@@ -109,8 +123,8 @@ class Turns:
             self._gates[self._running].release()
 
     def _deadlock(self) -> DistctxError:
-        sides = [
-            activity.own_side(self._states[rank], True, what)
+        statuses = [
+            activity.own_status(self._states[rank], True, what)
             for rank, (_, what) in self._waiting.items()
         ]
-        return reports.different_paths(reports.merge_sides(sides))
+        return reports.different_paths(reports.merge_statuses(statuses))

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from distctx._internal.stateful import Stateful
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.errors import CheckpointError, UsageError
@@ -109,13 +110,13 @@ class Engine(ABC):
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add this batch's share of the window's mean gradient."""
-        self._group.open_links("engine.backward")
+        self._group.check_open("engine.backward")
         self._backward(loss if self._length == 1 else loss / self._length)
         self._has_gradients = self._batch_has_gradients = True
 
     def step(self) -> bool:
         """Call after every batch. At a window's end it updates the model and returns true."""
-        self._group.open_links("engine.step")
+        self._group.check_open("engine.step")
         # Ranks share gradients in a window's last backward pass. Without it there is no update.
         updating = self._at_boundary and self._batch_has_gradients
         if updating:
@@ -245,9 +246,12 @@ class Engine(ABC):
             self._drop_window()
 
     def _drop_window(self) -> None:
-        if self._has_gradients and self._group.links:
+        if self._has_gradients and self._group.is_open:
             self._drop_gradients()
         self._has_gradients = self._batch_has_gradients = False
+
+    def __distctx_stateful__(self) -> Stateful:
+        return Stateful("engine", self._capture, self._check, self._load)
 
     def _capture(self) -> dict[str, Any]:
         if self._has_gradients or (self._unused_batches and self._accumulating):

@@ -1,5 +1,6 @@
 """Seeing through a model's wrappers, and moving its batches."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -25,6 +26,7 @@ def _inside(model: Any) -> nn.Module | None:
 
 
 def unwrap(model: Any) -> nn.Module:
+    """The plain module behind any number of wrappers."""
     while (inner := _inside(model)) is not None:
         model = inner
     return cast(nn.Module, model)
@@ -43,8 +45,20 @@ def plain_name(model: nn.Module, name: str) -> str:
 
 
 def to_device(batch: T, device: torch.device) -> T:
+    """The same containers, with every tensor on `device`."""
+
     def move(path: nested.Path, leaf: Any) -> Any:
         movable = isinstance(leaf, (torch.Tensor, PackedSequence))
         return leaf.to(device, non_blocking=device.type == "cuda") if movable else leaf
 
     return cast(T, nested.map_leaves(move, batch, whole=PackedSequence))
+
+
+def hook_outputs(output: Any, hook: Callable[[torch.Tensor], None]) -> bool:
+    """Have a backward pass call `hook` at each tensor in `output`. False if there is none."""
+    hooked = False
+    for _, leaf in [((), output)] if type(output) is torch.Tensor else nested.leaves(output):
+        if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+            leaf.register_hook(hook)
+            hooked = True
+    return hooked

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import torch
 from torch import nn
 
-from distctx._internal import nested
+from distctx._internal import deepspeed_private, nested
 from distctx.errors import CheckpointError
 from distctx.training.models import plain_name
 
 Names = Mapping[int, str]
-#: An attribute of a model or optimizer whose real state is in a ZeRO engine's shards.
-OWNED_BY_ZERO = "_distctx_owned_by_zero"
+K = TypeVar("K")
+R = TypeVar("R")
+
+#: Models and optimizers whose real state is in a ZeRO engine's shards.
+held_by_zero: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def is_held_by_zero(value: object) -> bool:
+    """Whether saving `value` by itself would miss its real state."""
+    if isinstance(value, nn.Module) and any(
+        map(deepspeed_private.is_partitioned, value.parameters())
+    ):
+        return True
+    return isinstance(value, (nn.Module, torch.optim.Optimizer)) and value in held_by_zero
 
 
 class Deferred:
@@ -26,10 +39,12 @@ class Deferred:
 
 
 def is_dtensor(value: Any) -> bool:
+    """Whether `value` is a DTensor, without importing that class, which is slow."""
     return isinstance(value, torch.Tensor) and hasattr(value, "placements")
 
 
 def whole(value: Any) -> Any:
+    """`value`, fetched if it is deferred."""
     return value.fetch() if isinstance(value, Deferred) else value
 
 
@@ -46,20 +61,37 @@ def laid_out_like(value: Any, like: Any) -> Any:
 
 
 def parameter_names(model: nn.Module, prefix: str = "") -> dict[int, str]:
+    """The plain name of each parameter, by its `id`."""
     return {id(p): prefix + plain_name(model, name) for name, p in model.named_parameters()}
 
 
-def model_state(model: nn.Module) -> dict[str, Any]:
-    """Tied weights are one object."""
+def once_for_tied(convert: Callable[[K, Any], R], values: Mapping[K, Any]) -> dict[K, R]:
+    """`convert(key, value)` for each item, but only once for an object that has several keys.
+
+    That is how tied weights stay one object, and so are gathered, copied and stored once.
+    """
+    converted: dict[int, R] = {}
+    for key, value in values.items():
+        if id(value) not in converted:
+            converted[id(value)] = convert(key, value)
+    return {key: converted[id(value)] for key, value in values.items()}
+
+
+def model_state(
+    model: nn.Module, weight_of: Callable[[nn.Parameter], Any] | None = None
+) -> dict[str, Any]:
+    """The state dict under plain names. `weight_of` supplies values that are kept elsewhere."""
     state = model.state_dict()
-    tied: dict[int, Any] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name in state:
-            state[name] = tied.setdefault(id(parameter), state[name])
+    every = model.named_parameters(remove_duplicate=False)
+    parameters = {name: parameter for name, parameter in every if name in state}
+    state.update(
+        once_for_tied(lambda name, p: weight_of(p) if weight_of else state[name], parameters)
+    )
     return {plain_name(model, name): value for name, value in state.items()}
 
 
 def check_weights(mine: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """Raise `CheckpointError` unless the two states have the same names and shapes."""
     problems = [f"{name} is not in the checkpoint" for name in mine if name not in saved]
     problems += [f"{name} is not in the model" for name in saved if name not in mine]
     problems += [
@@ -75,6 +107,7 @@ def check_weights(mine: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
 
 
 def load_model(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """The inverse of `model_state`."""
     state = model.state_dict()  # keeps the metadata that modules read as they load
     for name, current in state.items():
         state[name] = laid_out_like(saved[plain_name(model, name)], current)
@@ -83,12 +116,15 @@ def load_model(model: nn.Module, saved: Mapping[str, Any]) -> None:
 
 @attrs.frozen
 class NamedOptimizer:
+    """An optimizer whose state is saved by parameter name, and not by position."""
+
     optimizer: torch.optim.Optimizer
     #: The name of each parameter of each group. ZeRO replaces the optimizer's own lists.
     groups: list[list[str]]
 
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer, names: Names) -> NamedOptimizer:
+        """Name the optimizer's parameters from `names`, and any others by their position."""
         groups = [
             [names.get(id(p), f"#{number}.{index}") for index, p in enumerate(group["params"])]
             for number, group in enumerate(optimizer.param_groups)
@@ -96,13 +132,16 @@ class NamedOptimizer:
         return cls(optimizer, groups)
 
     def settings(self) -> list[dict[str, Any]]:
+        """The parameter groups, with names in place of parameters."""
         pairs = zip(self.optimizer.param_groups, self.groups, strict=True)
         return [{**group, "params": names} for group, names in pairs]
 
     def describe(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """What is saved, given each parameter's `state` by name."""
         return {"kind": type(self.optimizer).__name__, "state": state, "groups": self.settings()}
 
     def capture(self) -> dict[str, Any]:
+        """The optimizer's whole state."""
         plain = self.optimizer.state_dict()
         name_of = {
             index: name
@@ -114,6 +153,7 @@ class NamedOptimizer:
         return {**self.describe(state), "extra": extra}
 
     def check(self, saved: Mapping[str, Any]) -> None:
+        """Raise `CheckpointError` unless `load` can take `saved`."""
         mine, theirs = type(self.optimizer).__name__, saved["kind"]
         if mine != theirs and not ("Adam" in mine and "Adam" in theirs):
             raise CheckpointError(f"the optimizer is {mine}, but the checkpoint's is {theirs}")
@@ -125,6 +165,7 @@ class NamedOptimizer:
             )
 
     def load(self, saved: Mapping[str, Any]) -> None:
+        """The inverse of `capture`."""
         state, groups, index = {}, [], 0
         for group, names, settings in zip(
             self.optimizer.param_groups, self.groups, saved["groups"], strict=True

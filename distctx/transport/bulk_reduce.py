@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distctx.collectives.group import Group
 from distctx.errors import UsageError
+from distctx.transport.links import Links
 from distctx.transport.packing import dense
 
 _OPS = {
@@ -24,6 +24,7 @@ _COALESCED = 1 << 16
 
 
 def check_fits(least: int, most: int, dtype: torch.dtype) -> None:
+    """Refuse integer results that `dtype` would silently wrap around."""
     limits = torch.iinfo(dtype)
     if least < limits.min or most > limits.max:
         raise UsageError(
@@ -33,18 +34,28 @@ def check_fits(least: int, most: int, dtype: torch.dtype) -> None:
 
 
 def reduce(
-    group: Group,
+    links: Links,
     tensors: list[torch.Tensor],
     dtypes: list[torch.dtype],
     op: str,
     weight: Any,
     inplace: bool,
 ) -> list[torch.Tensor]:
+    """Each tensor reduced over all ranks.
+
+    Args:
+        links: The ranks.
+        tensors: This rank's values.
+        dtypes: The dtype of each result.
+        op: "sum", "mean", "prod", "min" or "max".
+        weight: This rank's weight in a mean, or None.
+        inplace: Whether `tensors` may be overwritten.
+    """
     # Tied weights would be reduced twice in place, so they go through copies.
     owners = [tensor.untyped_storage().data_ptr() for tensor in tensors]
     shared = Counter(owners)
     staged = [
-        _stage(group, tensor, op, weight, inplace and shared[owner] == 1)
+        _stage(links, tensor, op, weight, inplace and shared[owner] == 1)
         for tensor, owner in zip(tensors, owners, strict=True)
     ]
     count, extras = len(staged), []
@@ -53,12 +64,12 @@ def reduce(
     elif weight is not None:
         precise = torch.float64 if staged[0].is_cpu else torch.float32
         extras = [torch.zeros((), dtype=precise, device=staged[0].device).add_(weight)]
-    _all_reduce(group, staged + extras, op)
+    _all_reduce(links, staged + extras, op)
 
     results, marks = [], iter(extras)
     for result, tensor, dtype in zip(staged[:count], tensors, dtypes, strict=True):
         if op == "mean":
-            result.div_(group.size if weight is None else extras[0].to(result.device))
+            result.div_(links.size if weight is None else extras[0].to(result.device))
         elif op in ("min", "max") and result.is_floating_point():
             result.masked_fill_(next(marks) != 0, torch.nan)
         elif result.is_cpu and result.dtype == torch.int64 != dtype != torch.bool:
@@ -72,14 +83,14 @@ def _nan_marks(tensor: torch.Tensor, op: str) -> torch.Tensor:
     return marks.neg_() if op == "min" else marks
 
 
-def _stage(group: Group, tensor: torch.Tensor, op: str, weight: Any, inplace: bool) -> torch.Tensor:
+def _stage(links: Links, tensor: torch.Tensor, op: str, weight: Any, inplace: bool) -> torch.Tensor:
     """A dense tensor that may be overwritten, of a dtype wide enough to add up in."""
     dtype = tensor.dtype
     if not (dtype.is_floating_point or dtype.is_complex):
         dtype = torch.float64 if op == "mean" else torch.int64
     elif dtype.itemsize < (2 if inplace and (op, dtype) != ("mean", torch.float16) else 4):
         dtype = torch.float32
-    device = tensor.device if tensor.is_cpu else group.device
+    device = tensor.device if tensor.is_cpu else links.device
     staged = dense(tensor).to(device, dtype)
     if not inplace and staged.data_ptr() == tensor.data_ptr():
         staged = staged.clone()
@@ -90,7 +101,7 @@ def _stage(group: Group, tensor: torch.Tensor, op: str, weight: Any, inplace: bo
     return staged
 
 
-def _all_reduce(group: Group, tensors: list[torch.Tensor], op: str) -> None:
+def _all_reduce(links: Links, tensors: list[torch.Tensor], op: str) -> None:
     batches: dict[object, list[torch.Tensor]] = {}
     for index, tensor in enumerate(tensors):
         key = (tensor.dtype, tensor.is_cpu) if tensor.nbytes < _COALESCED else index
@@ -98,15 +109,15 @@ def _all_reduce(group: Group, tensors: list[torch.Tensor], op: str) -> None:
     options = dist.AllreduceOptions()
     options.reduceOp = _OPS[op]  # type: ignore[assignment]
     for batch in batches.values():
-        flat = batch[0] if len(batch) == 1 else torch.cat([each.view(-1) for each in batch])
-        transport = group.transport(not flat.is_cpu)
-        real = torch.view_as_real(flat) if flat.is_complex() else flat
-        if flat.is_complex() and op == "prod":
-            factors = [torch.empty_like(real) for _ in range(group.size)]
-            transport.allgather([factors], [real]).wait()
-            flat.copy_(torch.view_as_complex(torch.stack(factors)).prod(0))
-        elif flat.numel():
-            transport.allreduce([real], options).wait()
+        joined = batch[0] if len(batch) == 1 else torch.cat([each.view(-1) for each in batch])
+        group = links.group_for(not joined.is_cpu)
+        real = torch.view_as_real(joined) if joined.is_complex() else joined
+        if joined.is_complex() and op == "prod":
+            factors = [torch.empty_like(real) for _ in range(links.size)]
+            group.allgather([factors], [real]).wait()
+            joined.copy_(torch.view_as_complex(torch.stack(factors)).prod(0))
+        elif joined.numel():
+            group.allreduce([real], options).wait()
         if len(batch) > 1:
-            for each, part in zip(batch, flat.split([t.numel() for t in batch]), strict=True):
+            for each, part in zip(batch, joined.split([t.numel() for t in batch]), strict=True):
                 each.view(-1).copy_(part)

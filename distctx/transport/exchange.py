@@ -1,4 +1,13 @@
-"""The exchange: every rank's message, merged, on every rank, in log N rounds over Gloo."""
+"""The exchange: every rank's message, merged, on every rank, in log N rounds over Gloo.
+
+A small collective is slow because of its rounds, not its bytes: torch's `all_gather_object` makes
+two ring collectives, one for sizes and one for data. Here each round is a single send and receive
+of one fixed frame, and a longer message adds a tail. In round k a rank swaps all that it has
+merged so far with the rank whose number differs in bit k, which is *recursive doubling*.
+
+Each link is a Gloo group of two. A larger group would connect all of its pairs, and one that
+connects lazily can hang or end the process when it is broken.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +31,10 @@ _ROOM = FRAME - _LENGTH.size
 _HEAD, _TAIL = 0, 1
 
 
-class Wire(Protocol):
-    def exchange(self, message: T, merge: Callable[[T, T], T]) -> T:
+class Exchange(Protocol):
+    """Merges one message from each rank, and gives every rank the result."""
+
+    def merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
         """`merge(low, high)` always gets neighbouring runs of ranks, in rank order."""
 
 
@@ -37,9 +48,9 @@ def route(rank: int, size: int) -> tuple[int | None, list[int]]:
     twin = rank ^ 1 if rank < 2 * pairs else None
     if twin is not None and rank % 2:
         return twin, []
-    seat = rank // 2 if twin is not None else rank - pairs
-    seats = (seat ^ (1 << bit) for bit in range(doubled.bit_length() - 1))
-    return twin, [other * 2 if other < pairs else other + pairs for other in seats]
+    slot = rank // 2 if twin is not None else rank - pairs
+    slots = (slot ^ (1 << bit) for bit in range(doubled.bit_length() - 1))
+    return twin, [other * 2 if other < pairs else other + pairs for other in slots]
 
 
 def new_device(interface: str | None) -> Any:
@@ -57,7 +68,7 @@ def new_device(interface: str | None) -> Any:
 
 
 class _Pair:
-    """The link to one peer. A Gloo group connects all of its pairs, so it is a group of two."""
+    """The link to one peer, with buffers that are used again for every message."""
 
     def __init__(self, gloo: Any) -> None:
         self.gloo, self._peer = gloo, 1 - gloo.rank()
@@ -66,6 +77,7 @@ class _Pair:
         self._arrival: Any = None
 
     def send(self, message: object) -> list[Any]:
+        """Start sending. The caller must wait for the works that this returns."""
         data = pickle.dumps(message, 5)
         head = _LENGTH.pack(len(data)) + data[:_ROOM]
         self._outbox[: len(head)] = head
@@ -76,6 +88,7 @@ class _Pair:
         return sending
 
     def receive(self) -> Any:
+        """The peer's next message."""
         arrival, self._arrival = self._arrival, None
         (arrival or self.gloo.recv(self._in, self._peer, _HEAD)).wait()
         (length,) = _LENGTH.unpack_from(self._inbox)
@@ -91,6 +104,7 @@ class _Pair:
         return pickle.loads(data)
 
     def swap(self, message: T) -> T:
+        """Send `message`, and return the peer's."""
         sending = self.send(message)
         theirs: T = self.receive()
         for work in sending:
@@ -102,9 +116,16 @@ def _as_tensors(buffer: bytearray) -> list[torch.Tensor]:
     return [torch.frombuffer(buffer, dtype=torch.uint8)]
 
 
-class GlooWire:
+class GlooExchange:
+    """The exchange of real and simulated ranks. All of them must construct it together.
+
+    Args:
+        rank: This rank's index among them.
+        size: How many they are.
+        connect: `connect(name, rank, size)` makes a Gloo group, together with its other ranks.
+    """
+
     def __init__(self, rank: int, size: int, connect: Callable[[str, int, int], Any]) -> None:
-        """`connect(name, rank, size)` makes a Gloo group, together with its other ranks."""
         self._rank = rank
         self._twin, self._partners = route(rank, size)
         peers = self._partners if self._twin is None else [self._twin, *self._partners]
@@ -113,7 +134,8 @@ class GlooWire:
             for peer in peers
         }
 
-    def exchange(self, message: T, merge: Callable[[T, T], T]) -> T:
+    def merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
+        """See `Exchange`."""
         rank, twin, pairs = self._rank, self._twin, self.pairs
         if twin is not None:
             if twin < rank:

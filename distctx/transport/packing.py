@@ -7,21 +7,52 @@ import io
 import math
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-#: (dtype, shape, whether it travels on the device)
-Spec = tuple[str, tuple[int, ...], bool]
-#: (the pickle, or None if it is the last tensor; the tensors outside it; which of those are
-#: pickle buffers; whether it names a class that a receiver might lack)
-Packet = tuple[bytes | None, list[Spec], list[int], bool]
 
+class Spec(NamedTuple):
+    """What a receiver must know to make room for a tensor."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    on_device: bool
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the tensor's data."""
+        return int(math.prod(self.shape) * getattr(torch, self.dtype).itemsize)
+
+    def allocate(self, device: torch.device) -> torch.Tensor:
+        """An empty tensor to receive into. `device` is this rank's."""
+        where = device if self.on_device else "cpu"
+        return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device=where)
+
+
+class Packet(NamedTuple):
+    """The part of a value that is small enough to ride in an exchange.
+
+    Attributes:
+        pickled: The pickle, or None if it is so large that it travels as the last tensor.
+        specs: The tensors that were left outside the pickle.
+        buffers: Which of those are pickle buffers, such as the data of a NumPy array.
+        foreign: Whether the pickle names a class that a receiver might lack.
+    """
+
+    pickled: bytes | None
+    specs: list[Spec]
+    buffers: list[int]
+    foreign: bool
+
+
+# Tensors and buffers up to this many bytes stay inside the pickle.
 INLINE = 16 * 1024
 _EVERYWHERE = ("builtins", "collections", "distctx", "numpy", "torch")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """A name such as "float32" for `torch.float32`."""
     return str(dtype)[len("torch.") :]
 
 
@@ -36,17 +67,9 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def raw_bytes(tensor: torch.Tensor) -> bytes:
+    """A copy of the tensor's data, in row-major order."""
     plain = dense(tensor).cpu()
     return ctypes.string_at(plain.data_ptr(), plain.nbytes)
-
-
-def size_of(spec: Spec) -> int:
-    return int(math.prod(spec[1]) * getattr(torch, spec[0]).itemsize)
-
-
-def allocate(spec: Spec, device: torch.device) -> torch.Tensor:
-    dtype, shape, on_device = spec
-    return torch.empty(shape, dtype=getattr(torch, dtype), device=device if on_device else "cpu")
 
 
 def _inline(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -56,10 +79,13 @@ def _inline(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _outside(index: int) -> torch.Tensor:
+    """Stands in the pickle for a tensor that travels apart. `_Unpacker` replaces it."""
     raise pickle.UnpicklingError("this pickle is incomplete without its tensors")
 
 
 class _Packer(pickle.Pickler):
+    """Pickles a value, and collects the tensors and buffers that are larger than `limit`."""
+
     def __init__(self, file: io.BytesIO, device: torch.device, limit: int) -> None:
         self.tensors: list[torch.Tensor] = []
         self.buffers: list[int] = []
@@ -94,6 +120,7 @@ class _Packer(pickle.Pickler):
 def pack(
     value: Any, device: torch.device, limit: int = INLINE
 ) -> tuple[Packet, list[torch.Tensor]]:
+    """Split `value` into a packet and the tensors that must follow it."""
     file = io.BytesIO()
     packer = _Packer(file, device, limit)
     packer.dump(value)
@@ -102,11 +129,13 @@ def pack(
         tensors.append(torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8))
     else:
         data = file.getvalue()
-    specs = [(dtype_name(t.dtype), tuple(t.shape), not t.is_cpu) for t in tensors]
-    return (data, specs, packer.buffers, packer.foreign), tensors
+    specs = [Spec(dtype_name(t.dtype), tuple(t.shape), not t.is_cpu) for t in tensors]
+    return Packet(data, specs, packer.buffers, packer.foreign), tensors
 
 
 class _Unpacker(pickle.Unpickler):
+    """Unpickles a value, with the tensors that travelled apart put back in."""
+
     tensors: Sequence[torch.Tensor]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -116,7 +145,8 @@ class _Unpacker(pickle.Unpickler):
 
 
 def unpack(packet: Packet, tensors: Sequence[torch.Tensor]) -> Any:
-    data, _, buffers, _ = packet
+    """The inverse of `pack`."""
+    data, buffers = packet.pickled, packet.buffers
     if data is not None and not tensors:
         return pickle.loads(data)
     file = io.BytesIO(raw_bytes(tensors[-1]) if data is None else data)

@@ -281,7 +281,7 @@ def test_our_own_write_is_not_interrupted(tmp_path):
     class Slow:
         def __reduce__(self):
             jobs.announce("writing")
-            jobs.until(lambda: DistributedContext.current()._session.state.failure)
+            jobs.until(lambda: DistributedContext.current()._session.state.failure.error)
             time.sleep(0.2)  # room for an interrupt that must not come
             jobs.announce("written")
             return int, ()

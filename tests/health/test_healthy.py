@@ -214,7 +214,7 @@ def test_a_training_pattern_is_no_mismatch(pattern):
 
 def test_a_stranger_sends_rubbish_to_our_ports():
     def rank(ctx):
-        watchdog = ctx._session.watchdog.mesh._listener.getsockname()[1]
+        watchdog = ctx._session.watchdog.network._listener.getsockname()[1]
         idle = []
         for port in (watchdog, ctx.launch_info.master_port):
             for rubbish in (

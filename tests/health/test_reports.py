@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from distctx.health import reports
 from distctx.health.network import neighbours
 from distctx.health.proof import disputed_channel
-from distctx.health.reports import Side
+from distctx.health.reports import RankStatus
 
 
 @given(
@@ -23,8 +23,10 @@ def test_being_ahead_and_behind_at_once_is_proof():
 
 def test_the_report_names_each_side_and_its_line():
     sides = [
-        Side(0b11111101, "gpu01", "all_reduce(sum) of {loss: float32[]}", "train.py:88 in log"),
-        Side(0b10, "gpu03", "barrier()", "train.py:102 in save"),
+        RankStatus(
+            0b11111101, "gpu01", "all_reduce(sum) of {loss: float32[]}", "train.py:88 in log"
+        ),
+        RankStatus(0b10, "gpu03", "barrier()", "train.py:102 in save"),
     ]
     assert str(reports.mismatch("ranks disagree on collective 41", sides)).splitlines()[:3] == [
         "ranks disagree on collective 41",
@@ -35,8 +37,10 @@ def test_the_report_names_each_side_and_its_line():
 
 @pytest.mark.parametrize("kinds", [2, 1000])
 def test_a_report_is_a_screenful_at_a_thousand_ranks(kinds):
-    sides = reports.merge_sides(
-        Side(1 << rank, "host", f"all_reduce(sum) of float32[{rank % kinds}]" * 9, "a.py:1 in f")
+    sides = reports.merge_statuses(
+        RankStatus(
+            1 << rank, "host", f"all_reduce(sum) of float32[{rank % kinds}]" * 9, "a.py:1 in f"
+        )
         for rank in range(1000)
     )
     lines = str(reports.different_paths(sides)).splitlines()

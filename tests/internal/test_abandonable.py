@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from distctx._internal.abandonable import aside
+from distctx._internal.abandonable import call_abandonably
 from tests import jobs
 
 
@@ -14,8 +14,8 @@ def test_a_result_or_an_error_comes_back_and_no_thread_stays():
     def main():
         before = threading.active_count()
         with pytest.raises(KeyError):
-            aside(lambda: {}["absent"], float)
-        return aside(lambda: 7, float), threading.active_count() - before
+            call_abandonably(lambda: {}["absent"], float)
+        return call_abandonably(lambda: 7, float), threading.active_count() - before
 
     assert jobs.alone(main) == (7, 0)
 
@@ -23,6 +23,6 @@ def test_a_result_or_an_error_comes_back_and_no_thread_stays():
 def test_a_result_that_comes_after_the_wait_was_given_up_is_undone():
     thawed, undone = threading.Event(), []
     with pytest.raises(TimeoutError):
-        aside(lambda: thawed.wait(jobs.DEADLINE) and "a group", give_up, undone.append)
+        call_abandonably(lambda: thawed.wait(jobs.DEADLINE) and "a group", give_up, undone.append)
     thawed.set()
     assert jobs.until(lambda: undone) == ["a group"]

@@ -2,15 +2,19 @@
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from distctx.errors import LaunchError
+from distctx.launch import pmi_client
+from distctx.launch.info import LaunchInfo
 from distctx.launch.reading import Reading
 from distctx.launch.resolver import EnvResolver, TableResolver
 
 
 class PlainResolver(TableResolver):
+    """Ranks from torch's own variables. `schedulers` are asked for what those leave out."""
+
     name = "env"
     markers = ("RANK",)
     table = {
@@ -26,6 +30,7 @@ class PlainResolver(TableResolver):
         self._schedulers = schedulers
 
     def refine(self, env: Reading) -> None:
+        """Add what Kubeflow, or a scheduler around a wrapper script, knows."""
         self._kubeflow(env)
         if not (env.text("MASTER_ADDR") and env.text("MASTER_PORT")):
             self._ask_the_scheduler(env)
@@ -56,3 +61,9 @@ class PlainResolver(TableResolver):
                     if not env.text("MASTER_PORT"):
                         env.job_id = around.job_id
                     return
+
+    def find_leader(
+        self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
+    ) -> LaunchInfo:
+        """A wrapper script under mpiexec or Flux leaves their PMI socket to us."""
+        return pmi_client.find_leader(info, environ, timeout)

@@ -12,7 +12,15 @@ from distctx.launch.resolver import EnvResolver
 
 
 class ExplicitResolver(EnvResolver):
-    """Takes `LaunchInfo`'s fields. With no place to meet, MASTER_ADDR and MASTER_PORT give it."""
+    """For a program that knows its own rank, such as one started by `torch.multiprocessing`.
+
+    Args:
+        rank: This process's number, from 0.
+        world_size: The number of processes.
+        init_method: "tcp://host:port" or "file:///path". Without it, the ranks meet at
+            `master_addr` and `master_port`, or else at MASTER_ADDR and MASTER_PORT.
+        **other_fields: Any other fields of `LaunchInfo`.
+    """
 
     name = "explicit"
 
@@ -28,6 +36,11 @@ class ExplicitResolver(EnvResolver):
         self._info = LaunchInfo(rank=rank, world_size=world_size, init_method=init_method, **fields)
 
     def resolve(self, environ: Mapping[str, str]) -> LaunchInfo:
+        """Return the given fields.
+
+        Args:
+            environ: Read only for MASTER_ADDR and MASTER_PORT.
+        """
         env = Reading(self.name, environ)
         if self._info.init_method in (None, "env://"):
             for field in ("master_addr", "master_port"):

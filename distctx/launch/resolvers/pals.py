@@ -1,9 +1,17 @@
 """HPE Cray's PALS mpiexec, usually under PBS."""
 
+from collections.abc import Mapping
+
+import attrs
+
+from distctx.launch import leader
+from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import TableResolver
 
 
 class PalsResolver(TableResolver):
+    """The processes of one PALS application."""
+
     name = "pals"
     markers = ("PALS_RANKID",)
     table = {
@@ -14,3 +22,10 @@ class PalsResolver(TableResolver):
         "node_rank": "PALS_NODEID",
     }
     job = ("PBS_JOBID", "PALS_APID")
+
+    def find_leader(
+        self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
+    ) -> LaunchInfo:
+        """Rank 0 runs on the first host of PBS's node file."""
+        first = next(iter(leader.hosts_in_file(environ.get("PBS_NODEFILE"))), None)
+        return attrs.evolve(info, master_addr=info.master_addr or first)

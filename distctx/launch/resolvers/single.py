@@ -25,9 +25,12 @@ _ALLOCATIONS = {
 
 
 class SingleResolver(EnvResolver):
+    """The last resort, which always matches."""
+
     name = "single"
 
     def resolve(self, environ: Mapping[str, str]) -> LaunchInfo:
+        """Rank 0 of 1, unless the variables show that more were meant."""
         env = Reading(self.name, environ)
         if (env.text("DISTCTX_LAUNCHER") or "").lower() != self.name:
             _refuse_half_a_launch(env)

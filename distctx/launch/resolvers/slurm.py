@@ -11,6 +11,8 @@ _TASK_COUNT = re.compile(r"([0-9]{1,9})(\(x[0-9]+\))?")
 
 
 class SlurmResolver(TableResolver):
+    """The tasks of one job step."""
+
     name = "slurm"
     markers = ("SLURM_STEP_NUM_TASKS",)
     table = {
@@ -23,6 +25,7 @@ class SlurmResolver(TableResolver):
     job = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
 
     def matches(self, env: Reading) -> bool:
+        """Only a task that srun started counts: not a batch script, and not salloc's shell."""
         if not super().matches(env) or env.text("SLURM_STEP_ID") == _INTERACTIVE_STEP:
             return False
         # A batch script submitted from a step inherits that step's variables, but not its tasks.
@@ -30,6 +33,7 @@ class SlurmResolver(TableResolver):
         return not (tasks == [0] and counts and 1 not in counts)
 
     def refine(self, env: Reading) -> None:
+        """Count this node's tasks, and find the node of task 0."""
         tasks, counts = _tasks_here(env), _task_counts(env)
         if tasks and counts and len(tasks) not in counts:
             raise env.refuse(

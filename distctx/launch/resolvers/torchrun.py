@@ -1,10 +1,14 @@
 """torchrun, and what goes through it: `accelerate launch`, `fabric run`, Determined."""
 
+from collections.abc import Mapping
+
 from distctx.launch.reading import Reading
 from distctx.launch.resolver import TableResolver
 
 
 class TorchrunResolver(TableResolver):
+    """The workers of one torchrun job."""
+
     name = "torchrun"
     markers = ("TORCHELASTIC_RUN_ID",)
     table = {
@@ -17,5 +21,12 @@ class TorchrunResolver(TableResolver):
     }
 
     def refine(self, env: Reading) -> None:
+        """Name the job, unless torchrun's id is its placeholder."""
         if (run := env.text("TORCHELASTIC_RUN_ID")) != "none":
             env.job_id = run
+
+
+def agent_listens_on(port: int, environ: Mapping[str, str]) -> bool:
+    """Whether torchrun's agent runs the store on `port`, whichever resolver read the ranks."""
+    uses_agent = environ.get("TORCHELASTIC_USE_AGENT_STORE", "").strip() == "True"
+    return uses_agent and environ.get("MASTER_PORT", "").strip() == str(port)

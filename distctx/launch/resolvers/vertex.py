@@ -1,5 +1,9 @@
 """Google Vertex AI. The first two pools train; later ones are servers and evaluators."""
 
+from collections.abc import Mapping
+
+from distctx.launch import leader
+from distctx.launch.info import LaunchInfo
 from distctx.launch.reading import Reading, split_port
 from distctx.launch.resolver import TableResolver
 
@@ -8,11 +12,14 @@ _POOLS = ("workerpool0", "workerpool1")
 
 
 class VertexResolver(TableResolver):
+    """One process on each machine of the training pools."""
+
     name = "vertex"
     markers = (_SPEC,)
     job = ("CLOUD_ML_JOB_ID",)
 
     def refine(self, env: Reading) -> None:
+        """Everything comes from the cluster's JSON description."""
         spec = env.json(_SPEC)
         try:
             workers = [
@@ -35,3 +42,9 @@ class VertexResolver(TableResolver):
         if port:
             env.put("master_port", env.number(_SPEC, port), _SPEC)
         env.one_per_node()
+
+    def find_leader(
+        self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
+    ) -> LaunchInfo:
+        """The job has its hosts to itself, so only the port can be missing."""
+        return leader.with_torchs_port(info)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from distctx._internal.exit_hooks import ExitHooks
 from distctx.collectives.concat import all_concat
 from distctx.collectives.group import Group
 
@@ -27,12 +28,15 @@ class _Ranks:
 
 
 class CpuSyncBatchNorm(nn.BatchNorm1d):
+    """What a `SyncBatchNorm` layer becomes while a block on the CPU is open."""
+
     _ranks: _Ranks
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Normalise with the statistics of all ranks' batches together."""
         group = self._ranks.group
         x = input.reshape(*input.shape[:2], math.prod(input.shape[2:]))
-        if not self.training or group is None or group.links is None:
+        if not self.training or group is None or not group.is_open:
             return super().forward(x).reshape(input.shape)
         precise, count = x.to(torch.promote_types(x.dtype, torch.float32)), len(x) * x.shape[2]
         own_mean = precise.sum((0, 2)) / max(count, 1)
@@ -60,13 +64,16 @@ class CpuSyncBatchNorm(nn.BatchNorm1d):
         self.running_var.lerp_(variance.to(self.running_var), share)
 
 
-def stand_in_on_cpu(group: Group, model: nn.Module) -> None:
-    """Until the block ends. A layer with a process group of its own is left for torch to refuse."""
+def stand_in_on_cpu(group: Group, exit_hooks: ExitHooks, model: nn.Module) -> None:
+    """Make the model's `SyncBatchNorm` layers work on the CPU, until the block ends.
+
+    A layer with a process group of its own is left for torch to refuse.
+    """
     for layer in model.modules() if group.device.type == "cpu" else ():
         if type(layer) is nn.SyncBatchNorm and layer.process_group is None:
             vars(layer)["_ranks"] = _Ranks(group)
             layer.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
-            group.cleanup.callback(_put_back, weakref.ref(layer))
+            exit_hooks.on_any_exit(_put_back, weakref.ref(layer))
 
 
 def _put_back(reference: weakref.ref[nn.Module]) -> None:

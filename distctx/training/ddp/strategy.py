@@ -18,6 +18,7 @@ class TorchEngine(Engine):
     def __init__(
         self,
         group: Group,
+        exit_hooks: Any,
         model: nn.Module,
         optimizer: Any,
         *,
@@ -35,7 +36,7 @@ class TorchEngine(Engine):
             )
         check_optimizer(model, optimizer, scheduler)
         super().__init__(group, model, precision, None)
-        self._ddp = wrapper.wrap(group, model, ddp_options)
+        self._ddp = wrapper.wrap(group, exit_hooks, model, ddp_options)
         if comm_hook is not None:
             self._ddp.register_comm_hook(self._ddp.process_group, comm_hook)
         self._parameters = list(model.parameters())

@@ -15,8 +15,10 @@ from torch import nn
 
 from distctx._internal import deepspeed_private, frames, torch_private
 from distctx._internal.environment import exported
-from distctx.collectives import objects, syncs
+from distctx.collectives import objects
+from distctx.collectives.call import Call
 from distctx.collectives.group import Group
+from distctx.collectives.lane import Lane
 from distctx.errors import CheckpointError, UsageError
 from distctx.timeouts import backstop
 from distctx.training import named_state
@@ -39,6 +41,7 @@ class ZeroEngine(Engine):
     def __init__(
         self,
         group: Group,
+        exit_hooks: Any,
         model: nn.Module,
         optimizer: Any,
         config: configs.Config | None,
@@ -67,9 +70,10 @@ class ZeroEngine(Engine):
         super().__init__(group, model, plan.autocast, plan.window)
         self._stage, self._syncs_buffers = plan.stage, broadcast_buffers
         self._parameters = {plain_name(model, n): p for n, p in model.named_parameters()}
-        self._meet(f"prepare() with ZeRO stage {plan.stage}")
-        self._lane = group.new_lane()
-        stand_in_on_cpu(group, model)
+        with Call(group, f"prepare() with ZeRO stage {plan.stage}") as call:
+            self._lane = Lane.agree_on(call)
+        self._exit_hooks = exit_hooks
+        stand_in_on_cpu(group, exit_hooks, model)
         born_sharded = any(hasattr(p, "ds_id") for p in model.parameters())
         if not born_sharded:
             objects.sync_params(group, model.to(group.device), 0, None)
@@ -81,7 +85,7 @@ class ZeroEngine(Engine):
         group, names = self._group, named_state.parameter_names(model)
         deepspeed = deepspeed_private.load(group.device)
         deepspeed_private.attach(deepspeed)
-        group.cleanup.callback(deepspeed_private.detach)
+        self._exit_hooks.on_any_exit(deepspeed_private.detach)
         trained = [p for p in model.parameters() if p.requires_grad]
         groups = [[names[id(p)] for p in trained]]
         if optimizer is not None:
@@ -91,7 +95,7 @@ class ZeroEngine(Engine):
         index = group.device.index
         with (
             exported({} if index is None else {"LOCAL_RANK": str(index)}),
-            syncs.syncing(group, self._lane, "prepare()"),
+            self._lane.syncing("prepare()"),
         ):
             self._engine, *_ = deepspeed.initialize(
                 model=model,
@@ -100,7 +104,7 @@ class ZeroEngine(Engine):
                 config=plan.config,
                 dist_init_required=False,
             )
-        group.cleanup.callback(self._destroy)
+        self._exit_hooks.on_any_exit(self._destroy)
         for made in set(torch_private.all_groups()) - known:  # these would wait 30 minutes
             torch_private.set_timeout(made, backstop(group.state.timeouts))
 
@@ -116,17 +120,17 @@ class ZeroEngine(Engine):
         )
         if self._stage:
             for owned in (self.module, self.optimizer):
-                vars(owned)[named_state.OWNED_BY_ZERO] = True
+                named_state.held_by_zero.add(owned)
         if self._plain:
             self._plain.warn_of_empty_state()
-            group.finishers.append(self._give_weights_back)
+            self._exit_hooks.on_clean_exit(self._give_weights_back)
 
     def _take_scheduler(self, scheduler: Any) -> None:
         if scheduler is not None:  # else keep the config's
             super()._take_scheduler(scheduler)
 
     def _talking(self, what: str, talks: bool) -> contextlib.AbstractContextManager[None]:
-        return syncs.syncing(self._group, self._lane, what) if talks else contextlib.nullcontext()
+        return self._lane.syncing(what) if talks else contextlib.nullcontext()
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._engine is None:  # the block has ended
@@ -150,7 +154,7 @@ class ZeroEngine(Engine):
             engine.step()
         if self._stage:
             self._norm = engine.get_global_grad_norm()
-        syncs.compare_samplers(self._group)
+        self._lane.after_update()
         if not engine.was_step_applied() and not (scaler or engine.fp16_enabled()):
             logger.warning(
                 "update %d was skipped: its gradients are not finite. ZeRO skips such an update, "
@@ -230,7 +234,7 @@ class ZeroEngine(Engine):
     def _destroy(self) -> None:
         if self._engine is not None:
             self._engine.destroy()
-        vars(self.module).pop(named_state.OWNED_BY_ZERO, None)
+        named_state.held_by_zero.discard(self.module)
         self._engine = self._shards = None
 
 

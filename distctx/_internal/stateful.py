@@ -1,0 +1,30 @@
+"""The one form in which anything offers its state to a checkpoint."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+
+class Stateful(NamedTuple):
+    """How to save one object, and how to restore it in place.
+
+    Restoring has two steps, so that a checkpoint which does not fit changes nothing: every
+    object on every rank is checked before any is loaded.
+
+    Attributes:
+        kind: Saved beside the state, so that it is never loaded into another kind of object.
+        capture: Returns the state.
+        check: Raises `CheckpointError` for a saved state that `load` could not take.
+        load: Takes a saved state.
+    """
+
+    kind: str
+    capture: Callable[[], Any]
+    check: Callable[[Any], None]
+    load: Callable[[Any], None]
+
+
+@runtime_checkable
+class OffersStateful(Protocol):
+    """An object of ours, such as an engine or a loader, that says itself how it is saved."""
+
+    def __distctx_stateful__(self) -> Stateful: ...

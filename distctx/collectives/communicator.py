@@ -1,0 +1,49 @@
+"""What all groups with the same members have in common."""
+
+import hashlib
+from collections.abc import Sequence
+
+from distctx.collectives.claims import PendingClaims
+from distctx.collectives.lane_table import LaneTable
+from distctx.health.progress import Progress
+from distctx.transport.links import Links
+
+
+def channel_name(members: Sequence[int]) -> str:
+    """The name, equal on every rank, of the channel of these ranks' collective calls."""
+    return hashlib.sha256(repr(list(members)).encode()).hexdigest()[:10]
+
+
+class Communicator:
+    """One set of ranks, with its connections and its one sequence of calls.
+
+    On a single node, `ctx` and `ctx.node` are two groups over one communicator. That is how a
+    call on one that meets a call on the other is found to be a mismatch, and not a hang.
+
+    Attributes:
+        members: Their ranks in the whole job, in order.
+        channel: The channel on which their calls are counted.
+        links: Their connections, or None once the block has ended.
+        lanes: Which of their models syncs in which lane.
+        claims: What the next exchange will compare.
+    """
+
+    def __init__(self, members: Sequence[int], links: Links, progress: Progress) -> None:
+        self.members = members
+        self.channel = channel_name(members)
+        self.links: Links | None = links
+        self.lanes = LaneTable(self.channel, members, progress)
+        self.claims = PendingClaims()
+        self._pairs_of_lines: set[frozenset[str]] = set()
+        progress.open_channel(self.channel, members)
+
+    def is_new_pair_of_lines(self, one: str, other: str) -> bool:
+        """Whether calls from these two lines meet for the first time, which earns a warning."""
+        pair = frozenset((one, other))
+        is_new = pair not in self._pairs_of_lines
+        self._pairs_of_lines.add(pair)
+        return is_new
+
+    def close(self) -> None:
+        """Let the connections go, even though models and loaders still refer to this object."""
+        self.links = None

@@ -1,0 +1,87 @@
+"""Watching the traffic that DDP and DeepSpeed make by themselves.
+
+Their all-reduces carry no description, so nothing checks that they belong together. If rank 0
+syncs a generator while rank 1 syncs a discriminator of the same size, Gloo averages the two
+without complaint; with unequal sizes it ends the process.
+
+So each model gets a *lane*: a channel on which its syncs are counted, and on Gloo a process group
+that no other live model uses. Ranks that sync different models then wait for each other in vain,
+and the watchdog proves the mismatch from their counts. Lanes belong to a set of ranks, not to a
+context, because `ctx` and `ctx.node` may be the same ranks. A NCCL communicator takes GPU memory,
+so there all lanes share one, and the counts alone expose the mismatch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from distctx._internal import frames
+from distctx.collectives.call import Call, collective
+from distctx.collectives.group import Group
+from distctx.health.progress import Wait
+
+GRADIENT_SYNC = "gradient sync"
+
+
+class Lane:
+    """One model's lane. It is free for another once every rank has dropped this object.
+
+    Attributes:
+        group: The ranks that sync.
+    """
+
+    def __init__(self, group: Group, number: int) -> None:
+        self.group = group
+        self._number = number
+        self._table = group.communicator.lanes
+        self._table.assign(number, self)
+
+    @classmethod
+    def agree_on(cls, call: Call) -> Lane:
+        """Within an entered `call`, take the lowest lane that is free on every rank."""
+        free = call.exchange(call.group.communicator.lanes.free(), operator.and_)
+        return cls(call.group, min(free))
+
+    def process_group(self) -> Any:
+        """The group for this model's gradients. It may have to connect, so use it in a call."""
+        links = self.group.links
+        if self._number and links.lane_group:
+            return links.lane_group(self._number)
+        return links.process_group
+
+    def begin_sync(self, what: str) -> None:
+        """Say that this rank now waits for the others, until `end_sync`."""
+        if self._number:
+            what += f" of model {self._number + 1}"
+        self._table.note_sync(self._number)
+        channel = self._table.channel(self._number)
+        line = frames.user_line_of(self.group.state.thread)
+        self.group.state.progress.begin(Wait(channel, self.group.label + what, line))
+
+    def end_sync(self) -> None:
+        """Say that the sync is over."""
+        self.group.state.progress.end()
+
+    @contextlib.contextmanager
+    def syncing(self, what: str) -> Iterator[None]:
+        """Count the body as one sync, after refusing it where it could only hang."""
+        self.group.check_open(what)
+        self.group.refuse_in_guard(what)
+        self.begin_sync(what)
+        try:
+            yield
+        finally:
+            self.end_sync()
+
+    def after_update(self) -> None:
+        """Now and then make an exchange, so that claims are compared in a loop that has none."""
+        if self._table.note_update():
+            self._exchange()
+
+    @collective
+    def _exchange(self) -> None:
+        with Call(self.group, "the end of a gradient sync") as call:
+            call.exchange()

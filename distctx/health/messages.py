@@ -1,0 +1,135 @@
+"""What watchdogs say to each other.
+
+Each message is one line of JSON, `{"<class name>": [its fields]}`. It is not a pickle, since
+reading one of those runs code.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from distctx.errors import (
+    CollectiveMismatch,
+    CollectiveTimeout,
+    DistctxError,
+    LaunchError,
+    RankFailure,
+)
+from distctx.health.reports import RankStatus
+
+_ERRORS = {
+    kind.__name__: kind
+    for kind in (CollectiveMismatch, CollectiveTimeout, LaunchError, RankFailure)
+}
+
+
+class Heartbeat(NamedTuple):
+    """A rank is alive, and has come this far.
+
+    Attributes:
+        counts: How many operations it has begun on each channel.
+        operations: How many it has begun on torch's default group, the user's own included.
+        busy: Above zero while some rank works in a guard or sits in a debugger. Each rank passes
+            it on one lower, so the news fades away once nobody renews it.
+        line: The user's line that it is at.
+    """
+
+    counts: dict[str, int]
+    operations: int
+    busy: int
+    line: str
+
+
+class Question(NamedTuple):
+    """What a census asks: which ranks have reached an operation, and where are the rest?
+
+    Attributes:
+        channel: The channel whose members should answer.
+        occasion: Why it is asked. Equal questions share one census.
+        operation: The number of the operation on the channel, or one of the two values below.
+    """
+
+    channel: str
+    occasion: str
+    operation: int
+
+
+#: As `Question.operation`: a torch.distributed call that did not go through the context.
+RAW_OPERATION = 0
+#: As `Question.operation`: whichever operation a rank waits in.
+ANY_OPERATION = -1
+
+
+class CensusAnswers(NamedTuple):
+    """All the answers to `question` that the sender has heard so far."""
+
+    question: Question
+    statuses: list[RankStatus]
+
+
+class SilenceWarning(NamedTuple):
+    """A rank has stopped sending heartbeats.
+
+    Attributes:
+        rank: The silent rank.
+        progress: Its count of operations when it fell silent, which tells one spell from the next.
+        text: The warning to log.
+    """
+
+    rank: int
+    progress: int
+    text: str
+
+
+class FailureReport(NamedTuple):
+    """The job has failed. The fields are an error's class name, message and attributes."""
+
+    kind: str
+    text: str
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, error: DistctxError) -> FailureReport:
+        """The report that carries `error`."""
+        return cls(type(error).__name__, str(error), vars(error))
+
+    def to_error(self) -> DistctxError:
+        """The error that the sender had."""
+        error: DistctxError = _ERRORS[self.kind](self.text, **self.fields)
+        return error
+
+
+class Goodbye(NamedTuple):
+    """The sender is leaving the block cleanly, so its connection is about to close."""
+
+
+class ConnectionLost(NamedTuple):
+    """Never sent: a connection ended. `host_gone` is true if not even the kernel answered."""
+
+    host_gone: bool
+
+
+Message = Heartbeat | CensusAnswers | SilenceWarning | FailureReport | Goodbye
+_FLAT = {kind.__name__: kind for kind in (Heartbeat, SilenceWarning, FailureReport, Goodbye)}
+
+
+def encode(message: Message) -> bytes:
+    """One line, with its end."""
+    fields: Any = message
+    if isinstance(message, CensusAnswers):
+        # In hexadecimal, because Python refuses to read a decimal number of 15,000 bits.
+        statuses = [(f"{status.mask:x}", *status[1:]) for status in message.statuses]
+        fields = (message.question, statuses)
+    return json.dumps({type(message).__name__: fields}, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(line: bytes) -> Message:
+    """The inverse of `encode`."""
+    ((name, fields),) = json.loads(line).items()
+    if name == CensusAnswers.__name__:
+        question, rows = fields
+        statuses = [RankStatus(int(mask, 16), *rest) for mask, *rest in rows]
+        return CensusAnswers(Question(*question), statuses)
+    message: Message = _FLAT[name](*fields)
+    return message

@@ -1,0 +1,41 @@
+"""What resolvers share when they look for the leader."""
+
+from pathlib import Path
+
+import attrs
+
+from distctx.errors import LaunchError
+from distctx.launch.info import LaunchInfo
+
+_TORCH_PORT = 29500
+
+
+def require_leader(info: LaunchInfo, example: str | None = None) -> LaunchInfo:
+    """`info`, if it says where the ranks meet. `example` shows how to set a variable on all."""
+    if info.master_addr and (info.master_port or info.job_id):
+        return info
+    if info.master_addr:
+        name, what = "MASTER_PORT", "a free port on"
+    else:
+        name, what = "MASTER_ADDR", "the name of"
+    raise LaunchError(
+        f"{name} is not set, and the {info.launcher!r} launch does not tell rank {info.rank} "
+        f"where to find rank 0. Set {name} on every rank to {what} rank 0's host: "
+        f"{example or f'export {name}=...'}"
+    )
+
+
+def with_torchs_port(info: LaunchInfo) -> LaunchInfo:
+    """Where a job has its hosts to itself, torch's usual port will do if nothing else gives one."""
+    if info.master_port or info.job_id:
+        return info
+    return attrs.evolve(info, master_port=_TORCH_PORT)
+
+
+def hosts_in_file(path: str | None) -> list[str]:
+    """The hosts in a scheduler's node file, or none if it cannot be read."""
+    try:
+        text = Path(path.strip()).read_text(encoding="utf-8-sig") if path else ""
+    except (OSError, UnicodeError):
+        return []
+    return [words[0] for line in text.splitlines() if (words := line.partition("#")[0].split())]

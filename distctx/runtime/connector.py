@@ -1,0 +1,129 @@
+"""Making the connections among real processes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from distctx._internal import torch_private
+from distctx._internal.abandonable import call_abandonably
+from distctx.backends.base import Backend
+from distctx.health import release
+from distctx.health.state import RankState
+from distctx.launch.info import LaunchInfo
+from distctx.rendezvous.store import PollingStore
+from distctx.timeouts import FOREVER, backstop
+from distctx.transport.exchange import GlooExchange, new_device
+from distctx.transport.links import Links
+
+
+class Connector:
+    """Makes every group of one block, breaks them after a failure, and destroys them at the end.
+
+    Groups that carry the user's tensors come from the backend. The exchange always runs over
+    Gloo groups of our own, which torch does not know of.
+
+    Args:
+        state: The rank.
+        store: Where the ranks swap addresses.
+        backend: Makes the process groups.
+        adopting: Whether the default group existed before the block, and must outlive it.
+    """
+
+    def __init__(
+        self, state: RankState, store: dist.Store, backend: Backend, adopting: bool
+    ) -> None:
+        self._state, self._backend, self._adopting = state, backend, adopting
+        self._plain_store = store
+        self._polling_store = PollingStore(store, state.check_while_waiting)
+        self._gloos: list[Any] = []
+        self._undo = contextlib.ExitStack()
+
+    def new_exchange(self, name: str, members: Sequence[int]) -> GlooExchange:
+        """Connect the exchange of `members`, who must all call this together."""
+        connect = functools.partial(self._new_gloo, name)
+        return GlooExchange(members.index(self._state.rank), len(members), connect)
+
+    def default_group(self, info: LaunchInfo, device: torch.device) -> dist.ProcessGroup:
+        """Start the backend, or adopt the group that exists."""
+        if self._adopting:
+            assert dist.group.WORLD
+            return dist.group.WORLD
+        self._undo.callback(torch_private.forget_failed_start)
+        self._undo.callback(self._backend.stop)
+        store = dist.PrefixStore("backend", self._store_for(device))
+        hook = sys.excepthook
+        try:
+            timeout = backstop(self._state.timeouts)
+            return self._backend.start(info, store=store, device=device, timeout=timeout)
+        finally:
+            sys.excepthook = hook  # torch wraps it, once more at each start
+
+    def new_group(
+        self, name: str, members: Sequence[int], device: torch.device
+    ) -> dist.ProcessGroup:
+        """A further process group from the backend. Only its members call this."""
+        make = functools.partial(
+            self._backend.new_group,
+            members,
+            name=f"distctx-{name}",
+            store=self._store_for(device),
+            timeout=backstop(self._state.timeouts),
+        )
+        if device.type == "cpu":
+            group = call_abandonably(make, self._state.check_while_waiting, release.destroy)
+        else:
+            group = make()  # NCCL needs the thread whose current device is set
+        if self._adopting:  # otherwise stopping the backend destroys it
+            self._undo.callback(release.destroy, group)
+        return group
+
+    def links(
+        self,
+        name: str,
+        members: Sequence[int],
+        device: torch.device,
+        exchange: GlooExchange,
+        group: dist.ProcessGroup,
+    ) -> Links:
+        """Bundle an exchange and a process group with the means to make what they lack."""
+        rank, size = members.index(self._state.rank), len(members)
+        if torch_private.gloo_behind(group) is None:
+            cpu_group = functools.cache(lambda: self._new_gloo(name, "bulk", rank, size))
+            return Links(rank, size, device, exchange, group, cpu_group=cpu_group)
+        lane_group = functools.cache(lambda lane: self.new_group(f"{name}-{lane}", members, device))
+        return Links(rank, size, device, exchange, group, lane_group=lane_group)
+
+    def abort(self) -> None:
+        """Make every blocked call return. The watchdog calls this after a failure."""
+        for gloo in list(self._gloos):
+            release.close_gloo(gloo)
+        self._backend.abort()
+
+    def close(self) -> None:
+        """Destroy every group, and stop the backend if this block started it."""
+        self._gloos.clear()
+        self._undo.close()
+
+    def _store_for(self, device: torch.device) -> dist.Store:
+        # NCCL's threads use their store to the end, when Python may no longer run.
+        return self._polling_store if device.type == "cpu" else self._plain_store
+
+    def _new_gloo(self, prefix: str, name: str, rank: int, size: int) -> Any:
+        if self._gloos:  # they all share one device, and so one network thread
+            (device,) = torch_private.gloo_devices(self._gloos[0])
+        else:
+            device = new_device(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0])
+        store = dist.PrefixStore(f"{prefix}/{name}", self._polling_store)
+        make = functools.partial(torch_private.new_gloo, store, rank, size, device, FOREVER)
+        gloo = call_abandonably(make, self._state.check_while_waiting)
+        self._gloos.append(gloo)
+        self._state.failure.check()  # `abort` may have run before this one was listed
+        return gloo

@@ -1,0 +1,77 @@
+"""Where a rank ends up: its node, its device, and its numbers within each context."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+import torch
+
+from distctx.collectives.call import Call
+from distctx.collectives.group import Group
+from distctx.launch.info import LaunchInfo
+from distctx.rendezvous import addresses, placement
+
+
+@attrs.frozen
+class Placement:
+    """A rank's place in the whole job.
+
+    Attributes:
+        info: What the launcher said, with everything that it left out filled in.
+        device: The rank's device.
+        nodes: The node of each rank of the job.
+    """
+
+    info: LaunchInfo
+    device: torch.device
+    nodes: Sequence[int]
+
+
+@attrs.frozen
+class RankInfo:
+    """A rank's numbers within one context. This is what a pickled copy of the context keeps."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    node_rank: int
+    num_nodes: int
+    device: torch.device
+    launch_info: LaunchInfo
+
+
+def agree_on_placement(world: Group, info: LaunchInfo, wanted: torch.device | None) -> Placement:
+    """Compare hosts with the other ranks, to work out what the launcher did not say.
+
+    Args:
+        world: All ranks. Only its exchange is needed.
+        info: What is known so far.
+        wanted: The device that the user asked for, if any.
+    """
+    host, gpus = world.state.host, placement.count_gpus(wanted)
+    location = placement.Location(host, info.node_rank, info.local_rank, placement.only_gpu(gpus))
+    # Ranks that met at a file have no address yet, but libraries want MASTER_ADDR and MASTER_PORT.
+    offer = None
+    if info.rank == 0:
+        offer = (info.master_addr or host, info.master_port or addresses.free_port())
+    with Call(world, "entering the block") as call:
+        locations, leaders_offer = call.exchange(
+            ([location], offer), lambda low, high: (low[0] + high[0], low[1])
+        )
+    if not (info.master_addr and info.master_port):
+        info = attrs.evolve(info, master_addr=leaders_offer[0], master_port=leaders_offer[1])
+
+    nodes = placement.number_nodes(locations)
+    here = [rank for rank, node in enumerate(nodes) if node == nodes[info.rank]]
+    local_rank = here.index(info.rank) if info.local_rank is None else info.local_rank
+    device = placement.choose_device(wanted, gpus, local_rank, [locations[rank] for rank in here])
+    complete = attrs.evolve(
+        info,
+        local_rank=local_rank,
+        local_world_size=info.local_world_size or max(len(here), local_rank + 1),
+        node_rank=nodes[info.rank],
+        num_nodes=max(nodes) + 1,
+    )
+    return Placement(complete, device, nodes)

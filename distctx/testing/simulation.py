@@ -1,0 +1,123 @@
+"""`simulate`: the product's own code on N threads, over real Gloo."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from distctx._internal import random_state
+from distctx._internal.ranks import spread
+from distctx.backends.base import Backend
+from distctx.context import DistributedContext
+from distctx.errors import RankFailure, UsageError
+from distctx.health import reports
+from distctx.runtime import open_contexts
+from distctx.runtime.teardown import is_clean
+from distctx.testing.stand_in import StandInContext, StandInSession, backend_for_doubles, new_state
+from distctx.testing.thread_links import ThreadNetwork
+from distctx.testing.turns import Turns
+from distctx.timeouts import Timeouts, check_timeouts
+
+T = TypeVar("T")
+
+
+def simulate(
+    fn: Callable[..., T],
+    world_size: int,
+    *,
+    nodes: int = 1,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    timeouts: Timeouts | None = None,
+    backend: Backend | str | None = None,
+) -> list[T]:
+    """Call `fn(ctx, *args, **kwargs)` on one thread for each rank.
+
+    The threads take turns, so a seeded test gives the same bits every time, and a deadlock is a
+    `CollectiveMismatch` at once.
+
+    Args:
+        fn: What each rank runs, inside an open context.
+        world_size: The number of ranks.
+        nodes: How many nodes they pretend to be spread over.
+        args: Passed to `fn` after the context.
+        kwargs: Passed to `fn` by name.
+        timeouts: The context's timeouts. None of them ever fires here.
+        backend: What `ctx.prepare` trains with. One that starts process groups in its own way,
+            as DeepSpeed does, needs real processes and is refused.
+
+    Returns:
+        Each rank's result, in rank order. If any rank fails, the first cause is raised instead.
+    """
+    __tracebackhide__ = True
+    job = _Job(spread(world_size, nodes), check_timeouts(timeouts), backend_for_doubles(backend))
+    callers = random_state.capture(torch.device("cpu"))
+    try:
+        job.run(lambda ctx: fn(ctx, *args, **(kwargs or {})))
+    finally:
+        random_state.restore(callers, torch.device("cpu"))
+    if job.errors:
+        raise job.first_cause()
+    return job.results
+
+
+class _Job:
+    """The threads of one `simulate` call, and what each returned or raised."""
+
+    def __init__(self, nodes: list[int], timeouts: Timeouts | None, backend: Backend) -> None:
+        self._nodes, self._timeouts, self._backend = nodes, timeouts or Timeouts(), backend
+        self.turns = Turns(len(nodes))
+        self._network = ThreadNetwork(self.turns)
+        self.results: list[Any] = [None] * len(nodes)
+        self.errors: dict[int, BaseException] = {}
+
+    def run(self, fn: Callable[[DistributedContext], Any]) -> None:
+        """Run `fn` on every rank, and wait for all of them."""
+        threads = [
+            threading.Thread(target=self._rank, args=(rank, fn), name=f"rank {rank}", daemon=True)
+            for rank in range(len(self._nodes))
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            self.turns.start()
+            for thread in threads:
+                thread.join()
+        except BaseException as error:  # Ctrl-C or a test's deadline: let those that wait go
+            self.turns.fail(reports.raised(0, "the test", error))
+            raise
+        self._network.close()
+
+    def _rank(self, rank: int, fn: Callable[[DistributedContext], Any]) -> None:
+        __tracebackhide__ = True
+        open_contexts.make_thread_a_rank()
+        state = new_state(rank, self._nodes, self._timeouts)
+        with self.turns.lifetime(state):
+            try:
+                session = StandInSession("simulate", state, self._nodes, self._network.connect)
+                with StandInContext(session, self._backend) as ctx:
+                    self.results[rank] = fn(ctx)
+            except BaseException as error:
+                if not is_clean(error):
+                    self.errors[rank] = error
+
+    def first_cause(self) -> BaseException:
+        """The error to raise, with a note of the rank that it came from."""
+        failure = self.turns.failure
+        rank = failure.rank if isinstance(failure, RankFailure) else None
+        if rank not in self.errors:
+            own = (r for r, error in sorted(self.errors.items()) if type(error) is type(failure))
+            rank = next(own, min(self.errors))
+        error = self.errors[rank]
+        if "process group has not been initialized" in str(error):
+            hint = UsageError(
+                "simulated ranks have no default process group, so raw torch.distributed calls "
+                "cannot work. Use @pytest.mark.ranks(..., processes=True) or distctx.spawn."
+            )
+            error, hint.__cause__ = hint, error
+        notes = [*getattr(error, "__notes__", ()), f"raised on rank {rank} of {len(self.results)}"]
+        error.__notes__ = notes
+        return error
