@@ -7,7 +7,18 @@ import json
 from benchmarks import publish
 from tests import jobs
 
-NAMES = ["collectives", "overhead", "engine", "data", "kit", "scale", "faults", "kills", "chaos"]
+NAMES = [
+    "collectives",
+    "overhead",
+    "engine",
+    "programs",
+    "data",
+    "kit",
+    "scale",
+    "faults",
+    "kills",
+    "chaos",
+]
 
 
 def main():

@@ -31,7 +31,7 @@ def engine_stepper(engine, inputs):
 
 
 def prepared(ctx, model):
-    return ctx.prepare(model, torch.optim.AdamW(model.parameters()))
+    return ctx.prepare(model, torch.optim.AdamW(model.parameters()), nonfinite="skip")
 
 
 def by_hand(stage, inputs):

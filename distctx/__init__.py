@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from distctx._internal import moved
 from distctx.errors import (
     CheckpointError,
     CollectiveMismatch,
@@ -21,6 +22,8 @@ from distctx.launch.resolvers.explicit import ExplicitResolver
 from distctx.running.spawn import spawn
 from distctx.timeouts import Timeouts
 
+moved.register()
+
 # These need torch, which `import distctx` must not load.
 _LAZY = {
     "Backend": "distctx.backends.base",
@@ -30,7 +33,9 @@ _LAZY = {
     "Engine": "distctx.training.engine",
     "Loader": "distctx.data.loader",
     "Preemption": "distctx.checkpoint.preemption",
+    "Strategy": "distctx.training.strategy",
     "TorchBackend": "distctx.backends.base",
+    "Update": "distctx.training.strategy",
 }
 
 if TYPE_CHECKING:
@@ -41,6 +46,7 @@ if TYPE_CHECKING:
     from distctx.context import DistributedContext
     from distctx.data.loader import Loader
     from distctx.training.engine import Engine
+    from distctx.training.strategy import Strategy, Update
 else:
 
     def __getattr__(name):
@@ -70,8 +76,10 @@ __all__ = [
     "Preemption",
     "RankFailure",
     "RankFilter",
+    "Strategy",
     "Timeouts",
     "TorchBackend",
+    "Update",
     "UsageError",
     "leader_only",
     "local_leader_only",

@@ -47,7 +47,8 @@ from distctx.runtime.session import Session
 from distctx.timeouts import Timeouts, check_timeouts
 from distctx.training import models
 from distctx.training.ddp import wrapper
-from distctx.training.engine import DEFAULT_PRECISION, Engine
+from distctx.training.engine import Engine
+from distctx.training.options import DEFAULT_PRECISION
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -646,16 +647,35 @@ class DistributedContext:
     def prepare(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
         *,
         scheduler: Any = None,
         clip_norm: float | None = None,
         precision: str = DEFAULT_PRECISION,
+        nonfinite: Literal["skip", "raise"] | None = None,
         **options: Any,
     ) -> Engine:
-        """Collective: an engine that trains `model` with this context's backend."""
+        """Make an engine that trains a model with this context's backend. Collective.
+
+        The model moves to the device, and every rank starts from the leader's weights.
+
+        Args:
+            model: A plain module. If you use `torch.compile`, compile it first.
+            optimizer: One optimizer over the model's parameters, or a list of them. Only a
+                DeepSpeed config that defines one may stand in for it.
+            scheduler: Stepped at each update. It may be a list, and a function of the optimizer
+                may take a scheduler's place.
+            clip_norm: Scale the gradient of all optimizers together down to at most this norm.
+            precision: "fp32", or "bf16" or "fp16" for autocast. fp16 also scales the loss.
+            nonfinite: What all ranks do when an update's gradient is NaN or infinite. "skip" warns
+                and leaves the weights alone, and "raise" gives `FloatingPointError`. With None
+                there is a warning, and ZeRO 1 to 3 skip the update while DDP applies it.
+            **options: The backend's own: `comm_hook` and DDP's options, or DeepSpeed's `config`.
+        """
         self._open_session("prepare")
         options.update(scheduler=scheduler, clip_norm=clip_norm, precision=precision)
+        if nonfinite is not None:  # a backend that was written for 0.1.0 may not know of it
+            options.update(nonfinite=nonfinite)
         return self._backend.prepare(self, model, optimizer, **options)
 
     # Data

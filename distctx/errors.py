@@ -53,4 +53,4 @@ class CheckpointError(DistctxError):
 
 
 class DivergenceWarning(UserWarning):
-    """Ranks met in one reduction or gather from different lines."""
+    """Ranks hold different weights, or met in one reduction or gather from different lines."""

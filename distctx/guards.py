@@ -22,13 +22,15 @@ D_co = TypeVar("D_co", covariant=True)
 class Decorator(Protocol[D_co]):
     """What a guard with options is, to a type checker: the result may be the default."""
 
-    def __call__(self, fn: Callable[P, R], /) -> Callable[P, R | D_co]: ...
+    def __call__(self, fn: Callable[P, R], /) -> Callable[P, R | D_co]:
+        """Guard `fn`."""
 
 
 class SharingDecorator(Protocol):
     """What a guard with `share=True` is, to a type checker: every rank gets the result."""
 
-    def __call__(self, fn: Callable[P, R], /) -> Callable[P, R]: ...
+    def __call__(self, fn: Callable[P, R], /) -> Callable[P, R]:
+        """Guard `fn`."""
 
 
 def decorate(

@@ -1,5 +1,7 @@
 """What the server of `jobs` imports once, so that no rank has to."""
 
+import gc
+
 import pytest  # noqa: F401
 import torch
 import torch._dynamo
@@ -10,3 +12,5 @@ from distctx._internal import deepspeed_private
 
 if not torch.backends.cuda.is_built():  # DeepSpeed's import may start CUDA, which forks cannot use
     deepspeed_private.load(torch.device("cpu"))
+
+gc.freeze()  # a full collection in a rank would otherwise spend 0.4 s on these imports

@@ -1,6 +1,7 @@
 """The direction of imports, and the public names."""
 
 import ast
+import graphlib
 import inspect
 import re
 import sys
@@ -22,7 +23,8 @@ LAYERS = [
     {"checkpoint"},
     {"data"},
     {"training"},
-    {"collectives", "transport"},
+    {"collectives"},
+    {"transport"},
     {"health"},
     {"rendezvous"},
     {"launch"},
@@ -32,28 +34,64 @@ LAYERS = [
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 
-def depth(part):
-    return next((index for index, layer in enumerate(LAYERS) if part in layer), len(LAYERS))
+# They are given the public context by contract, so they may name its type.
+MAY_NAME_THE_CONTEXT = {"backends.base", "backends.deepspeed", "training.strategy"}
 
 
-def imported(node):
-    """Dotted names, leaving out those imported for annotations alone."""
-    if isinstance(node, ast.ImportFrom):
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imported(child)
+def name_of(path):
+    parts = path.relative_to(PACKAGE).with_suffix("").parts
+    return ".".join(parts).removesuffix(".__init__")
+
+
+MODULES = {name_of(path): path for path in SOURCES}
+
+
+def depth(module):
+    (index,) = (i for i, layer in enumerate(LAYERS) if module.partition(".")[0] in layer)
+    return index
+
+
+def imported(path):
+    """Every dotted name that a file imports: at its top, in a function, or for annotations."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def modules_imported_by(module):
+    found = set()
+    for name in imported(MODULES[module]):
+        top, *parts = name.split(".")
+        if top == "distctx":
+            prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+            found.add(next((each for each in prefixes if each in MODULES), "__init__"))
+    return found - ({"context"} if module in MAY_NAME_THE_CONTEXT else set())
 
 
 def test_imports_point_down():
-    for path in SOURCES:
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in imported(ast.parse(path.read_text())):
-            top, below, *_ = f"{name}.".split(".")
-            assert top != "distctx" or depth(below) >= depth(part), f"{path} imports {name}"
-            assert top != "torch" or part != "launch", f"{path} imports {name}"
+    for module in MODULES:
+        for other in modules_imported_by(module):
+            assert depth(other) >= depth(module), f"{module} imports {other}"
+
+
+def test_there_is_no_import_cycle_even_for_annotations():
+    graph = {module: modules_imported_by(module) for module in MODULES}
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("errors") < order.index("context") < order.index("testing.fake")
+
+
+def test_resolvers_do_not_import_torch():
+    for module, path in MODULES.items():
+        if module.startswith("launch"):
+            assert not any(name.startswith("torch") for name in imported(path)), module
+
+
+def test_the_tests_mirror_the_package():
+    folders = {path.parent.name.strip("_") for path in PACKAGE.glob("*/__init__.py")}
+    assert folders <= {path.name for path in (jobs.ROOT / "tests").iterdir()}
 
 
 def test_private_torch_names_are_in_one_module():
@@ -85,12 +123,41 @@ def public_names():
                 if member[0] != "_" and not (
                     name == "FakeContext" and hasattr(found, "__wrapped__")
                 ):
-                    yield f"{name}.{member}" + (signature(found) if callable(found) else "")
+                    is_method = callable(found) and member != "strategy"
+                    yield f"{name}.{member}" + (signature(found) if is_method else "")
+
+
+def listed(name):
+    return (jobs.ROOT / "tests" / "fixtures" / name).read_text().splitlines()
 
 
 def test_the_public_names_and_signatures_are_the_released_ones():
-    released = (jobs.ROOT / "tests" / "fixtures" / "public-api.txt").read_text().splitlines()
-    assert list(public_names()) == released
+    """A new name or argument is a promise for good, so it must be listed on purpose."""
+    added = listed("public-api-unreleased.txt")
+    extended = {line.partition("(")[0]: line for line in added}
+    released = listed("public-api.txt")
+    now = [extended.pop(line.partition("(")[0], line) for line in released]
+    assert sorted(public_names()) == sorted([*now, *extended.values()])
+    for before, after in zip(released, now, strict=True):
+        assert after.startswith(before.removesuffix(", **options)").removesuffix(")"))
+
+
+def public_functions():
+    for module in (distctx, distctx.testing):
+        for value in (getattr(module, name) for name in module.__all__):
+            members = vars(value).items() if isinstance(value, type) else [("", value)]
+            for name, member in members:
+                function = getattr(member, "__func__", member)
+                if inspect.isfunction(function) and name[:1] != "_":
+                    yield function
+
+
+def test_every_public_argument_is_explained():
+    for function in public_functions():
+        text = inspect.getdoc(function)
+        if not re.search(r"See `\w+\.\w+`", text):
+            for name in inspect.signature(function).parameters.keys() - {"self", "cls"}:
+                assert re.search(rf"^ +\*{{0,2}}{name}: ", text, re.MULTILINE), (function, name)
 
 
 def test_the_manual_lists_every_public_name():

@@ -14,7 +14,8 @@ from tests.launchers.conftest import need
 BROKEN = manual.block_with("README.md", "ctx.rank == 2")
 REPORT = manual.block_with("README.md", "CollectiveMismatch:")
 MAKE = manual.block_with("README.md", "make demo")
-REST = [block for block in manual.BLOCKS if block not in (BROKEN, REPORT, MAKE)]
+DIAGRAM = manual.block_with("architecture.md", "flowchart")
+REST = [block for block in manual.BLOCKS if block not in (BROKEN, REPORT, MAKE, DIAGRAM)]
 TRAIN = """
 from distctx import DistributedContext
 with DistributedContext.auto() as ctx:

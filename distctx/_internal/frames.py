@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Iterator
 from types import FrameType
 
@@ -64,7 +65,8 @@ def user_stack(frame: FrameType | None, depth: int = 6) -> str:
     return "".join(traceback.StackSummary.extract(reversed(frames)).format()).rstrip()
 
 
-def user_depth() -> int:
-    """The `stacklevel` that makes the caller's warning point at the user's line."""
-    frames = enumerate(outwards(sys._getframe(1)), 1)
-    return next((depth for depth, frame in frames if _user_file(frame.f_code.co_filename)), 1)
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Give a warning that points at the user's line, however deep in our code it arises."""
+    frames = enumerate(outwards(sys._getframe()), 1)
+    depth = next((depth for depth, frame in frames if _user_file(frame.f_code.co_filename)), 2)
+    warnings.warn(message, category, stacklevel=depth)

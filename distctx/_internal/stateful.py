@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from torch import nn
+
 
 class Stateful(NamedTuple):
     """How to save one object, and how to restore it in place.
@@ -15,12 +17,14 @@ class Stateful(NamedTuple):
         capture: Returns the state.
         check: Raises `CheckpointError` for a saved state that `load` could not take.
         load: Takes a saved state.
+        model: A module in it, whose parameters a save compares across ranks.
     """
 
     kind: str
     capture: Callable[[], Any]
     check: Callable[[Any], None]
     load: Callable[[Any], None]
+    model: nn.Module | None = None
 
 
 @runtime_checkable

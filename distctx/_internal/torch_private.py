@@ -6,7 +6,7 @@ import contextlib
 import copy
 import struct
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, cast
 
@@ -189,6 +189,62 @@ def rebuild_buckets(ddp: Any) -> None:
         ddp._has_rebuilt_buckets = True
 
 
+def ignored_by_ddp(model: torch.nn.Module) -> set[str]:
+    """The names of the parameters and buffers that the user has marked as each rank's own."""
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def compiling_for_ddp(ddp: Any) -> contextlib.AbstractContextManager[Any]:
+    """Have `torch.compile` split its graph at DDP's buckets, so that communication overlaps."""
+    inside: contextlib.AbstractContextManager[Any] = ddp._inside_ddp_forward()
+    return inside
+
+
+@contextlib.contextmanager
+def tensor_hooks_muted(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Keep the hooks of `Tensor.register_hook` from being called."""
+    saved = [(t._backward_hooks, dict(t._backward_hooks)) for t in tensors if t._backward_hooks]
+    for table, _ in saved:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the in-place changes to `tensor`."""
+    return tensor._version
+
+
+def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The 2-norm of each, in one kernel where the device has one."""
+    return torch.stack([norm.to(tensors[0].device) for norm in torch._foreach_norm(tensors)])
+
+
+def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    """Multiply each in place, in one kernel where the device has one."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:
+    """Inside this, tensor subclasses behave as plain tensors."""
+    return cast("contextlib.AbstractContextManager[Any]", torch._C.DisableTorchFunctionSubclass())
+
+
+def hook_tables(module: Any) -> list[dict[int, Any]]:
+    """A module's hooks on its forward pass and its state dict, by the ids of their handles."""
+    on_state = [module._state_dict_pre_hooks, module._load_state_dict_pre_hooks]
+    return [module._forward_pre_hooks, module._forward_hooks, *on_state]
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> Any:
+    """The table that the handles of `register_post_accumulate_grad_hook` refer to."""
+    return tensor._post_accumulate_grad_hooks
+
+
 def compiler_loaded() -> bool:
     """Whether anything has imported `torch.compile`'s machinery, which takes seconds."""
     return "torch._dynamo" in sys.modules
@@ -208,9 +264,10 @@ def behind_compile(model: Any) -> torch.nn.Module | None:
 EXTRA_STATE = "_extra_state"
 
 
-def reset_parameter_table(module: Any) -> None:
-    """Give a module a plain dict of parameters again."""
-    module._parameters = dict(dict.items(module._parameters))
+def reset_parameter_table(module: Any) -> dict[str, Any]:
+    """Give a module a plain dict of parameters. Updating its `vars` with the result undoes it."""
+    before, module._parameters = module._parameters, dict(dict.items(module._parameters))
+    return {"_parameters": before}
 
 
 def belongs_in_dcp_metadata(module: str, name: str) -> bool:

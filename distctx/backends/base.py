@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +19,10 @@ from distctx._internal.abandonable import call_abandonably
 from distctx.errors import LaunchError, UsageError
 from distctx.health import release
 from distctx.launch.info import LaunchInfo
-from distctx.training.ddp.strategy import TorchEngine
+from distctx.training.ddp.strategy import DDPStrategy
 from distctx.training.engine import Engine
+from distctx.training.options import DEFAULT_PRECISION, as_list, check_options, check_schedulers
+from distctx.training.strategy import Strategy
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
@@ -29,9 +31,15 @@ _OURS = ("backend", "init_method", "rank", "store", "timeout", "world_size")
 
 
 class Backend:
-    """Starts the default process group, and makes engines. Override only what differs."""
+    """Starts the process groups, and says how models are trained. Override only what differs.
+
+    Attributes:
+        name: What reports call it. All ranks must enter a block with the same.
+        strategy: The `Strategy` class that `prepare` builds its engines on. The default is DDP.
+    """
 
     name = "torch"
+    strategy: Callable[..., Strategy] = DDPStrategy
 
     def start(
         self, info: LaunchInfo, *, store: dist.Store, device: torch.device, timeout: timedelta
@@ -73,11 +81,25 @@ class Backend:
         self,
         ctx: DistributedContext,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer | None,
+        optimizer: Any,
         **options: Any,
     ) -> Engine:
-        """What `ctx.prepare` returns. `options` has `scheduler`, `clip_norm` and `precision`."""
-        return TorchEngine(ctx._open("prepare"), ctx._exit_hooks, model, optimizer, **options)
+        """Make what `ctx.prepare` returns. Override it to add options, and call `super().prepare`.
+
+        Args:
+            ctx: The ranks that train together.
+            model: The user's model.
+            optimizer: The user's optimizer, or a list of them, or None.
+            **options: The other arguments of `ctx.prepare`. `scheduler` and `nonfinite` are the
+                engine's, and the rest go to the strategy.
+        """
+        group, optimizers = ctx._open("prepare"), as_list(optimizer)
+        scheduler, nonfinite = options.pop("scheduler", None), options.pop("nonfinite", None)
+        options = {"clip_norm": None, "precision": DEFAULT_PRECISION, **options}
+        check_options(model, group.device, options["clip_norm"], options["precision"], nonfinite)
+        check_schedulers(as_list(scheduler), optimizers)
+        strategy = self.strategy(ctx, model, optimizers, **options)
+        return Engine(group, ctx._exit_hooks, strategy, optimizer, scheduler, nonfinite)
 
 
 class TorchBackend(Backend):

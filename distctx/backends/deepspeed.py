@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,8 @@ from distctx._internal import deepspeed_private
 from distctx.backends.base import Backend
 from distctx.launch.info import LaunchInfo
 from distctx.training.engine import Engine
-from distctx.training.zero.config import Source, read, stage_of
-from distctx.training.zero.strategy import ZeroEngine
+from distctx.training.zero.config import Source, read, refuse_two_schedulers, stage_of
+from distctx.training.zero.strategy import zero_strategy
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
@@ -28,6 +29,7 @@ class DeepSpeedBackend(Backend):
     """
 
     name = "deepspeed"
+    strategy = staticmethod(zero_strategy)
 
     def __init__(self, config: Source | None = None, *, zero: int | None = None) -> None:
         self._config = None if config is None else read(config)
@@ -41,6 +43,9 @@ class DeepSpeedBackend(Backend):
         deepspeed = deepspeed_private.load(device)
         group = super().start(info, store=store, device=device, timeout=timeout)
         deepspeed_private.attach(deepspeed)
+        # `zero.Init` takes this for the GPU's index. The block puts it back when it ends.
+        if device.index is not None:
+            os.environ["LOCAL_RANK"] = str(device.index)
         return group
 
     def stop(self) -> None:
@@ -52,11 +57,11 @@ class DeepSpeedBackend(Backend):
         self,
         ctx: DistributedContext,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer | None,
+        optimizer: Any,
         **options: Any,
     ) -> Engine:
+        """Make an engine over ZeRO. See `Backend.prepare`; `config=` replaces the backend's."""
         own = options.pop("config", None)
         config = self._config if own is None else read(own)
-        return ZeroEngine(
-            ctx._open("prepare"), ctx._exit_hooks, model, optimizer, config, self._zero, **options
-        )
+        refuse_two_schedulers(config, options.get("scheduler"))
+        return super().prepare(ctx, model, optimizer, config=config, zero=self._zero, **options)

@@ -22,6 +22,7 @@ from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank
 from distctx.collectives.objects import gather_objects, scatter_objects
 from distctx.errors import CheckpointError, UsageError
+from distctx.training import divergence
 from distctx.training.named_state import Deferred, is_dtensor, once_for_tied
 from distctx.transport.packing import raw_bytes
 
@@ -69,6 +70,7 @@ class Checkpoints:
             call.exchange()
         with files.reporting(f"save step {step} in {self._root}"):
             state, own = on_every_rank(group, _SAVE, self._capture, alone=False)
+            self._compare_weights(step)
             ranks = gather_objects(Call(group, _SAVE, patient=True), own, self._writer)
             sharded = {
                 path: leaf
@@ -129,6 +131,14 @@ class Checkpoints:
 
     def _on_writer(self, what: str, work: Callable[[], Any]) -> Any:
         return from_rank(self._group, self._writer, what, work)
+
+    def _compare_weights(self, step: int) -> None:
+        """Only the leader's weights are saved, so say so if the others have different ones."""
+        for stateful in statefuls(self._state).values():
+            if stateful.model is not None and self._group.size > 1:
+                names, sums = divergence.checksums(stateful.model)
+                when = f"at the save of step {step}"
+                divergence.compare(self._group, stateful.model, when, names, sums)
 
     def _capture(self) -> tuple[dict[str, Any], torch.Tensor]:
         own = io.BytesIO()

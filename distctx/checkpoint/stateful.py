@@ -35,7 +35,7 @@ def _stateful(name: str, value: Any, names: named_state.Names) -> Stateful:
         capture = functools.partial(named_state.model_state, value)
         load = functools.partial(named_state.load_model, value)
         return Stateful(
-            "model", capture, lambda saved: named_state.check_weights(capture(), saved), load
+            "model", capture, lambda saved: named_state.check_weights(capture(), saved), load, value
         )
     if isinstance(value, torch.optim.Optimizer):
         named = named_state.NamedOptimizer.of(value, names)

@@ -8,7 +8,6 @@ ride in the same message, so for most calls the check is all the communication t
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar, cast
@@ -178,10 +177,9 @@ class Call(Wait):
     def _warn_of_lines(self) -> None:
         (line, rank), (other_line, other_rank) = self._different_lines
         if self.group.communicator.is_new_pair_of_lines(line, other_line):
-            warnings.warn(
+            frames.warn(
                 f"{self.what[:80]} met from different lines: {line} on rank {rank}, {other_line} "
                 f"on rank {other_rank}. If a rank skipped a call, the result mixes different "
                 "values. If this is meant, give both calls the same tag=.",
                 DivergenceWarning,
-                stacklevel=frames.user_depth(),
             )

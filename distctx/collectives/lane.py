@@ -19,7 +19,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from distctx._internal import frames
-from distctx.collectives.call import Call, collective
+from distctx.collectives import objects
+from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.health.progress import Wait
 
@@ -76,12 +77,8 @@ class Lane:
         finally:
             self.end_sync()
 
-    def after_update(self) -> None:
-        """Now and then make an exchange, so that claims are compared in a loop that has none."""
-        if self._table.note_update():
-            self._exchange()
 
-    @collective
-    def _exchange(self) -> None:
-        with Call(self.group, "the end of a gradient sync") as call:
-            call.exchange()
+def after_update(group: Group) -> None:
+    """Now and then make an exchange, so that claims are compared in a loop that has none."""
+    if group.communicator.lanes.note_update():
+        objects.meet(group, "the end of a gradient sync")

@@ -30,6 +30,13 @@ def barrier(group: Group, timeout: float | timedelta | None, tag: object) -> Non
 
 
 @collective
+def meet(group: Group, what: str, patient: bool = False) -> None:
+    """Check that every rank has come to `what`. See `Call` for `patient`."""
+    with Call(group, what, patient=patient) as call:
+        call.exchange()
+
+
+@collective
 def vote(group: Group, what: str, flag: object, every: bool, tag: object = None) -> bool:
     """Whether `flag` is true on `every` rank, or else on any. `what` names the call."""
     problem, mine = None, False

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -88,10 +87,9 @@ class Epochs:
         """The user wants more than the first item."""
         this.continued = True
         if this.guarded and self._sharded:
-            warnings.warn(
+            frames.warn(
                 "this runs through one rank's shard inside a guard, so it sees only part of the "
                 "data. Use ctx.loader(..., shard=False), or run it on every rank.",
-                stacklevel=frames.user_depth(),
             )
 
     def _end(self, this: Pass | None) -> None:

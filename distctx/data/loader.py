@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -150,10 +149,9 @@ class Loader(torch_private.PlannedLoader):
             self._ours.seed = self._seed
         self.set_epoch(state["epoch"])
         if state["batches"] and self._order_is_unknown:
-            warnings.warn(
+            frames.warn(
                 "resuming in mid-epoch with a sampler that has no set_epoch. If it shuffles, the "
                 "rest of this epoch has a new order, in which samples may repeat or be missed.",
-                stacklevel=frames.user_depth(),
             )
 
     def __distctx_stateful__(self) -> Stateful:

@@ -58,6 +58,7 @@ class WorkerStart:
     users: Callable[[int], object] | None
 
     def __call__(self, worker: int) -> None:
+        """The `worker_init_fn` of a worker, which ends by calling the user's own."""
         if hasattr(signal, "sigtimedwait"):
             signal.pthread_sigmask(signal.SIG_BLOCK, self.signals)
             threading.Thread(target=self._obey_only_the_rank, daemon=True).start()

@@ -43,7 +43,7 @@ def blocks_of(args: argparse.Namespace) -> torch.Tensor:
 
 
 def loss_of(model: Any, batch: torch.Tensor) -> torch.Tensor:
-    """The mean loss of predicting each next token."""
+    """The mean loss of predicting each next token, in fp32 whatever the model computes in."""
     logits = model(batch, use_cache=False).logits[:, :-1]
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
 

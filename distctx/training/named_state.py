@@ -81,7 +81,7 @@ def model_state(
     model: nn.Module, weight_of: Callable[[nn.Parameter], Any] | None = None
 ) -> dict[str, Any]:
     """The state dict under plain names. `weight_of` supplies values that are kept elsewhere."""
-    state = model.state_dict()
+    state = model.state_dict(keep_vars=True) if weight_of else model.state_dict()
     every = model.named_parameters(remove_duplicate=False)
     parameters = {name: parameter for name, parameter in every if name in state}
     state.update(
@@ -90,12 +90,14 @@ def model_state(
     return {plain_name(model, name): value for name, value in state.items()}
 
 
-def check_weights(mine: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+def check_weights(
+    mine: Mapping[str, Any], saved: Mapping[str, Any], source: str = "checkpoint"
+) -> None:
     """Raise `CheckpointError` unless the two states have the same names and shapes."""
-    problems = [f"{name} is not in the checkpoint" for name in mine if name not in saved]
+    problems = [f"{name} is not in the {source}" for name in mine if name not in saved]
     problems += [f"{name} is not in the model" for name in saved if name not in mine]
     problems += [
-        f"{name} is {list(value.shape)} in the model, {list(saved[name].shape)} in the checkpoint"
+        f"{name} is {list(value.shape)} in the model, {list(saved[name].shape)} in the {source}"
         for name, value in mine.items()
         if isinstance(value, (torch.Tensor, Deferred))
         and not isinstance(value, (nn.UninitializedParameter, nn.UninitializedBuffer))

@@ -5,6 +5,7 @@ import pickle
 import resource
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -162,3 +163,15 @@ def test_checkpoints_of_format_1_open_whole_and_resume_alike(tmp_path):
         endings.append(simulate(training.resumable, 2, args=(folder,))[0])
     torch.testing.assert_close(*endings, rtol=0, atol=1e-5)
     assert endings[0][1] == 2
+
+
+def test_a_whole_model_that_the_first_release_pickled_still_opens():
+    script = """if True:
+        import pickle, sys, torch
+        saved = torch.load(sys.argv[1], weights_only=False)
+        for model in (saved["wrapped"].module, pickle.loads(saved["pickled inside the block"])):
+            print(model[0].weight.sum().item(), model.ctx.world_size, model.ctx.backend.name)
+        print(saved["wrapped"].eval()(torch.ones(3, 2)).shape)
+    """
+    output = jobs.command(sys.executable, "-c", script, FIXTURES / "format-1" / "whole-model.pt")
+    assert output.splitlines()[-3:] == ["4.0 1 deepspeed"] * 2 + ["torch.Size([3, 2])"]

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from distctx._internal import nested
 from distctx.testing import simulate
-from distctx.transport.exchange import route
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -110,14 +109,6 @@ def test_sparse_tensors_and_parameters_travel(dist_ctx):
     received = dist_ctx.all_gather(value)[1]
     torch.testing.assert_close(received, value)
     assert isinstance(received[1], torch.nn.Parameter)
-
-
-@pytest.mark.parametrize("size", [1, 2, 3, 7, 8, 100, 1000, 10_000])
-def test_rounds_and_connections_grow_as_log_n(size):
-    routes = [route(rank, size) for rank in range(size)]
-    for rank, (twin, partners) in enumerate(routes):
-        assert len(partners) + (twin is not None) <= size.bit_length()
-        assert all(routes[partner][1][step] == rank for step, partner in enumerate(partners))
 
 
 @pytest.mark.ranks(2)

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distctx.health import reports
+from distctx import RankFailure
+from distctx.health import messages, reports
 from distctx.health.network import neighbours
 from distctx.health.proof import disputed_channel
 from distctx.health.reports import RankStatus
@@ -53,3 +54,22 @@ def test_each_watchdog_has_a_few_mutual_neighbours(size):
     links = [neighbours(range(size), rank) for rank in range(size)]
     for rank, own in enumerate(links):
         assert 1 <= len(own) <= 5 and all(rank in links[other] for other in own)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        messages.Heartbeat({"calls": 3}, 2, 0, "train.py:7 in main"),
+        messages.CensusAnswers(
+            messages.Question("calls", "stall", 3), [RankStatus(1 << 20_000, "h", "barrier()", "")]
+        ),
+        messages.SilenceWarning(1, 5, "rank 1 has been\nsilent"),
+        messages.FailureReport.of(RankFailure("gone", 3, "gpu03", "died")),
+        messages.Goodbye(),
+    ],
+    ids=lambda message: type(message).__name__,
+)
+def test_a_message_is_one_line_and_comes_back_as_its_own_type(message):
+    line = messages.encode(message)
+    decoded = messages.decode(line)
+    assert line.count(b"\n") == 1 and type(decoded) is type(message) and decoded == message

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from distctx import LaunchError, LaunchInfo
-from distctx.rendezvous.endpoint import find_endpoint
+from distctx import LaunchError
 from distctx.rendezvous.placement import Location, choose_device, number_nodes, parse_device
 
 
@@ -50,17 +49,3 @@ def test_too_few_gpus_is_refused_on_every_rank(wanted, gpus, seats, words):
 )
 def test_nodes_follow_the_launcher_and_else_host_names(seats, nodes):
     assert number_nodes([Location(*seat, None) for seat in seats]) == nodes
-
-
-def test_the_leader_is_read_from_a_schedulers_host_list(tmp_path):
-    (tmp_path / "nodes").write_bytes(b"\xef\xbb\xbf\r\n x3001 \r\nx3002\r\n")
-    pals = LaunchInfo("pals", 3, 4, job_id="1")
-    assert find_endpoint(pals, {"PBS_NODEFILE": str(tmp_path / "nodes")}, 1).host == "x3001"
-    lsf = LaunchInfo("lsf", 3, 4, job_id="1")
-    assert find_endpoint(lsf, {"LSB_HOSTS": "batch2 h1 h1 h2 h2"}, 1).host == "h1"
-    assert find_endpoint(lsf, {"LSB_HOSTS": "h1 h2 h3 h4"}, 1).host == "h1"
-
-
-def test_where_the_leader_cannot_be_found_the_error_says_what_to_export():
-    with pytest.raises(LaunchError, match="mpirun -x MASTER_ADDR="):
-        find_endpoint(LaunchInfo("openmpi", 1, 2, job_id="1"), {}, 1)

@@ -119,3 +119,28 @@ def test_unrelated_tests_do_not_import_torch(pytester):
         """
     )
     pytester.runpytest_subprocess(timeout=240).assert_outcomes(passed=1)
+
+
+BACKENDS = """
+import pytest, torch, distctx
+
+class Mine(distctx.Backend):
+    name = "mine"
+
+@pytest.mark.ranks(2, backend=["torch", Mine(), "deepspeed"])
+def test_threads(dist_ctx, request):
+    assert request.node.name.endswith(f"ranks=2-{dist_ctx.backend.name}]")
+
+@pytest.mark.ranks(2, processes=True, backend=Mine())
+def test_processes(dist_ctx):
+    assert dist_ctx.backend.name == "mine"
+    with pytest.raises(distctx.CollectiveMismatch):
+        dist_ctx.all_reduce(1, ["sum", "max"][dist_ctx.rank])
+"""
+
+
+def test_the_marker_takes_backends(pytester):
+    pytester.makepyfile(BACKENDS)
+    result = pytester.runpytest_subprocess(timeout=240)
+    result.assert_outcomes(passed=3, failed=1)
+    result.stdout.fnmatch_lines(["*DeepSpeedBackend needs real processes*processes=True*"])

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from distctx import DeepSpeedBackend
+from tests import manual
 
 # Small models stay gathered under ZeRO-3's defaults, which would hide its traps.
 NOTHING_CACHED = {
@@ -18,6 +19,10 @@ KINDS = ["ddp", 0, 1, 2, 3]
 def backend(kind, **config):
     if kind == "ddp":
         return "torch"
+    if kind == "flat":
+        names = {"__name__": "manual"}
+        exec(manual.block_with("extending.md", "(Strategy)").code, names)
+        return names["OneAllReduceBackend"]()
     zero = {"stage": kind, **SMALL_BUCKETS, **(NOTHING_CACHED if kind == 3 else {})}
     return DeepSpeedBackend({"zero_optimization": zero, **config})
 

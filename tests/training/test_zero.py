@@ -1,5 +1,8 @@
+import gc
 import json
+import pickle
 import sys
+import weakref
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from distctx import (
     Timeouts,
     UsageError,
 )
-from distctx.training.engine import DEFAULT_PRECISION
+from distctx.training.options import DEFAULT_PRECISION
 from distctx.training.zero import config
 from tests import faults, jobs, training
 
@@ -19,7 +22,6 @@ from tests import faults, jobs, training
 def plan(given, zero=None, **arguments):
     usual = {
         "optimizer": None,
-        "scheduler": None,
         "clip_norm": None,
         "precision": DEFAULT_PRECISION,
     }
@@ -57,6 +59,8 @@ def test_defaults_are_those_of_ddp_and_auto_is_unset():
         ('{\n "bf16": {},\n "fp16" {}\n}', r"ds\.json, line 3"),
         ('{"bf16": {}, "bf16": {}}', "'bf16' twice"),
         ("[]", "holds list"),
+        ("\n", "is empty"),
+        ('{"bf16": {\n"enabled": False\n}}', "bf16.enabled='False'. Write true or false"),
         (None, r"cannot read .*ds\.json"),
     ],
 )
@@ -71,6 +75,20 @@ def test_a_bad_file_is_named(text, words, tmp_path):
 def test_a_file_saved_on_windows_is_read(encoding, tmp_path):
     (tmp_path / "ds.json").write_text('{\r\n"gradient_clipping": 2\r\n}', encoding=encoding)
     assert config.read(tmp_path / "ds.json") == {"gradient_clipping": 2}
+
+
+def test_a_file_may_have_comments_and_trailing_commas_as_for_deepspeed(tmp_path):
+    text = """{
+        // from the cluster's wiki
+        "gradient_clipping": 1.0,  # as before
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": 5e8,},  /* the default */
+    }"""
+    (tmp_path / "ds.json").write_text(text)
+    expected = {
+        "gradient_clipping": 1,
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": 5e8},
+    }
+    assert config.read(tmp_path / "ds.json") == expected
 
 
 FIRST_START = """
@@ -182,3 +200,157 @@ def test_what_zero_does_differently_is_not_silent():
         return jobs.my_output()
 
     assert "update 8 was skipped" in jobs.run(rank, 2, backend=training.backend(3))[0]
+
+
+@pytest.mark.parametrize("kind", training.KINDS)
+def test_a_dropped_engine_is_freed_with_its_model(kind):
+    def rank(ctx):
+        dropped = []
+        for _ in range(3):
+            engine = training.with_an_engine(ctx, "AdamW", None, 2)
+            dropped += map(weakref.ref, (engine.module, engine.optimizer, *engine.parameters()))
+        del engine
+        gc.collect()
+        return sum(each() is not None for each in dropped)
+
+    assert jobs.run(rank, 2, backend=training.backend(kind)) == [0, 0]
+
+
+def test_a_zero_3_model_that_outlives_its_engine_gets_its_weights_back():
+    def rank(ctx):
+        model = training.with_an_engine(ctx, "SGD", None, 1).module
+        gc.collect()
+        return model
+
+    def main():
+        return jobs.in_block(rank, backend=training.backend(3))().state_dict()
+
+    expected, _ = training.in_one_process("SGD", None, 1)
+    torch.testing.assert_close(jobs.values(jobs.outcomes_of(main, 2)), [expected] * 2)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_group_that_is_all_frozen_trains_resumes_and_is_unfrozen_by_preparing_again(
+    stage, tmp_path
+):
+    def parts(model):
+        named = list(model.named_parameters())
+        groups = [{"params": [p for n, p in named if end in n]} for end in ("weight", "bias")]
+        optimizer = torch.optim.AdamW(groups, lr=0.01)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda step: 0.5] * 2)
+
+    def phases(prepare, train):
+        model = training.net()
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.dim() == 2)
+        train(prepare(model, *parts(model)))
+        model.requires_grad_(True)
+        return train(prepare(model, *parts(model)))
+
+    def rank(ctx):
+        def train(engine):
+            engine.backward(training.loss_of(engine, training.data(8)[ctx.rank :: 2]))
+            engine.step()
+            checkpoints = ctx.checkpoints(tmp_path, {"engine": engine})
+            checkpoints.save(1)
+            checkpoints.restore()
+            return engine.full_state_dict()
+
+        return phases(lambda m, o, s: ctx.prepare(m, o, scheduler=s), train)
+
+    def train_plainly(given):
+        model, optimizer, _ = given
+        model.zero_grad()
+        training.loss_of(model, training.data(8)).backward()
+        optimizer.step()
+        return model.state_dict()
+
+    weights = jobs.run(rank, 2, backend=training.backend(stage))[0]
+    torch.testing.assert_close(
+        weights, phases(lambda *given: given, train_plainly), rtol=0, atol=1e-5
+    )
+
+
+def test_what_would_do_nothing_to_zero_3s_empty_parameters_is_refused():
+    def swap(engine):
+        for parameter in engine.parameters():
+            parameter.data = torch.ones(3)
+        engine(torch.ones(1, 5))
+
+    def rank(ctx):
+        averaged = torch.optim.swa_utils.AveragedModel(training.net())
+        engine = training.with_an_engine(ctx, "SGD", None, 1)
+        for use in (
+            lambda: averaged.update_parameters(engine.module),
+            lambda: torch.optim.swa_utils.AveragedModel(engine.module),
+            lambda: engine.module[0].weight.data.clamp_(-1, 1),
+            lambda: torch.nn.init.zeros_(engine.module[0].weight),
+            lambda: sum(parameter.square().sum() for parameter in engine.parameters()),
+            lambda: engine.module.load_state_dict(training.net().state_dict()),
+        ):
+            with pytest.raises(UsageError, match=r"engine\.editing.*backend='torch'"):
+                use()
+        assert sum(parameter.numel() for parameter in engine.module.to("cpu").parameters()) == 0
+        with engine.evaluating() as model:
+            averaged.update_parameters(model)
+            copied = pickle.loads(pickle.dumps(model))
+        torch.testing.assert_close(averaged(torch.ones(1, 5)), copied(torch.ones(1, 5)))
+        with pytest.raises(UsageError, match=r"assigning to a parameter's \.data"):
+            swap(engine)
+        raise SystemExit(3)  # the model is beyond giving back
+
+    outcomes = jobs.outcomes_of(jobs.in_block(rank, backend=training.backend(3)), 1)
+    assert isinstance(outcomes[0].error, SystemExit), outcomes[0].trace
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"zero_optimization": {"stage": 0}, "bf16": {"enabled": True}},
+        {"zero_optimization": {"stage": 2, **training.SMALL_BUCKETS}, "bf16": {"enabled": True}},
+        {"zero_optimization": {"stage": 3, **training.SMALL_BUCKETS}, "bf16": {"enabled": True}},
+        {"zero_optimization": {"stage": 1, "overlap_comm": True, **training.SMALL_BUCKETS}},
+        {
+            "zero_optimization": {
+                "stage": 2,
+                "offload_optimizer": {"device": "cpu"},
+                **training.SMALL_BUCKETS,
+            }
+        },
+        {
+            "zero_optimization": {
+                "stage": 3,
+                "offload_optimizer": {"device": "cpu"},
+                **training.SMALL_BUCKETS,
+            }
+        },
+    ],
+    ids=["0-bf16", "2-bf16", "3-bf16", "1-overlap", "2-offload", "3-offload"],
+)
+def test_other_configs_train_and_keep_what_is_written(config):
+    def rank(ctx):
+        model = training.net()
+        engine = ctx.prepare(model, training.optimizer_for(model))
+        dtype = torch.bfloat16 if "bf16" in config else torch.float32
+
+        def update():
+            for batch in engine.accumulate(training.data(16).split(8), 2):
+                engine.backward(training.loss_of(engine, batch[ctx.rank :: 2].to(dtype)))
+                engine.step()
+            return engine.full_state_dict()
+
+        trained = update()
+        engine.module[6].weight.data.fill_(7)
+        for group in engine.optimizer.param_groups:
+            group["lr"] = 0
+        return trained, update()
+
+    model = training.net()
+    training.loss_of(model, training.data(16)).backward()
+    training.optimizer_for(model).step()
+    trained, written = jobs.run(rank, 2, backend=DeepSpeedBackend(config))[0]
+    tolerance = 5e-3 if "bf16" in config else 1e-6
+    torch.testing.assert_close(
+        trained, model.state_dict(), rtol=0, atol=tolerance, check_dtype=False
+    )
+    assert (written["6.weight"] == 7).all()

@@ -1,78 +1,202 @@
-"""The engine over DDP."""
+"""The strategy over DDP."""
 
 from __future__ import annotations
 
+import contextlib
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from distctx.collectives.group import Group
+from distctx._internal import torch_private
+from distctx.collectives import lane, objects
+from distctx.collectives.call import Call, collective, eager
+from distctx.collectives.lane import GRADIENT_SYNC, Lane
 from distctx.errors import UsageError
-from distctx.training import named_state
-from distctx.training.ddp import wrapper
-from distctx.training.engine import Engine, check_optimizer, check_options, gradient_norm
+from distctx.training.ddp.reducer import Reducer
+from distctx.training.ddp.wrapper import broadcast_buffers
+from distctx.training.models import hook_outputs
+from distctx.training.sparse import average_sparse_gradients, sparse_parameters
+from distctx.training.strategy import Strategy
+
+# DDP's options that only say how to call the module or when to reduce, which it does not do here.
+_WITHOUT_EFFECT = (
+    "delay_all_reduce_named_params",
+    "device_ids",
+    "dim",
+    "find_unused_parameters",
+    "forward_sync_buffers",
+    "output_device",
+    "param_to_hook_all_reduce",
+    "skip_all_reduce_unused_params",
+)
+_REFUSED = {
+    "config": "config= is DeepSpeed's, and the backend is torch, which would ignore it. Set "
+    "DISTCTX_BACKEND=deepspeed, or pass it as DeepSpeedBackend(config).",
+    "process_group": "prepare takes no process_group. Use ctx.split(...).prepare instead.",
+    "mixed_precision": "prepare takes no mixed_precision. Use precision= instead.",
+}
 
 
-class TorchEngine(Engine):
+class DDPStrategy(Strategy):
+    """Every rank holds the whole model, and gradients are averaged during the backward pass.
+
+    Args:
+        *args: As for `Strategy`.
+        comm_hook: DDP's communication hook. Its state is the process group.
+        broadcast_buffers: Whether every rank gets the leader's buffers at each update.
+        init_sync: Whether every rank starts from the leader's weights.
+        static_graph: Allows a parameter to get several gradients in one backward pass.
+        **options: `Strategy`'s own, and any others of `DistributedDataParallel`.
+    """
+
     def __init__(
         self,
-        group: Group,
-        exit_hooks: Any,
-        model: nn.Module,
-        optimizer: Any,
-        *,
-        scheduler: Any = None,
-        clip_norm: float | None = None,
+        *args: Any,
         precision: str = "fp32",
+        clip_norm: float | None = None,
         comm_hook: Any = None,
-        **ddp_options: Any,
+        broadcast_buffers: bool = True,
+        init_sync: bool = True,
+        static_graph: bool = False,
+        **options: Any,
     ) -> None:
-        check_options(group, model, scheduler, clip_norm, precision)
-        if "config" in ddp_options:
-            raise UsageError(
-                "config= is DeepSpeed's, and the backend is torch, which would ignore it. Set "
-                "DISTCTX_BACKEND=deepspeed, or pass it as DeepSpeedBackend(config)."
-            )
-        check_optimizer(model, optimizer, scheduler)
-        super().__init__(group, model, precision, None)
-        self._ddp = wrapper.wrap(group, exit_hooks, model, ddp_options)
-        if comm_hook is not None:
-            self._ddp.register_comm_hook(self._ddp.process_group, comm_hook)
-        self._parameters = list(model.parameters())
-        self._clip_norm = clip_norm
-        self._scaler = torch.GradScaler() if precision == "fp16" else None
-        if optimizer.state and group.device.type != "cpu":  # moves it after its parameters
-            optimizer.load_state_dict(optimizer.state_dict())
-        self.optimizer = optimizer
-        self._named = named_state.NamedOptimizer.of(optimizer, named_state.parameter_names(model))
-        self._take_scheduler(scheduler)
+        if refused := _REFUSED.keys() & options.keys():
+            raise UsageError(_REFUSED[min(refused)])
+        self._comm_hook, self._static_graph, self._init_sync = comm_hook, static_graph, init_sync
+        self._shares_buffers = (
+            broadcast_buffers and options.get("forward_sync_buffers") is not False
+        )
+        self._options = {k: value for k, value in options.items() if k not in _WITHOUT_EFFECT}
+        self._reducer: Reducer | None = None
+        self._lane: Lane | None = None
+        #: The parameters whose gradients are sparse, which neither DDP on NCCL nor a bucket takes.
+        self._sparse: list[nn.Parameter] = []
+        self._known: set[int] = set()
+        self._in_own_backward = False
+        self._backward_id = -1
+        super().__init__(*args, precision=precision, clip_norm=clip_norm)
 
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._ddp.require_backward_grad_sync = self._at_boundary  # what `no_sync` sets
-        with self._autocast():
-            return self._ddp(*args, **kwargs)
+    def setup(self) -> None:
+        """Also build the reducer, and have it released when the block ends."""
+        super().setup()
+        self._init_sync = True  # from now on, `share_weights` is the user's own wish
+        self.ctx._exit_hooks.on_any_exit(_release, weakref.ref(self))
+        self._build_reducer()
 
-    def _backward(self, loss: torch.Tensor) -> None:
-        (self._scaler.scale(loss) if self._scaler else loss).backward()
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Also hook the outputs, so that a plain `loss.backward()` is shared, as under DDP."""
+        if self._reducer is None or not torch.is_grad_enabled():
+            return super().forward(*args, **kwargs)
+        with torch_private.compiling_for_ddp(self._reducer.ddp):
+            output = super().forward(*args, **kwargs)
+        self._follow(output)
+        return output
 
-    def _update(self) -> bool:
-        scaler, applied = self._scaler, True
-        if scaler:
-            scaler.unscale_(self.optimizer)
-        self._norm = gradient_norm(self._parameters)
-        if self._clip_norm:
-            nn.utils.clip_grads_with_norm_(self._parameters, self._clip_norm, self._norm)
-        if scaler:
-            scale = scaler.get_scale()
-            scaler.step(self.optimizer)
-            scaler.update()
-            applied = scaler.get_scale() >= scale
-        else:
-            self.optimizer.step()
-        self._drop_gradients()
-        return applied
+    def backward(self, loss: torch.Tensor, *, last: bool) -> None:
+        """The window's last backward pass also averages the gradients."""
+        self._in_own_backward = True
+        try:
+            with self._averaging() if last else contextlib.nullcontext():
+                super().backward(loss, last=last)
+        finally:
+            self._in_own_backward = False
+        if self._reducer:
+            self._reducer.note_local_backward()
 
-    def _drop_gradients(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
+    def share_gradients(self) -> None:
+        """Mostly done already. Left are sparse gradients, and any from a later backward pass."""
+        if self._reducer and self._reducer.has_unshared_gradients:
+            with self._averaging():
+                pass
+        if self._reducer and self._reducer.buckets_are_due:
+            assert self._lane
+            with self._lane.syncing("the step after a first gradient sync"):
+                self._reducer.rebuild_buckets()
+        average_sparse_gradients(self.ctx._open("engine.step"), self._sparse)
+
+    def share_buffers(self) -> None:
+        """In few transfers, and with no check."""
+        if self._shares_buffers and (buffers := self._shared(self.model.named_buffers())):
+            assert self._lane
+            with self._lane.syncing("sharing buffers"):
+                broadcast_buffers(self._lane.process_group(), buffers.values())
+
+    def share_weights(self) -> None:
+        """All but what the user has told DDP to leave alone."""
+        tensors = self._shared(self.model.named_parameters())
+        if self._shares_buffers:
+            tensors.update(self._shared(self.model.named_buffers()))
+        if self._init_sync:
+            objects.sync_params(self.ctx._open("prepare"), tensors, 0, None)
+
+    def release(self) -> None:
+        """Hold no group or hook any more."""
+        if self._reducer is not None:
+            self._reducer.close()
+        self._reducer = None
+
+    def _shared(self, named: Iterator[tuple[str, Any]]) -> dict[str, Any]:
+        local = torch_private.ignored_by_ddp(self.model)
+        return {name: tensor for name, tensor in named if name not in local}
+
+    @contextlib.contextmanager
+    def _averaging(self) -> Iterator[None]:
+        if any(p.requires_grad and id(p) not in self._known for p in self.model.parameters()):
+            self._build_reducer()  # a layer has been unfrozen or added
+        if self._reducer is None:
+            yield
+            return
+        assert self._lane
+        # The wait begins only when the backward pass is over, since a rank that computes is late.
+        self._lane.group.refuse_in_guard("backward() through a wrapped model")
+        with contextlib.ExitStack() as wait, self._reducer.averaging():
+            yield
+            wait.enter_context(self._lane.syncing(GRADIENT_SYNC))
+
+    @collective
+    def _build_reducer(self) -> None:
+        """Over all that has ever been trained, so that freezing a layer again needs no new one."""
+        every = list(self.model.parameters())
+        known = {id(p) for p in every if p.requires_grad or id(p) in self._known}
+        named = {
+            n: p for n, p in self._shared(self.model.named_parameters()).items() if id(p) in known
+        }
+        group = self.ctx._open("prepare")
+        with Call(group, f"DDP over {objects.describe_tensors(named)}") as call:
+            if self._lane is None:
+                self._lane = Lane.agree_on(call)
+            else:
+                call.exchange()
+            process_group = self._lane.process_group()
+        sparse = set(map(id, sparse_parameters(self.model)))
+        self._sparse = [p for p in named.values() if id(p) in sparse]
+        self.release()
+        self._known = known
+        if dense := [p for p in named.values() if id(p) not in sparse]:
+            options = {**self._options, "process_group": process_group, "init_sync": False}
+            self._reducer = Reducer(dense, options, self._comm_hook, self._static_graph)
+
+    @eager
+    def _follow(self, output: Any) -> None:
+        hook_outputs(output, self._backward_began)
+
+    def _backward_began(self, gradient: torch.Tensor) -> None:
+        backward_id = torch_private.backward_id()
+        if not self._in_own_backward and backward_id != self._backward_id:
+            self._backward_id = backward_id
+            if self._reducer and torch_private.accumulates_into(self._reducer.parameters):
+                torch_private.after_backward(self._share_plain_backward)
+
+    def _share_plain_backward(self) -> None:
+        if self._reducer and self._reducer.has_unshared_gradients:
+            self.share_gradients()
+            self.share_buffers()
+            lane.after_update(self.ctx._open("backward()"))
+
+
+def _release(reference: weakref.ref[DDPStrategy]) -> None:
+    if strategy := reference():
+        strategy.release()

@@ -16,10 +16,10 @@ from distctx._internal import torch_private
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.collectives.call import Call, collective, eager
 from distctx.collectives.group import Group
-from distctx.collectives.lane import GRADIENT_SYNC, Lane
+from distctx.collectives.lane import GRADIENT_SYNC, Lane, after_update
 from distctx.collectives.objects import describe_tensors, named_tensors
 from distctx.errors import UsageError
-from distctx.training.ddp.batch_norm import stand_in_on_cpu
+from distctx.training.batch_norm import stand_in_on_cpu
 from distctx.training.models import hook_outputs, to_device
 
 
@@ -158,7 +158,7 @@ class WatchedDDP(DistributedDataParallel):
             lane.end_sync()
         if not self._synced:
             self._synced = self._rebuild_due = True
-        lane.after_update()
+        after_update(lane.group)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """With no communication, so the leader alone may keep an averaged copy."""

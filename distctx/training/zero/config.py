@@ -11,8 +11,9 @@ from typing import Any
 
 import attrs
 
+from distctx._internal import deepspeed_private
 from distctx.errors import UsageError
-from distctx.training.engine import DEFAULT_PRECISION
+from distctx.training.options import DEFAULT_PRECISION
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 Config = dict[str, Any]
@@ -23,6 +24,7 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 def read(source: Source) -> Config:
+    """A config from a dict or a file, with the types of the settings that we use checked."""
     where = "the DeepSpeed config"
     if isinstance(source, (str, os.PathLike)):
         where = os.fspath(source)
@@ -35,6 +37,9 @@ def read(source: Source) -> Config:
     for key in (*_SECTIONS, "zero_optimization"):
         if not isinstance(config.get(key, {}), dict):
             raise UsageError(f"{where} has {key}={config[key]!r}. Make it an object: {{...}}.")
+        # The parser takes any bare word for a string, and "False" would then count as true.
+        if not isinstance(enabled := config.get(key, {}).get("enabled", False), (bool, int)):
+            raise UsageError(f"{where} has {key}.enabled={enabled!r}. Write true or false.")
     for key in _COUNTS:
         if type(config.get(key, 1)) is not int or config.get(key, 1) < 1:
             raise UsageError(f"{where} has {key}={config[key]!r}. Give a whole number from 1.")
@@ -51,14 +56,18 @@ def _parse(path: Path) -> Any:
             raise UsageError(f"{path} has the key {twice[0]!r} twice. Keep one.")
         return dict(pairs)
 
+    hjson = deepspeed_private.require("hjson")  # DeepSpeed's parser: comments, trailing commas
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=unique)
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        if not text.strip():
+            raise UsageError(f"the DeepSpeed config {path} is empty. Write {{}} for the defaults.")
+        return hjson.loads(text, object_pairs_hook=unique)
     except OSError as error:
         raise UsageError(f"cannot read the DeepSpeed config {path}: {error.strerror}.") from None
-    except json.JSONDecodeError as error:
+    except hjson.HjsonDecodeError as error:
         raise UsageError(
-            f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. The config must be "
-            "plain JSON, with no comments or trailing commas."
+            f"{path}, line {error.lineno}, column {error.colno}: {error.msg}."
         ) from None
     except UnicodeError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
@@ -80,7 +89,19 @@ def _contradiction(argument: str, setting: str) -> UsageError:
     )
 
 
+def _refuse_two(config: Config, key: str, argument: Any) -> None:
+    if argument is not None and config.get(key):
+        setting = f"{key}.type={config[key].get('type')!r}"
+        raise _contradiction(f"{key}={type(argument).__name__}", setting)
+
+
+def refuse_two_schedulers(config: Config | None, scheduler: Any) -> None:
+    """Refuse a scheduler in `prepare` if the config defines one too."""
+    _refuse_two(config or {}, "scheduler", scheduler)
+
+
 def stage_of(config: Config | None, zero: int | None) -> int:
+    """The ZeRO stage: the argument's or the config's, else 2, or 0 if a config names none."""
     stated = (config or {}).get("zero_optimization", {}).get("stage")
     for name, stage in (("zero", zero), ("zero_optimization.stage", stated)):
         if stage is not None and (type(stage) is not int or not 0 <= stage <= 3):
@@ -92,12 +113,28 @@ def stage_of(config: Config | None, zero: int | None) -> int:
 
 @attrs.frozen
 class Plan:
+    """A config and the arguments of `prepare`, reconciled."""
+
     #: What DeepSpeed is given.
     config: Config
     stage: int
     #: What autocast computes in; "fp32" also where the config casts the model itself.
     autocast: str
+    #: The config's number of accumulation steps, if it has one.
     window: int | None
+
+    @property
+    def casts_model(self) -> bool:
+        """Whether DeepSpeed's own half-precision mode is on, in place of autocast."""
+        return any(self.config.get(key, {}).get("enabled") for key in ("bf16", "bfloat16", "fp16"))
+
+    @property
+    def offload_devices(self) -> set[str]:
+        """Where parameters or optimizer state are offloaded to: "cpu", "nvme", or nowhere."""
+        zero = self.config["zero_optimization"]
+        sections = [zero.get(key) or {} for key in ("offload_optimizer", "offload_param")]
+        devices = {str(section.get("device", "none")) for section in sections} - {"none"}
+        return devices | ({"cpu"} if zero.get("cpu_offload") else set())
 
 
 def plan(
@@ -105,17 +142,14 @@ def plan(
     zero: int | None,
     *,
     optimizer: Any,
-    scheduler: Any,
     clip_norm: float | None,
     precision: str,
     world_size: int,
     on_cpu: bool,
 ) -> Plan:
+    """Reconcile a config with the arguments of `prepare`. A contradiction is a `UsageError`."""
     stage, config = stage_of(given, zero), copy.deepcopy(given or {})
-    for key, argument in (("optimizer", optimizer), ("scheduler", scheduler)):
-        if argument is not None and config.get(key):
-            setting = f"{key}.type={config[key].get('type')!r}"
-            raise _contradiction(f"{key}={type(argument).__name__}", setting)
+    _refuse_two(config, "optimizer", optimizer)
     clipping = config.get("gradient_clipping")
     if None not in (clip_norm, clipping) and clip_norm != clipping:
         raise _contradiction(f"clip_norm={clip_norm}", f"gradient_clipping={clipping}")
@@ -126,7 +160,7 @@ def plan(
     zero_section = config.setdefault("zero_optimization", {})
     zero_section["stage"] = stage
     config.setdefault("zero_allow_untested_optimizer", True)
-    config.setdefault("zero_force_ds_cpu_optimizer", False)
+    config["zero_force_ds_cpu_optimizer"] = False
     config.setdefault("steps_per_print", None)
     built = config.get("optimizer", {})
     if on_cpu and str(built.get("type")).lower() in ("adam", "adamw"):

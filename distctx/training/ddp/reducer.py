@@ -1,0 +1,191 @@
+"""torch's DDP as a means of averaging gradients, with no part in the forward pass.
+
+DDP expects to see the forward pass, and every parameter to get a gradient in each backward pass.
+Real loops call `model.loss(x)`, leave a head unused, and unfreeze layers. So here DDP wraps a
+holder of the parameters, whose forward pass does nothing but arm it. After the user's backward
+pass, a second, empty pass *touches* each parameter that was not reached, so that DDP can finish.
+
+A parameter that no rank used must end with no gradient, or weight decay would move it. DDP's own
+`find_unused_parameters` learns that by a further all-reduce at each step. Here one extra parameter
+has, as its gradient, a flag for each of the others, and is averaged along with them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from distctx._internal import torch_private
+from distctx.errors import UsageError
+
+
+class _Holder(nn.Module):
+    """What DDP wraps."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        super().__init__()
+        self.used = nn.Parameter(parameters[0].new_zeros(len(parameters)))
+        self.held = nn.ParameterList(parameters)
+
+    def forward(self) -> None:
+        """Nothing: calling DDP is what arms it."""
+
+
+class _Touch(torch.autograd.Function):
+    """Reaches parameters without giving them a gradient. Only the last gets one: `flags`."""
+
+    @staticmethod
+    def forward(ctx: Any, flags: torch.Tensor | None, *parameters: torch.Tensor) -> torch.Tensor:
+        """A number to call `backward` on."""
+        ctx.gradients = (*[None] * len(parameters), flags)
+        return parameters[0].new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        """The flags, and None for everything else."""
+        return ctx.gradients
+
+
+class _Arrivals:
+    """Which parameters autograd has reached, in order. Their hooks refer to this alone."""
+
+    def __init__(self) -> None:
+        self.indices: list[int] = []
+        self.any_gradient = False
+
+    def note(self, index: int, inputs: Any, gradients: Sequence[torch.Tensor | None]) -> None:
+        """The hook on the accumulator of parameter `index`."""
+        self.indices.append(index)
+        if gradients[0] is not None:
+            self.any_gradient = True
+
+
+class Reducer:
+    """Averages the gradients of a fixed list of dense parameters. All ranks construct it together.
+
+    Args:
+        parameters: Any of them may be frozen, now or later.
+        options: For `DistributedDataParallel`.
+        comm_hook: DDP's communication hook, or None.
+        probe: Whether a parameter may get several gradients in one pass, as with reentrant
+            activation checkpointing. DDP refuses that, so the first pass is watched for it.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        options: dict[str, Any],
+        comm_hook: Any,
+        probe: bool,
+    ) -> None:
+        self.parameters = list(parameters)
+        self._holder = _Holder(parameters)
+        with _unfrozen(parameters):
+            self.ddp = DistributedDataParallel(self._holder, **options)
+            # The same nodes that DDP hooks. It keeps them alive, so every graph ends in them.
+            nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters]
+        if comm_hook is not None:
+            self.ddp.register_comm_hook(self.ddp.process_group, comm_hook)
+        self._all_used = torch.ones_like(self._holder.used)
+        self._arrivals = _Arrivals()
+        self._handles = [
+            node.register_hook(functools.partial(self._arrivals.note, index))
+            for index, node in enumerate(nodes)
+        ]
+        self._overlaps = not probe
+        self._syncs = 0
+        self._rebuilt = False
+
+    @property
+    def has_unshared_gradients(self) -> bool:
+        """Whether any gradient has arrived since the last averaging."""
+        return self._arrivals.any_gradient
+
+    @contextlib.contextmanager
+    def averaging(self) -> Iterator[None]:
+        """Average the gradients, beginning while the backward pass in the body still runs."""
+        arrived = self._arrivals.indices
+        arrived.clear()
+        if self._overlaps:
+            self._arm()
+            yield
+        else:
+            yield
+            order = list(dict.fromkeys(arrived))
+            self._overlaps = self._syncs == 0 and len(order) == len(arrived)
+            arrived.clear()
+            self._arm()
+            for index in order if self._syncs == 0 else ():  # DDP orders its buckets by this
+                self._touch([self.parameters[index]], None)
+        self._finish()
+
+    def note_local_backward(self) -> None:
+        """Forget the arrivals of a pass that was not averaged, so that the list does not grow."""
+        self._arrivals.indices.clear()
+
+    @property
+    def buckets_are_due(self) -> bool:
+        """After its first pass, DDP wants to put its buckets in the order that it saw."""
+        return self._syncs > 0 and not self._rebuilt
+
+    def rebuild_buckets(self) -> None:
+        """Do that now. It is a broadcast."""
+        torch_private.rebuild_buckets(self.ddp)
+        self._rebuilt = True
+
+    def close(self) -> None:
+        """Take the hooks off the parameters."""
+        torch_private.remove_ddp_hooks(self.ddp)
+        for handle in self._handles:
+            handle.remove()
+
+    def _arm(self) -> None:
+        with torch.enable_grad():
+            self.ddp()
+
+    def _finish(self) -> None:
+        parameters, used = self.parameters, self._holder.used
+        reached = set(self._arrivals.indices)
+        unreached = [p for index, p in enumerate(parameters) if index not in reached]
+        flags = [parameter.grad is not None for parameter in parameters]
+        if all(flags):
+            self._touch([*unreached, used], self._all_used.clone())
+        else:
+            self._touch([*unreached, used], used.new_tensor(flags))
+            assert used.grad is not None
+            for parameter, here, anywhere in zip(
+                parameters, flags, used.grad.tolist(), strict=True
+            ):
+                if not (here or anywhere):
+                    parameter.grad = None
+        used.grad = None
+        if len(set(self._arrivals.indices)) < len(parameters):
+            raise UsageError(
+                "the model was moved or cast after prepare, so its gradients are no longer "
+                "shared. Do that before prepare."
+            )
+        self._arrivals.any_gradient = False
+        self._syncs += 1
+
+    def _touch(self, parameters: Sequence[nn.Parameter], flags: torch.Tensor | None) -> None:
+        with _unfrozen(parameters), torch_private.tensor_hooks_muted(parameters):
+            _Touch.apply(flags, *parameters).backward()
+
+
+@contextlib.contextmanager
+def _unfrozen(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)

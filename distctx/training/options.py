@@ -1,0 +1,83 @@
+"""Checking the arguments of `prepare`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from distctx.errors import UsageError
+from distctx.training.optimizers import parameters_of
+
+
+class _Default(str):
+    """Equal to what a caller could pass, but told apart from it, so that a config may decide."""
+
+
+DEFAULT_PRECISION: str = _Default("fp32")
+#: What autocast computes in, for each value of `precision`.
+AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def as_list(given: Any) -> list[Any]:
+    """The optimizers or schedulers that an argument holds: none, one or a list."""
+    if isinstance(given, (list, tuple)):
+        return list(given)
+    return [] if given is None else [given]
+
+
+def check_options(
+    model: Any, device: torch.device, clip_norm: float | None, precision: str, nonfinite: Any
+) -> None:
+    """Refuse what no strategy could train with."""
+    if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
+        raise UsageError(
+            f"prepare got {type(model).__name__}. Pass a plain nn.Module; it wraps it."
+        )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UsageError("this model has lazy parameters. Run one batch through it first.")
+    if precision not in AUTOCAST:
+        raise UsageError(f"precision={precision!r} is unknown. Use one of {', '.join(AUTOCAST)}.")
+    if precision == "fp16" and device.type != "cuda":
+        raise UsageError(f"precision='fp16' needs CUDA, not {device}. Use 'bf16'.")
+    if clip_norm is not None and not (isinstance(clip_norm, (int, float)) and clip_norm > 0):
+        raise UsageError(f"clip_norm={clip_norm!r} is not above zero. Use None for no clipping.")
+    if nonfinite not in (None, "skip", "raise"):
+        raise UsageError(f"nonfinite={nonfinite!r} is unknown. Use 'skip', 'raise' or None.")
+
+
+def check_optimizers(model: nn.Module, optimizers: Sequence[Any]) -> None:
+    """Refuse optimizers that would train anything but the model, or a parameter twice."""
+    for optimizer in optimizers or [None]:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise UsageError(
+                f"optimizer={optimizer!r} is not a torch optimizer. Pass one to prepare."
+            )
+    own = set(map(id, model.parameters()))
+    held = [set(map(id, parameters_of([optimizer]))) for optimizer in optimizers]
+    if not all(each <= own for each in held):
+        raise UsageError(
+            "the optimizer holds parameters that are not the model's, whose gradients no rank "
+            "would share. Put them in the model, and make a new optimizer for each prepare."
+        )
+    if sum(map(len, held)) > len(set().union(*held)):
+        raise UsageError(
+            "two of the optimizers hold the same parameter, which would be updated twice. Give "
+            "each parameter to one of them."
+        )
+
+
+def check_schedulers(schedulers: Sequence[Any], optimizers: Sequence[Any]) -> None:
+    """Refuse schedulers that the engine could not step."""
+    for scheduler in schedulers:
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise UsageError("ReduceLROnPlateau needs a metric. Step it yourself, outside prepare.")
+        if not hasattr(scheduler, "step") and not callable(scheduler):
+            raise UsageError(
+                f"scheduler={scheduler!r} has no step(). Pass a scheduler, or a function that "
+                "makes one from the optimizer."
+            )
+        if optimizers and getattr(scheduler, "optimizer", optimizers[0]) not in optimizers:
+            raise UsageError("the scheduler belongs to another optimizer. Build it on this one.")

@@ -1,0 +1,98 @@
+"""The learning-rate schedulers that an engine steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from distctx._internal import frames
+from distctx._internal.exit_hooks import ExitHooks
+from distctx.errors import UsageError
+from distctx.training.intercept import Intercept
+
+
+class Schedulers:
+    """Steps each scheduler once for each update, and notices a loop that steps it as well.
+
+    Such a call cannot be ignored, as it may mean "once an epoch". Nor can it be refused on the
+    spot, as training may be over. So it is noted, and the engine's next batch is refused.
+
+    Args:
+        given: Schedulers, or functions that make one from an optimizer.
+        optimizers: The engine's. A lone function is called with each, and else each with its own.
+        exit_hooks: Gives the schedulers back as they were.
+
+    Attributes:
+        all: The schedulers.
+    """
+
+    def __init__(
+        self, given: Sequence[Any], optimizers: Sequence[Optimizer], exit_hooks: ExitHooks
+    ) -> None:
+        if not all(hasattr(each, "step") for each in given):
+            given = list(given) * len(optimizers) if len(given) == 1 else given
+            if len(given) != len(optimizers):
+                raise UsageError(
+                    f"prepare got {len(given)} schedulers for {len(optimizers)} optimizers, and "
+                    "some are functions. Pass one function, or one for each optimizer."
+                )
+            given = [
+                each if hasattr(each, "step") else each(optimizer)
+                for each, optimizer in zip(given, optimizers, strict=True)
+            ]
+        self.all = list(given)
+        self._owed: list[Any] = []
+        self._training_began = False
+        self._extra_step: str | None = None
+        for scheduler in self.all:
+            if hasattr(type(scheduler), "step") and hasattr(type(scheduler), "state_dict"):
+                Intercept(scheduler, "step", self._on_step, exit_hooks)
+                Intercept(scheduler, "state_dict", _plain_state, exit_hooks)
+                Intercept(scheduler, "__getstate__", _plain_attributes, exit_hooks)
+
+    def begin_batch(self) -> None:
+        """Refuse to train on after an extra step. Before the first batch, steps only skip ahead."""
+        self._training_began = True
+        if line := self._extra_step:
+            raise UsageError(
+                f"scheduler.step() was called at {line}, but the engine steps its scheduler at "
+                "each update, so the schedule would run too fast. Remove that call, or step the "
+                "scheduler yourself and do not give it to prepare."
+            )
+
+    def note_update(self) -> None:
+        """Each scheduler is now owed one step, which the user's loop may make itself."""
+        self._owed = list(self.all)
+
+    def catch_up(self) -> None:
+        """Make the steps that are still owed."""
+        for scheduler in list(self._owed):
+            scheduler.step()
+        self._owed = []
+
+    def forget_extra_steps(self) -> None:
+        """A restored state has undone them."""
+        self._extra_step = None
+
+    def _on_step(self, scheduler: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if scheduler in self._owed:
+            self._owed.remove(scheduler)
+        elif self._training_began:
+            self._extra_step = self._extra_step or frames.user_line()
+        return step(*args, **kwargs)
+
+
+def _plain_state(scheduler: Any, state_dict: Callable[[], Any]) -> Any:
+    """A scheduler's state is its whole `__dict__`, where the intercepts are too."""
+    state = state_dict()
+    if not isinstance(state, dict):
+        return state
+    return {name: value for name, value in state.items() if not isinstance(value, Intercept)}
+
+
+def _plain_attributes(scheduler: Any, getstate: Callable[[], Any]) -> Any:
+    """What a copy or a pickle gets. Before Python 3.11, `object` has no `__getstate__`."""
+    has_own = hasattr(type(scheduler), "__getstate__")
+    return _plain_state(scheduler, getstate if has_own else lambda: vars(scheduler))

@@ -1,0 +1,116 @@
+"""What the strategies over DeepSpeed have in common."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from distctx._internal import deepspeed_private, torch_private
+from distctx._internal.deepspeed_private import EngineInternals
+from distctx._internal.environment import exported
+from distctx.collectives.call import Call, collective
+from distctx.collectives.lane import Lane
+from distctx.errors import UsageError
+from distctx.timeouts import backstop
+from distctx.training.ddp.wrapper import broadcast_buffers
+from distctx.training.options import as_list, check_optimizers
+from distctx.training.strategy import Strategy
+from distctx.training.zero import attachment
+from distctx.training.zero.config import Plan
+from distctx.training.zero.piecewise import PiecewiseOptimizer
+
+
+class DeepSpeedStrategy(Strategy):
+    """Starts a DeepSpeed engine for the model.
+
+    Args:
+        ctx: All ranks of the job.
+        model: As for `Strategy`.
+        optimizers: As for `Strategy`, or none if the config defines one.
+        plan: The config, reconciled with the arguments of `prepare`.
+        shares_buffers: Whether every rank gets the leader's buffers at each update.
+    """
+
+    def __init__(
+        self,
+        ctx: Any,
+        model: Any,
+        optimizers: Sequence[Optimizer],
+        plan: Plan,
+        shares_buffers: bool,
+    ) -> None:
+        self._plan, self._shares_buffers = plan, shares_buffers
+        self._group = ctx._open("prepare")
+        self.accumulation_steps = plan.window
+        if not dist.is_initialized() or self._group.size != dist.get_world_size():
+            raise UsageError(
+                "DeepSpeed trains on all ranks of real processes. Call ctx.prepare there."
+            )
+        if optimizers or not plan.config.get("optimizer"):
+            check_optimizers(model, optimizers)
+        self._lane = self._open_lane()
+        attachment.detach_from(model)
+        clip_norm = plan.config["gradient_clipping"] or None
+        super().__init__(ctx, model, optimizers, precision=plan.autocast, clip_norm=clip_norm)
+
+    def share_buffers(self) -> None:
+        """DeepSpeed never does."""
+        if self._shares_buffers and (buffers := list(self.model.buffers())):
+            with self._lane.syncing("sharing buffers"):
+                broadcast_buffers(dist.group.WORLD, buffers)
+
+    def _initialize(self, optimizer: Optimizer | None, config: dict[str, Any]) -> EngineInternals:
+        """Call `deepspeed.initialize`. With no `optimizer`, the config's becomes the strategy's."""
+        group, exit_hooks = self._group, self.ctx._exit_hooks
+        deepspeed = deepspeed_private.load(group.device)
+        deepspeed_private.attach(deepspeed)
+        exit_hooks.on_any_exit(deepspeed_private.detach)
+
+        # DeepSpeed takes LOCAL_RANK for the GPU's index, which is 0 where a task sees only one.
+        # ZeRO-3 reads it again later, and at the start Open MPI's variable must agree with it.
+        agreeing = {}
+        if group.device.index is not None:
+            exit_hooks.hold(exported({"LOCAL_RANK": str(group.device.index)}))
+            if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
+                agreeing = {"OMPI_COMM_WORLD_LOCAL_RANK": str(group.device.index)}
+        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        known = set(torch_private.all_groups())
+        with (
+            exported(agreeing),
+            deepspeed_private.vouching_for(PiecewiseOptimizer),
+            self._lane.syncing("prepare()"),
+        ):
+            engine, *_ = deepspeed.initialize(
+                model=self.model,
+                optimizer=optimizer,
+                model_parameters=trainable if optimizer is None else None,
+                config=config,
+                dist_init_required=False,
+            )
+        for made in set(torch_private.all_groups()) - known:  # these would wait 30 minutes
+            torch_private.set_timeout(made, backstop(group.state.timeouts))
+
+        internals = EngineInternals(engine, self._plan.stage)
+        if optimizer is None:
+            self.optimizers = [internals.inner_optimizer]
+            self.schedulers = as_list(internals.take_scheduler())
+        elif config.get("scheduler"):  # DeepSpeed has built it on our stand-in, not on these
+            self.schedulers = [internals.scheduler_on(each) for each in self.optimizers]
+        if self.precision == "fp16":
+            internals.drop_torchs_scaler()
+        return internals
+
+    @collective
+    def _open_lane(self) -> Lane:
+        with Call(self._group, f"prepare() with ZeRO stage {self._plan.stage}") as call:
+            return Lane.agree_on(call)
+
+    @collective
+    def _used_anywhere(self, used_here: int) -> int:
+        """The union over all ranks of a set of parameters, given as one bit for each."""
+        with Call(self._group, "engine.step()") as call:
+            return int(call.exchange(used_here, int.__or__))

@@ -1,0 +1,96 @@
+"""ZeRO stage 0, where nothing is sharded. DeepSpeed averages gradients, and the rest is as ever."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from distctx._internal import torch_private
+from distctx._internal.deepspeed_private import EngineInternals
+from distctx.collectives.lane import GRADIENT_SYNC
+from distctx.training.optimizers import CombinedOptimizer
+from distctx.training.sparse import average_sparse_gradients, sparse_parameters
+from distctx.training.strategy import Update
+from distctx.training.zero.base import DeepSpeedStrategy
+
+
+class StageZeroStrategy(DeepSpeedStrategy):
+    """Every rank holds the whole model, and DeepSpeed all-reduces the gradients at each update."""
+
+    _internals: EngineInternals | None = None
+    #: What the gradients were just after averaging, to tell whether any pass has added to them.
+    _averaged: list[tuple[int, int]] | None = None
+
+    def setup(self) -> None:
+        """Give DeepSpeed an optimizer that does nothing, since `Strategy` makes the update."""
+        idle = CombinedOptimizer([], list(self.model.to(self.ctx.device).parameters()))
+        config = {**self._plan.config, "gradient_clipping": 0.0}
+        if self.optimizers:
+            super().setup()
+            self._internals = self._initialize(idle, config)
+        else:
+            self.share_weights()  # it also checks that the ranks' models agree
+            self._internals = self._initialize(None, config)
+            self._internals.replace_optimizer(idle)
+            super().setup()
+        self._sparse = sparse_parameters(self.model)
+        self.ctx._exit_hooks.on_any_exit(_release, weakref.ref(self))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Through DeepSpeed's timers and profiler, for as long as the block is open."""
+        with self.autocast():
+            return (self._internals.forward if self._internals else self.model)(*args, **kwargs)
+
+    def backward(self, loss: torch.Tensor, *, last: bool) -> None:
+        """The window's last pass also averages the gradients, so that a loop may look at them."""
+        assert self._internals
+        self._internals.backward(self.scaler.scale(loss) if self.scaler else loss, False, None)
+        self._averaged = None
+        if last:
+            self.share_gradients()
+
+    def share_gradients(self) -> None:
+        """Have DeepSpeed average the dense gradients that any rank has, and no others."""
+        assert self._internals
+        if self._averaged == self._gradient_versions():
+            return
+        sparse = set(map(id, self._sparse))
+        dense = [parameter for parameter in self.model.parameters() if id(parameter) not in sparse]
+        here = sum(1 << index for index, p in enumerate(dense) if p.grad is not None)
+        anywhere = self._used_anywhere(here)
+        used = [parameter for index, parameter in enumerate(dense) if anywhere >> index & 1]
+        for parameter in used:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        with self._lane.syncing(GRADIENT_SYNC):
+            self._internals.all_reduce_gradients_of(used)
+        average_sparse_gradients(self._group, self._sparse)
+        self._averaged = self._gradient_versions()
+
+    def update(self, *, skip_nonfinite: bool) -> Update:
+        """Also take DeepSpeed's own step, which keeps its counters and monitors going."""
+        assert self._internals
+        self._averaged = None
+        update = super().update(skip_nonfinite=skip_nonfinite)
+        gradients = [(parameter, parameter.grad) for parameter in self.model.parameters()]
+        self._internals.step(check_finite=False)
+        for parameter, gradient in gradients:  # it has cleared them, which is the engine's to do
+            parameter.grad = gradient
+        return update
+
+    def _gradient_versions(self) -> list[tuple[int, int]]:
+        gradients = (p.grad for p in self.model.parameters() if p.grad is not None)
+        return [(id(gradient), torch_private.version(gradient)) for gradient in gradients]
+
+    def release(self) -> None:
+        """Let DeepSpeed's engine go, and with it the process groups."""
+        if self._internals:
+            self._internals.destroy()
+        self._internals = None
+
+
+def _release(reference: weakref.ref[StageZeroStrategy]) -> None:
+    if strategy := reference():
+        strategy.release()

@@ -1,0 +1,23 @@
+"""A quick run of the random training programs. `make bench ARGS=programs` runs 2,000."""
+
+import pytest
+
+from tests import jobs, manual, training
+from tests.training import programs
+
+
+@pytest.mark.parametrize("kind", [*training.KINDS, "flat"])
+def test_a_program_gives_the_weights_of_one_process_or_is_refused_in_time(kind, tmp_path):
+    def rank(ctx):
+        return [programs.run(ctx, kind, seed, tmp_path) for seed in range(30)]
+
+    def main():
+        return jobs.in_block(rank, backend=training.backend(kind))()
+
+    first, second = jobs.values(jobs.outcomes_of(main, 2, deadline=2 * jobs.DEADLINE))
+    assert first == second and first.count(None) >= len(first) / 2
+
+
+def test_the_manual_lists_every_refusal():
+    page = next(page for page in manual.PAGES if page.name == "training.md").read_text()
+    assert [words for words in programs.REFUSALS if words not in page] == []
