@@ -1,7 +1,9 @@
 """Random training programs beside one plain process, many more than the tests run."""
 
 import collections
+import gc
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests import jobs, training
@@ -17,21 +19,30 @@ def outcomes(kind, seeds):
     with tempfile.TemporaryDirectory() as folder:
 
         def rank(ctx):
-            return [programs.run(ctx, kind, seed, Path(folder)) for seed in seeds]
+            results = []
+            for seed in seeds:
+                results.append(programs.run(ctx, kind, seed, Path(folder)))
+                if len(results) == 10:
+                    gc.freeze()  # all is imported by now, and DeepSpeed collects at every start
+            return results
 
         def main():
             return jobs.in_block(rank, backend=training.backend(kind))()
 
-        return jobs.values(jobs.outcomes_of(main, 2, deadline=1800))[0]
+        results = jobs.values(jobs.outcomes_of(main, 2, deadline=3600))[0]
+    print(f"{NAMES[kind]}: programs {seeds[0]} to {seeds[-1]} done", flush=True)
+    return results
+
+
+def row(kind):
+    counts = collections.Counter()
+    for first in range(0, COUNT, EACH_JOB):
+        counts.update(outcomes(kind, range(first, first + EACH_JOB)))
+    equal = counts.pop(None)
+    refused = ", ".join(f"{words} ({count})" for words, count in counts.most_common())
+    return {"strategy": NAMES[kind], "equal to the end": equal, "refused in time": refused}
 
 
 def run():
-    rows = []
-    for kind, name in NAMES.items():
-        counts = collections.Counter()
-        for first in range(0, COUNT, EACH_JOB):
-            counts.update(outcomes(kind, range(first, first + EACH_JOB)))
-        equal = counts.pop(None)
-        refused = ", ".join(f"{words} ({count})" for words, count in counts.most_common())
-        rows.append({"strategy": name, "equal to the end": equal, "refused in time": refused})
-    return rows
+    with ThreadPoolExecutor(2) as pool:  # the slowest first
+        return list(pool.map(row, reversed(NAMES)))[::-1]

@@ -5,7 +5,6 @@ batches, and with plain torch on the batches of all ranks. After every move the 
 equal. An engine may refuse a move only as `REFUSALS` allows, and before any wrong update.
 """
 
-import copy
 import dataclasses
 import random
 import warnings
@@ -126,9 +125,9 @@ class Program:
     def check(self):
         assert self.engine.updates == self.updates
         with self.engine.evaluating() as model:
-            expected = self.plain.model.state_dict()
-            torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=2e-5)
-            weights = copy.deepcopy(model.state_dict())
+            weights = nn.utils.parameters_to_vector(model.parameters())
+        expected = nn.utils.parameters_to_vector(self.plain.model.parameters())
+        torch.testing.assert_close(weights, expected, rtol=0, atol=2e-5)
         self.ctx.assert_same(weights)
 
     def maybe(self, chance):
