@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -90,6 +91,22 @@ def is_partitioned(parameter: torch.Tensor) -> bool:
 def differs_by_rank(parameter: torch.Tensor) -> bool:
     """Whether it is partitioned, or is an expert that each rank has its own of."""
     return is_partitioned(parameter) or not getattr(parameter, "allreduce", True)
+
+
+def look_past_gradient(parameter: Any) -> None:
+    """Have `safe_get_full_grad` read the shards, though the parameter has a placeholder `grad`."""
+    vars(parameter).setdefault("_hp_grad", True)
+    if is_partitioned(parameter):
+        read = parameter._z3_optimizer.get_fp32_grad_for_param
+        parameter.get_full_hp_grad = functools.partial(read, parameter)
+
+
+def stop_looking_past_gradient(parameter: Any) -> None:
+    """Undo `look_past_gradient`."""
+    if vars(parameter).get("_hp_grad") is True:
+        del parameter._hp_grad
+    if is_partitioned(parameter):
+        vars(parameter).pop("get_full_hp_grad", None)
 
 
 def is_released(parameter: Any) -> bool:

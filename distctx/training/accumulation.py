@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
@@ -44,22 +45,34 @@ class Accumulation(Iterator[T]):
         self._window: collections.deque[tuple[T, Role]] = collections.deque()
         # The engine must not keep this object alive, so it knows it by a token.
         self._token = object()
+        self._left_at_once = False
         weakref.finalize(self, windows.end, self._token, False).atexit = False
 
     def __iter__(self) -> Iterator[T]:
         """A generator for each loop, because Python closes it when that loop is left."""
         try:
-            while True:
+            for count in itertools.count(1):
                 try:
                     batch = next(self)
                 except StopIteration:
                     return
+                asked_at = _callers_instruction() if count == 1 else None
                 yield batch
         except GeneratorExit:
-            self._windows.note_break(self._token)
+            # `next(iter(...))` drops the generator in the very instruction that took the batch.
+            # That is no `break`: the batch is yet to be trained on.
+            if asked_at is None or asked_at != _callers_instruction():
+                self._left_at_once = count == 1 and not self._windows.batch_was_used
+                self._windows.note_break(self._token)
             raise
 
     def __next__(self) -> T:
+        if self._left_at_once and self._steps > 1 and not self._windows.is_serving(self._token):
+            frames.warn(
+                "a batch was taken from engine.accumulate() by a loop that ended at once, so it "
+                "was trained on alone and not in a window. Take single batches with next()."
+            )
+        self._left_at_once = False
         if not (self._window and self._windows.is_serving(self._token)):
             self._read_window()
         batch, role = self._window.popleft()
@@ -122,6 +135,12 @@ class SizedAccumulation(Accumulation[T]):
 
     def __bool__(self) -> bool:
         return True
+
+
+def _callers_instruction() -> tuple[int, int] | None:
+    """Where the code is that has resumed or closed the calling generator."""
+    generator = sys._getframe(1)
+    return (id(generator.f_back), generator.f_back.f_lasti) if generator.f_back else None
 
 
 def _as_number(value: Any) -> float:

@@ -43,6 +43,10 @@ class Crosstalk:
         self._blocked = False
         #: This model has been seen to learn from other engines' losses.
         self._shares_losses = False
+        #: Whether this engine's running backward pass has reached its own model yet.
+        self._reached_own = False
+        #: Whether this model feeds the sender's, as a trunk does and a discriminator does not.
+        self._is_upstream = False
         _every.add(self)
 
     @contextlib.contextmanager
@@ -52,7 +56,12 @@ class Crosstalk:
             self._settle()
         others = self._others()
         own = set(map(id, self._model.parameters())) if others else set()
+        self._reached_own = False
         with contextlib.ExitStack() as stack:
+            if others:
+                stack.enter_context(
+                    gradient_hooks.noticing(self._model.parameters(), self._note_own)
+                )
             for other in others:
                 theirs = [p for p in other._model.parameters() if id(p) not in own]
                 stack.enter_context(other._receiving(self, theirs))
@@ -65,8 +74,11 @@ class Crosstalk:
 
     def forget(self) -> None:
         """This model's gradients are gone, and with them whatever others had left."""
-        self._received = self._blocked = False
+        self._received = self._blocked = self._is_upstream = False
         self._senders.clear()
+
+    def _note_own(self, parameter: torch.Tensor) -> None:
+        self._reached_own = True
 
     def _others(self) -> list[Crosstalk]:
         if len(_every) == 1:
@@ -83,6 +95,8 @@ class Crosstalk:
         block = windows.has_gradients and not self._shares_losses
 
         def notice(parameter: torch.Tensor | None = None) -> None:
+            if not self._received:
+                self._is_upstream = sender._reached_own
             self._received, self._blocked = True, block
             self._senders.add(sender)
 
@@ -97,7 +111,13 @@ class Crosstalk:
             )
         if self._senders:
             self._keep()
-        elif not self._windows.has_gradients:
+        elif self._is_upstream:
+            frames.warn(
+                "the gradient that another engine's backward pass left in this model was dropped, "
+                "because that engine has called step() since. For a shared trunk, call both "
+                "backward() before either step(). For a GAN, detach the generator's output."
+            )
+        if not self._senders and not self._windows.has_gradients:
             self._windows.discard()
         self.forget()
 

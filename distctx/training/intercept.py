@@ -70,6 +70,29 @@ class Intercept:
         return method(*args, **kwargs)
 
 
+def call_past(owner: Any, name: str) -> Any:
+    """Call a method, and not any intercept of it."""
+    method = getattr(owner, name)
+    return method._original() if isinstance(method, Intercept) else method()
+
+
+def without_intercepts(state: Any) -> Any:
+    """An object's attributes, less the intercepts among them."""
+    if not isinstance(state, dict):
+        return state
+    return {name: value for name, value in state.items() if not isinstance(value, Intercept)}
+
+
+def keep_out_of_copies(owner: Any, exit_hooks: ExitHooks) -> None:
+    """Have a copy or a pickle of `owner` show no trace of its intercepts."""
+    Intercept(owner, "__getstate__", _plain_attributes, exit_hooks)
+
+
+def _plain_attributes(owner: Any, getstate: Callable[[], Any]) -> Any:
+    """Before Python 3.11, `object` has no `__getstate__`."""
+    return without_intercepts(getstate() if hasattr(type(owner), "__getstate__") else vars(owner))
+
+
 def _remove(reference: weakref.ref[Intercept]) -> None:
     if intercept := reference():
         intercept.remove()

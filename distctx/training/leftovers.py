@@ -5,6 +5,7 @@ Left alone, the first would apply one rank's part of a window, and the second wo
 window away. So both are intercepted, and given the meaning that they have in those loops:
 
 - `optimizer.step()` makes the engine's update if the window is complete, and else does nothing.
+  With several optimizers, the update waits until each has been called.
 - `zero_grad()` between two batches of a window does nothing.
 
 An optimizer that the engine was not given cannot be intercepted, but torch has a hook for the
@@ -24,7 +25,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.errors import UsageError
-from distctx.training.intercept import Intercept
+from distctx.training.intercept import Intercept, keep_out_of_copies
 from distctx.training.models import unwrap
 from distctx.training.optimizers import parameters_of
 from distctx.training.steps import Steps
@@ -42,6 +43,7 @@ class Leftovers:
             Intercept(optimizer, "step", self._on_step, exit_hooks)
         for owner in (*self._strategy.optimizers, unwrap(self._strategy.model)):
             Intercept(owner, "zero_grad", self._on_zero_grad, exit_hooks)
+        keep_out_of_copies(unwrap(self._strategy.model), exit_hooks)
         _watching.add(self)
         exit_hooks.hold(_step_hook.installed())
 
@@ -55,10 +57,10 @@ class Leftovers:
         if any(each is not None for each in (*args, *kwargs.values())):
             return self._step_with_closure(step, args, kwargs)
         if windows.has_gradients:
-            steps.update_early()
+            steps.update_early(optimizer)
         elif self._strategy.exposes_gradients and not steps.updated_early:
             self._step_after_plain_backward(optimizer, step)
-        elif not steps.updated_early and not steps.has_trained:
+        elif not steps.updated_early and (not steps.has_trained or self._strategy.has_gradients()):
             raise UsageError(
                 "optimizer.step() has no gradients to apply, because this backend keeps them in "
                 "shards. Use engine.backward(loss) and engine.step()."
@@ -90,7 +92,15 @@ class Leftovers:
             zero_grad(*args, **kwargs)
             return
         windows.settle()
+        if steps.is_between_optimizers:
+            return  # the update is still to come, and zeroes them
         if windows.has_gradients and windows.role.length > 1:
+            if steps.window_was_added_to and not windows.batch_has_gradients:
+                raise UsageError(
+                    "zero_grad() came after a backward pass of your own in the middle of a window, "
+                    "and would drop part of the window with it. To get a gradient without adding "
+                    "to the window's, use torch.autograd.grad."
+                )
             if windows.batch_has_gradients and not steps.tried_early:
                 raise UsageError(
                     "zero_grad() came between engine.backward() and engine.step(), and would drop "

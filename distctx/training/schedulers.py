@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from distctx._internal import frames
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.errors import UsageError
-from distctx.training.intercept import Intercept
+from distctx.training.intercept import Intercept, call_past, keep_out_of_copies, without_intercepts
 
 
 class Schedulers:
@@ -50,7 +50,7 @@ class Schedulers:
             if hasattr(type(scheduler), "step") and hasattr(type(scheduler), "state_dict"):
                 Intercept(scheduler, "step", self._on_step, exit_hooks)
                 Intercept(scheduler, "state_dict", _plain_state, exit_hooks)
-                Intercept(scheduler, "__getstate__", _plain_attributes, exit_hooks)
+                keep_out_of_copies(scheduler, exit_hooks)
 
     def begin_batch(self) -> None:
         """Refuse to train on after an extra step. Before the first batch, steps only skip ahead."""
@@ -68,9 +68,9 @@ class Schedulers:
 
     def catch_up(self) -> None:
         """Make the steps that are still owed."""
-        for scheduler in list(self._owed):
-            scheduler.step()
-        self._owed = []
+        owed, self._owed = self._owed, []
+        for scheduler in owed:
+            call_past(scheduler, "step")  # the intercept may be another engine's
 
     def forget_extra_steps(self) -> None:
         """A restored state has undone them."""
@@ -86,13 +86,4 @@ class Schedulers:
 
 def _plain_state(scheduler: Any, state_dict: Callable[[], Any]) -> Any:
     """A scheduler's state is its whole `__dict__`, where the intercepts are too."""
-    state = state_dict()
-    if not isinstance(state, dict):
-        return state
-    return {name: value for name, value in state.items() if not isinstance(value, Intercept)}
-
-
-def _plain_attributes(scheduler: Any, getstate: Callable[[], Any]) -> Any:
-    """What a copy or a pickle gets. Before Python 3.11, `object` has no `__getstate__`."""
-    has_own = hasattr(type(scheduler), "__getstate__")
-    return _plain_state(scheduler, getstate if has_own else lambda: vars(scheduler))
+    return without_intercepts(state_dict())

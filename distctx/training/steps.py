@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 
 import torch
+from torch.optim import Optimizer
 
 from distctx._internal import frames
 from distctx._internal.exit_hooks import ExitHooks
@@ -22,6 +23,7 @@ from distctx.training.nonfinite import NonfiniteWatch, Policy
 from distctx.training.optimizers import parameters_of
 from distctx.training.options import check_optimizers
 from distctx.training.readback import Readbacks
+from distctx.training.running_statistics import RunningStatistics
 from distctx.training.schedulers import Schedulers
 from distctx.training.strategy import Strategy
 from distctx.training.windows import Windows
@@ -60,6 +62,10 @@ class Steps:
         self._crosstalk = Crosstalk(group.state, strategy.model, self.windows)
         self._readbacks = Readbacks(group.device)
         self._nonfinite = NonfiniteWatch(group, nonfinite, self._readbacks)
+        may_skip = nonfinite or strategy.scaler or not strategy.exposes_gradients
+        self._statistics = RunningStatistics(strategy.model) if may_skip else None
+        #: The optimizers whose `step()` waits for that of the engine's other optimizers.
+        self._stepped: list[Optimizer] = []
         self._losses: list[torch.Tensor] = []
         self._optimized = len(parameters_of(strategy.optimizers))
         self._shared = self._applied = self._zeroed = self._in_closure = False
@@ -70,6 +76,7 @@ class Steps:
         """Add a batch's share of the window's gradient."""
         self.group.check_open("engine.backward")
         self._check_loss(loss)
+        self._check_all_were_stepped()
         self.finish_early_update()
         self.schedulers.begin_batch()
         role = self.windows.begin_backward()
@@ -85,6 +92,8 @@ class Steps:
                 loss = loss if loss.requires_grad else loss.detach().float().requires_grad_()
             self.strategy.backward(loss if role.factor == 1 else loss * role.factor, last=role.last)
         self.windows.end_backward()
+        if not role.last:
+            self._gradients.after_local_backward()
         self.has_trained = True
         self._shared = self._zeroed = self.tried_early = False
         if self._in_closure:
@@ -107,14 +116,15 @@ class Steps:
             self._finish_update()
             return True
         finally:
-            self.tried_early = False
+            self.tried_early, self._stepped = False, []
             windows.end_step()
             self._crosstalk.end_batch()
 
     def share(self) -> None:
         """Share the gradients and buffers, unless that has been done since the last backward."""
         if not self._shared:
-            self.strategy.share_gradients()
+            with torch.inference_mode(False):  # DDP may make buckets now, for later passes to fill
+                self.strategy.share_gradients()
             self.strategy.share_buffers()
             self._shared = True
 
@@ -128,6 +138,7 @@ class Steps:
             objects.meet(self.group, "engine.discard()")
         windows.discard()
         self._crosstalk.forget()
+        self._stepped = []
 
     def settle(self) -> None:
         """Bring everything up to date for a checkpoint. Collective."""
@@ -141,17 +152,35 @@ class Steps:
         self._gradients.drop()
         self._crosstalk.forget()
         self.schedulers.forget_extra_steps()
-        self.updates = updates
+        self.updates, self._stepped = updates, []
+        if self._statistics:
+            self._statistics.remember()
 
     # For `Leftovers`
 
-    def update_early(self) -> None:
+    @property
+    def is_between_optimizers(self) -> bool:
+        """Whether the loop has stepped some of the engine's optimizers, and not yet the others."""
+        return bool(self._stepped)
+
+    @property
+    def window_was_added_to(self) -> bool:
+        """Whether the loop has changed the gradients of an unfinished window by itself."""
+        return self._gradients.were_changed
+
+    def update_early(self, optimizer: Optimizer) -> None:
         """Answer `optimizer.step()` in a window that has gradients."""
         self.tried_early = True
-        if self.windows.role.last and self.windows.batch_has_gradients:
-            self._change_weights()
-            self.updated_early = True
-            self._crosstalk.end_batch()
+        self.windows.note_optimizer_step()
+        if not self.windows.role.last:
+            self._gradients.hold()
+        elif self.windows.batch_has_gradients:
+            self._stepped.append(optimizer)
+            if all(each in self._stepped for each in self.strategy.optimizers):
+                self._stepped = []
+                self._change_weights()
+                self.updated_early = True
+                self._crosstalk.end_batch()
 
     def finish_early_update(self) -> None:
         """Do the second half, for a loop that has no `engine.step()`."""
@@ -200,6 +229,10 @@ class Steps:
             finally:
                 self.is_updating = False
             self.norm, self._applied = update.norm, update.applied
+            if self._statistics and update.applied:
+                self._statistics.remember()
+            elif self._statistics:
+                self._statistics.repair()
             torch.clear_autocast_cache()  # an enclosing autocast holds casts of the old weights
             try:
                 self._nonfinite.examine(self.updates + 1, update, self._losses)
@@ -239,6 +272,14 @@ class Steps:
                 "Call that in place of loss.backward(); to skip a batch, skip step() too."
             )
         self.windows.drop()
+
+    def _check_all_were_stepped(self) -> None:
+        if self._stepped:
+            raise UsageError(
+                "the loop called step() on only some of the engine's optimizers, but an engine "
+                "updates with all of them at once. To step them in turn, as in a GAN, call "
+                "prepare once for each optimizer."
+            )
 
     def _check_new_parameters(self) -> None:
         """`add_param_group` may have brought in what `prepare` would have refused."""

@@ -174,6 +174,10 @@ class Strategy(ABC):
                 optimizer.step()
         return Update(applied, norm, overflow, lambda: first_nonfinite(names, norms))
 
+    def has_gradients(self) -> bool:
+        """Whether any backward pass has left gradients since the last `discard`."""
+        return any(parameter.grad is not None for parameter in self.model.parameters())
+
     def discard(self) -> None:
         """Drop the gradients that were gathered. It must not communicate."""
         for parameter in self.model.parameters():

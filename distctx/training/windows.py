@@ -53,6 +53,7 @@ class Windows:
         self._loop_was_left = False
         self._stepped = False
         self._discarded = False
+        self._ended_by_optimizer = False
 
     @property
     def role(self) -> Role:
@@ -66,6 +67,11 @@ class Windows:
     def in_progress(self) -> bool:
         """Whether a checkpoint now would miss part of a window."""
         return self.has_gradients or (self.unapplied and self._role is not None)
+
+    @property
+    def batch_was_used(self) -> bool:
+        """Whether the batch that `accumulate` has handed out has had a `backward` or a `step`."""
+        return self.batch_has_gradients or self._stepped
 
     @property
     def was_discarded(self) -> bool:
@@ -108,6 +114,8 @@ class Windows:
     def begin_backward(self) -> Role:
         """The role of the batch whose backward pass is starting."""
         self.settle()
+        if self._ended_by_optimizer and self._role is None:
+            self.end_step()
         if self._role is not None and self._stepped and self._role.length > 1:
             # The loop was left, but something such as a stored `enumerate` kept that from us.
             if self.has_gradients:
@@ -128,8 +136,13 @@ class Windows:
         """Note that the window's gradients have been used."""
         self.has_gradients = self.batch_has_gradients = self.unapplied = False
 
+    def note_optimizer_step(self) -> None:
+        """In a plain loop that has no `engine.step()`, this is what ends a batch."""
+        self._ended_by_optimizer = self._role is None
+
     def end_step(self) -> None:
         """Note a call of `step`."""
+        self._ended_by_optimizer = False
         self.batch_has_gradients, self._stepped = False, True
         if self._role is None:
             self._plain_position = (self._plain_position + 1) % self._plain_length
@@ -149,9 +162,9 @@ class Windows:
     def restart(self) -> None:
         """Forget the window, as a restored checkpoint has taken its place."""
         self.drop()
-        self.unapplied, self._plain_position = False, 0
+        self.unapplied, self._plain_position, self._ended_by_optimizer = False, 0, False
 
     def _return_to_plain_loop(self) -> None:
         self._source, self._role, self._plain_position = None, None, 0
-        self._loop_was_left = False
+        self._loop_was_left = self._ended_by_optimizer = False
         self.drop()

@@ -343,7 +343,250 @@ def test_a_trunk_learns_from_a_heads_loss_when_both_step_afterwards(kind, head_f
     close(jobs.run(rank, 2, backend=training.backend(kind))[0], trunk.state_dict())
 
 
+def test_two_engines_may_train_parts_of_one_model_in_turn():
+    def rank(ctx):
+        model = mlp()
+        engines = [ctx.prepare(model, sgd(model[part])) for part in (0, 2)]
+        for x, engine in zip(X[:, ctx.rank], engines * 3, strict=True):
+            engine.backward(engine(x).square().mean())
+            engine.step()
+        return model.state_dict()
+
+    model = mlp()
+    for x, optimizer in zip(X, [sgd(model[0]), sgd(model[2])] * 3, strict=True):
+        model.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    close(on_two(rank, "ddp"), model.state_dict())
+
+
+def test_a_gradient_left_for_another_optimizer_does_not_join_the_next_backward_pass():
+    model = mlp()
+    engine = fake_context().prepare(model, sgd(model[0]))
+    engine.backward(engine(X[0]).sum())
+    engine.step()
+    model(X[1]).mean().backward()
+    close(model[2].bias.grad, torch.full((3,), 1 / 3))
+
+
+def test_two_engines_may_share_a_scheduler():
+    ctx, model = fake_context(), mlp()
+    optimizer = sgd(model)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for engine in [ctx.prepare(model, optimizer, scheduler=scheduler) for _ in range(2)] * 2:
+        engine.backward(engine(X[0]).sum())
+        engine.step()
+    assert scheduler.last_epoch == 4
+
+
+def test_a_trunk_that_loses_a_heads_gradient_says_so():
+    ctx = fake_context()
+    trunk, head = prepared(ctx, mlp(1)), prepared(ctx, mlp(2))
+    head.backward(head(trunk(X[0])).mean())
+    head.step()
+    with pytest.warns(UserWarning, match=r"For a shared trunk, call both backward\(\)"):
+        trunk.backward(trunk(X[0]).mean())
+
+
+def test_optimizers_of_one_engine_step_together_or_not_at_all():
+    model = mlp()
+    optimizers = [sgd(model[0]), sgd(model[2])]
+    engine = fake_context().prepare(model, optimizers)
+    for x in X[:2]:
+        engine.backward(engine(x).square().mean())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    engine.backward(engine(X[2]).sum())
+    optimizers[0].step()
+    with pytest.raises(UsageError, match="only some of the engine's optimizers"):
+        engine.backward(engine(X[3]).sum())
+    close(model.state_dict(), trained_plainly(X[:2]))
+
+
+# What a loop does in the middle of a window
+
+
+def test_batches_may_be_taken_with_next_and_iter():
+    engine = prepared(fake_context(), mlp())
+    loop = engine.accumulate(X, 3)
+    for _ in X:
+        engine.backward(engine(next(iter(loop))).square().mean())
+        engine.step()
+    close(engine.full_state_dict(), trained_plainly(X.split(3)))
+
+
+def test_a_batch_taken_by_a_loop_that_ends_at_once_gives_a_warning():
+    engine = prepared(fake_context(), mlp())
+    loop = engine.accumulate(X, 3)
+
+    def take():
+        for x in loop:
+            return x
+        return None
+
+    engine.backward(engine(take()).sum())
+    engine.step()
+    with pytest.warns(UserWarning, match=r"Take single batches with next\(\)"):
+        take()
+
+
+@pytest.mark.parametrize("how", ["in place", "after a pass of its own"])
+def test_zeroing_that_cannot_be_ignored_is_refused(how):
+    model = mlp()
+    engine = prepared(fake_context(), model)
+    with pytest.raises(UsageError, match="would drop part of the window"):
+        for x in engine.accumulate(X, 3):
+            engine.backward(engine(x).sum())
+            engine.step()
+            if how == "in place":
+                torch._foreach_zero_([parameter.grad for parameter in model.parameters()])
+            else:
+                model(x).sum().backward()
+                model.zero_grad()
+    assert engine.updates == 0
+
+
+@pytest.mark.parametrize("clips", [True, False])
+def test_clipping_each_batch_gives_a_warning_and_a_further_pass_does_not(clips):
+    model = mlp()
+    with fake_context(world_size=2) as ctx, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        engine = prepared(ctx, model)
+        loop = engine.accumulate(X, 3)
+        engine.backward(engine(next(loop)).sum())
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        else:
+            model(X[0]).sum().backward()
+        engine.step()
+    assert ["clip_norm=" in str(each.message) for each in caught] == [True] * clips
+
+
+def test_a_step_may_be_made_under_inference_mode():
+    def rank(ctx):
+        engine = prepared(ctx, mlp())
+        for x in X[:, ctx.rank]:
+            engine.backward(engine(x).square().mean())
+            with torch.inference_mode():
+                engine.step()
+        return engine.full_state_dict()
+
+    close(on_two(rank, "ddp"), trained_plainly(X))
+
+
+# ZeRO and other libraries' habits
+
+
+def test_a_configs_windows_also_hold_for_a_loop_with_no_engine_step():
+    def rank(ctx):
+        engine = prepared(ctx, mlp())
+        for x in X[:, ctx.rank]:
+            engine.backward(engine(x).square().mean())
+            engine.optimizer.step()
+            engine.optimizer.zero_grad()
+        return engine.full_state_dict()
+
+    backend = training.backend(2, gradient_accumulation_steps=3)
+    close(jobs.run(rank, 2, backend=backend)[0], trained_plainly(X.split(3)))
+
+
+@pytest.mark.parametrize("kind", [2, 3])
+def test_deepspeeds_getters_see_the_gradient_and_the_state(kind):
+    def rank(ctx):
+        from deepspeed.utils import safe_get_full_grad, safe_get_full_optimizer_state
+
+        model, seen = mlp(), []
+        engine = prepared(ctx, model)
+        for x in X[:2, ctx.rank]:
+            engine.backward(engine(x).square().mean())
+            gradient = safe_get_full_grad(model[0].weight).clone()
+            engine.step()
+            seen.append(
+                (gradient, safe_get_full_optimizer_state(model[0].weight, "momentum_buffer"))
+            )
+        engine(X[0, ctx.rank]).sum().backward()
+        with pytest.raises(UsageError, match="has no gradients to apply"):
+            engine.optimizer.step()
+        return seen
+
+    (first, first_momentum), (second, second_momentum) = on_two(rank, kind)
+    model = mlp()
+    model(X[0]).square().mean().backward()
+    close((first, first_momentum), (model[0].weight.grad,) * 2)
+    close(second_momentum, 0.9 * first + second)
+
+
+@pytest.mark.parametrize("kind", [0, 2])
+def test_a_configs_optimizer_cannot_take_on_an_unfrozen_layer(kind):
+    def rank(ctx):
+        model = mlp()
+        model[0].requires_grad_(False)
+        engine = ctx.prepare(model, None)
+        model[0].requires_grad_(True)
+        with pytest.raises(UsageError, match="was unfrozen after prepare"):
+            engine.backward(engine(X[0, ctx.rank]).sum())
+
+    jobs.run(
+        rank, 2, backend=training.backend(kind, optimizer={"type": "SGD", "params": {"lr": 1}})
+    )
+
+
+def test_zero3_forgets_a_pass_made_while_evaluating_and_names_the_way_to_compile():
+    def rank(ctx):
+        with pytest.raises(UsageError, match=r"Call model\.compile\(\)"):
+            prepared(ctx, torch.compile(mlp(), backend="eager"))
+        engine = prepared(ctx, mlp())
+        for x in X[:2, ctx.rank]:
+            with engine.evaluating() as model, torch.enable_grad():
+                if ctx.is_leader:
+                    model(x).sum().backward()
+            engine.backward(engine(x).square().mean())
+            engine.step()
+        return engine.full_state_dict()
+
+    close(on_two(rank, 3), trained_plainly(X[:2]))
+
+
 # Models
+
+
+def test_a_layer_unfrozen_after_wrap_ddp_is_shared():
+    def rank(ctx):
+        model = mlp()
+        model[0].requires_grad_(False)
+        wrapped, optimizer = ctx.wrap_ddp(model), sgd(model)
+        model[0].requires_grad_(True)
+        for x in X[:, ctx.rank]:
+            optimizer.zero_grad()
+            wrapped(x).square().mean().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    close(simulate(rank, 2), [trained_plainly(X)] * 2)
+
+
+def test_a_pickle_of_a_prepared_model_holds_only_the_model(tmp_path):
+    engine = prepared(fake_context(), mlp())
+    torch.save(engine.module, tmp_path / "model.pt")
+    with torch.serialization.safe_globals([nn.Sequential, nn.Linear, nn.Tanh]):
+        close(torch.load(tmp_path / "model.pt", weights_only=True).state_dict(), mlp().state_dict())
+
+
+@pytest.mark.parametrize("kind", ["ddp", 2])
+def test_a_skipped_update_leaves_batch_norm_as_it_was(kind):
+    def rank(ctx):
+        model = nn.Sequential(mlp(), nn.BatchNorm1d(3))
+        engine = prepared(ctx, model, nonfinite="skip")
+        engine.backward(engine(X[0, ctx.rank]).square().mean())
+        engine.step()
+        before = model[1].running_mean.clone(), model[1].running_var.clone()
+        engine.backward(engine(X[1, ctx.rank] * (1 if ctx.rank else torch.nan)).square().mean())
+        with pytest.warns(RuntimeWarning, match="update 2 was skipped"):
+            engine.step()
+        close((model[1].running_mean, model[1].running_var), before)
+
+    jobs.run(rank, 2, backend=training.backend(kind))
 
 
 @every_kind

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
@@ -53,8 +55,18 @@ def broadcast_buffers(process_group: Any, buffers: Iterable[torch.Tensor]) -> No
         torch_private.broadcast_coalesced(process_group, tensors)
 
 
+def _average_gradients(process_group: Any, parameters: Sequence[nn.Parameter]) -> None:
+    """Do for these what DDP does for its own. One that no rank used keeps no gradient."""
+    used = torch.tensor([p.grad is not None for p in parameters], device=parameters[0].device).int()
+    dist.all_reduce(used, group=process_group)
+    for parameter in itertools.compress(parameters, used.tolist()):
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        dist.all_reduce(parameter.grad.div_(process_group.size()), group=process_group)
+
+
 class WatchedDDP(DistributedDataParallel):
-    """What `ctx.wrap_ddp` returns. It differs from plain DDP in two ways.
+    """What `ctx.wrap_ddp` returns. It differs from plain DDP in three ways.
 
     It tells the watchdog when it waits for other ranks. The obvious means would be a
     communication hook, but DDP takes only one, and that is the user's. So a hook on each output
@@ -62,6 +74,8 @@ class WatchedDDP(DistributedDataParallel):
 
     It also broadcasts buffers after the backward pass, and not before the next forward pass. A
     forward pass then never waits, so one rank may evaluate alone.
+
+    And it shares the gradients of parameters that are unfrozen later.
     """
 
     #: None in an unpickled copy, which is plain DDP.
@@ -75,12 +89,18 @@ class WatchedDDP(DistributedDataParallel):
     _synced = False
     _rebuild_due = False
     _backward_id = -1
+    #: Parameters that were frozen at the start, which DDP leaves out for good.
+    _frozen: Sequence[nn.Parameter] = ()
 
     def __init__(
         self, module: nn.Module, lane: Lane, exit_hooks: ExitHooks, options: dict[str, Any]
     ) -> None:
         super().__init__(module, **options)
         self._lane, self._exit_hooks = lane, exit_hooks
+        shared = (
+            p for name, p in module.named_parameters() if name not in self.parameters_to_ignore
+        )
+        self._frozen = [parameter for parameter in shared if not parameter.requires_grad]
         exit_hooks.on_any_exit(_release, weakref.ref(self))
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -91,6 +111,8 @@ class WatchedDDP(DistributedDataParallel):
             return self.module(*inputs, **kwargs)
         if self._rebuild_due:
             self._rebuild()
+        if self._frozen and (self._joining or not self._followed):
+            self._refuse_unfrozen()
         output = super().forward(*inputs, **kwargs)
         if self._lane is not None and self.require_backward_grad_sync and not self._joining:
             self._follow(output)
@@ -110,6 +132,14 @@ class WatchedDDP(DistributedDataParallel):
         """Ranks that have run out shadow torch's own traffic, so there may be no other."""
         self._joining, self._rebuild_due = True, False
         return _Joining(self, super().join_hook(**kwargs))
+
+    @eager
+    def _refuse_unfrozen(self) -> None:
+        if self._lane and self._lane.group.size > 1 and any(p.requires_grad for p in self._frozen):
+            raise UsageError(
+                "a parameter was unfrozen after wrap_ddp, and its gradient cannot be shared inside "
+                "join() or with this model's output. Wrap the model again, or use ctx.prepare."
+            )
 
     @eager
     def _rebuild(self) -> None:
@@ -151,6 +181,8 @@ class WatchedDDP(DistributedDataParallel):
         if not counted:  # a static graph's first pass sends only now
             lane.begin_sync(GRADIENT_SYNC)
         try:
+            if unfrozen := [parameter for parameter in self._frozen if parameter.requires_grad]:
+                _average_gradients(self.process_group, unfrozen)
             if self.broadcast_buffers and self.modules_buffers:
                 named, ignored = self.module.named_buffers(), self.parameters_to_ignore
                 broadcast_buffers(self.process_group, (b for n, b in named if n not in ignored))

@@ -49,7 +49,9 @@ class ZeroOptimizers:
         ]
         # ZeRO would lose what they have already, such as a state dict that the user has loaded.
         self._earlier_state = [each.capture()["state"] for each in self._named]
-        self._frozen = [p for p in parameters_of(given) if not p.requires_grad]
+        self._frozen = [
+            p for p in parameters_of(given) or model.parameters() if not p.requires_grad
+        ]
         self._refuse_what_cannot_be_sharded(model, given)
 
         self.for_deepspeed: Optimizer | None = None
@@ -96,6 +98,11 @@ class ZeroOptimizers:
         if self._piecewise:
             self._piecewise.used = used
         return self._piecewise is not None
+
+    def note_loaded(self) -> None:
+        """The optimizers' state has been replaced."""
+        if self._piecewise:
+            self._piecewise.flatten_state()
 
     def check_unchanged(self) -> None:
         """ZeRO lays its buffers out once, so it cannot take on further parameters."""

@@ -69,6 +69,7 @@ class PartitionedModel:
                 self.is_whole = False
                 self.keep_edits()
                 for parameter, data in zip(self._parameters, before, strict=True):
+                    parameter.grad = None  # from a pass of this rank's own, such as for saliency
                     if data.shape == parameter.shape:  # ZeRO-3 has it gathered too
                         data.copy_(parameter.data)
                     parameter.data = data

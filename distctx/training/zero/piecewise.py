@@ -46,6 +46,8 @@ class PiecewiseOptimizer(Optimizer):
         #: By the `id` of a buffer: the index of its source, and the views into it.
         self._source_of: dict[int, int] = {}
         self._views: dict[int, list[_View]] = collections.defaultdict(list)
+        #: By a parameter's `id` and a name, the state that is already a view into a flat buffer.
+        self._flattened: dict[tuple[int, str], torch.Tensor] = {}
 
     def make_views(
         self, members: Sequence[Sequence[torch.Tensor]], masters: Mapping[int, Piece]
@@ -88,3 +90,23 @@ class PiecewiseOptimizer(Optimizer):
                 optimizer.param_groups = every_group
                 for view in views:
                     view.tensor.grad = None
+            self._flatten_state_of(buffer, optimizer)
+
+    def flatten_state(self) -> None:
+        """Keep the state in flat buffers, where `safe_get_full_optimizer_state` looks for it."""
+        for key, number in self._source_of.items():
+            self._flatten_state_of(self._views[key][0].piece.buffer, self._sources[number][0])
+
+    def _flatten_state_of(self, buffer: torch.Tensor, optimizer: Optimizer) -> None:
+        """The user's optimizer goes on with views into them, so nothing is held twice."""
+        flat = self.state[buffer]
+        for parameter, piece, tensor in self._views[id(buffer)]:
+            state = optimizer.state.get(tensor, {}) if piece.length else {}
+            for name, value in state.items():
+                if value is self._flattened.get((parameter, name)):
+                    continue
+                if getattr(value, "shape", None) == tensor.shape and value.dtype == buffer.dtype:
+                    if name not in flat:
+                        flat[name] = torch.zeros_like(buffer)
+                    view = piece.within(flat[name]).copy_(value)
+                    state[name] = self._flattened[parameter, name] = view

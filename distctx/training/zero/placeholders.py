@@ -126,9 +126,11 @@ def mark_gradient_absent(parameter: nn.Parameter) -> None:
         parameter.grad = (
             parameter.new_zeros(()).expand(parameter.shape).as_subclass(_AbsentGradient)
         )
+        deepspeed_private.look_past_gradient(parameter)
 
 
 def unmark_gradient(parameter: nn.Parameter) -> None:
     """Undo `mark_gradient_absent`."""
     if isinstance(parameter.grad, _AbsentGradient):
         parameter.grad = None
+        deepspeed_private.stop_looking_past_gradient(parameter)

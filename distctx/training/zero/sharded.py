@@ -33,6 +33,11 @@ class ShardedStrategy(DeepSpeedStrategy):
     def setup(self) -> None:
         """Hand the model and the optimizers to DeepSpeed."""
         model, plan = unwrap(self.model), self._plan
+        if plan.stage == 3 and torch_private.behind_compile(self.model) is not None:
+            raise UsageError(
+                "ZeRO-3 cannot take what torch.compile(model) returns. Call model.compile() and "
+                "pass the model itself, or use ZeRO 2 or backend='torch'."
+            )
         self._optimizers = ZeroOptimizers(model, self.optimizers, plan)
         self._names = named_state.parameter_names(model)
         own_attributes = None
@@ -114,6 +119,10 @@ class ShardedStrategy(DeepSpeedStrategy):
             norm = torch.where(norm < 0, math.inf, norm)  # DeepSpeed's mark for "not finite"
         return Update(applied, norm, can_lower_scale and not applied, lambda: name)
 
+    def has_gradients(self) -> bool:
+        """Under ZeRO-3 even a plain backward pass moves them into the shards."""
+        return bool(self._attachment.arrivals) or super().has_gradients()
+
     def discard(self) -> None:
         """Also those that are in the shards."""
         if self._attachment.is_attached:
@@ -174,6 +183,7 @@ class ShardedStrategy(DeepSpeedStrategy):
         """Each rank keeps its own pieces."""
         for each, state in zip(self._optimizers.states(), states, strict=True):
             each.load(state)
+        self._optimizers.note_loaded()
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

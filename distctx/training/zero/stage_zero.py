@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from distctx._internal import torch_private
 from distctx._internal.deepspeed_private import EngineInternals
 from distctx.collectives.lane import GRADIENT_SYNC
+from distctx.errors import UsageError
 from distctx.training.optimizers import CombinedOptimizer
 from distctx.training.sparse import average_sparse_gradients, sparse_parameters
 from distctx.training.strategy import Update
@@ -22,6 +24,8 @@ class StageZeroStrategy(DeepSpeedStrategy):
     _internals: EngineInternals | None = None
     #: What the gradients were just after averaging, to tell whether any pass has added to them.
     _averaged: list[tuple[int, int]] | None = None
+    #: Frozen parameters, which an optimizer that the config defines has not been given.
+    _left_out: Sequence[torch.Tensor] = ()
 
     def setup(self) -> None:
         """Give DeepSpeed an optimizer that does nothing, since `Strategy` makes the update."""
@@ -34,6 +38,7 @@ class StageZeroStrategy(DeepSpeedStrategy):
             self.share_weights()  # it also checks that the ranks' models agree
             self._internals = self._initialize(None, config)
             self._internals.replace_optimizer(idle)
+            self._left_out = [p for p in self.model.parameters() if not p.requires_grad]
             super().setup()
         self._sparse = sparse_parameters(self.model)
         self.ctx._exit_hooks.on_any_exit(_release, weakref.ref(self))
@@ -46,6 +51,11 @@ class StageZeroStrategy(DeepSpeedStrategy):
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
         """The window's last pass also averages the gradients, so that a loop may look at them."""
         assert self._internals
+        if any(parameter.requires_grad for parameter in self._left_out):
+            raise UsageError(
+                "a parameter was unfrozen after prepare, and the config's optimizer does not have "
+                "it. Give prepare an optimizer of your own, or call prepare again."
+            )
         self._internals.backward(self.scaler.scale(loss) if self.scaler else loss, False, None)
         self._averaged = None
         if last:
