@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint .pins.txt
-TESTING := pytest-xdist pytest-timeout hypothesis psutil hatchling mypy
+TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets hatchling mypy
 
 .PHONY: demo test lint bench test-oldest
 

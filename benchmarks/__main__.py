@@ -13,6 +13,7 @@ NAMES = [
     "engine",
     "programs",
     "data",
+    "pipelines",
     "kit",
     "scale",
     "faults",

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from benchmarks.timing import against, medians, verdict
 from distctx.testing import fake_context
 from tests import jobs
+from tests.data import datasets
 
 
 def saving(ctx):
@@ -76,6 +77,57 @@ def resuming(length):
     }
 
 
+def resuming_a_stream(ctx):
+    def make():
+        return ctx.loader(datasets.KeepsItsPlace(10**6), train=True, batch_size=1000)
+
+    loader, states = make(), {}
+    for step, _ in enumerate(loader, 1):
+        if step in (100, 900):
+            states[step] = loader.state_dict()
+
+    def first_batch(step):
+        resumed = make()
+        resumed.load_state_dict(states[step])
+        assert next(iter(resumed))["number"][0] == step * 1000
+
+    times = medians({step: lambda step=step: first_batch(step) for step in states}, 41, 1)
+    what = "first batch, 90% into a stream of 1,000,000 with its own state"
+    return against(what, times[900], "10% into it", times[100], 1.1)
+
+
+def rows_read(ctx):
+    """The share of a Hugging Face stream's rows that this rank reads from their files."""
+    import datasets as hugging_face
+
+    read = []
+
+    def rows(files):
+        for file in files:
+            for number in range(1000 * file, 1000 * (file + 1)):
+                read.append(number)
+                yield {"number": number}
+
+    stream = hugging_face.IterableDataset.from_generator(rows, gen_kwargs={"files": [*range(8)]})
+    assert (
+        ctx.all_reduce(
+            sum(len(batch["number"]) for batch in ctx.loader(stream, train=True, batch_size=50))
+        )
+        == 8000
+    )
+    return len(read) / 8000
+
+
+def reading_a_share(size):
+    most = max(jobs.run(rows_read, size, {"HF_HUB_OFFLINE": 1}))
+    return {
+        "measure": f"rows that each of {size} ranks reads of a Hugging Face stream of 8 shards",
+        "distctx": f"{most:.1%}",
+        "target": f"1/{size}, {verdict(most == 1 / size)}",
+    }
+
+
 def run():
     rows = [*jobs.run(saving, 1)[0], jobs.run(loading, 1)[0]]
-    return rows + [jobs.alone(lambda n=n: resuming(n)) for n in (10**6, 10**7)]
+    rows += [jobs.alone(lambda n=n: resuming(n)) for n in (10**6, 10**7)]
+    return [*rows, jobs.run(resuming_a_stream, 1)[0], *map(reading_a_share, (2, 4))]

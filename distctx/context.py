@@ -30,10 +30,11 @@ from distctx.checkpoint.preemption import Preemption
 from distctx.collectives import concat, leader, objects, same
 from distctx.collectives import reduce as reductions
 from distctx.collectives.group import Group, outside_block
-from distctx.data import streams
+from distctx.data import uneven
 from distctx.data.defaults import DataDefaults
 from distctx.data.loader import Loader
 from distctx.data.sampler import ShardSampler, Tail
+from distctx.data.shard import shard_items
 from distctx.errors import UsageError
 from distctx.guards import Decorator, SharingDecorator
 from distctx.health.interrupt import shielded
@@ -95,7 +96,8 @@ class DistributedContext:
         self._session: Session | None = None
         self._group: Group | None = None
         self._rank_info: RankInfo | None = None
-        self._node = self
+        #: None if this is itself a node's context. A cycle would keep a dropped split connected.
+        self._node: DistributedContext | None = None
         #: A node, a split or a copy, which cannot be entered.
         self._derived = False
 
@@ -222,7 +224,7 @@ class DistributedContext:
             self._session, self._group = session, group
             self._rank_info = session.rank_info(group)
             node = session.node_of(group)
-            self._node = self if node is group else self._derive(node)
+            self._node = None if node is group else self._derive(node)
 
     def _twin(self, **changes: Any) -> DistributedContext:
         """A shallow copy with some attributes changed. `copy.copy` would give this very object."""
@@ -374,6 +376,7 @@ class DistributedContext:
         """This context's ranks, for raw `torch.distributed` calls and other libraries."""
         group = self._open("process_group")
         group.check_open("process_group")
+        group.communicator.pin()
         return cast(dist.ProcessGroup, group.links.process_group)
 
     @property
@@ -381,7 +384,7 @@ class DistributedContext:
         """A context over this node's ranks."""
         if self._rank_info is None:
             raise outside_block("ctx.node")
-        return self._node
+        return self._node or self
 
     def split(self, color: object, *, tag: object = None) -> DistributedContext:
         """Divide the ranks into smaller contexts. Collective.
@@ -391,7 +394,8 @@ class DistributedContext:
             tag: A label that all ranks must agree on.
 
         Returns:
-            A context over this rank's part, which lasts as long as this one.
+            A context over this rank's part, which lasts until the block ends. One that all of
+            its ranks have dropped is freed by a later `split`.
         """
         return self._derive(self._open_session("split").split(self._open("split"), color, tag))
 
@@ -495,19 +499,22 @@ class DistributedContext:
         """
         return cast(T, objects.scatter(self._open("scatter"), values, src, tag))
 
-    def all_concat(self, value: T, *, grad: bool = False, tag: object = None) -> T:
+    def all_concat(
+        self, value: T, *, grad: bool = False, tag: object = None, pad: float | None = None
+    ) -> T:
         """Join every rank's rows in rank order. Collective.
 
         Args:
-            value: A tensor, array or list, or dicts and tuples of them. Ranks may have different
-                numbers of rows, or none.
+            value: A tensor, array or list, or dicts, tuples and dataclasses of them. Ranks may have
+                different numbers of rows, or none.
             grad: Keep the result differentiable, so that each rank's rows get their gradient.
             tag: A label that all ranks must agree on.
+            pad: Fill with this value, so that the other dimensions may differ too.
 
         Raises:
-            CollectiveMismatch: The ranks differ in keys, dtypes or any dimension but the first.
+            CollectiveMismatch: The ranks differ in keys or dtypes, or without `pad` in shape.
         """
-        return cast(T, concat.all_concat(self._open("all_concat"), value, grad, tag))
+        return cast(T, concat.all_concat(self._open("all_concat"), value, grad, tag, pad))
 
     def any(self, flag: object, *, tag: object = None) -> bool:
         """Whether a flag is true on any rank, so that all can take the same branch. Collective.
@@ -702,7 +709,7 @@ class DistributedContext:
         train: bool,
         batch_size: int | None = 1,
         seed: int | None = None,
-        shard: bool = True,
+        shard: bool | Literal["sampler"] = True,
         **dataloader_options: Any,
     ) -> Loader:
         """A `DataLoader` over this rank's share of a dataset, which a checkpoint can resume.
@@ -713,7 +720,8 @@ class DistributedContext:
                 it keeps the order and yields each sample exactly once.
             batch_size: The number of samples in each rank's batch.
             seed: Decides the order and the workers' noise. The default is that of `ctx.seed`, or 0.
-            shard: If false, every rank gets all of the data.
+            shard: If false, the data is not shared out. A `sampler` or `batch_sampler` of your own
+                is taken to be this rank's already, unless this is "sampler".
             **dataloader_options: Passed to `DataLoader`.
         """
         group = self._open("loader")
@@ -727,7 +735,7 @@ class DistributedContext:
         Args:
             iterable: Must yield the same items in the same order on every rank.
         """
-        return streams.shard(iterable, self.rank, self.world_size)
+        return shard_items(iterable, self.rank, self.world_size)
 
     def lockstep(self, iterable: Iterable[T]) -> Iterator[T]:
         """Yield items until the first rank runs out, and then end on all. Collective at each item.
@@ -735,7 +743,18 @@ class DistributedContext:
         Args:
             iterable: This rank's own items, such as its batches.
         """
-        return streams.lockstep(self._open("lockstep"), iterable)
+        return uneven.lockstep(self._open("lockstep"), iterable)
+
+    def padded(self, batches: Iterable[T]) -> Iterator[tuple[T, bool]]:
+        """Yield `(batch, real)` until the last rank runs out. Collective at each item.
+
+        A rank that has run out repeats its last batch with `real` false, so that it can take part
+        in the loop's collective calls. One that has no batch at all borrows another rank's.
+
+        Args:
+            batches: This rank's own.
+        """
+        return uneven.padded(self._open("padded"), batches)
 
     # Checkpoints
 

@@ -1,7 +1,10 @@
 """The random generators of Python, NumPy and torch, as one."""
 
+import contextlib
+import hashlib
 import operator
 import random
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -18,6 +21,32 @@ def check_seed(seed: int) -> int:
     if not hasattr(seed, "__index__") or not 0 <= seed < 2**63:
         raise UsageError(f"seed={seed!r} is not a seed. Give a whole number from 0 to 2**63 - 1.")
     return operator.index(seed)
+
+
+def derive_seed(*parts: int) -> int:
+    """One seed from several numbers, unrelated to that from any others."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Put the CPU's generators back as they were, whatever the body draws or seeds."""
+    python, own = random.getstate(), torch.get_rng_state()
+    numpy = _numpy and _numpy.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        torch.set_rng_state(own)
+        if _numpy:
+            _numpy.random.set_state(numpy)
+
+
+def fingerprint() -> int:
+    """A seed from the next draw of each of the CPU's generators, none of which it uses up."""
+    with preserved():
+        draws = [random.getrandbits(60), int(torch.randint(2**60, (), device="cpu"))]
+        return derive_seed(*draws, int(_numpy.random.randint(2**31)) if _numpy else 0)
 
 
 def seed_host(seed: int) -> None:

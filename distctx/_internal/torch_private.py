@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import importlib
 import struct
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, cast
@@ -309,3 +312,31 @@ class PlannedLoader(DataLoader[Any]):
     @property
     def _index_sampler(self) -> Iterable[Any]:
         return self._plan(super()._index_sampler)
+
+    def _start_with(self, new_workers: bool, **replaced: Any) -> Iterator[Any]:
+        """torch's own iterator, as if some attributes had other values."""
+        if new_workers:
+            self._iterator = None
+        twin = copy.copy(self)
+        vars(twin).update(replaced)
+        iterator = DataLoader.__iter__(twin)
+        self._iterator = twin._iterator
+        return iterator
+
+
+def redirect_termination(iterator: Any, number: int) -> None:
+    """Have torch and multiprocessing end an iterator's workers with this signal, not SIGTERM."""
+    for worker in getattr(iterator, "_workers", ()):
+        worker._popen.terminate = functools.partial(
+            _signal_worker, weakref.ref(worker._popen), number
+        )
+
+
+def _signal_worker(reference: weakref.ref[Any], number: int) -> None:
+    if process := reference():
+        process._send_signal(number)
+
+
+def set_worker_info(info: object) -> None:
+    """In a loader worker, have `get_worker_info` return `info`."""
+    importlib.import_module("torch.utils.data._utils.worker")._worker_info = info  # type: ignore[attr-defined]

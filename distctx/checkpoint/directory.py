@@ -1,6 +1,6 @@
 """A directory of checkpoints: what is in it, what is whole, and what may go.
 
-docs/data-and-checkpoints.md describes the format.
+docs/checkpoints.md describes the format.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ ride in the same message, so for most calls the check is all the communication t
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar, cast
@@ -15,10 +16,11 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 
 from distctx._internal import frames, torch_private
-from distctx.collectives import envelope
+from distctx.collectives import envelope, passes
 from distctx.collectives.claims import ClaimsByKey
 from distctx.collectives.envelope import Envelope
 from distctx.collectives.group import Group
+from distctx.collectives.passes import Passes
 from distctx.errors import DistctxError, DivergenceWarning, UsageError
 from distctx.health import reports
 from distctx.health.interrupt import shielded
@@ -67,8 +69,10 @@ class Call(Wait):
         what: Both the text that reports show and the signature that ranks must agree on.
         tag: The user's addition to the signature.
         one_line: Warn if ranks come from different lines, unless there is a tag.
+        one_pass: Refuse ranks that are in different loops over a loader, unless there is a tag.
         patient: Wait for a live rank with no deadline and no warning.
         limit: Seconds that replace `Timeouts.collective`.
+        advice: What a report of a mismatch ends with.
     """
 
     def __init__(
@@ -78,14 +82,18 @@ class Call(Wait):
         tag: object = None,
         *,
         one_line: bool = False,
+        one_pass: bool = False,
         patient: bool = False,
         limit: float | None = None,
+        advice: str = reports.SAME_ORDER,
     ) -> None:
         signature = group.label + (what if tag is None else f"{what} tag={tag!r}")
         super().__init__(group.communicator.channel, signature, frames.user_line())
-        self.group = group
+        self.group, self._advice = group, advice
         self.patient, self.limit = patient, limit
         self._compares_lines = one_line and tag is None
+        self._compares_passes = one_pass and tag is None
+        self._claims: ClaimsByKey = {}
         self._different_lines: tuple[tuple[str, int], ...] = ()
 
     def __enter__(self) -> Call:
@@ -113,6 +121,8 @@ class Call(Wait):
                 state.failure.blame_self(error)  # the others are left in the middle of the call
         finally:
             state.progress.end()
+        if self._claims and error is None:  # only now, since a warning may be set to raise
+            self.group.communicator.claims.settle_doubts(self._claims, self.group.size)
         if self._different_lines and error is None:
             self._warn_of_lines()
 
@@ -135,6 +145,7 @@ class Call(Wait):
             (self.what, communicator.lanes.order),
             ((self.line, rank),) if self._compares_lines else (),
             communicator.claims.take(),
+            communicator.passes.current if self._compares_passes else None,
             problem and f"{self.what} at {self.line} failed on rank {rank}: {problem}",
             payload,
         )
@@ -143,8 +154,13 @@ class Call(Wait):
             raise UsageError(merged.problem)
         if merged.signature is None:
             self._report_calls()
-        if None in merged.claims.values():
-            self._report_claims(mine.claims, merged.claims)
+        if merged.passes and merged.passes.are_uneven:
+            self._check_same_loop(merged.passes)
+        if merged.claims:
+            firm = communicator.claims.without_doubts(merged.claims)
+            if None in firm.values():
+                self._report_claims(mine.claims, firm)
+            self._claims.update(merged.claims)
         if len(merged.lines) > 1:
             self._different_lines = merged.lines
         return merged.payload
@@ -159,7 +175,20 @@ class Call(Wait):
             what = f"after {lanes.describe()}: {what}"
         handling = reports.format_traceback(self.handling) if self.handling else ""
         status = RankStatus(1 << state.rank, state.host, what, self.line, handling=handling)
-        self._fail(f"ranks disagree on collective {self.number}", [status], reports.SAME_ORDER)
+        every = self._merge_all(self.group.communicator.passes.current or Passes(), Passes.merged)
+        advice = passes.ADVICE if every.are_uneven else self._advice
+        self._fail(f"ranks disagree on collective {self.number}", [status], advice)
+
+    def _check_same_loop(self, merged: Passes) -> None:
+        state, own = self.group.state, self.group.communicator.passes.current or Passes()
+        stack = " ".join(map(frames.user_line, frames.user_frames(sys._getframe())))
+        every = self._merge_all({(own, stack)}, lambda low, high: low | high)
+        if passes.are_different_loops(list(every)):
+            where = "past the loop" if set(own.ended) & set(merged.running) else "still in the loop"
+            status = RankStatus(1 << state.rank, state.host, f"{self.what}, {where}", self.line)
+            self._fail(
+                f"ranks are in different loops at collective {self.number}", [status], passes.ADVICE
+            )
 
     def _report_claims(self, mine: ClaimsByKey, merged: ClaimsByKey) -> NoReturn:
         state = self.group.state

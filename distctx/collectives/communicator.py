@@ -1,10 +1,12 @@
 """What all groups with the same members have in common."""
 
 import hashlib
+import weakref
 from collections.abc import Sequence
 
 from distctx.collectives.claims import PendingClaims
 from distctx.collectives.lane_table import LaneTable
+from distctx.collectives.passes import PassLog
 from distctx.health.progress import Progress
 from distctx.transport.links import Links
 
@@ -26,6 +28,7 @@ class Communicator:
         links: Their connections, or None once the block has ended.
         lanes: Which of their models syncs in which lane.
         claims: What the next exchange will compare.
+        passes: This rank's passes over loaders that may be uneven.
     """
 
     def __init__(self, members: Sequence[int], links: Links, progress: Progress) -> None:
@@ -34,8 +37,24 @@ class Communicator:
         self.links: Links | None = links
         self.lanes = LaneTable(self.channel, members, progress)
         self.claims = PendingClaims()
+        self.passes = PassLog()
+        self._users: weakref.WeakSet[object] = weakref.WeakSet()
+        self._pinned = False
         self._pairs_of_lines: set[frozenset[str]] = set()
         progress.open_channel(self.channel, members)
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether nothing on this rank can use these connections any more."""
+        return not (self._pinned or self._users)
+
+    def keep_for(self, user: object) -> None:
+        """Stay connected for as long as `user` lives."""
+        self._users.add(user)
+
+    def pin(self) -> None:
+        """Stay connected until the block ends, for a user that cannot be followed."""
+        self._pinned = True
 
     def is_new_pair_of_lines(self, one: str, other: str) -> bool:
         """Whether calls from these two lines meet for the first time, which earns a warning."""

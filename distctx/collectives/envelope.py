@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from distctx.collectives import claims
 from distctx.collectives.claims import ClaimsByKey
+from distctx.collectives.passes import Passes
 
 
 class Envelope(NamedTuple):
@@ -21,6 +22,7 @@ class Envelope(NamedTuple):
         lines: The user's line and the rank of the first caller, and then of one that called from
             another line, if any did. Empty where lines are not compared.
         claims: What samplers want compared.
+        passes: Which uneven loaders' passes the callers are in, where those are compared.
         problem: Why some rank cannot take part, such as a value that does not pickle.
         payload: The operation's own data.
     """
@@ -28,6 +30,7 @@ class Envelope(NamedTuple):
     signature: tuple[str, int] | None
     lines: tuple[tuple[str, int], ...]
     claims: ClaimsByKey
+    passes: Passes | None
     problem: str | None
     payload: Any
 
@@ -36,12 +39,14 @@ def merge(merge_payloads: Callable[[Any, Any], Any], low: Envelope, high: Envelo
     """The message of two neighbouring runs of ranks. Payloads merge only if the calls agree."""
     problem = low.problem or high.problem
     if problem or low.signature is None or low.signature != high.signature:
-        return Envelope(None, (), {}, problem, None)
+        return Envelope(None, (), {}, None, problem, None)
     lines = low.lines
     if len(lines) == 1 and high.lines:
         same_line = lines[0][0] == high.lines[0][0]
         lines += high.lines[1:] if same_line else high.lines[:1]
     all_claims = claims.merge(low.claims, high.claims) if high.claims else low.claims
-    return Envelope(
-        low.signature, lines, all_claims, None, merge_payloads(low.payload, high.payload)
+    passes = (
+        low.passes.merged(high.passes) if low.passes and high.passes else low.passes or high.passes
     )
+    payload = merge_payloads(low.payload, high.payload)
+    return Envelope(low.signature, lines, all_claims, passes, None, payload)

@@ -33,6 +33,7 @@ class Group:
         self.rank = self.links.rank
         self.size = self.links.size
         self.device = self.links.device
+        communicator.keep_for(self)
 
     @property
     def is_open(self) -> bool:

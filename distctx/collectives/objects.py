@@ -76,7 +76,7 @@ def broadcast_object(call: Call, value: Any, src: int) -> Any:
 def gather(group: Group, value: Any, dst: int | None, tag: object) -> list[Any] | None:
     """`ctx.gather`, or `ctx.all_gather` if `dst` is None."""
     what = "all_gather()" if dst is None else f"gather(dst={dst})"
-    values = gather_objects(Call(group, what, tag, one_line=True), value, dst)
+    values = gather_objects(Call(group, what, tag, one_line=True, one_pass=True), value, dst)
     return values if dst in (None, group.rank) else None
 
 

@@ -75,7 +75,7 @@ def reduce(
             reduction.weigh(weight)
     except _Unreducible as error:
         problem = str(error)
-    with Call(group, what, tag, one_line=True) as call:
+    with Call(group, what, tag, one_line=True, one_pass=True) as call:
         numbers = call.exchange(reduction.numbers, _MERGES[op], problem)
         results = reduction.finish(group, numbers)
     return _rebuild(value, iter(results), inplace) if dst in (None, group.rank) else None
@@ -133,6 +133,11 @@ class _Reduction:
             return "[" + ", ".join([self.add(each) for each in value]) + "]"
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
+            if hasattr(value, "mask"):
+                raise _Unreducible(
+                    "a masked array's mask would be ignored. Pass value.filled(...) with what the "
+                    "masked entries should count as."
+                )
             if value.dtype.kind in "biufc" and value.dtype.char not in "gG":
                 plain = numpy.array(value, dtype=value.dtype.newbyteorder("=").name, order="C")
                 return "numpy " + self._add_tensor(torch.from_numpy(plain), torch.float64)

@@ -18,7 +18,7 @@ from distctx.collectives.objects import describe_tensor
 from distctx.errors import CollectiveMismatch
 from distctx.health import reports
 from distctx.health.reports import RankStatus
-from distctx.transport.packing import raw_bytes
+from distctx.transport.packing import raw_view
 
 _SHOWN = 3
 
@@ -46,11 +46,16 @@ def assert_same(group: Group, value: Any, tag: object) -> None:
     raise CollectiveMismatch("\n".join(lines))
 
 
+def fingerprint(value: Any) -> str:
+    """A short text that is equal for equal values, in any process."""
+    return _digest(repr(sorted(_parts(value, "value"))).encode())
+
+
 def _agreement(low: dict[str, Any], high: dict[str, Any]) -> dict[str, Any]:
     return {k: low.get(k) if low.get(k) == high.get(k) else None for k in low.keys() | high.keys()}
 
 
-def _digest(data: bytes) -> str:
+def _digest(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
@@ -83,7 +88,8 @@ def _text(leaf: Any) -> str:
         plain = leaf.detach().to_dense()
         start = ", ".join(f"{number:.6g}" for number in plain.reshape(-1)[:3].tolist())
         start += ", ..." if plain.numel() > 3 else ""
-        return f"{describe_tensor(plain)} ({start}) #{_digest(raw_bytes(plain))}"
+        digest = _digest(raw_view(plain) if plain.numel() else b"")
+        return f"{describe_tensor(plain)} ({start}) #{digest}"
     if isinstance(leaf, (set, frozenset)):
         return "{" + ", ".join(sorted(map(_text, leaf))) + "}"
     if leaf is None or isinstance(leaf, (bool, int, float, complex, str)):

@@ -38,7 +38,11 @@ class Epochs:
 
     Attributes:
         next: The epoch of the running pass, or else of the next.
+        site: Names the place in the program that made the sampler, alike on all ranks.
+        is_held: While true, no pass moves the epoch on, as inside `loader.epochs`.
     """
+
+    is_held = False
 
     def __init__(self, group: Group, sharded: bool, describe: Callable[[int], str] | None) -> None:
         self.next = 0
@@ -48,10 +52,10 @@ class Epochs:
         self._line = frames.user_line()
         # Named by where it was made, so that one which only some ranks make shifts no other.
         stack = repr([frames.user_line(frame) for frame in frames.user_frames(sys._getframe())][:8])
-        site = hashlib.sha256(stack.encode()).hexdigest()[:8]
-        self._key = group.communicator.claims.new_key(site)
+        self.site = hashlib.sha256(stack.encode()).hexdigest()[:8]
+        self._key = group.communicator.claims.new_key(self.site)
         if not group.blocking_guard():
-            self._announce()
+            self._announce(self.next)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_group": None, "_describe": None}
@@ -67,21 +71,25 @@ class Epochs:
         return not this.guarded and (this.continued or self._traffic() != this.traffic)
 
     @contextlib.contextmanager
-    def passing(self) -> Iterator[Pass]:
+    def passing(self, epoch: int | None = None) -> Iterator[Pass]:
         """Hold one pass open. Beginning it ends any earlier pass that was left unfinished."""
         self._end(self._open)
         group = self._group
         guarded = group is not None and group.blocking_guard() is not None
-        this = self._open = Pass(self.next, self._traffic(), guarded)
+        this = self._open = Pass(self.next if epoch is None else epoch, self._traffic(), guarded)
         before = group.communicator.claims.get(self._key) if group else None
         if not guarded:
-            self._announce()
+            self._announce(this.epoch)
         try:
             yield this
         finally:
             if group and not self.counts(this):
                 group.communicator.claims.withdraw(self._key, before)
             self._end(this)
+
+    def ignore_traffic_so_far(self, this: Pass) -> None:
+        """Collective calls that were made to get the first item are no sign of training on it."""
+        this.traffic = self._traffic()
 
     def go_on(self, this: Pass) -> None:
         """The user wants more than the first item."""
@@ -95,12 +103,13 @@ class Epochs:
     def _end(self, this: Pass | None) -> None:
         if this is not None and this is self._open:
             self._open = None
-            self.next = this.epoch + self.counts(this)
+            if not self.is_held:
+                self.next = this.epoch + self.counts(this)
 
     def _traffic(self) -> int:
         return self._group.state.progress.total() if self._group else 0
 
-    def _announce(self) -> None:
+    def _announce(self, epoch: int) -> None:
         if self._group and self._describe:
-            claim = Claim(self._describe(self.next), self._line)
+            claim = Claim(self._describe(epoch), self._line)
             self._group.communicator.claims.put(self._key, claim)

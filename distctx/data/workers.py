@@ -2,75 +2,127 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import multiprocessing
-import os
-import signal
-import threading
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+import copy
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import attrs
+from torch.utils.data import get_worker_info
 
+from distctx._internal import torch_private
 from distctx._internal.random_state import seed_host
+from distctx.data import worker_signals
 
 
-def derive_seed(*parts: int) -> int:
-    """One seed from several numbers, unrelated to that from any others."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
+class Delivery(NamedTuple):
+    """A batch, with what the rank must remember if it is to resume after it.
 
-
-@attrs.frozen
-class Seeded:
-    """Indices that seed the worker which unpickles them, just before it loads them.
-
-    A batch's noise then depends neither on which worker gets it nor on where a run resumed.
+    Attributes:
+        batch: What the user gets.
+        own: Entries for the rank's own part of the loader's state.
     """
 
-    seed: int
-    indices: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_and_give, (self.seed, self.indices)
+    batch: Any
+    own: dict[str, Any]
 
 
-def _seed_and_give(seed: int, indices: Any) -> Any:
-    seed_host(seed)
-    return indices
+def worker_key(number: int) -> str:
+    """The entry of the rank's own state that belongs to one worker."""
+    return f"worker {number}"
 
 
-@contextlib.contextmanager
-def signals_blocked(signals: Collection[int]) -> Iterator[None]:
-    """Workers started in here inherit the blocked signals, so none is hit while it starts."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+class WorkerInfo:
+    """What `get_worker_info` gives in a worker of ours.
+
+    torch asks its workers for batches in turn, always beginning with the first. In a pass that is
+    resumed at another's turn, they therefore trade numbers.
+
+    Attributes:
+        was_asked_count: Whether anything has read `num_workers`, as a stream must to split itself.
+    """
+
+    def __init__(self, number: int, count: int, seed: int, dataset: Any) -> None:
+        self.id, self.seed, self.dataset = number, seed, dataset
+        self.was_asked_count = False
+        self.count = count
+
+    @property
+    def num_workers(self) -> int:
+        """How many workers the rank has."""
+        self.was_asked_count = True
+        return self.count
+
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self.id}, num_workers={self.count}, seed={self.seed})"
 
 
 @attrs.frozen
 class WorkerStart:
-    """Leave a scheduler's warning to the rank, which needs its workers to finish the step."""
+    """The `worker_init_fn` of every worker.
+
+    Attributes:
+        signals: A scheduler's warnings, which are for the rank alone.
+        users: The user's own `worker_init_fn`.
+        first: The number that the first worker takes.
+        states: For a map-style dataset that is resumed, its state in each worker.
+    """
 
     signals: Collection[int]
     users: Callable[[int], object] | None
+    first: int
+    states: Mapping[str, Any]
 
     def __call__(self, worker: int) -> None:
-        """The `worker_init_fn` of a worker, which ends by calling the user's own."""
-        if hasattr(signal, "sigtimedwait"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, self.signals)
-            threading.Thread(target=self._obey_only_the_rank, daemon=True).start()
-        else:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals)
+        """Set the worker up."""
+        worker_signals.ignore(self.signals)
+        info = get_worker_info()
+        assert info
+        number = (worker + self.first) % info.num_workers
+        dataset: Any = getattr(info.dataset, "users_stream", info.dataset)
+        seed = info.seed - worker + number
+        torch_private.set_worker_info(WorkerInfo(number, info.num_workers, seed, dataset))
         if self.users:
-            self.users(worker)
+            self.users(number)
+        if worker_key(number) in self.states:
+            dataset.load_state_dict(self.states[worker_key(number)])
 
-    def _obey_only_the_rank(self) -> None:
-        rank, parent = multiprocessing.parent_process(), os.getppid()
-        while os.getppid() == parent:
-            sent = signal.sigtimedwait(self.signals, 0.25)
-            if sent and rank and (sent.si_signo, sent.si_pid) == (signal.SIGTERM, rank.pid):
-                break
-        os._exit(0)
+
+@attrs.frozen
+class Fetch:
+    """Indices that prepare the worker which unpickles them, just before it loads them.
+
+    Attributes:
+        indices: What the worker gets.
+        seed: Makes a batch's noise depend neither on its worker nor on where a run resumed.
+        epoch: For a persistent worker, whose copy of the dataset `set_epoch` would not reach.
+    """
+
+    indices: Any
+    seed: int | None
+    epoch: int | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _prepare_and_give, (self.indices, self.seed, self.epoch)
+
+
+def _prepare_and_give(indices: Any, seed: int | None, epoch: int | None) -> Any:
+    info: Any = get_worker_info()
+    if epoch is not None and vars(info).get("epoch") != epoch:
+        info.epoch = epoch
+        info.dataset.set_epoch(epoch)
+    if seed is not None:
+        seed_host(seed)
+    return indices
+
+
+@attrs.frozen
+class CollateWithState:
+    """Sends the state of the worker's copy of a map-style dataset along with each batch."""
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> Delivery:
+        """The batch, with the state after it."""
+        info: Any = get_worker_info()
+        state = copy.deepcopy(info.dataset.state_dict())
+        return Delivery(self.collate(samples), {worker_key(info.id): state, "last": info.id})

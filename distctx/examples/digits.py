@@ -58,7 +58,8 @@ class Trainer:
         preemption = ctx.watch_preemption()
         if step := self.checkpoints.restore():
             ctx.print(f"resumed at step {step}")
-        for _ in tqdm(range(self.loader.epoch, epochs), unit="epoch", disable=not ctx.is_leader):
+        remaining, done = self.loader.epochs(epochs), self.loader.epoch
+        for _ in tqdm(remaining, total=epochs, initial=done, disable=not ctx.is_leader):
             for images, labels in map(ctx.to_device, self.loader):
                 engine.backward(nn.functional.cross_entropy(engine(images), labels))
                 engine.step()

@@ -75,8 +75,9 @@ def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
         ctx.print(f"resumed at step {step}")
     ctx.print(f"perplexity before {perplexity(ctx, engine, blocks[-held:], args.batch):.3f}")
 
-    for _ in range(loader.epoch, args.epochs):
-        for batch in engine.accumulate(tqdm(loader, disable=not ctx.is_leader), args.accumulate):
+    for _ in loader.epochs(args.epochs):
+        batches = engine.accumulate(loader, args.accumulate)
+        for batch in tqdm(batches, initial=loader.position, disable=not ctx.is_leader):
             engine.backward(loss_of(engine, ctx.to_device(batch)))
             if engine.step() and preemption.requested():
                 checkpoints.save(engine.updates)

@@ -149,7 +149,7 @@ def mismatch(title: str, statuses: Sequence[RankStatus], advice: str = SAME_ORDE
 
 def different_paths(statuses: Sequence[RankStatus]) -> DistctxError:
     """The failure for ranks that wait for each other in different operations."""
-    uneven = "If ranks have different numbers of batches, iterate over ctx.lockstep(...)."
+    uneven = "If ranks have different numbers of batches, use ctx.lockstep(...) or ctx.padded(...)."
     return mismatch(
         "ranks wait for each other in different places", statuses, f"{SAME_ORDER}\n{uneven}"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import os
@@ -44,6 +45,9 @@ class Connector:
         self._plain_store = store
         self._polling_store = PollingStore(store, state.check_while_waiting)
         self._gloos: list[Any] = []
+        #: What belongs to each set of ranks, by the name that it was connected under.
+        self._own_gloos: dict[str, list[Any]] = collections.defaultdict(list)
+        self._own_groups: dict[str, list[dist.ProcessGroup]] = collections.defaultdict(list)
         self._undo = contextlib.ExitStack()
 
     def new_exchange(self, name: str, members: Sequence[int]) -> GlooExchange:
@@ -67,13 +71,13 @@ class Connector:
             sys.excepthook = hook  # torch wraps it, once more at each start
 
     def new_group(
-        self, name: str, members: Sequence[int], device: torch.device
+        self, name: str, members: Sequence[int], device: torch.device, lane: int = 0
     ) -> dist.ProcessGroup:
         """A further process group from the backend. Only its members call this."""
         make = functools.partial(
             self._backend.new_group,
             members,
-            name=f"distctx-{name}",
+            name=f"distctx-{name}-{lane}",
             store=self._store_for(device),
             timeout=backstop(self._state.timeouts),
         )
@@ -81,8 +85,7 @@ class Connector:
             group = call_abandonably(make, self._state.check_while_waiting, release.destroy)
         else:
             group = make()  # NCCL needs the thread whose current device is set
-        if self._adopting:  # otherwise stopping the backend destroys it
-            self._undo.callback(release.destroy, group)
+        self._own_groups[name].append(group)
         return group
 
     def links(
@@ -98,8 +101,16 @@ class Connector:
         if torch_private.gloo_behind(group) is None:
             cpu_group = functools.cache(lambda: self._new_gloo(name, "bulk", rank, size))
             return Links(rank, size, device, exchange, group, cpu_group=cpu_group)
-        lane_group = functools.cache(lambda lane: self.new_group(f"{name}-{lane}", members, device))
+        lane_group = functools.cache(lambda lane: self.new_group(name, members, device, lane))
         return Links(rank, size, device, exchange, group, lane_group=lane_group)
+
+    def disconnect(self, name: str) -> None:
+        """Destroy the groups of one set of ranks, with their sockets and threads."""
+        for gloo in self._own_gloos.pop(name, ()):
+            self._gloos.remove(gloo)
+        groups = self._own_groups.pop(name, [])
+        while groups:
+            release.destroy(groups.pop())
 
     def abort(self) -> None:
         """Make every blocked call return. The watchdog calls this after a failure."""
@@ -110,6 +121,10 @@ class Connector:
     def close(self) -> None:
         """Destroy every group, and stop the backend if this block started it."""
         self._gloos.clear()
+        self._own_gloos.clear()
+        for name in reversed(list(self._own_groups)) if self._adopting else ():
+            self.disconnect(name)
+        self._own_groups.clear()  # stopping the backend destroys them all at once
         self._undo.close()
 
     def _store_for(self, device: torch.device) -> dist.Store:
@@ -125,5 +140,6 @@ class Connector:
         make = functools.partial(torch_private.new_gloo, store, rank, size, device, FOREVER)
         gloo = call_abandonably(make, self._state.check_while_waiting)
         self._gloos.append(gloo)
+        self._own_gloos[prefix].append(gloo)
         self._state.failure.check()  # `abort` may have run before this one was listed
         return gloo

@@ -49,6 +49,10 @@ class ProcessSession(Session):
         group = connector.new_group(name, members, device)
         return connector.links(name, members, device, exchange, group)
 
+    def disconnect(self, name: str) -> None:
+        """The watchdog keeps its neighbours, of which there are never more than ranks."""
+        self._connector.disconnect(name)
+
     def catch_signals(self, numbers: Collection[int], note: Callable[[], None]) -> None:
         """Install a handler for each, which only the main thread may do."""
         if threading.current_thread() is not threading.main_thread():

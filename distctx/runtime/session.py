@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import weakref
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 
@@ -61,13 +63,20 @@ class Session(ABC):
         everyone = Communicator(range(placement.info.world_size), world_links, state.progress)
         self.world = Group("", everyone, state)
         self._communicators = {everyone.channel: everyone}
-        self._groups = {("", everyone.channel): self.world}
+        self._groups = weakref.WeakValueDictionary[tuple[str, str], Group]()
+        self._groups["", everyone.channel] = self.world
+        #: How often each set of ranks has been disconnected, which keeps the store's keys apart.
+        self._disconnections: Counter[str] = Counter()
         resources.callback(self._disconnect)
         resources.callback(self.exit_hooks.close)
 
     @abstractmethod
     def connect(self, name: str, members: Sequence[int]) -> Links:
         """Connect some ranks of the job. All of `members` call this together, with one `name`."""
+
+    @abstractmethod
+    def disconnect(self, name: str) -> None:
+        """Undo `connect` before the block ends. All of its members call this together."""
 
     @abstractmethod
     def catch_signals(self, numbers: Collection[int], note: Callable[[], None]) -> None:
@@ -108,12 +117,16 @@ class Session(ABC):
         """The members of `parent` that pass an equal `color`."""
         if isinstance(color, torch.Tensor) and color.numel() == 1:
             color = color.item()
-        colors = gather_objects(Call(parent, "split()", tag), color)
+        dropped = [name for name, each in self._communicators.items() if each.is_dropped]
+        gathered = gather_objects(Call(parent, "split()", tag), (color, dropped))
+        colors = [each for each, _ in gathered]
         mine = colors[parent.rank]
         if any(getattr(each, "ndim", 0) or each != copy.copy(each) for each in colors):
             raise UsageError(f"split got the colours {colors!r:.200}. Use numbers or strings.")
         members = [rank for rank, each in zip(parent.members, colors, strict=True) if each == mine]
         with Call(parent, "split()", tag):
+            dropped_on = dict(zip(parent.members, (names for _, names in gathered), strict=True))
+            self._disconnect_dropped(dropped_on, spared=members)
             group = self._group("split.", members)
             self.node_of(group)
         return group
@@ -144,11 +157,27 @@ class Session(ABC):
     def _group(self, label: str, members: Sequence[int]) -> Group:
         name = channel_name(members)
         if name not in self._communicators:
-            links = self.connect(name, members)
+            links = self.connect(self._connection_name(name), members)
             self._communicators[name] = Communicator(members, links, self.state.progress)
-        if (label, name) not in self._groups:
-            self._groups[label, name] = Group(label, self._communicators[name], self.state)
-        return self._groups[label, name]
+        return self._groups.setdefault(
+            (label, name), Group(label, self._communicators[name], self.state)
+        )
+
+    def _connection_name(self, channel: str) -> str:
+        return f"{channel}.{self._disconnections[channel]}"
+
+    def _disconnect_dropped(self, dropped_on: dict[int, list[str]], spared: list[int]) -> None:
+        """Free the splits that all of their members have dropped, but for one about to be used.
+
+        Ranks drop a split at different times, so they can only agree on it within a later one.
+        """
+        for name in sorted(dropped_on[self.state.rank]):
+            communicator = self._communicators[name]
+            everywhere = all(name in dropped_on.get(rank, ()) for rank in communicator.members)
+            if everywhere and name != channel_name(spared):
+                self._communicators.pop(name).close()
+                self.disconnect(self._connection_name(name))
+                self._disconnections[name] += 1
 
     def _wait_for_everyone(self, outermost: bool) -> None:
         if self.world.blocking_guard() and not outermost:

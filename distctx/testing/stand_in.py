@@ -69,10 +69,16 @@ class StandInSession(Session):
         links = connect(state, channel_name(everyone), everyone, resources)
         super().__init__(state, Placement(info, CPU, nodes), links, resources)
         self._connect = connect
+        self._connections: dict[str, contextlib.ExitStack] = {}
 
     def connect(self, name: str, members: Sequence[int]) -> Links:
         """Connect in this double's own way."""
-        return self._connect(self.state, name, members, self._resources)
+        self._connections[name] = self._resources.enter_context(contextlib.ExitStack())
+        return self._connect(self.state, name, members, self._connections[name])
+
+    def disconnect(self, name: str) -> None:
+        """Close what `connect` opened."""
+        self._connections.pop(name).close()
 
     def catch_signals(self, numbers: Collection[int], note: Callable[[], None]) -> None:
         """Install nothing."""

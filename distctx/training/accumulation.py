@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
-from distctx._internal import frames
+from distctx._internal import frames, read_ahead
+from distctx._internal.read_ahead import END, ReadAhead
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.training.windows import Role, Windows
@@ -42,7 +43,8 @@ class Accumulation(Iterator[T]):
     ) -> None:
         self._group, self._windows, self._steps, self._weight = group, windows, steps, weight
         self._batches, self._unread = batches, iter(batches)
-        self._window: collections.deque[tuple[T, Role]] = collections.deque()
+        self._window: collections.deque[tuple[ReadAhead, Role]] = collections.deque()
+        self._end: ReadAhead | None = None
         # The engine must not keep this object alive, so it knows it by a token.
         self._token = object()
         self._left_at_once = False
@@ -75,13 +77,14 @@ class Accumulation(Iterator[T]):
         self._left_at_once = False
         if not (self._window and self._windows.is_serving(self._token)):
             self._read_window()
-        batch, role = self._window.popleft()
+        ahead, role = self._window.popleft()
+        batch: T = ahead.hand_out()
         self._windows.begin_batch(self._token, role)
         return batch
 
     def close(self) -> None:
         """End the iteration, as closing a generator does."""
-        self._unread = iter(())
+        self._unread, self._end = iter(()), ReadAhead(END, [])
         self._window.clear()
         self._windows.end(self._token, exhausted=False)
 
@@ -94,12 +97,21 @@ class Accumulation(Iterator[T]):
                 "accumulate, or give it weight 0."
             )
         # Batches are left over if the engine was used for something else in the meantime.
-        batches = [batch for batch, _ in self._window]
-        batches += itertools.islice(self._unread, self._steps - len(batches))
-        if not batches:
+        read = [ahead for ahead, _ in self._window]
+        while len(read) < self._steps and self._end is None:
+            ahead = read_ahead.read(self._unread)
+            if ahead.item is END:
+                self._end = ahead
+            else:
+                read.append(ahead)
+        if not read:
+            assert self._end
+            self._end.hand_out()
+            self._end = ReadAhead(END, [])
             windows.end(self._token, exhausted=True)
             raise StopIteration
-        self._window = collections.deque(zip(batches, self._roles(batches), strict=True))
+        roles = self._roles([ahead.item for ahead in read])
+        self._window = collections.deque(zip(read, roles, strict=True))
         windows.begin_window()
 
     def _roles(self, batches: list[T]) -> list[Role]:

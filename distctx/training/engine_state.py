@@ -1,4 +1,4 @@
-"""An engine's part of a checkpoint. docs/data-and-checkpoints.md describes the format."""
+"""An engine's part of a checkpoint. docs/checkpoints.md describes the format."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def capture(steps: Steps) -> dict[str, Any]:
     if steps.windows.unapplied:
         logger.warning(
             "the loop was left in the middle of a window, so a resumed run will skip that "
-            "window's batches. Leave it when engine.step() returns true."
+            "window's first batches. Leave it when engine.step() returns true."
         )
     return {
         "model": strategy.weights(),

@@ -66,8 +66,19 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def raw_view(tensor: torch.Tensor) -> memoryview:
+    """The tensor's data in row-major order, with no copy if it is dense and on the CPU."""
+    plain = dense(tensor).cpu()
+    # Not `ctypes.string_at`, whose size is a 32-bit number.
+    data: Any = (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())
+    data.owner = plain
+    return memoryview(data)
+
+
 def raw_bytes(tensor: torch.Tensor) -> bytes:
     """A copy of the tensor's data, in row-major order."""
+    if tensor.nbytes > INLINE:
+        return bytes(raw_view(tensor))
     plain = dense(tensor).cpu()
     return ctypes.string_at(plain.data_ptr(), plain.nbytes)
 

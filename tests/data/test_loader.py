@@ -50,6 +50,7 @@ def test_training_is_even_and_evaluation_exact(dist_ctx):
     assert flat(dist_ctx.loader(range(10), train=False, shard=False)) == list(range(10))
 
 
+@pytest.mark.filterwarnings("ignore:the loader was saved at the last batch")
 @given(
     length=st.integers(1, 60),
     before=st.integers(1, 4),

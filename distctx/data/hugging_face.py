@@ -1,0 +1,42 @@
+"""Hugging Face's streaming datasets, which can split themselves by whole files."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import inspect
+import sys
+from typing import Any
+
+
+def is_stream(dataset: object) -> bool:
+    """Whether this is a `datasets.IterableDataset`, without importing that package."""
+    datasets = sys.modules.get("datasets")
+    return isinstance(dataset, getattr(datasets, "IterableDataset", ()))
+
+
+def for_rank(stream: Any, rank: int, size: int, train: bool) -> Any:
+    """A new stream of this rank's rows, so that a state loaded into it serves only one pass.
+
+    Ranks that train must stop together. If they cannot have equally many files, taking every n-th
+    row loses fewer rows than that stop would.
+    """
+    if size == 1 or stream._distributed:
+        return copy.copy(stream)
+    split = importlib.import_module("datasets.distributed").split_dataset_by_node
+    can_choose = "strategy" in inspect.signature(split).parameters
+    if not train and stream.num_shards >= size and can_choose:
+        return split(stream, rank, size, strategy="shards")
+    return split(stream, rank, size)
+
+
+def state_is_whole(stream: Any) -> bool:
+    """False if it shuffles through a buffer, whose rows its `state_dict` leaves out."""
+    steps = [stream._ex_iterable]
+    while steps:
+        step = steps.pop()
+        if "Shuffled" in type(step).__name__ and hasattr(step, "buffer_size"):
+            return False
+        steps += getattr(step, "ex_iterables", ())
+        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
+    return True

@@ -1,0 +1,12 @@
+"""A quick run of the random data pipelines. `make bench ARGS=pipelines` runs 2,000."""
+
+from tests import jobs
+from tests.data import cases
+
+ONCE_WRONG = [14, 48, 71, 225, 446]
+
+
+def test_each_sample_comes_once_and_a_resumed_run_equals_the_unbroken_one():
+    outcomes = cases.outcomes([*range(100, 130), *ONCE_WRONG], deadline=2 * jobs.DEADLINE)
+    assert [each for each in outcomes if each not in ("equal", *cases.INEXACT)] == []
+    assert outcomes.count("equal") > 20

@@ -1,0 +1,123 @@
+"""Sharing streams out, and resuming them. `test_cases.py` draws combinations at random."""
+
+import warnings
+
+import pytest
+from torch.utils.data import get_worker_info
+
+from distctx import UsageError
+from distctx.testing import fake_context
+from tests import jobs
+from tests.data import datasets
+
+
+def numbers(batches):
+    return [number for batch in batches for number in batch["number"].tolist()]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [datasets.SplitsAmongWorkers, datasets.ShufflesAtTheStart, datasets.ShufflesThroughABuffer],
+)
+def test_a_stream_is_split_once_however_it_splits_or_shuffles_itself(kind):
+    def rank(ctx):
+        ctx.seed(0, per_rank=True)
+        loaders = [ctx.loader(kind(40), train=False, batch_size=3, num_workers=n) for n in (0, 2)]
+        return [sorted(ctx.all_concat(numbers(loader))) for loader in loaders]
+
+    assert jobs.run(rank, 2)[0] == [list(range(40))] * 2
+
+
+def test_no_rank_reads_anothers_hugging_face_shards():
+    def rank(ctx):
+        from datasets.distributed import split_dataset_by_node
+
+        read = []
+        stream = datasets.hugging_face(64, shards=8)
+        counted = stream.map(lambda row: read.append(row["number"]) or row)
+        own = numbers(ctx.loader(counted, train=True, batch_size=2))
+        assert len(own) == 32 and sorted(set(read)) == sorted(own)
+        for data in (stream, split_dataset_by_node(stream, ctx.rank, ctx.world_size)):
+            loader = ctx.loader(data, train=True, batch_size=2, num_workers=2)
+            assert sorted(ctx.all_concat(numbers(loader))) == list(range(64))
+
+    jobs.run(rank, 2, {"HF_HUB_OFFLINE": 1})
+
+
+def test_a_stream_that_differs_between_ranks_is_reported():
+    def rank(ctx):
+        stream = datasets.SplitsAmongRanksAndWorkers(40, ctx)
+        with pytest.warns(UserWarning, match="differs from rank to rank.*shard=False"):
+            list(ctx.loader(stream, train=True, batch_size=2))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            return ctx.all_concat(numbers(ctx.loader(stream, train=False, shard=False)))
+
+    assert sorted(jobs.run(rank, 2)[0]) == list(range(40))
+
+
+def test_a_stream_that_differs_between_workers_is_reported():
+    class ByWorkerId(datasets.Stream):
+        def __iter__(self):
+            return map(datasets.quiet_sample, range(get_worker_info().id, self.length, 2))
+
+    def rank(ctx):
+        with pytest.warns(UserWarning, match="differs from worker to worker"):
+            list(ctx.loader(ByWorkerId(20), train=False, num_workers=2))
+
+    jobs.run(rank, 1)
+
+
+class Watched(datasets.KeepsItsPlace):
+    """Tells where each reading of it began."""
+
+    def __iter__(self):
+        began = self.place
+        for item in super().__iter__():
+            yield {**item, "noise": float(began)}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("listed_too", [False, True])
+def test_a_stream_with_state_resumes_without_rereading(workers, listed_too, tmp_path):
+    def start(ctx):
+        stream = Watched(100)
+        loader = ctx.loader(stream, train=True, batch_size=2, num_workers=workers)
+        per_rank = {"stream": stream} if listed_too else None
+        return loader, ctx.checkpoints(tmp_path, {"loader": loader}, per_rank=per_rank)
+
+    def rank(ctx):
+        loader, checkpoints = start(ctx)
+        whole = []
+        for step, batch in enumerate(loader, 1):
+            whole.append(batch)
+            if step == 11:
+                checkpoints.save(step)
+        loader, checkpoints = start(ctx)
+        checkpoints.restore()
+        rest = list(loader)
+        assert numbers(rest) == numbers(whole[11:])
+        return min(batch["noise"].min().item() for batch in rest)
+
+    assert min(jobs.run(rank, 2)) >= 40
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.ranks(3)
+def test_a_stream_with_a_length_gives_the_loader_one(dist_ctx, train):
+    class Sized(datasets.Stream):
+        def __len__(self):
+            return self.length
+
+    loader = dist_ctx.loader(Sized(20), train=train, batch_size=2)
+    assert len(loader) == sum(1 for _ in loader)
+    with pytest.raises(TypeError):
+        len(dist_ctx.loader(datasets.Stream(20), train=train))
+
+
+def test_shard_does_not_share_out_the_names_of_columns():
+    ctx = fake_context(0, 2)
+    with pytest.raises(UsageError, match=r"dict of columns.*zip\(\*value.values\(\)\)"):
+        ctx.shard({"x": [1, 2, 3], "y": [4, 5, 6]})
+    with pytest.warns(UserWarning, match="shares out its keys"):
+        assert list(ctx.shard({"a.txt": 1, "b.txt": 2})) == ["a.txt"]
