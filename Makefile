@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint .pins.txt
-TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets hatchling mypy
+TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets submitit hatchling mypy
 
-.PHONY: demo test lint bench test-oldest
+.PHONY: demo test test-gpu lint bench test-oldest
 
 demo: .venv/.demo
 	rm -rf runs/demo
-	$(BIN)/python -m distctx.examples.digits --nproc 2 --out runs/demo
+	$(BIN)/python -m distctx.examples.digits --nproc 2 --device cpu --out runs/demo
 
 test: .venv/.test
 	$(BIN)/python -m pytest -q -n 3 --dist worksteal $(ARGS)
+
+# With the torch and pytest that $(PYTHON) already has. It installs and fetches nothing.
+test-gpu:
+	DISTCTX_TEST_GPU=required $(PYTHON) -m pytest -q -m gpu tests/gpu $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

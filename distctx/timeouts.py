@@ -60,6 +60,7 @@ class Timeouts:
         unresponsive: for a connected rank to say anything at all.
         unreachable: for a host that has dropped off the network.
         grace: for a rank to leave a failed block, before its process is ended.
+        stuck: before a rank whose stack and counters stand still is reported. It is never ended.
     """
 
     startup: float = attrs.field(default=_default("startup", 600), converter=seconds)
@@ -68,6 +69,7 @@ class Timeouts:
     unresponsive: float = attrs.field(default=_default("unresponsive", 600), converter=seconds)
     unreachable: float = attrs.field(default=_default("unreachable", 60), converter=seconds)
     grace: float = attrs.field(default=_default("grace", 30), converter=seconds)
+    stuck: float = attrs.field(default=_default("stuck", 600), converter=seconds)
 
 
 def check_timeouts(timeouts: object) -> Timeouts | None:

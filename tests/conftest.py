@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -15,10 +17,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+# Tests run on the CPU whatever the machine has. Those marked `gpu` give their ranks a card back.
+os.environ.setdefault("DISTCTX_TEST_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["ONEAPI_DEVICE_SELECTOR"] = "*:cpu"
 
 
 @pytest.fixture

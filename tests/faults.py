@@ -1,9 +1,11 @@
 """Faults to inject, and places for the other ranks to be when they strike."""
 
+import asyncio
 import contextlib
 import ctypes
 import os
 import signal
+import sys
 import time
 
 import torch
@@ -36,6 +38,35 @@ def hold_the_gil(seconds=600):
 def be_late():
     jobs.announce("fault")
     time.sleep(600)
+
+
+def run_an_event_loop():
+    """One that has a signal handler, and so takes the wake-up descriptor."""
+
+    async def handle_a_signal():
+        handled = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, handled.set)
+        signal.raise_signal(signal.SIGUSR2)
+        await handled.wait()
+
+    asyncio.run(handle_a_signal())
+
+
+SPOILED_STDERR = ["closed", "broken", "full"]
+
+
+def spoil_stderr(how):
+    if how == "closed":
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+        return sys.stderr.close()
+    reading, writing = os.pipe2(os.O_NONBLOCK)
+    if how == "broken":
+        os.close(reading)
+    with contextlib.suppress(OSError):
+        while os.write(writing, bytes(4096)):
+            pass
+    os.set_blocking(writing, True)
+    return os.dup2(writing, 2)
 
 
 def _swallow_everything():

@@ -48,6 +48,14 @@ def until(condition, what="a condition", deadline=DEADLINE):
     return result
 
 
+def seconds(count):
+    """Yields again and again, for that long."""
+    end = time.monotonic() + count
+    while time.monotonic() < end:
+        yield
+        time.sleep(0.01)
+
+
 def announce(event, folder=None):
     """Tell the test and the other ranks that something has happened, and when."""
     path = Path(folder or os.environ["JOB_DIR"], f"event-{event}")

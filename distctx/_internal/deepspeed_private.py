@@ -47,6 +47,10 @@ def load(device: torch.device) -> Any:
         deepspeed.get_accelerator()
     # Otherwise the first start spends minutes compiling an operator that only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # A dropped engine's finalizer imports these. The garbage collector may run it in the middle
+    # of another import, which Python before 3.12 answers with a KeyError.
+    for name in ("module_inject.auto_ep_comm", "utils.pin_memory"):
+        importlib.import_module(f"deepspeed.{name}")
     return deepspeed
 
 

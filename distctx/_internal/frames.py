@@ -13,6 +13,7 @@ from types import FrameType
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = _PACKAGE + "examples" + os.sep
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "deepspeed"))
+_NO_LINE = "the end of the program"
 
 
 def is_ours(filename: str) -> bool:
@@ -51,12 +52,13 @@ def user_line(frame: FrameType | None = None) -> str:
         if name := _user_file(code.co_filename):
             return f"{name}:{frame.f_lineno} in {code.co_name}"
         frame = frame.f_back
-    return "the end of the program"
+    return _NO_LINE
 
 
 def user_line_of(thread: int) -> str:
-    """`user_line` of another thread: autograd's callbacks run on a thread of the GPU's own."""
-    return user_line(None if thread == threading.get_ident() else sys._current_frames().get(thread))
+    """`user_line`, or that of `thread` on one with no user frame, such as a GPU's autograd."""
+    line = user_line()
+    return user_line(sys._current_frames().get(thread)) if line is _NO_LINE else line
 
 
 def user_stack(frame: FrameType | None, depth: int = 6) -> str:

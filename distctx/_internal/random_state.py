@@ -69,8 +69,8 @@ def capture(device: torch.device) -> dict[str, Any]:
     if _numpy:
         name, keys, *rest = _numpy.random.get_state()
         state["numpy"] = (name, keys.tolist(), *rest)
-    if device.type == "cuda":
-        state["cuda"] = torch.cuda.get_rng_state(device)
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
 
 
@@ -80,5 +80,5 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
     if _numpy and "numpy" in state:
         _numpy.random.set_state(state["numpy"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)

@@ -45,7 +45,8 @@ def forget_failed_start() -> None:
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     """On older torch this does not reach Gloo, whose groups keep the timeout they began with."""
     if any(name in dist.get_backend_config(group) for name in ("gloo", "nccl")):
-        _c10d._set_pg_timeout(timeout, group)
+        setter = getattr(dist, "set_timeout", None) or _c10d._set_pg_timeout  # public from 2.14
+        setter(timeout, group)
 
 
 def operations(group: Any) -> int | None:
@@ -84,10 +85,14 @@ def gloo_behind(group: Any) -> Any:
     return None
 
 
-def abort_nccl() -> None:
-    """Abort every NCCL group in one step; one at a time can deadlock."""
+def abort_device_groups() -> None:
+    """Abort every group that is not Gloo's. NCCL's go in one step: one at a time can deadlock."""
     if dist.is_initialized() and "nccl" in dist.get_backend_config():
         _c10d._abort_process_group()
+        return
+    for group in all_groups():
+        if gloo_behind(group) is None and hasattr(group, "abort"):  # torch 2.6 has none
+            group.abort()
 
 
 def gloo_device(interface: str | None) -> Any:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 # optimizer does, they would keep the first block's group and threads alive for good.
 import torch.distributed.nn
 
-from distctx._internal import torch_private
+from distctx._internal import accelerator, torch_private
 from distctx._internal.abandonable import call_abandonably
 from distctx.errors import LaunchError, UsageError
 from distctx.health import release
@@ -96,7 +96,7 @@ class Backend:
         group, optimizers = ctx._open("prepare"), as_list(optimizer)
         scheduler, nonfinite = options.pop("scheduler", None), options.pop("nonfinite", None)
         options = {"clip_norm": None, "precision": DEFAULT_PRECISION, **options}
-        check_options(model, group.device, options["clip_norm"], options["precision"], nonfinite)
+        check_options(model, options["clip_norm"], options["precision"], nonfinite)
         check_schedulers(as_list(scheduler), optimizers)
         strategy = self.strategy(ctx, model, optimizers, **options)
         return Engine(group, ctx._exit_hooks, strategy, optimizer, scheduler, nonfinite)
@@ -106,7 +106,7 @@ class TorchBackend(Backend):
     """Plain torch.distributed, with DDP for training.
 
     Args:
-        name: torch's backend. The default is NCCL on CUDA, and Gloo elsewhere.
+        name: torch's backend. The default is the device's own: NCCL on CUDA, Gloo on the CPU.
         **init_process_group_options: Passed to `init_process_group`. `pg_options` also goes to
             every further group.
     """
@@ -144,15 +144,15 @@ def _init_process_group(
     timeout: timedelta,
     options: dict[str, Any],
 ) -> dist.ProcessGroup:
-    on_cuda = device.type == "cuda"
-    transport = (transport or ("nccl" if on_cuda else "gloo")).lower()
+    on_gpu = device.type != "cpu"
+    transport = (transport or accelerator.transport_for(device.type)).lower()
     missing = ":" not in transport and not dist.is_backend_available(transport)
-    if missing or (transport == "nccl" and not on_cuda):
+    if missing or (transport == "nccl" and not on_gpu):
         raise LaunchError(
             f"torch's {transport!r} backend is not available for {device}. Use TorchBackend(), "
-            "which chooses NCCL on CUDA and Gloo elsewhere."
+            "which chooses the device's own: NCCL on CUDA, and Gloo on the CPU."
         )
-    if on_cuda and "nccl" in transport:
+    if on_gpu and "nccl" in transport:
         options = {"device_id": device, **options}
     # A rank that Gloo is connecting can only leave a thread behind, so wait until all are here.
     if store.add("ready", 1) == info.world_size:
@@ -165,7 +165,7 @@ def _init_process_group(
         assert dist.group.WORLD
         return dist.group.WORLD
 
-    if on_cuda or transport != "gloo":
+    if on_gpu or transport != "gloo":
         return start()
     # Any use of the context's store raises once the job has failed.
     return call_abandonably(start, lambda waited: store.check(["go"]), release.destroy)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from distctx._internal import accelerator
 from distctx._internal.ranks import name_ranks
 from distctx.context import DistributedContext
 from distctx.errors import DistctxError
@@ -73,14 +74,14 @@ def examine(ctx: DistributedContext) -> dict[str, Any]:
 
 
 def _describe(ctx: DistributedContext) -> dict[str, Any]:
-    on_gpu = ctx.device.type == "cuda"
+    on_gpu, module = ctx.device.type != "cpu", torch.get_device_module(ctx.device)
     versions = {
         "python": ".".join(platform.python_version_tuple()[:2]),
         "torch": str(torch.__version__),
         "distctx": next((d.version for d in metadata.distributions(name="distctx")), "source"),
-        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else "-",
+        "nccl": accelerator.nccl_version() if "nccl" in dist.get_backend() else "-",
         "device type": ctx.device.type,
-        "gpu": torch.cuda.get_device_name(ctx.device) if on_gpu else "-",
+        "gpu": module.get_device_name(ctx.device) if on_gpu else "-",
     }
     return {
         "rank": ctx.rank,
@@ -107,8 +108,7 @@ def _median_seconds(ctx: DistributedContext, action: Callable[[], object], times
     for _ in range(times):
         start = time.perf_counter()
         action()
-        if ctx.device.type == "cuda":
-            torch.cuda.synchronize(ctx.device)
+        accelerator.synchronize(ctx.device)
         durations.append(time.perf_counter() - start)
     return ctx.all_reduce(statistics.median(durations), "max")
 

@@ -70,7 +70,7 @@ class Call(Wait):
         tag: The user's addition to the signature.
         one_line: Warn if ranks come from different lines, unless there is a tag.
         one_pass: Refuse ranks that are in different loops over a loader, unless there is a tag.
-        patient: Wait for a live rank with no deadline and no warning.
+        patient: Wait for a live rank with no deadline.
         limit: Seconds that replace `Timeouts.collective`.
         advice: What a report of a mismatch ends with.
     """
@@ -88,7 +88,9 @@ class Call(Wait):
         advice: str = reports.SAME_ORDER,
     ) -> None:
         signature = group.label + (what if tag is None else f"{what} tag={tag!r}")
-        super().__init__(group.communicator.channel, signature, frames.user_line())
+        super().__init__(
+            group.communicator.channel, signature, frames.user_line_of(group.state.thread)
+        )
         self.group, self._advice = group, advice
         self.patient, self.limit = patient, limit
         self._compares_lines = one_line and tag is None

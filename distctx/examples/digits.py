@@ -96,12 +96,13 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--out", type=Path, default=Path("runs/digits"))
     parser.add_argument("--nproc", type=int, help="start this many ranks, with no launcher")
+    parser.add_argument("--device", help="such as cpu; the default is a GPU for each rank, if any")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed command adds it
     args = parser.parse_args()
     if args.nproc is not None:
-        distctx.spawn(run, args.nproc, args=(args.epochs, args.out))
+        distctx.spawn(run, args.nproc, args=(args.epochs, args.out), device=args.device)
     else:
-        with DistributedContext.auto() as ctx:
+        with DistributedContext.auto(device=args.device) as ctx:
             run(ctx, args.epochs, args.out)
 
 

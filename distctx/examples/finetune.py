@@ -102,15 +102,16 @@ def main() -> None:
     parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
     parser.add_argument("--zero", type=int, help="train with DeepSpeed at this ZeRO stage")
     parser.add_argument("--nproc", type=int, help="start this many ranks, with no launcher")
+    parser.add_argument("--device", help="such as cpu; the default is a GPU for each rank, if any")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed command adds it
     args = parser.parse_args()
     if args.block < 2:
         parser.error("--block must be 2 or more: one token to read and one to predict")
     backend = None if args.zero is None else DeepSpeedBackend(zero=args.zero)
     if args.nproc is not None:
-        distctx.spawn(run, args.nproc, args=(args,), backend=backend)
+        distctx.spawn(run, args.nproc, args=(args,), backend=backend, device=args.device)
     else:
-        with DistributedContext.auto(backend=backend) as ctx:
+        with DistributedContext.auto(backend=backend, device=args.device) as ctx:
             run(ctx, args)
 
 

@@ -24,7 +24,10 @@ from distctx.health.state import RankState
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _C10D = dist.distributed_c10d.__file__
 _DEBUGGERS = ("bdb.py", "pdb.py", "pydevd.py")
+_PROMPTS = ("code.py", "interactiveshell.py", "kernelapp.py", "simple_interact.py")
+_RUNNING_INPUT = ("runcode", "run_code")
 RAW_CALL = "a torch.distributed call"
+DEVICE_WORK = "a collective on the device"
 
 
 class RawWait(NamedTuple):
@@ -33,6 +36,7 @@ class RawWait(NamedTuple):
     place: tuple[str, int]
     operations: int
     members: Sequence[int] | None
+    what: str = RAW_CALL
 
 
 def frame_of(state: RankState) -> FrameType | None:
@@ -45,6 +49,20 @@ def in_debugger(frame: FrameType | None) -> bool:
     return any(
         os.path.basename(each.f_code.co_filename) in _DEBUGGERS for each in frames.outwards(frame)
     )
+
+
+def at_a_prompt(frame: FrameType | None) -> bool:
+    """Whether the thread is a notebook's or an interpreter's, and runs no input just now."""
+    codes = [each.f_code for each in frames.outwards(frame)]
+    prompts = [code for code in codes if os.path.basename(code.co_filename) in _PROMPTS]
+    if not prompts:
+        return frame is None  # the classic prompt is written in C
+    return not any(code.co_name in _RUNNING_INPUT for code in prompts)
+
+
+def device_wait(probe: int | None) -> RawWait | None:
+    """The wait of a rank whose device holds up the probe of this number, if it holds up any."""
+    return None if probe is None else RawWait(("device", probe), 0, None, DEVICE_WORK)
 
 
 def default_operations() -> int:

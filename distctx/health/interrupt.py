@@ -29,6 +29,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from distctx._internal import frames
+from distctx.health import wakeup
 from distctx.health.state import RankState
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -117,18 +118,10 @@ def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Itera
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(handling(_SIGNAL, raise_interrupt))
-        if (taken := signal.set_wakeup_fd(wake_descriptor, warn_on_full_buffer=False)) == -1:
-            stack.callback(_give_back_wakeup, wake_descriptor)
-        else:
-            signal.set_wakeup_fd(taken)  # an event loop's
+        stack.enter_context(wakeup.whenever_free(wake_descriptor))
         if supervised and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             stack.enter_context(_reporting_before_sigterm(state))
         yield
-
-
-def _give_back_wakeup(descriptor: int) -> None:
-    if (current := signal.set_wakeup_fd(-1)) != descriptor:
-        signal.set_wakeup_fd(current)
 
 
 @contextlib.contextmanager

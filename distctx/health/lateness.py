@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import logging
+import math
 from collections.abc import Callable
 
-from distctx.health import activity, reports
+from distctx.health import output, reports
 from distctx.health.activity import RawWait
 from distctx.health.census import Census
 from distctx.health.messages import RAW_OPERATION, Question
 from distctx.health.progress import Wait
 from distctx.health.reports import RankStatus
 from distctx.health.state import RankState
-
-logger = logging.getLogger("distctx")
 
 
 class Lateness:
@@ -48,14 +46,17 @@ class Lateness:
         elif excused:
             self._excused += now - self._last
         self._last = now
-        if wait is None or (isinstance(wait, Wait) and wait.patient):
+        if wait is None:
             return
         timeouts, waited = self._state.timeouts, now - self._since
-        own_limit = wait.limit if isinstance(wait, Wait) else None
-        if waited >= (own_limit or timeouts.collective + self._excused):
+        limit = timeouts.collective + self._excused
+        if isinstance(wait, Wait):
+            limit = math.inf if wait.patient else wait.limit or limit
+        if waited >= limit:
             self._ask(wait, "timeout", now, self._give_up)
         elif waited >= timeouts.stall:
-            self._ask(wait, "stall", now, lambda text, missing: logger.warning(text))
+            note = "\nThis wait has no deadline, so the job goes on." if limit == math.inf else ""
+            self._ask(wait, "stall", now, lambda text, missing: output.warn(text + note))
 
     def _ask(
         self,
@@ -71,7 +72,7 @@ class Lateness:
             channel, number, what = wait.channel, wait.number, wait.what[:60]
             members = self._state.progress.members[channel]
         else:
-            channel, number, what = self._world, RAW_OPERATION, activity.RAW_CALL
+            channel, number, what = self._world, RAW_OPERATION, wait.what
             members = wait.members or self._state.progress.members[channel]
 
         def conclude(statuses: list[RankStatus]) -> None:

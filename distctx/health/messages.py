@@ -47,7 +47,7 @@ class Question(NamedTuple):
     Attributes:
         channel: The channel whose members should answer.
         occasion: Why it is asked. Equal questions share one census.
-        operation: The number of the operation on the channel, or one of the two values below.
+        operation: The number of the operation on the channel, or one of the values below.
     """
 
     channel: str
@@ -59,6 +59,8 @@ class Question(NamedTuple):
 RAW_OPERATION = 0
 #: As `Question.operation`: whichever operation a rank waits in.
 ANY_OPERATION = -1
+#: As `Question.operation`: anything but standing still.
+NOT_STUCK = -2
 
 
 class CensusAnswers(NamedTuple):

@@ -13,7 +13,7 @@ class Wait:
         what: The call, as a report shows it.
         line: The user's line that made the call.
         number: Its place in the channel, counted from 1. `Progress.begin` sets it.
-        patient: Whether it waits for a live rank with no deadline and no warning.
+        patient: Whether it waits for a live rank with no deadline.
         limit: Seconds that replace `Timeouts.collective`.
         handling: The exception that the rank was handling when it began.
     """

@@ -1,6 +1,8 @@
 """Freeing a thread that is blocked in Gloo or NCCL."""
 
 import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from distctx._internal import torch_private
+from distctx.health import output, reports
 
 # Gloo keeps a set of connections for each interface, and a tag picks among them.
 _UNUSED_TAGS = range(1 << 30, (1 << 30) + 8)
@@ -25,15 +28,49 @@ def abort_groups() -> None:
     for group in torch_private.all_groups():
         if gloo := torch_private.gloo_behind(group):
             close_gloo(gloo)
-    torch_private.abort_nccl()
+    torch_private.abort_device_groups()
+
+
+def release_in_background(release: Callable[[], None], then: Callable[[], None]) -> threading.Event:
+    """Call `release` on a thread of its own, since NCCL's abort can block for good.
+
+    The result is set once it has ended, and `then` is called after that.
+    """
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            release()
+        except Exception as error:
+            trace = reports.format_traceback(error)
+            output.warn(f"could not free this rank's blocked calls:\n{trace}")
+        done.set()
+        then()
+
+    try:
+        threading.Thread(target=run, name="distctx-abort", daemon=True).start()
+    except RuntimeError:  # early Python 3.12 starts no thread at exit
+        run()
+    return done
+
+
+@contextlib.contextmanager
+def dropping_backends_last() -> Iterator[None]:
+    """Destroy groups inside this, and drop every reference to them there.
+
+    On torch 2.6 a group's destructor keeps the GIL while it joins a Gloo thread that may need it.
+    That of the Gloo backend lets the GIL go, so the backends are kept until the groups are gone.
+    """
+    gloos = list(map(torch_private.gloo_behind, torch_private.all_groups()))
+    try:
+        yield
+    finally:
+        gloos.clear()
 
 
 def destroy(group: dist.ProcessGroup | None = None) -> None:
     """Destroy `group` if it still exists, or with None every group."""
-    # On torch 2.6 a group's destructor keeps the GIL while it joins a Gloo thread that may need
-    # it. That of the Gloo backend lets it go, so the backends must be dropped last.
-    gloos = list(map(torch_private.gloo_behind, torch_private.all_groups()))
-    if dist.is_initialized() and (group is None or group in torch_private.all_groups()):
-        dist.destroy_process_group(group)
-    del group
-    gloos.clear()
+    with dropping_backends_last():
+        if dist.is_initialized() and (group is None or group in torch_private.all_groups()):
+            dist.destroy_process_group(group)
+        del group

@@ -92,7 +92,9 @@ def raised(rank: int, host: str, error: BaseException) -> DistctxError:
     """What the other ranks are told when `rank` raises `error`."""
     if isinstance(error, LaunchError):
         return LaunchError(f"rank {rank} ({host}) could not start: {error}")
-    summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+    # A SyntaxError begins with indented lines that show the place.
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    summary = next(line for line in lines if not line.startswith(" "))
     return _exception(rank, host, f"raised {summary[:300]}", format_traceback(error))
 
 
@@ -161,9 +163,25 @@ def late(what: str, seconds: float, statuses: Sequence[RankStatus], missing: Seq
     lines = [f"{what} has waited {seconds:.0f} s {who}", table(statuses)]
     if mute := set(missing).difference(*(status.ranks for status in statuses)):
         lines.append(f"  {name_ranks(mute)}  no answer: frozen, or holding the GIL")
-    for status in [status for status in statuses if not status.arrived and status.stack][:2]:
-        lines += [f"Stack of rank {status.lowest_rank}:", status.stack]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_stacks(statuses)])
+
+
+def stuck(seconds: float, statuses: Sequence[RankStatus]) -> str:
+    """The warning about ranks that stand still: those of `statuses` that have not `arrived`."""
+    ranks = [rank for status in statuses if not status.arrived for rank in status.ranks]
+    return "\n".join(
+        [
+            f"{name_ranks(ranks)} may be stuck: nothing has moved for {seconds:.0f} s",
+            table(statuses),
+            *_stacks(statuses),
+            "The job goes on. If this is expected, raise Timeouts(stuck=...).",
+        ]
+    )
+
+
+def _stacks(statuses: Sequence[RankStatus]) -> list[str]:
+    absent = [status for status in statuses if not status.arrived and status.stack]
+    return [f"Stack of rank {status.lowest_rank}:\n{status.stack}" for status in absent[:2]]
 
 
 def timed_out(text: str, missing: Sequence[int]) -> CollectiveTimeout:
@@ -172,6 +190,11 @@ def timed_out(text: str, missing: Sequence[int]) -> CollectiveTimeout:
         "If the wait is expected, do the slow work in ctx.leader_first() or ctx.from_leader(...),\n"
         "which have no deadline, or raise Timeouts(collective=...)."
     )
+    if not missing:
+        advice = (
+            "The ranks wait in different calls, or a link or a device has stopped. On GPUs,\n"
+            "NCCL_DEBUG=INFO shows more. For a transfer this slow, raise Timeouts(collective=...)."
+        )
     return CollectiveTimeout(f"{text}\n{advice}", missing)
 
 

@@ -7,7 +7,10 @@ theirs. It finds four kinds of failure:
 - A connection that closes without a goodbye is a death.
 - No heartbeat for `Timeouts.unresponsive` is a frozen rank.
 - Counts that prove that two ranks took different paths are a mismatch (see `proof`).
-- A wait of this rank that outlasts `Timeouts.collective` is a timeout (see `lateness`).
+- A wait of this rank that outlasts `Timeouts.collective` is a timeout (see `lateness`). That
+  includes its GPU's wait in a collective (see `device_probe`).
+
+It also warns of ranks that are late, silent or stuck (see `stuck`).
 
 Once there is a failure, its own or a neighbour's, the thread passes the report on, interrupts the
 rank (see `interrupt`), and breaks the groups that it may be blocked in (see `release`).
@@ -17,22 +20,24 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import logging
 import math
-import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+
+import torch
 
 from distctx._internal import forks, frames
 from distctx._internal.abandonable import call_abandonably
 from distctx._internal.clock import Clock, polls
-from distctx.health import activity, interrupt, reports
+from distctx.health import activity, grace, interrupt, output, reports
 from distctx.health.census import Census
+from distctx.health.device_probe import DeviceProbe
 from distctx.health.lateness import Lateness
 from distctx.health.messages import (
     ANY_OPERATION,
+    NOT_STUCK,
     RAW_OPERATION,
     CensusAnswers,
     ConnectionLost,
@@ -45,12 +50,13 @@ from distctx.health.messages import (
 )
 from distctx.health.neighbour import Neighbour
 from distctx.health.network import Network, neighbours
+from distctx.health.progress import Wait
 from distctx.health.proof import disputed_channel
+from distctx.health.release import release_in_background
 from distctx.health.reports import RankStatus
 from distctx.health.state import RankState
+from distctx.health.stuck import Stillness
 from distctx.rendezvous.meeting import Meeting, Peer
-
-logger = logging.getLogger("distctx")
 
 TICK = 0.25
 SILENCE_WARNING = 10.0
@@ -76,8 +82,10 @@ class Watchdog:
         self.network = Network(meeting.listener, meeting.token, state.rank, unreachable)
         self._census = Census(self.network, state.progress.members, self._answer)
         self._lateness = Lateness(state, self._census, world)
+        self._stillness = Stillness(state)
+        self._world = world
         self._clock = Clock()
-        self._on_gpu = False
+        self._probe: DeviceProbe | None = None
         self._stopping = False
 
         #: The ranks that it should follow, those not yet dialled, and those being followed.
@@ -140,9 +148,10 @@ class Watchdog:
             if wanted <= self._greeted:
                 return
 
-    def expect_gpu_waits(self) -> None:
-        """NCCL returns at once, and the host waits later, wherever it reads a value."""
-        self._on_gpu = True
+    def watching_device(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        """While the result is entered, waits on the GPU `device` are timed too."""
+        self._probe = DeviceProbe(device)
+        return self._probe.running()
 
     def _close_in_child(self) -> None:
         """A child that kept these sockets open would hide its parent's death."""
@@ -219,13 +228,13 @@ class Watchdog:
         counts, operations = dict(state.progress.counts), activity.default_operations()
         heartbeats = [each.heartbeat for each in self._neighbours.values() if each.heartbeat]
         ahead = any(self._is_ahead_of(each, counts, operations) for each in heartbeats)
-        wait = state.progress.wait
-        self._raw_wait = None if wait else activity.raw_wait(frame, ahead, self._on_gpu)
+        wait = self._current_wait(frame, ahead)
+        self._raw_wait = wait if isinstance(wait, activity.RawWait) else None
 
         # Only a guard that spans two ticks counts, or a short one in every step would excuse all.
         previous_guard, self._guard = self._guard, state.guards.outermost
         in_long_guard = self._guard is not None and self._guard is previous_guard
-        if (in_long_guard and not (wait or self._raw_wait)) or activity.in_debugger(frame):
+        if (in_long_guard and not wait) or activity.in_debugger(frame):
             busy = self._diameter
         else:
             busy = max([0, *(each.busy - 1 for each in heartbeats)])
@@ -233,16 +242,27 @@ class Watchdog:
         line = frames.user_line(frame) if frame else ""
         self.network.publish(Heartbeat(counts, operations, busy, line), droppable=True)
         self._greeted = self.network.audience
-        self._lateness.observe(wait or self._raw_wait, now, excused=busy > 0)
+        self._lateness.observe(wait, now, excused=busy > 0)
+        if self._stillness.observe(frame, now, waiting=wait is not None):
+            self._census.ask(Question(self._world, "stuck", NOT_STUCK), now, self._warn_of_stuck)
         for neighbour in self._neighbours.values():
             self._check_alive(neighbour, now)
         self._check_ctrl_c(now)
+
+    def _current_wait(self, frame: FrameType | None, ahead: bool) -> Wait | activity.RawWait | None:
+        """A wait of the device comes first: it began earlier, and holds up all that follows."""
+        own = self._state.progress.wait
+        if self._probe and not (own and own.limit):
+            on_device = activity.device_wait(self._probe.overdue)
+            if on_device:
+                return on_device
+        return own or activity.raw_wait(frame, ahead, on_gpu=self._probe is not None)
 
     def _is_ahead_of(self, theirs: Heartbeat, counts: dict[str, int], operations: int) -> bool:
         """Whether this rank has begun an operation that the neighbour has not."""
         if theirs.operations < operations:
             return True
-        return self._on_gpu and any(
+        return self._probe is not None and any(
             count < counts.get(channel, 0) for channel, count in theirs.counts.items()
         )
 
@@ -262,7 +282,12 @@ class Watchdog:
         if spell not in self._warned_of and warning.rank != self._state.rank:
             self._warned_of.add(spell)
             self.network.publish(warning)
-            logger.warning(warning.text)
+            output.warn(warning.text)
+
+    def _warn_of_stuck(self, statuses: list[RankStatus]) -> None:
+        """Of the ranks that are stuck at one line, only the lowest speaks."""
+        if any(not each.arrived and each.lowest_rank == self._state.rank for each in statuses):
+            output.warn(reports.stuck(self._stillness.seconds, statuses))
 
     def _compare_counts(self, theirs: dict[str, int], now: float) -> None:
         channel = disputed_channel(dict(self._state.progress.counts), theirs)
@@ -282,14 +307,16 @@ class Watchdog:
         self._census.ask(question, now, conclude)
 
     def _answer(self, question: Question) -> RankStatus:
-        progress, in_raw_call = self._state.progress, self._raw_wait is not None
+        state, raw = self._state, self._raw_wait
         if question.operation == ANY_OPERATION:
-            arrived = progress.wait is not None
+            arrived = state.progress.wait is not None
         elif question.operation == RAW_OPERATION:
-            arrived = in_raw_call
+            arrived = raw is not None
+        elif question.operation == NOT_STUCK:  # ranks do not all stop at the same moment
+            arrived = self._stillness.seconds < state.timeouts.stuck / 2
         else:
-            arrived = progress.counts[question.channel] >= question.operation
-        return activity.own_status(self._state, arrived, activity.RAW_CALL if in_raw_call else None)
+            arrived = state.progress.counts[question.channel] >= question.operation
+        return activity.own_status(state, arrived, raw.what if raw else None)
 
     def _check_ctrl_c(self, now: float) -> None:
         """Python cannot raise KeyboardInterrupt in a blocked rank until its call is freed."""
@@ -305,33 +332,25 @@ class Watchdog:
         state, began = self._state, self._clock.now()
         told = self.network.audience
         self.network.publish(report)
+        if self._probe:  # torch's own NCCL watchdog may end the process while the groups break
+            output.last_words(f"Rank {state.rank} is stopping. {report.kind}: {report.text}")
         # The interrupt goes first: an aborted NCCL call returns, with a wrong value.
         interrupt.send(state)
-        try:
-            release()
-        except Exception:  # `grace` must still be kept
-            logger.exception("could not free this rank's blocked calls")
+        releasing = release_in_background(release, self.network.wake)
         while True:
             if newcomers := self.network.audience - told:
                 self.network.publish(report, newcomers)
                 told |= newcomers
             since = self._clock.now() - began
-            if self._stopping and (self._wanted - self._gone <= told or since > _LINGER):
-                return
-            if since > state.timeouts.grace and not self._stopping:
-                self._end_process(report)
+            if self._stopping and releasing.is_set():
+                if self._wanted - self._gone <= told or since > _LINGER:
+                    return
+            elif since > state.timeouts.grace:
+                doing = (
+                    "is still aborting its groups"
+                    if self._stopping
+                    else "is still inside the block"
+                )
+                grace.end_process(state, doing)
             self._listen(_FAILED_TICK)
             interrupt.send(state)
-
-    def _end_process(self, report: FailureReport) -> None:
-        state, frame = self._state, activity.frame_of(self._state)
-        if activity.in_debugger(frame):
-            return
-        sys.stderr.write(
-            f"{report.kind}: {report.text}\n"
-            f"Rank {state.rank} is still inside the block after "
-            f"{state.timeouts.grace:g} s, so distctx ends its process. It was at:\n"
-            f"{frames.user_stack(frame)}\n"
-        )
-        sys.stderr.flush()
-        os._exit(1)

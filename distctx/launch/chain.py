@@ -23,10 +23,12 @@ from distctx.launch.resolvers.sagemaker import SageMakerResolver
 from distctx.launch.resolvers.single import SingleResolver
 from distctx.launch.resolvers.skypilot import SkyPilotResolver
 from distctx.launch.resolvers.slurm import SlurmResolver
+from distctx.launch.resolvers.submitit import SubmititResolver
 from distctx.launch.resolvers.torchrun import TorchrunResolver
 from distctx.launch.resolvers.vertex import VertexResolver
 
 _SCHEDULERS = (
+    SubmititResolver(),
     AzureMLResolver(),
     OpenMpiResolver(),
     HydraResolver(),

@@ -55,15 +55,14 @@ def free_port() -> int:
 
 
 def gloo_interface(ip: str) -> str | None:
-    """The interface to give Gloo for reaching peers from `ip`; None where its own choice is right.
+    """The interface that has the address `ip`, for Gloo to use; None if it cannot be told.
 
-    Gloo takes the address of the host's name, which many systems map to loopback.
+    Gloo would take the address of the host's name. Many systems map that to loopback, and behind
+    NAT it cannot be bound, which Gloo also answers with loopback.
     """
     names = [name for _, name in socket.if_nameindex()]
     if is_loopback(ip):
         return next((name for name in names if name in ("lo", "lo0")), None)
-    if not is_loopback(own_address()):
-        return None
     with socket.socket() as probe:
         for name in names:
             with contextlib.suppress(OSError):

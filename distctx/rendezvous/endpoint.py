@@ -25,6 +25,7 @@ class Endpoint:
         ports: The leader takes the first of these that is free, and the rest try each in turn.
         job_id: Tells this job's store from another's on one of the same ports.
         hosted: Whether torchrun's agent runs the store, and not rank 0.
+        spans_nodes: Whether the launcher says that some ranks are on other hosts.
     """
 
     path: str | None = None
@@ -32,6 +33,15 @@ class Endpoint:
     ports: tuple[int, ...] = ()
     job_id: str | None = None
     hosted: bool = False
+    spans_nodes: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this host need be listened to.
+
+        Kubeflow's older operator tells rank 0 "localhost", and the other ranks its real name.
+        """
+        return addresses.is_loopback(self.host) and not self.spans_nodes
 
     def __str__(self) -> str:
         return self.path or f"{self.host}:{self.ports[0]}"
@@ -65,4 +75,5 @@ def find_endpoint(
     else:
         assert info.master_port
         ports = (info.master_port,)
-    return Endpoint(host=info.master_addr, ports=ports, job_id=info.job_id)
+    spans_nodes = not one_node and bool(info.num_nodes or info.local_world_size)
+    return Endpoint(host=info.master_addr, ports=ports, job_id=info.job_id, spans_nodes=spans_nodes)

@@ -33,6 +33,7 @@ from distctx.rendezvous import addresses
 from distctx.rendezvous.endpoint import Endpoint
 from distctx.rendezvous.store import (
     Connection,
+    NoAnswer,
     NotAStore,
     PollingStore,
     dial,
@@ -259,6 +260,12 @@ class _Attendee:
             try:
                 call = functools.partial(dial, self.endpoint.host, port, patience)
                 connection = call_abandonably(call, self._await_answer)
+            except NoAnswer:
+                self._keep_waiting(
+                    f"an answer: port {port} on {self.endpoint.host} is already open, so rank 0 "
+                    "may be frozen, or another program may hold it"
+                )
+                continue
             except NotAStore:  # torchrun's store is known to be ours, however slow it is
                 if len(self.endpoint.ports) == 1 and not self.endpoint.hosted:
                     raise port_taken(self.endpoint) from None
@@ -275,7 +282,7 @@ class _Attendee:
     def _introduce(self, connection: Connection) -> Peer:
         ip = addresses.route_to(connection.ip)
         if self.listener is None:
-            local = addresses.is_loopback(ip if self.shared else self.endpoint.host)
+            local = addresses.is_loopback(ip) if self.shared else self.endpoint.is_local
             self.listener = addresses.listen(ip if local else None, 0)
         port = self.listener.getsockname()[1]
         rank, size = self.info.rank, self.info.world_size
@@ -346,6 +353,11 @@ class _Attendee:
             f"{where} for {missing}. Check that every rank was started and can reach it. To run "
             "one process, as in an interactive srun shell, set DISTCTX_LAUNCHER=single."
         )
+        if self._leader_hosts and self.endpoint.is_local and not self.info.local_world_size:
+            problem += (
+                " Ranks on other hosts cannot reach a loopback address; for those, set MASTER_ADDR "
+                "to the name of rank 0's host on every rank."
+            )
         if waited >= self.limit:
             raise LaunchError(f"{problem} To wait longer, raise Timeouts(startup=...).")
         if not self._warned:

@@ -1,12 +1,16 @@
 """Which ranks share a node, and which device is each one's."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from distctx._internal import accelerator
 from distctx.errors import LaunchError, UsageError
+
+logger = logging.getLogger("distctx")
 
 
 class Location(NamedTuple):
@@ -17,6 +21,8 @@ class Location(NamedTuple):
     local_rank: int | None
     #: Identifies the GPU of a rank that sees exactly one.
     only_gpu: str | None
+    #: The index of the GPU that was current when the block adopted an existing process group.
+    current_gpu: int | None = None
 
 
 def number_nodes(locations: Sequence[Location]) -> list[int]:
@@ -40,7 +46,7 @@ def parse_device(device: torch.device | str | int | None) -> torch.device | None
     """The user's `device=` as a torch device. A bare number is a GPU's index."""
     try:
         if isinstance(device, int):
-            return torch.device("cuda", device)
+            return torch.device(accelerator.present() or "cuda", device)
         return None if device is None else torch.device(device)
     except (RuntimeError, TypeError):
         raise UsageError(
@@ -48,19 +54,41 @@ def parse_device(device: torch.device | str | int | None) -> torch.device | None
         ) from None
 
 
-def count_gpus(wanted: torch.device | None) -> int:
-    """How many GPUs this process sees, or 0 if it is not to use any."""
-    usable = (wanted is None or wanted.type == "cuda") and torch.cuda.is_available()
-    return torch.cuda.device_count() if usable else 0
+def gpu_type(wanted: torch.device | None) -> str:
+    """The type of device that ranks get, which is "cpu" if they are not to use a GPU."""
+    if wanted is not None:
+        return wanted.type
+    found = accelerator.present()
+    if found and accelerator.transport_for(found) == "gloo":
+        logger.warning(
+            "this machine has an %s device, but torch has no collectives for it, so the job runs "
+            "on the CPU. Pass device='cpu' to say that you mean this.",
+            found,
+        )
+        return "cpu"
+    return found or "cpu"
 
 
-def only_gpu(gpus: int) -> str | None:
+def count_gpus(kind: str) -> int:
+    """How many GPUs of this type the process sees."""
+    return 0 if kind == "cpu" else accelerator.count(kind)
+
+
+def only_gpu(kind: str, gpus: int) -> str | None:
     """The id of the GPU, if the process sees just one."""
-    return str(torch.cuda.get_device_properties(0).uuid) if gpus == 1 else None
+    if gpus != 1:
+        return None
+    properties = torch.get_device_module(kind).get_device_properties(0)
+    return str(getattr(properties, "uuid", kind))
 
 
 def choose_device(
-    wanted: torch.device | None, gpus: int, local_rank: int, node: Sequence[Location]
+    wanted: torch.device | None,
+    gpus: int,
+    local_rank: int,
+    node: Sequence[Location],
+    kind: str = "cuda",
+    current: int | None = None,
 ) -> torch.device:
     """This rank's device.
 
@@ -69,10 +97,12 @@ def choose_device(
         gpus: How many GPUs this process sees.
         local_rank: Its rank on its node.
         node: The ranks of its node, to notice two that would share a GPU by accident.
+        kind: The device type of the GPUs.
+        current: This rank's `Location.current_gpu`.
     """
     if wanted is None and not gpus:
         return torch.device("cpu")
-    if wanted is not None and wanted.type != "cuda":
+    if wanted is not None and wanted.type == "cpu":
         return wanted
     if wanted is not None and (wanted.index or 0) >= gpus:
         raise LaunchError(
@@ -83,10 +113,13 @@ def choose_device(
         return wanted
     own = [location.only_gpu for location in node if location.only_gpu]
     if gpus == 1 and len(set(own)) == len(own):
-        return torch.device("cuda", 0)
+        return torch.device(kind, 0)
+    chosen = {location.current_gpu for location in node}
+    if current is not None and len(chosen) == len(node):  # whoever made the group has placed them
+        return torch.device(kind, current)
     if (needed := max(len(node), local_rank + 1)) > gpus:
         raise LaunchError(
             f"{node[0].host} runs {needed} ranks but has {gpus} GPUs for them. Start one rank "
             "per GPU, or pass device='cpu'."
         )
-    return torch.device("cuda", local_rank)
+    return torch.device(kind, local_rank)

@@ -45,11 +45,14 @@ class NotAStore(Exception):
     """Something listens on the port, but it is no store."""
 
 
+class NoAnswer(NotAStore):
+    """Something listens on the port and says nothing: a frozen store, or another program."""
+
+
 def serve(endpoint: Endpoint) -> Connection:
     """Run the store on the first of the endpoint's ports that is free."""
-    local = addresses.is_loopback(endpoint.host)
     ip = next(iter(addresses.look_up(endpoint.host)), addresses.LOOPBACK)
-    bind = ip if local else None
+    bind = ip if endpoint.is_local else None
     for port in endpoint.ports:
         if (bind, port) not in _servers:
             try:
@@ -100,10 +103,9 @@ def dial(host: str, port: int, patience: float) -> Connection | None:
                 return None
             link.settimeout(patience)
             try:
-                link.sendall(torch_private.STORE_PING)
-                answer = link.recv(16)
+                answer = _ping(link)
             except TimeoutError:
-                raise NotAStore from None
+                raise NoAnswer from None
             except OSError:
                 return None
         if not answer:
@@ -115,6 +117,18 @@ def dial(host: str, port: int, patience: float) -> Connection | None:
         store.set_timeout(_REQUEST_TIMEOUT)
         return Connection(store, ip, port)
     return None
+
+
+def _ping(link: socket.socket) -> bytes:
+    link.sendall(torch_private.STORE_PING)
+    try:
+        return link.recv(16)
+    except TimeoutError:
+        # A web server waits for the rest of the request. Only a live program reacts to its end.
+        link.shutdown(socket.SHUT_WR)
+        if not (answer := link.recv(16)):
+            raise NotAStore from None
+        return answer
 
 
 def open_file(path: str) -> Connection:

@@ -1,10 +1,11 @@
 """Pickling functions for a new process of the same Python, even those of a notebook."""
 
+import importlib
 import io
 import marshal
 import pickle
 import sys
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -21,6 +22,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """How to pickle `obj`."""
         if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which reports need
             return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # torch.backends.cudnn
+            names = [name for name, module in list(sys.modules.items()) if module is obj]
+            if names:
+                return importlib.import_module, (names[0],)
         if getattr(sys.modules["__main__"], str(getattr(obj, "__qualname__", "")), None) is obj:
             self.from_main += [obj] if obj is not None else []
         return super().reducer_override(obj)

@@ -16,13 +16,18 @@ import torch.distributed as dist
 from distctx._internal import torch_private
 from distctx._internal.abandonable import call_abandonably
 from distctx.backends.base import Backend
-from distctx.health import release
+from distctx.health import grace, release
 from distctx.health.state import RankState
 from distctx.launch.info import LaunchInfo
 from distctx.rendezvous.store import PollingStore
 from distctx.timeouts import FOREVER, backstop
 from distctx.transport.exchange import GlooExchange, new_device
 from distctx.transport.links import Links
+
+_STILL_DESTROYING = (
+    "is still destroying its groups (NCCL waits for any CUDA graph that uses them, so delete "
+    "those inside the block)"
+)
 
 
 class Connector:
@@ -109,8 +114,9 @@ class Connector:
         for gloo in self._own_gloos.pop(name, ()):
             self._gloos.remove(gloo)
         groups = self._own_groups.pop(name, [])
-        while groups:
-            release.destroy(groups.pop())
+        with release.dropping_backends_last():
+            while groups:
+                release.destroy(groups.pop())
 
     def abort(self) -> None:
         """Make every blocked call return. The watchdog calls this after a failure."""
@@ -120,12 +126,13 @@ class Connector:
 
     def close(self) -> None:
         """Destroy every group, and stop the backend if this block started it."""
-        self._gloos.clear()
-        self._own_gloos.clear()
-        for name in reversed(list(self._own_groups)) if self._adopting else ():
-            self.disconnect(name)
-        self._own_groups.clear()  # stopping the backend destroys them all at once
-        self._undo.close()
+        with grace.limiting(self._state, _STILL_DESTROYING), release.dropping_backends_last():
+            self._gloos.clear()
+            self._own_gloos.clear()
+            for name in reversed(list(self._own_groups)) if self._adopting else ():
+                self.disconnect(name)
+            self._own_groups.clear()  # stopping the backend destroys them all at once
+            self._undo.close()
 
     def _store_for(self, device: torch.device) -> dist.Store:
         # NCCL's threads use their store to the end, when Python may no longer run.

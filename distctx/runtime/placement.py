@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 import torch
+import torch.distributed as dist
 
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
@@ -50,8 +51,14 @@ def agree_on_placement(world: Group, info: LaunchInfo, wanted: torch.device | No
         info: What is known so far.
         wanted: The device that the user asked for, if any.
     """
-    host, gpus = world.state.host, placement.count_gpus(wanted)
-    location = placement.Location(host, info.node_rank, info.local_rank, placement.only_gpu(gpus))
+    adopted = dist.group.WORLD
+    if adopted is not None and (wanted is None or (wanted.type != "cpu" and wanted.index is None)):
+        wanted = adopted.bound_device_id or wanted
+    host, kind = world.state.host, placement.gpu_type(wanted)
+    gpus = placement.count_gpus(kind)
+    current = torch.get_device_module(kind).current_device() if adopted and gpus else None
+    only_gpu = placement.only_gpu(kind, gpus)
+    location = placement.Location(host, info.node_rank, info.local_rank, only_gpu, current)
     # Ranks that met at a file have no address yet, but libraries want MASTER_ADDR and MASTER_PORT.
     offer = None
     if info.rank == 0:
@@ -66,7 +73,8 @@ def agree_on_placement(world: Group, info: LaunchInfo, wanted: torch.device | No
     nodes = placement.number_nodes(locations)
     here = [rank for rank, node in enumerate(nodes) if node == nodes[info.rank]]
     local_rank = here.index(info.rank) if info.local_rank is None else info.local_rank
-    device = placement.choose_device(wanted, gpus, local_rank, [locations[rank] for rank in here])
+    on_node = [locations[rank] for rank in here]
+    device = placement.choose_device(wanted, gpus, local_rank, on_node, kind, current)
     complete = attrs.evolve(
         info,
         local_rank=local_rank,

@@ -14,14 +14,16 @@ import socket
 import attrs
 import torch
 import torch.distributed as dist
+from torch.torch_version import __version__ as TORCH_VERSION
 
-from distctx._internal import forks, torch_private
+from distctx._internal import accelerator, forks, torch_private
 from distctx._internal.environment import exported
 from distctx.backends.base import Backend
 from distctx.collectives.call import Call
 from distctx.collectives.communicator import Communicator, channel_name
 from distctx.collectives.group import Group
 from distctx.errors import LaunchError
+from distctx.health import stuck
 from distctx.health.state import RankState
 from distctx.health.watchdog import Watchdog
 from distctx.launch.chain import ask
@@ -89,6 +91,8 @@ def _start(
         supervised = info.launcher == "torchrun"
         resources.enter_context(watchdog.running(connector.abort, supervised))
         watchdog.watch(everyone)
+    else:
+        resources.enter_context(stuck.watching_alone(state))
 
     # Connect the exchange. It is enough to settle nodes and devices, which the backend needs.
     interface = addresses.gloo_interface(own_ip)
@@ -99,10 +103,12 @@ def _start(
     early_world = Group("", Communicator(everyone, exchange_only, state.progress), state)
     placement = agree_on_placement(early_world, info, wanted_device)
     device = placement.device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
         if watchdog:
-            watchdog.expect_gpu_waits()
+            resources.enter_context(watchdog.watching_device(device))
+    if accelerator.transport_for(device.type) == "nccl":
+        resources.enter_context(exported(_nccl_settings(info)))
     variables = {name.upper(): str(getattr(placement.info, name)) for name in _EXPORTED}
     resources.enter_context(exported(variables))
 
@@ -151,6 +157,19 @@ def _meet(
     return meeting, info
 
 
+def _nccl_settings(info: LaunchInfo) -> dict[str, str]:
+    """What torch should read as it makes NCCL groups, where the user has not said otherwise."""
+    settings = {}
+    # Or torch's watchdog would race ours, and end the process before it can name the cause.
+    handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+    if not handling or (handling == "1" and info.launcher == "torchrun"):  # its default
+        settings["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    # Older torch makes a group with a bound device non-blocking, which can hang.
+    if TORCH_VERSION < "2.7.1" and "TORCH_NCCL_USE_COMM_NONBLOCKING" not in os.environ:
+        settings["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "0"
+    return settings
+
+
 def _disown(state: RankState, resources: contextlib.ExitStack) -> None:
     """A forked child must never use or close what is still its parent's."""
     state.mark_forked()
@@ -160,7 +179,7 @@ def _disown(state: RankState, resources: contextlib.ExitStack) -> None:
 def _summary(placement: Placement, host: str, backend: Backend, adopting: bool) -> str:
     info, transport = placement.info, dist.get_backend() if dist.is_initialized() else "its own"
     if "nccl" in transport:
-        transport += " " + ".".join(map(str, torch.cuda.nccl.version()))
+        transport += f" {accelerator.nccl_version()}"
     return (
         f"rank {info.rank} of {info.world_size} on {host}, {placement.device}: launcher "
         f"{info.launcher}, backend {backend.name} ({transport}), node {info.node_rank} "

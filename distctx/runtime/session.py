@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from distctx._internal import accelerator
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.collectives.call import Call, collective
 from distctx.collectives.communicator import Communicator, channel_name
@@ -19,6 +20,7 @@ from distctx.collectives.group import Group
 from distctx.collectives.objects import gather_objects
 from distctx.data.defaults import DataDefaults
 from distctx.errors import DistctxError, UsageError
+from distctx.health import reports
 from distctx.health.interrupt import Interrupt, exposed, shielded
 from distctx.health.state import RankState
 from distctx.runtime import teardown
@@ -27,6 +29,11 @@ from distctx.transport.links import Links
 
 #: Leaves the block, with the exception that ended the program or with None.
 Leave = Callable[[BaseException | None], None]
+
+_SAME_BLOCKS = (
+    f"{reports.SAME_ORDER}\nLeaving a block is such a call. For a nested block on the leader "
+    "alone, open it inside\na leader_only function."
+)
 
 
 class Session(ABC):
@@ -182,9 +189,9 @@ class Session(ABC):
     def _wait_for_everyone(self, outermost: bool) -> None:
         if self.world.blocking_guard() and not outermost:
             return
-        if self.world.device.type == "cuda":  # an unmatched NCCL call must hang while it is watched
-            torch.cuda.synchronize(self.world.device)
-        with Call(self.world, "leaving the block", patient=True) as call:
+        accelerator.synchronize(self.world.device)  # an unmatched NCCL call hangs while watched
+        what = "leaving the block" if outermost else "leaving the block (a nested one)"
+        with Call(self.world, what, patient=True, advice=_SAME_BLOCKS) as call:
             call.exchange()
         if outermost:
             self._run_collective_hooks()

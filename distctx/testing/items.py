@@ -84,7 +84,9 @@ def run_in_threads(item: pytest.Function, world_size: int, nodes: int, backend: 
         raise
 
 
-def run_in_processes(item: pytest.Function, world_size: int, nodes: int, backend: Any) -> None:
+def run_in_processes(
+    item: pytest.Function, world_size: int, nodes: int, backend: Any, device: Any
+) -> None:
     """Each rank runs pytest on this one test, and so has fixtures and rewritten asserts.
 
     Fixtures that are plain data, `tmp_path` among them, take this process's value on every rank.
@@ -107,13 +109,24 @@ def run_in_processes(item: pytest.Function, world_size: int, nodes: int, backend
             world_size,
             nodes,
             (options, _name(item), shared),
-            auto_options={"backend": backend},
+            auto_options={
+                "backend": backend,
+                "device": default_device(world_size) if device is None else device,
+            },
         )
     except _Outcome as outcome:
         kind, _, reason = str(outcome).partition(" ")
     else:
         return
     getattr(pytest, kind)(reason)
+
+
+def default_device(world_size: int) -> str | None:
+    """Ranks get GPUs only if there is one for each, so that a test runs on any machine."""
+    from distctx._internal import accelerator
+
+    kind = accelerator.present()
+    return None if kind and accelerator.count(kind) >= world_size else "cpu"
 
 
 def _name(item: pytest.Item) -> list[str]:

@@ -20,6 +20,7 @@ class _Setting(NamedTuple):
     nodes: int = 1
     processes: bool = False
     backend: Any = None
+    device: Any = None
 
     @property
     def id(self) -> str:
@@ -44,8 +45,8 @@ def pytest_configure(config: pytest.Config) -> None:
     """Declare the marker."""
     config.addinivalue_line(
         "markers",
-        "ranks(*world_sizes, nodes=1, processes=False, backend=None): run the test's body once on "
-        "each rank, for each world size and each backend in a list",
+        "ranks(*world_sizes, nodes=1, processes=False, backend=None, device=None): run the test's "
+        "body once on each rank, for each world size and each backend in a list",
     )
 
 
@@ -55,7 +56,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if marker is None:
         return
     sizes_fit = marker.args and all(type(size) is int and size > 0 for size in marker.args)
-    if not sizes_fit or marker.kwargs.keys() - {"nodes", "processes", "backend"}:
+    if not sizes_fit or marker.kwargs.keys() - set(_Setting._fields[1:]):
         pytest.fail(
             f"{metafunc.definition.name}: ranks got {marker.args} and {marker.kwargs}. Write, for "
             "example, @pytest.mark.ranks(1, 2, 4, nodes=1, processes=False, backend='torch').",
@@ -90,11 +91,13 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         return None
     if inspect.iscoroutinefunction(pyfuncitem.obj):
         pytest.fail("an async test cannot run on ranks. Call asyncio.run in it.", pytrace=False)
-    world_size, nodes, processes, backend = setting
+    world_size, nodes, processes, backend, device = setting
     if child := pyfuncitem.config.stash.get(items.CHILD, None):
         child.run(pyfuncitem)
     elif processes:
-        items.run_in_processes(pyfuncitem, world_size, nodes, backend)
+        items.run_in_processes(pyfuncitem, world_size, nodes, backend, device)
+    elif device is not None and str(device) != "cpu":
+        pytest.fail(f"ranks(device={device!r}) needs processes=True.", pytrace=False)
     else:
         items.run_in_threads(pyfuncitem, world_size, nodes, backend)
     return True

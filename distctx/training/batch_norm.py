@@ -1,4 +1,9 @@
-"""SyncBatchNorm on the CPU, where torch has none, so that a GPU script can be tried anywhere."""
+"""Making `SyncBatchNorm` use the ranks of the context that trains the model.
+
+On a GPU torch's layer would use the whole job, also in a split. On the CPU it does not run at all,
+so there is one of ours, with which a GPU script can be tried anywhere. Both work by changing the
+layer's class until the block ends, since a process group in its attributes would break `deepcopy`.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +12,7 @@ import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from distctx._internal.exit_hooks import ExitHooks
@@ -64,19 +70,39 @@ class CpuSyncBatchNorm(nn.BatchNorm1d):
         self.running_var.lerp_(variance.to(self.running_var), share)
 
 
-def stand_in_on_cpu(group: Group, exit_hooks: ExitHooks, model: nn.Module) -> None:
-    """Make the model's `SyncBatchNorm` layers work on the CPU, until the block ends.
+class SplitSyncBatchNorm(nn.SyncBatchNorm):
+    """What a `SyncBatchNorm` layer becomes on the GPUs of a split."""
 
-    A layer with a process group of its own is left for torch to refuse.
+    _ranks: _Ranks
+
+    @property
+    def process_group(self) -> Any:
+        """The split's group. torch takes None for the whole job."""
+        group = self._ranks.group
+        return group.links.process_group if group and group.is_open else None
+
+    @process_group.setter
+    def process_group(self, value: Any) -> None:
+        self.__class__ = nn.SyncBatchNorm  # type: ignore[assignment]
+        self.process_group = value
+
+
+def sync_over_group(group: Group, exit_hooks: ExitHooks, model: nn.Module) -> None:
+    """Have the model's `SyncBatchNorm` layers sync over `group`, until the block ends.
+
+    A layer with a process group of its own is left alone.
     """
-    for layer in model.modules() if group.device.type == "cpu" else ():
+    on_cpu = group.device.type == "cpu"
+    if not on_cpu and group.links.process_group is dist.group.WORLD:
+        return
+    for layer in model.modules():
         if type(layer) is nn.SyncBatchNorm and layer.process_group is None:
             vars(layer)["_ranks"] = _Ranks(group)
-            layer.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
+            layer.__class__ = CpuSyncBatchNorm if on_cpu else SplitSyncBatchNorm  # type: ignore[assignment]
             exit_hooks.on_any_exit(_put_back, weakref.ref(layer))
 
 
 def _put_back(reference: weakref.ref[nn.Module]) -> None:
     if (layer := reference()) is not None:
         layer.__class__ = nn.SyncBatchNorm
-        del layer._ranks
+        vars(layer).pop("_ranks", None)

@@ -49,7 +49,7 @@ def to_device(batch: T, device: torch.device) -> T:
 
     def move(path: nested.Path, leaf: Any) -> Any:
         movable = isinstance(leaf, (torch.Tensor, PackedSequence))
-        return leaf.to(device, non_blocking=device.type == "cuda") if movable else leaf
+        return leaf.to(device, non_blocking=device.type != "cpu") if movable else leaf
 
     return cast(T, nested.map_leaves(move, batch, whole=PackedSequence))
 

@@ -22,13 +22,18 @@ class CombinedOptimizer(Optimizer):
     Args:
         optimizers: What `step` steps, in order.
         parameters: The parameters whose gradients should be unscaled and checked.
+
+    Attributes:
+        has_stepped: Tells whether a scaler skipped the step, with no read from the device.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer], parameters: list[torch.Tensor]) -> None:
         super().__init__(parameters, {"lr": 0.0})
         self.optimizers = optimizers
+        self.has_stepped = False
 
     def step(self, closure: Any = None) -> Any:
         """Step each of the optimizers."""
         for optimizer in self.optimizers:
             optimizer.step()
+        self.has_stepped = True

@@ -28,9 +28,7 @@ def as_list(given: Any) -> list[Any]:
     return [] if given is None else [given]
 
 
-def check_options(
-    model: Any, device: torch.device, clip_norm: float | None, precision: str, nonfinite: Any
-) -> None:
+def check_options(model: Any, clip_norm: float | None, precision: str, nonfinite: Any) -> None:
     """Refuse what no strategy could train with."""
     if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
         raise UsageError(
@@ -40,8 +38,6 @@ def check_options(
         raise UsageError("this model has lazy parameters. Run one batch through it first.")
     if precision not in AUTOCAST:
         raise UsageError(f"precision={precision!r} is unknown. Use one of {', '.join(AUTOCAST)}.")
-    if precision == "fp16" and device.type != "cuda":
-        raise UsageError(f"precision='fp16' needs CUDA, not {device}. Use 'bf16'.")
     if clip_norm is not None and not (isinstance(clip_norm, (int, float)) and clip_norm > 0):
         raise UsageError(f"clip_norm={clip_norm!r} is not above zero. Use None for no clipping.")
     if nonfinite not in (None, "skip", "raise"):

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from distctx._internal import torch_private
 from distctx.errors import UsageError
 from distctx.training import named_state
-from distctx.training.batch_norm import stand_in_on_cpu
+from distctx.training.batch_norm import sync_over_group
 from distctx.training.named_state import NamedOptimizer
 from distctx.training.optimizers import CombinedOptimizer
 from distctx.training.options import AUTOCAST, check_optimizers
@@ -85,7 +85,7 @@ class Strategy(ABC):
         self.optimizers = optimizers
         self.precision = precision
         self.clip_norm = clip_norm
-        stand_in_on_cpu(ctx._open("prepare"), ctx._exit_hooks, model)
+        sync_over_group(ctx._open("prepare"), ctx._exit_hooks, model)
         self.setup()
 
     def setup(self) -> None:
@@ -162,11 +162,10 @@ class Strategy(ABC):
 
         applied, overflow = True, False
         if combined:
-            scale = self.scaler.get_scale()
             self.scaler.step(combined)
+            applied = combined.has_stepped
+            overflow = not applied and self.scaler.get_scale() > 1
             self.scaler.update()
-            applied = self.scaler.get_scale() >= scale
-            overflow = not applied and scale > 1
         elif skip_nonfinite and not norm.isfinite():
             applied = False
         else:

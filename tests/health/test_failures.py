@@ -345,3 +345,22 @@ def test_one_models_gradients_are_never_averaged_with_anothers(width):
         assert "gradient sync of model 2" in str(mismatch)
     with pytest.raises(CollectiveMismatch, match="gradient sync"):
         simulate(rank, 2)
+
+
+def test_a_nested_block_on_the_leader_alone_is_a_mismatch_on_every_rank():
+    def rank(ctx):
+        if ctx.is_leader:
+            with DistributedContext.auto():
+                pass
+
+    for mismatch in survivors(jobs.outcomes_of(jobs.in_block(rank), 3), [], CollectiveMismatch):
+        assert re.search(r"rank 0 \(.*a nested one", str(mismatch))
+        assert "leader_only" in str(mismatch)
+
+
+def test_a_syntax_error_is_reported_by_its_name():
+    def rank(ctx):
+        return ctx.barrier() if ctx.rank == 0 else compile("1 +", "config.py", "exec")
+
+    (failure,) = survivors(jobs.outcomes_of(jobs.in_block(rank), 2), [1], RankFailure)
+    assert "raised SyntaxError: invalid syntax" in str(failure).splitlines()[0]

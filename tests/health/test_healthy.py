@@ -46,13 +46,14 @@ def net():
     return nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
 
 
-def test_shared_guards_wait_with_no_deadline_and_no_warning():
+def test_shared_guards_wait_with_no_deadline_and_say_where_the_leader_is():
     def rank(ctx):
         with ctx.leader_first():
             time.sleep(LONGER * ctx.is_leader)
         ctx.from_leader(time.sleep, LONGER)
 
-    finishes(rank, stall=1.5, collective=2)
+    output = finishes(rank, quiet=False, stall=1.5, collective=2)[1].output
+    assert output.count("for rank 0") == output.count("Stack of rank 0") == 2
 
 
 @pytest.mark.parametrize("place", ["a context call", "backward", "a raw collective"])
@@ -106,7 +107,8 @@ def test_ranks_finish_far_apart():
         lambda ctx: time.sleep(LONGER * (ctx.rank == 1)), timeouts=Timeouts(stall=2, collective=3)
     )
     outcomes = jobs.outcomes_of(main, 3)
-    assert [(outcome.status, outcome.output) for outcome in outcomes] == [(0, "")] * 3
+    assert [outcome.status for outcome in outcomes] == [0] * 3
+    assert "for rank 1" in outcomes[0].output and not outcomes[1].output
 
 
 def test_forked_children_come_and_go():

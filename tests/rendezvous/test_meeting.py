@@ -1,4 +1,6 @@
+import http.server
 import os
+import signal
 import socket
 import threading
 
@@ -6,8 +8,8 @@ import pytest
 
 from distctx import DistributedContext, LaunchError, RankFailure, Timeouts
 from distctx.launch.ports import port_for_job
-from distctx.rendezvous import meeting
-from tests import faults, jobs
+from distctx.rendezvous import addresses, meeting
+from tests import faults, hosts, jobs
 
 count = jobs.in_block(lambda ctx: ctx.all_reduce(1))
 
@@ -91,8 +93,59 @@ def test_the_port_is_taken_by_another_program(talks):
             greet = threading.Thread(target=lambda: stranger.accept()[0].send(b"SSH-2.0\r\n"))
             greet.start()
         port = stranger.getsockname()[1]
-        env = {"MASTER_PORT": port, "DISTCTX_TIMEOUT_STARTUP": 60}
+        env = {"MASTER_PORT": port, "DISTCTX_TIMEOUT_STARTUP": 60 if talks else 5}
         assert_all_refused(jobs.outcomes_of(count, 2, env), f"port {port} on 127.0.0.1 is already")
+
+
+def test_a_web_server_on_the_port_is_told_from_a_frozen_leader():
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        outcomes = jobs.outcomes_of(count, ranks((1, 2)), {"MASTER_PORT": server.server_port})
+    assert_all_refused(outcomes, "is already in use")
+
+
+def test_a_rank_that_dials_a_frozen_leader_says_so_and_waits_for_it():
+    def main():
+        meeting.WARN_AFTER = 0.5
+        return count()
+
+    with jobs.Job(main, ranks((0, 2))) as job:
+        jobs.until(lambda: "for rank 1" in job.output(0))
+        job.signal(signal.SIGSTOP)
+        job.add({"RANK": 1, "WORLD_SIZE": 2})
+        jobs.until(lambda: "rank 0 may be frozen" in job.output(1))
+        job.signal(signal.SIGCONT)
+        assert jobs.values(job.finish()) == [2, 2]
+
+
+ONE_A_NODE = {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+
+
+def on_two_hosts(names, own, **env):
+    def main():
+        hosts.move_to(names[int(os.environ["RANK"])])
+        return own()
+
+    told = ["localhost", hosts.ADDRESSES[0]]
+    each = [{"RANK": r, "WORLD_SIZE": 2, "MASTER_ADDR": told[r]} for r in range(2)]
+    return jobs.outcomes_of(main, each, env)
+
+
+def test_a_leader_that_is_told_localhost_is_reached_from_other_nodes(two_hosts):
+    assert jobs.values(on_two_hosts(two_hosts, count, **ONE_A_NODE)) == [2, 2]
+
+
+def test_a_leader_that_listens_on_loopback_in_vain_names_the_cause(two_hosts):
+    outcomes = on_two_hosts(two_hosts, count, DISTCTX_TIMEOUT_STARTUP=2)
+    assert_all_refused(outcomes[:1], "cannot reach a loopback address")
+
+
+def test_gloo_uses_the_meetings_interface_whatever_the_hosts_name_leads_to(two_hosts):
+    def behind_nat():
+        addresses.own_address = lambda: "198.18.7.7"
+        return jobs.in_block(lambda ctx: os.environ["GLOO_SOCKET_IFNAME"])()
+
+    assert jobs.values(on_two_hosts(two_hosts, behind_nat, **ONE_A_NODE)) == ["wire"] * 2
 
 
 def test_jobs_whose_derived_ports_collide_neither_clash_nor_join():

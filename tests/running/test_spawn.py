@@ -5,9 +5,12 @@ import sys
 import time
 
 import pytest
+import torch
+import torch.backends.cudnn
 
 import distctx
 from distctx import RankFailure, UsageError
+from distctx.running import shipping
 from tests import jobs
 
 NOTEBOOK = """
@@ -134,3 +137,10 @@ def test_bad_arguments_are_named():
         distctx.spawn(print, 1, nprocs=2)
     with pytest.raises(UsageError, match="cannot send"):
         distctx.spawn(print, 1, args=((x for x in ()),))
+
+
+def test_a_function_may_mention_torchs_backends():
+    def rank(ctx):
+        return torch.backends.cudnn.benchmark, torch.backends.cuda.is_built()
+
+    assert shipping.loads(shipping.dumps(rank))(None) == rank(None)

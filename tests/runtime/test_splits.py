@@ -24,3 +24,18 @@ def test_dropped_splits_give_back_their_sockets_and_threads():
 
     for groups, more_threads in jobs.run(rank, 4):
         assert (groups, more_threads) == (4, 0)
+
+
+def test_an_adopted_groups_splits_can_end_straight_after_a_collective():
+    """torch 2.6 deadlocks if a group is dropped after its Gloo backend."""
+
+    def rank(ctx):
+        half = ctx.split(ctx.rank == 2)
+        half.wrap_ddp(torch.nn.Linear(1, 1))(torch.ones(1)).backward()
+        return half.all_reduce(torch.ones(9000))[0].item()
+
+    def main():
+        dist.init_process_group("gloo")
+        return {jobs.in_block(rank)() for _ in range(10)}
+
+    assert jobs.values(jobs.outcomes_of(main, 3)) == [{2}, {2}, {1}]

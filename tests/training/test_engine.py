@@ -88,7 +88,6 @@ def test_accumulating_sends_no_gradients_between_boundaries(dist_ctx):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"precision": "fp16"}, "needs CUDA"),
         ({"precision": "half"}, "precision='half'"),
         ({"clip_norm": 0}, "clip_norm=0"),
         ({"config": {}}, "DeepSpeed's"),

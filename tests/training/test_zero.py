@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 import pickle
 import sys
 import weakref
@@ -214,6 +215,40 @@ def test_a_dropped_engine_is_freed_with_its_model(kind):
         return sum(each() is not None for each in dropped)
 
     assert jobs.run(rank, 2, backend=training.backend(kind)) == [0, 0]
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_freeing_an_engine_imports_nothing(stage):
+    """The garbage collector may free it in the middle of another import."""
+
+    def rank(ctx):
+        gc.disable()
+        training.with_an_engine(ctx, "AdamW", None, 2)
+        before = set(sys.modules)
+        gc.collect()
+        return set(sys.modules) - before
+
+    assert jobs.run(rank, 1, backend=training.backend(stage)) == [set()]
+
+
+def test_deepspeed_is_told_the_gpus_index_where_each_task_sees_one():
+    def rank(ctx):
+        import deepspeed
+
+        accelerator, asked = deepspeed.get_accelerator(), set()
+        device_name = accelerator.device_name
+        accelerator.device_name = lambda index=None: asked.add(index) or device_name(index)
+        training.with_an_engine(ctx, "SGD", None, 1)
+        return {int(index) for index in asked - {None}}
+
+    def main():
+        local = {"LOCAL_RANK": os.environ["RANK"], "OMPI_COMM_WORLD_LOCAL_RANK": os.environ["RANK"]}
+        os.environ.update(local)
+        asked = jobs.in_block(rank, backend=training.backend(3), device="cpu:0")()
+        assert local.items() <= os.environ.items()
+        return asked
+
+    assert jobs.values(jobs.outcomes_of(main, 2)) == [{0}, {0}]
 
 
 def test_a_zero_3_model_that_outlives_its_engine_gets_its_weights_back():

@@ -21,7 +21,7 @@ from distctx.collectives.group import Group
 from distctx.collectives.lane import GRADIENT_SYNC, Lane, after_update
 from distctx.collectives.objects import describe_tensors, named_tensors
 from distctx.errors import UsageError
-from distctx.training.batch_norm import stand_in_on_cpu
+from distctx.training.batch_norm import sync_over_group
 from distctx.training.models import hook_outputs, to_device
 
 
@@ -43,7 +43,7 @@ def wrap(
     with Call(group, f"wrap_ddp() of {describe_tensors(named_tensors(model))}") as call:
         lane = Lane.agree_on(call)
         process_group = lane.process_group()
-    stand_in_on_cpu(group, exit_hooks, model)
+    sync_over_group(group, exit_hooks, model)
     ids = {} if group.device.type == "cpu" else {"device_ids": [group.device]}
     return WatchedDDP(model, lane, exit_hooks, {"process_group": process_group, **ids, **options})
 

@@ -1,0 +1,54 @@
+"""Writing from the watchdog, which must outlast whatever the user's streams and logging do.
+
+stderr may be closed, or a pipe that is broken or full. A log filter may raise on a thread that it
+does not know, and a handler's lock may be held by a rank that is stuck. So every message is written
+by a thread of its own, which is given a moment and is then left behind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+logger = logging.getLogger("distctx")
+
+_STDERR = 2
+_WAIT_FOR_A_WARNING = 0.2
+_WAIT_FOR_LAST_WORDS = 2.0
+
+
+def warn(text: str) -> None:
+    """Log a warning. If logging raises, it goes to stderr."""
+    _on_a_thread(_log, text, _WAIT_FOR_A_WARNING)
+
+
+def last_words(text: str) -> None:
+    """Write to stderr, past any logging, since the process may be about to end."""
+    _on_a_thread(_print, text, _WAIT_FOR_LAST_WORDS)
+
+
+def _on_a_thread(write: Callable[[str], None], text: str, wait: float) -> None:
+    thread = threading.Thread(target=write, args=(text,), name="distctx-output", daemon=True)
+    with contextlib.suppress(RuntimeError):  # the process has no thread to spare
+        thread.start()
+        thread.join(wait)
+
+
+def _log(text: str) -> None:
+    try:
+        logger.warning(text)
+    except Exception:
+        _print(text)
+
+
+def _print(text: str) -> None:
+    try:
+        sys.stderr.write(f"{text}\n")
+        sys.stderr.flush()
+    except Exception:
+        with contextlib.suppress(OSError):
+            os.write(_STDERR, f"{text}\n".encode(errors="replace"))

@@ -1,0 +1,92 @@
+"""Running a job whose ranks share one card: the machine's first GPU, or the pretend one."""
+
+import contextlib
+import functools
+import os
+
+import pytest
+import torch
+
+from tests import jobs
+from tests.gpu import pretend
+
+
+class Card:
+    name = ""
+
+    def outcomes(self, main, size=2):
+        """`main()` in a process for each rank, which sees the card."""
+        raise NotImplementedError
+
+    def block(self, fn, size=2, **options):
+        return self.outcomes(jobs.in_block(fn, device=f"{self.name}:0", **options), size)
+
+    def run(self, fn, size=2, **options):
+        return jobs.values(self.block(fn, size, **options))
+
+
+class Pretend(Card):
+    name, transport = pretend.NAME, pretend.TRANSPORT
+
+    def outcomes(self, main, size=2, **hardware):
+        def with_a_card():
+            pretend.install(**hardware)
+            return main()
+
+        return jobs.outcomes_of(with_a_card, size)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def never_waiting():
+        before = pretend.queue.waits
+        yield
+        assert pretend.queue.waits == before
+
+    @staticmethod
+    def hang():
+        pretend.queue.hang_at_next_collective()
+
+
+class Real(Card):
+    name, transport = "cuda", "nccl"
+
+    def outcomes(self, main, size=2):
+        # NCCL lets ranks share a card if it takes them for different hosts.
+        ranks = [{"RANK": r, "WORLD_SIZE": size, "NCCL_HOSTID": f"host{r}"} for r in range(size)]
+        env = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+        return jobs.outcomes_of(main, ranks, {**env, "CUDA_VISIBLE_DEVICES": first_gpu()})
+
+    @staticmethod
+    @contextlib.contextmanager
+    def never_waiting():
+        torch.cuda.set_sync_debug_mode("error")
+        yield
+        torch.cuda.set_sync_debug_mode("default")
+
+    @staticmethod
+    def hang():
+        torch.cuda._sleep(30 * 10**9)  # clock cycles: about 15 s
+
+
+def first_gpu():
+    """The tests' own process hides the GPUs, and notes which there were."""
+    return os.environ["DISTCTX_TEST_VISIBLE_DEVICES"].split(",")[0]
+
+
+@functools.cache
+def has_a_gpu():
+    visible = {"CUDA_VISIBLE_DEVICES": first_gpu()}
+    return torch.backends.cuda.is_built() and jobs.alone(torch.cuda.is_available, visible)
+
+
+def real():
+    if not has_a_gpu():
+        give_up = pytest.fail if os.environ.get("DISTCTX_TEST_GPU") == "required" else pytest.skip
+        give_up("needs a CUDA card")
+    return Real()
+
+
+def pretended():
+    if not pretend.AVAILABLE:
+        pytest.skip("this torch cannot register a device from Python")
+    return Pretend()

@@ -1,0 +1,249 @@
+"""A pretend GPU, so that the code for devices runs where there is none.
+
+`install()` makes "card" the accelerator of the calling process, for good. A card tensor is host
+memory under another device label, and each operator is the CPU's. What it has of a GPU:
+
+- Tensors of the two sides do not mix, and backward passes run on a thread of the device's own.
+- Its process group refuses what NCCL refuses: CPU tensors, gaps, and int16.
+- `queue.waits` counts how often the host has waited for the device to run out of work.
+- After `queue.hang_at_next_collective()`, that collective returns but never ends. The host then
+  blocks at its next read, and copies that it did not wait for never land.
+
+It has no streams, autocast or allocator of its own, and DeepSpeed does not know it.
+"""
+
+import ctypes
+import functools
+import threading
+import types
+
+import torch
+import torch.distributed as dist
+from torch.utils import _pytree as pytree
+from torch.utils import backend_registration
+
+from distctx._internal import torch_private
+
+NAME = "card"
+TRANSPORT = "cardccl"
+AVAILABLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
+_DLPACK_HOST, _DLPACK_EXTENSION = 1, 12
+_registrations = []
+
+
+class Queue:
+    """The device's queue of work. Work is really done at once; this only keeps the books."""
+
+    def __init__(self):
+        self.waits = 0
+        self.length = 0
+        self._doomed = False
+        self._moving = threading.Event()
+        self._moving.set()
+        self._held_back = []
+
+    @property
+    def is_hung(self):
+        return not self._moving.is_set()
+
+    def hang_at_next_collective(self):
+        self._doomed = True
+
+    def begin_collective(self):
+        if self._doomed:
+            self._moving.clear()
+
+    def wait(self, until=None):
+        """Waiting for a point that has later work behind it leaves the device busy."""
+        self.waits += until in (None, self.length)
+        self._moving.wait()
+
+    def when_reached(self, action):
+        if self.is_hung:
+            self._held_back.append(action)
+        else:
+            action()
+
+    def abort(self):
+        self._doomed = False
+        self._moving.set()
+        while self._held_back:
+            self._held_back.pop(0)()
+
+
+queue = Queue()
+
+
+class _DLTensorHead(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("kind", ctypes.c_int32), ("index", ctypes.c_int32))
+
+
+def _alias(tensor, kind):
+    """The same memory on another device, by way of editing its DLPack description."""
+    capsule = torch._C._to_dlpack(tensor.detach())
+    address_of = ctypes.pythonapi["PyCapsule_GetPointer"]
+    address_of.restype, address_of.argtypes = ctypes.c_void_p, (ctypes.py_object, ctypes.c_char_p)
+    head = _DLTensorHead.from_address(address_of(capsule, b"dltensor"))
+    head.kind, head.index = kind, 0
+    return torch._C._from_dlpack(capsule)
+
+
+def _host_view(tensor):
+    if tensor.is_cpu:
+        return tensor.detach()
+    if tensor.numel() == 0:  # a kernel may resize it, which borrowed memory cannot be
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
+    return _alias(tensor, _DLPACK_HOST)
+
+
+def _kernel(operator, *args, **kwargs):
+    changes_only_shape = torch.Tag.inplace_view in operator.tags and "resize_" not in str(operator)
+    if operator.is_view or changes_only_shape:
+        return operator._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+    leaves, layout = pytree.tree_flatten((args, kwargs))
+    card_tensor_of = {}
+    for place, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.device):
+            leaves[place] = torch.device("cpu")
+        elif isinstance(leaf, torch.Tensor) and not leaf.is_cpu:
+            leaves[place] = _host_view(leaf)
+            card_tensor_of[id(leaves[place])] = leaf
+        elif isinstance(leaf, torch.Tensor) and leaf.dim() > 0:
+            raise RuntimeError(f"{operator} got tensors on both the card and the CPU")
+    if operator is torch.ops.aten._local_scalar_dense.default:
+        queue.wait()
+    else:
+        queue.length += 1
+
+    def back_to_card(result):
+        target = card_tensor_of.get(id(result))
+        if target is None:
+            return _alias(result, _DLPACK_EXTENSION)
+        if target.shape != result.shape:
+            target.data = _alias(result, _DLPACK_EXTENSION)
+        return target
+
+    args, kwargs = pytree.tree_unflatten(leaves, layout)
+    return pytree.tree_map_only(torch.Tensor, back_to_card, operator(*args, **kwargs))
+
+
+def _copy(target, source, non_blocking=False):
+    transfer = functools.partial(_host_view(target).copy_, _host_view(source))
+    if target.is_cpu and non_blocking:
+        queue.when_reached(transfer)
+        return target
+    if target.is_cpu or (source.is_cpu and not non_blocking):  # as on CUDA, in both directions
+        queue.wait()
+    transfer()
+    return target
+
+
+def _to_copy(source, *, dtype=None, device=None, non_blocking=False, **layout):
+    """torch's own would ask the device for pinned memory."""
+    target = torch.empty_like(source, dtype=dtype, device=device)
+    return _copy(target, source, non_blocking)
+
+
+class _Event:
+    def record(self):
+        self._position = queue.length
+
+    def synchronize(self):
+        queue.wait(self._position)
+
+
+class _Group(torch_private.CountedGroup):
+    """Moves card tensors over Gloo."""
+
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    def getBackendName(self):
+        return TRANSPORT
+
+    def abort(self):
+        from distctx.health import release
+
+        release.close_gloo(self._gloo)
+        queue.abort()
+
+    def _collective(self, name, *args):
+        for tensor in filter(torch.is_tensor, pytree.tree_leaves(args)):
+            dense = torch.ops.aten.is_non_overlapping_and_dense(tensor)
+            if tensor.is_cpu or tensor.dtype == torch.int16 or not dense:
+                raise TypeError(f"NCCL would refuse {tensor.type()} with strides {tensor.stride()}")
+        self.started += 1
+        queue.begin_collective()
+        if not queue.is_hung:
+            on_host = pytree.tree_map_only(torch.Tensor, _host_view, args)
+            getattr(self._gloo, name)(*on_host).wait()
+        return torch_private.finished_work(args[0])
+
+    def allreduce(self, tensors, opts=None):
+        return self._collective("allreduce", tensors, opts or dist.AllreduceOptions())
+
+    def broadcast(self, tensors, opts):
+        return self._collective("broadcast", tensors, opts)
+
+    def allgather(self, outputs, inputs, opts=None):
+        return self._collective("allgather", outputs, inputs)
+
+    def gather(self, outputs, inputs, opts):
+        return self._collective("gather", outputs, inputs, opts)
+
+    def scatter(self, outputs, inputs, opts):
+        return self._collective("scatter", outputs, inputs, opts)
+
+
+def _operators_with_cpu_kernels():
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    for full_name in torch._C._dispatch_get_all_op_names():
+        if not full_name.startswith("aten::") or full_name == "aten::copy_":
+            continue
+        if has_kernel(full_name, "CPU") and not has_kernel(full_name, "CompositeImplicitAutograd"):
+            name, _, overload = full_name.removeprefix("aten::").partition(".")
+            yield getattr(getattr(torch.ops.aten, name), overload or "default")
+
+
+def _module_to(module, *args, plain=torch.nn.Module.to, **kwargs):
+    """torch keeps a parameter's identity between the CPU and CUDA, but here must be told to."""
+    torch.__future__.set_swap_module_params_on_conversion(
+        any(parameter.is_cpu for parameter in module.parameters())
+    )
+    try:
+        return plain(module, *args, **kwargs)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def install(count=1, uuid="one card"):
+    """Give this process `count` cards. Only the first can hold tensors."""
+    generator, current = torch.Generator(), [0]
+    functions = types.SimpleNamespace(
+        Event=_Event,
+        _is_in_bad_fork=lambda: False,
+        current_device=lambda: current[0],
+        device_count=lambda: count,
+        get_amp_supported_dtype=list,
+        get_device_name=lambda device: NAME,
+        get_device_properties=lambda index: types.SimpleNamespace(uuid=uuid),
+        get_rng_state=lambda device: generator.get_state(),
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        manual_seed_all=generator.manual_seed,
+        set_device=lambda device: current.__setitem__(0, torch.device(device).index),
+        set_rng_state=lambda state, device: generator.set_state(state),
+        synchronize=lambda device=None: queue.wait(),
+    )
+    backend_registration._setup_privateuseone_for_python_backend(NAME, functions)
+    any_operator, aten = (torch.library.Library(space, "IMPL") for space in ("_", "aten"))
+    _registrations.extend([any_operator, aten])
+    any_operator.fallback(_kernel, "PrivateUse1")
+    aten.impl("copy_", _copy, "PrivateUse1")
+    aten.impl("_to_copy", _to_copy, "PrivateUse1")
+    for operator in _operators_with_cpu_kernels():  # or generic kernels would beat the fallback
+        aten.impl(operator, functools.partial(_kernel, operator), "PrivateUse1")
+    torch.nn.Module.to = _module_to
+    torch.Tensor.pin_memory = torch.Tensor.clone
+    dist.Backend.register_backend(TRANSPORT, _Group, devices=[NAME])

@@ -1,0 +1,23 @@
+import pytest
+from torch.torch_version import TorchVersion
+
+from distctx import LaunchInfo
+from distctx.runtime import process
+
+HANDLING, NONBLOCKING = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_USE_COMM_NONBLOCKING"
+
+
+@pytest.mark.parametrize(
+    ("version", "launcher", "environ", "expected"),
+    [
+        ("2.13.0", "slurm", {}, {HANDLING: "0"}),
+        ("2.13.0", "torchrun", {HANDLING: "1"}, {HANDLING: "0"}),
+        ("2.13.0", "slurm", {HANDLING: "1"}, {}),
+        ("2.7.0+cu126", "slurm", {HANDLING: "3"}, {NONBLOCKING: "0"}),
+        ("2.7.0", "slurm", {HANDLING: "3", NONBLOCKING: "1"}, {}),
+    ],
+)
+def test_what_the_user_has_set_is_kept(monkeypatch, version, launcher, environ, expected):
+    monkeypatch.setattr(process, "TORCH_VERSION", TorchVersion(version))
+    monkeypatch.setattr(process.os, "environ", environ)
+    assert process._nccl_settings(LaunchInfo(launcher, 0, 2)) == expected
