@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint .pins.txt
-TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets submitit hatchling mypy
+TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets submitit hatchling mypy \
+	s3fs 'moto[s3]' flask flask-cors
 
 .PHONY: demo test test-gpu lint bench test-oldest
 
@@ -30,7 +31,7 @@ test-oldest: .venv-oldest/.test
 
 .venv/.demo: pyproject.toml .pins.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) --editable . scikit-learn tqdm
+	$(BIN)/python $(INSTALL) --editable . scikit-learn
 	touch $@
 
 # After .demo, so that DeepSpeed's build finds torch installed.

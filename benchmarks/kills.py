@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from distctx.testing import fake_context
-from distctx.training.named_state import Deferred
+from distctx.training.deferred import Deferred
 from tests import jobs
 
 SIZE = 500_000
@@ -41,7 +41,7 @@ def trial(rng):
         state = {}
         step = fake_context(0, 2).checkpoints(folder, {"state": state}).restore()
         whole = step is not None and step >= finished and bool((state["weights"] == step).all())
-        return whole, any(folder.glob(".distctx-partial-*"))
+        return whole, any(folder.glob(".*.unfinished"))
 
 
 def run(count=200):

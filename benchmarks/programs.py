@@ -11,7 +11,8 @@ from tests.training import programs
 
 COUNT = 2000
 EACH_JOB = 250
-NAMES = {"ddp": "DDP", "flat": "the manual's own", **{stage: f"ZeRO {stage}" for stage in range(4)}}
+NAMES = {"ddp": "DDP", "flat": "the manual's own", "fsdp": "FSDP"}
+NAMES.update({stage: f"ZeRO {stage}" for stage in range(4)})
 
 
 def outcomes(kind, seeds):

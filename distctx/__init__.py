@@ -31,18 +31,22 @@ _LAZY = {
     "DeepSpeedBackend": "distctx.backends.deepspeed",
     "DistributedContext": "distctx.context",
     "Engine": "distctx.training.engine",
+    "FSDPBackend": "distctx.backends.fsdp",
     "Loader": "distctx.data.loader",
     "Preemption": "distctx.checkpoint.preemption",
     "Strategy": "distctx.training.strategy",
     "TorchBackend": "distctx.backends.base",
     "Update": "distctx.training.strategy",
+    "read_weights": "distctx.checkpoint.weights",
 }
 
 if TYPE_CHECKING:
     from distctx.backends.base import Backend, TorchBackend
     from distctx.backends.deepspeed import DeepSpeedBackend
+    from distctx.backends.fsdp import FSDPBackend
     from distctx.checkpoint.checkpoints import Checkpoints
     from distctx.checkpoint.preemption import Preemption
+    from distctx.checkpoint.weights import read_weights
     from distctx.context import DistributedContext
     from distctx.data.loader import Loader
     from distctx.training.engine import Engine
@@ -70,6 +74,7 @@ __all__ = [
     "Engine",
     "EnvResolver",
     "ExplicitResolver",
+    "FSDPBackend",
     "LaunchError",
     "LaunchInfo",
     "Loader",
@@ -83,6 +88,7 @@ __all__ = [
     "UsageError",
     "leader_only",
     "local_leader_only",
+    "read_weights",
     "resolve",
     "spawn",
 ]

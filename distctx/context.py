@@ -16,6 +16,7 @@ import attrs
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
@@ -42,7 +43,7 @@ from distctx.launch.chain import AutoResolver, check_resolver
 from distctx.launch.info import LaunchInfo, check_init_method
 from distctx.launch.resolver import EnvResolver
 from distctx.rendezvous.placement import parse_device
-from distctx.runtime import open_contexts, process
+from distctx.runtime import meshes, open_contexts, process
 from distctx.runtime.placement import RankInfo
 from distctx.runtime.session import Session
 from distctx.timeouts import Timeouts, check_timeouts
@@ -114,8 +115,8 @@ class DistributedContext:
         """A context for whichever launcher started this process, or for one rank if none did.
 
         Args:
-            backend: "torch", "deepspeed" or a `Backend`. The default is the enclosing block's,
-                else that of `DISTCTX_BACKEND`, else "torch".
+            backend: "torch", "fsdp", "deepspeed" or a `Backend`. The default is the enclosing
+                block's, else that of `DISTCTX_BACKEND`, else "torch".
             resolvers: Your own launchers, tried before the built-in ones.
             init_method: Where the ranks meet, in place of what the launcher says:
                 "tcp://host:port" or "file:///path".
@@ -399,6 +400,24 @@ class DistributedContext:
         """
         return self._derive(self._open_session("split").split(self._open("split"), color, tag))
 
+    def mesh(self, **axes: int) -> DeviceMesh:
+        """Arrange the ranks as torch's `DeviceMesh`, as in `ctx.mesh(dp=-1, tp=2)`. Collective.
+
+        Args:
+            **axes: The name and size of each axis. One size may be -1, for the ranks that are
+                left. The last axis has neighbouring ranks, and so usually the fastest links.
+        """
+        session, group = self._open_session("mesh"), self._open("mesh")
+        return cast("DeviceMesh", session.mesh(group, meshes.lay_out(group, axes), tuple(axes)))
+
+    def subgroup(self, ranks: DeviceMesh | dist.ProcessGroup) -> DistributedContext:
+        """A context over part of the ranks, as in `ctx.subgroup(mesh["dp"])`. Collective.
+
+        Args:
+            ranks: This rank's own line of any `DeviceMesh`, or a process group that has it.
+        """
+        return self._derive(self._open_session("subgroup").subgroup(self._open("subgroup"), ranks))
+
     # Collectives
 
     def barrier(self, timeout: float | timedelta | None = None, *, tag: object = None) -> None:
@@ -660,6 +679,7 @@ class DistributedContext:
         clip_norm: float | None = None,
         precision: str = DEFAULT_PRECISION,
         nonfinite: Literal["skip", "raise"] | None = None,
+        init: Callable[[nn.Module], object] | None = None,
         **options: Any,
     ) -> Engine:
         """Make an engine that trains a model with this context's backend. Collective.
@@ -667,7 +687,8 @@ class DistributedContext:
         The model moves to the device, and every rank starts from the leader's weights.
 
         Args:
-            model: A plain module. If you use `torch.compile`, compile it first.
+            model: A plain module, or one that `fully_shard` or `parallelize_module` has sharded.
+                It may be on the `meta` device. If you use `torch.compile`, compile it first.
             optimizer: One optimizer over the model's parameters, or a list of them. Only a
                 DeepSpeed config that defines one may stand in for it.
             scheduler: Stepped at each update. It may be a list, and a function of the optimizer
@@ -676,13 +697,17 @@ class DistributedContext:
             precision: "fp32", or "bf16" or "fp16" for autocast. fp16 also scales the loss.
             nonfinite: What all ranks do when an update's gradient is NaN or infinite. "skip" warns
                 and leaves the weights alone, and "raise" gives `FloatingPointError`. With None
-                there is a warning, and ZeRO 1 to 3 skip the update while DDP applies it.
+                there is a warning, and ZeRO 1 to 3 skip the update while the rest apply it.
+            init: Called on each submodule once it has memory, as by `Module.apply`. It gives a
+                model from the `meta` device its first values.
             **options: The backend's own: `comm_hook` and DDP's options, or DeepSpeed's `config`.
         """
         self._open_session("prepare")
         options.update(scheduler=scheduler, clip_norm=clip_norm, precision=precision)
-        if nonfinite is not None:  # a backend that was written for 0.1.0 may not know of it
-            options.update(nonfinite=nonfinite)
+        if init is not None and not callable(init):
+            raise UsageError(f"init={init!r:.80} is not a function. Give one that takes a module.")
+        newer = {"nonfinite": nonfinite, "init": init}  # a backend for 0.1.0 may not know of these
+        options.update({name: value for name, value in newer.items() if value is not None})
         return self._backend.prepare(self, model, optimizer, **options)
 
     # Data
@@ -758,28 +783,43 @@ class DistributedContext:
 
     # Checkpoints
 
-    def save(self, obj: object, path: str | os.PathLike[str]) -> None:
+    def save(
+        self,
+        obj: object,
+        path: str | os.PathLike[str],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         """`torch.save` on the leader, whole or not at all. The rest do not wait.
 
         Args:
             obj: What to save.
-            path: The file. Its directory is made if need be.
+            path: The file, or a URL. Its directory is made if need be.
+            storage_options: Passed to fsspec's file system, for a URL.
         """
         if self._group:
             self._group.state.failure.check()
+        files.refuse_shards(obj)
         if self.is_leader:
             with self._guarding("save()"):
-                files.save(obj, path, self._group.state.failure.check if self._group else None)
+                files.save(obj, path, storage_options, self._group.state if self._group else None)
 
-    def load(self, path: str | os.PathLike[str], **torch_load_options: Any) -> Any:
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        **torch_load_options: Any,
+    ) -> Any:
         """Have the leader read a file, and give every rank what it holds. Collective.
 
         Args:
-            path: The file. Only the leader needs to see it.
+            path: The file, or a URL. Only the leader needs to see it.
+            storage_options: Passed to fsspec's file system, for a URL.
             **torch_load_options: Passed to `torch.load`. By default only plain data is read.
         """
         return files.load_everywhere(
-            self._open("load"), self._storage_rank, path, torch_load_options
+            self._open("load"), self._storage_rank, path, storage_options, torch_load_options
         )
 
     def checkpoints(
@@ -789,19 +829,33 @@ class DistributedContext:
         *,
         per_rank: Mapping[str, Any] | None = None,
         keep: int | None = 3,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Checkpoints:
         """An object that saves a run's state, and restores it in place.
 
         Args:
-            directory: Where the checkpoints go. All ranks must see it only if state is sharded.
+            directory: Where the checkpoints go: a path, or a URL such as "s3://bucket/run". All
+                ranks must reach it only if state is sharded.
             state: What is the same on every rank, by name: engines, models, optimizers, loaders,
                 dicts, or anything with `state_dict` and `load_state_dict`.
             per_rank: The same for state that each rank has its own of. Random generators are
                 always saved, and need not be listed.
             keep: How many of the newest checkpoints to keep, or None for all.
+            storage_options: Passed to fsspec's file system, for a URL.
         """
         group = self._open("checkpoints")
-        return Checkpoints(group, directory, state, per_rank or {}, keep, self._storage_rank)
+        assert self._session
+        in_flight = self._session.save_in_flight(group)
+        return Checkpoints(
+            group,
+            self._storage_rank,
+            in_flight,
+            directory,
+            state,
+            per_rank or {},
+            keep,
+            storage_options,
+        )
 
     def watch_preemption(
         self, signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1)

@@ -296,6 +296,11 @@ def environment():
     return {k: v for k, v in os.environ.items() if not k.startswith(("TORCHINDUCTOR", "TRITON"))}
 
 
+def bytes_read():
+    """From files, by this process so far."""
+    return psutil.Process().io_counters().read_chars
+
+
 def footprint():
     """What a block must leave as it found it."""
     me = psutil.Process()

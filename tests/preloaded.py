@@ -6,6 +6,8 @@ import pytest  # noqa: F401
 import torch
 import torch._dynamo
 import torch.distributed.checkpoint
+import torch.distributed.fsdp
+import torch.distributed.tensor.parallel
 
 import distctx.context  # noqa: F401
 from distctx._internal import deepspeed_private

@@ -35,7 +35,7 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 
 # They are given the public context by contract, so they may name its type.
-MAY_NAME_THE_CONTEXT = {"backends.base", "backends.deepspeed", "training.strategy"}
+MAY_NAME_THE_CONTEXT = {"backends.base", "backends.deepspeed", "backends.fsdp", "training.strategy"}
 
 
 def name_of(path):
@@ -139,7 +139,7 @@ def test_the_public_names_and_signatures_are_the_released_ones():
     now = [extended.pop(line.partition("(")[0], line) for line in released]
     assert sorted(public_names()) == sorted([*now, *extended.values()])
     for before, after in zip(released, now, strict=True):
-        assert after.startswith(before.removesuffix(", **options)").removesuffix(")"))
+        assert after.startswith(before.partition(", **")[0].removesuffix(")"))
 
 
 def public_functions():

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import io
 import struct
 import sys
 import weakref
@@ -226,6 +227,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd tracks `tensor` as a view of another."""
+    return tensor._base is not None
+
+
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The 2-norm of each, in one kernel where the device has one."""
     return torch.stack([norm.to(tensors[0].device) for norm in torch._foreach_norm(tensors)])
@@ -242,10 +248,76 @@ def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:
     return cast("contextlib.AbstractContextManager[Any]", torch._C.DisableTorchFunctionSubclass())
 
 
+def dispatching(handle: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Inside this, each operator goes to `handle`, with its arguments and keyword arguments."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handle(func, args, kwargs or {})
+
+    return Mode()  # type: ignore[no-untyped-call]
+
+
 def hook_tables(module: Any) -> list[dict[int, Any]]:
     """A module's hooks on its forward pass and its state dict, by the ids of their handles."""
     on_state = [module._state_dict_pre_hooks, module._load_state_dict_pre_hooks]
     return [module._forward_pre_hooks, module._forward_hooks, *on_state]
+
+
+@contextlib.contextmanager
+def hooks_hidden(
+    model: torch.nn.Module, hides: Callable[[int, Any], bool], for_good: bool = False
+) -> Iterator[None]:
+    """Take some hooks off all modules. `hides` is given the id of a hook's handle, and the hook."""
+    tables = [table for module in model.modules() for table in hook_tables(module)]
+    before = [dict(table) for table in tables]
+    hidden = {key for table in before for key, hook in table.items() if hides(key, hook)}
+    for table in tables:
+        for key in hidden.intersection(table):
+            del table[key]
+    try:
+        yield
+    finally:  # in their old order, with any that the user has added or removed meanwhile
+        for table, old in () if for_good else zip(tables, before, strict=True):
+            hooks = {key: hook for key, hook in old.items() if key in hidden or key in table}
+            hooks.update(table)
+            table.clear()
+            table.update(hooks)
+
+
+def convert_tensors(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """What `Module.to` does, with any function of a parameter or buffer."""
+    model._apply(convert)
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local()` at a hundredth of its cost, and outside autograd."""
+    local: torch.Tensor = dtensor._local_tensor
+    return local
+
+
+def root_mesh(mesh: Any) -> Any:
+    """The mesh that `mesh` was sliced from, or itself."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return importlib.import_module("torch.distributed.device_mesh")._mesh_resources.get_root_mesh(
+        mesh
+    )
+
+
+def release_mesh(mesh: Any) -> None:
+    """Have a mesh let go of its groups. DTensor's caches would keep both alive for good."""
+    getattr(mesh, "_pg_registry", {}).clear()
+    if tensors := sys.modules.get("torch.distributed.tensor"):
+        propagator = tensors.DTensor._op_dispatcher.sharding_propagator
+        propagator.propagate_op_sharding.cache.cache_clear()
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
+
+
+CHECKPOINT_WRAPPER_STEP = "_checkpoint_wrapped_module"
 
 
 def post_accumulate_hooks(tensor: torch.Tensor) -> Any:
@@ -290,6 +362,34 @@ def belongs_in_dcp_metadata(module: str, name: str) -> bool:
         ("torch.serialization", "_get_layout"),
         ("pathlib", "PosixPath"),
     )
+
+
+def dcp_storage_info(file: str, start: int, length: int) -> Any:
+    """What the index of a distributed checkpoint holds to say where a chunk is."""
+    filesystem = importlib.import_module("torch.distributed.checkpoint.filesystem")
+    return filesystem._StorageInfo(file, start, length)
+
+
+def unpickle_saved(data: bytes, memory_for: Callable[[str, int], torch.Tensor]) -> Any:
+    """Load the pickle of a `torch.save` archive, as `weights_only` would, but no tensor's data.
+
+    `memory_for` is given the name and size of each record of data, and returns bytes for it.
+    """
+    unpickler = torch._weights_only_unpickler.Unpickler(io.BytesIO(data), encoding="utf-8")
+
+    def storage_for(saved: tuple[Any, ...]) -> Any:
+        _, kind, record, _, count = saved
+        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+        memory = memory_for(record, count * dtype.itemsize).untyped_storage()
+        return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
+
+    unpickler.persistent_load = storage_for  # type: ignore[method-assign]
+    return unpickler.load()
+
+
+def address_of(storage: Any) -> int:
+    """Where a storage's memory is. Asking a typed one in public gives a warning."""
+    return int(getattr(storage, "_untyped_storage", storage).data_ptr())
 
 
 def numpy_globals() -> list[Any]:

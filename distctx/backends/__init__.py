@@ -4,10 +4,15 @@ import os
 
 from distctx.backends.base import Backend, TorchBackend
 from distctx.backends.deepspeed import DeepSpeedBackend
+from distctx.backends.fsdp import FSDPBackend
 from distctx.errors import UsageError
 from distctx.launch.reading import clean
 
-_BY_NAME: dict[str, type[Backend]] = {"torch": TorchBackend, "deepspeed": DeepSpeedBackend}
+_BY_NAME: dict[str, type[Backend]] = {
+    "torch": TorchBackend,
+    "deepspeed": DeepSpeedBackend,
+    "fsdp": FSDPBackend,
+}
 
 
 def choose_backend(backend: Backend | str | None) -> Backend:
@@ -19,7 +24,7 @@ def choose_backend(backend: Backend | str | None) -> Backend:
         source, name = "DISTCTX_BACKEND", clean(os.environ.get("DISTCTX_BACKEND", "")) or "torch"
     if not isinstance(name, str) or name.lower() not in _BY_NAME:
         raise UsageError(
-            f"{source}={name!r} is not a backend. Use 'torch', 'deepspeed' or a Backend instance; "
-            "TorchBackend('gloo') chooses the transport."
+            f"{source}={name!r} is not a backend. Use 'torch', 'fsdp', 'deepspeed' or a Backend "
+            "instance; TorchBackend('gloo') chooses the transport."
         )
     return _BY_NAME[name.lower()]()

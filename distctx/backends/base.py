@@ -13,14 +13,18 @@ import torch.distributed as dist
 # Its functions take the default group as a default argument. Imported any later, as making an
 # optimizer does, they would keep the first block's group and threads alive for good.
 import torch.distributed.nn
+from torch import nn
 
 from distctx._internal import accelerator, torch_private
 from distctx._internal.abandonable import call_abandonably
 from distctx.errors import LaunchError, UsageError
 from distctx.health import release
 from distctx.launch.info import LaunchInfo
+from distctx.training import meta
 from distctx.training.ddp.strategy import DDPStrategy
 from distctx.training.engine import Engine
+from distctx.training.fsdp.strategy import FSDPStrategy, is_sharded
+from distctx.training.models import unwrap
 from distctx.training.options import DEFAULT_PRECISION, as_list, check_options, check_schedulers
 from distctx.training.strategy import Strategy
 
@@ -40,6 +44,8 @@ class Backend:
 
     name = "torch"
     strategy: Callable[..., Strategy] = DDPStrategy
+    #: Whether a model from the `meta` device may get its values after `prepare`.
+    _fills_later = True
 
     def start(
         self, info: LaunchInfo, *, store: dist.Store, device: torch.device, timeout: timedelta
@@ -90,16 +96,39 @@ class Backend:
             ctx: The ranks that train together.
             model: The user's model.
             optimizer: The user's optimizer, or a list of them, or None.
-            **options: The other arguments of `ctx.prepare`. `scheduler` and `nonfinite` are the
-                engine's, and the rest go to the strategy.
+            **options: The other arguments of `ctx.prepare`. `scheduler`, `nonfinite` and `init` are
+                dealt with here, and the rest go to the strategy.
         """
         group, optimizers = ctx._open("prepare"), as_list(optimizer)
         scheduler, nonfinite = options.pop("scheduler", None), options.pop("nonfinite", None)
         options = {"clip_norm": None, "precision": DEFAULT_PRECISION, **options}
         check_options(model, options["clip_norm"], options["precision"], nonfinite)
         check_schedulers(as_list(scheduler), optimizers)
-        strategy = self.strategy(ctx, model, optimizers, **options)
+        strategy = self._make_strategy(ctx, model, optimizers, options)
         return Engine(group, ctx._exit_hooks, strategy, optimizer, scheduler, nonfinite)
+
+    def _make_strategy(
+        self,
+        ctx: DistributedContext,
+        model: nn.Module,
+        optimizers: list[Any],
+        options: dict[str, Any],
+    ) -> Strategy:
+        if is_sharded(model):
+            if self.strategy is not DDPStrategy:
+                raise UsageError(
+                    f"this model is sharded already, which backend {self.name!r} cannot train. "
+                    "Use backend='torch' or backend='fsdp'."
+                )
+            return FSDPStrategy(ctx, model, optimizers, **options)
+        plain = unwrap(model)
+        empty = meta.fill_whole(plain, optimizers, ctx.device, options.pop("init", None))
+        if empty and not self._fills_later:
+            meta.refuse_empty(plain, meta.first_empty(plain, empty))
+        strategy = self.strategy(ctx, model, optimizers, **options)
+        if empty and self._fills_later:
+            meta.EmptyGuard(plain, empty, lambda name: name)
+        return strategy
 
 
 class TorchBackend(Backend):

@@ -30,6 +30,7 @@ class DeepSpeedBackend(Backend):
 
     name = "deepspeed"
     strategy = staticmethod(zero_strategy)
+    _fills_later = False
 
     def __init__(self, config: Source | None = None, *, zero: int | None = None) -> None:
         self._config = None if config is None else read(config)

@@ -1,43 +1,41 @@
 """A directory of checkpoints: what is in it, what is whole, and what may go.
 
-docs/checkpoints.md describes the format.
+Object stores and mounted buckets cannot rename a folder, so a checkpoint is written under its final
+name, and exists once its manifest does. A folder with no manifest may then be a save that was
+killed, which is harmless, or a checkpoint that has lost its manifest, which must be reported. A
+*mark* tells them apart: a file that is there for as long as a folder is being written or removed.
+It lies beside the folder, so that there is no moment at which a folder has neither.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
-import os
 import re
 import secrets
-import shutil
-import zlib
-from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import BinaryIO
 
 import attrs
 
-from distctx.checkpoint.files import sync_directory
+from distctx.checkpoint.manifest import (
+    FORMAT,
+    MANIFEST,
+    SHARDS,
+    STATE,
+    Damaged,
+    Manifest,
+    NewerFormat,
+)
+from distctx.checkpoint.storage import Fingerprint, Storage
 from distctx.errors import CheckpointError
 
 logger = logging.getLogger("distctx")
 
-FORMAT = 1
-MANIFEST = "manifest.json"
-STATE = "state.pt"
-SHARDS = "shards"
-_NAME = re.compile(r"step-([0-9]{8,})(?:\.([0-9]+))?")
+_FOLDER = re.compile(r"step-([0-9]{8,})(?:\.([0-9]+))?")
+_MARK = re.compile(rf"\.{_FOLDER.pattern}\.unfinished")
+# Where 0.1.0 wrote a checkpoint before renaming it.
 _PARTIAL = ".distctx-partial-"
-
-#: For each file, by its path within the checkpoint: [size, CRC-32].
-Listing = dict[str, list[int]]
-
-
-class Damaged(Exception):
-    """A checkpoint is not as its manifest says."""
 
 
 @attrs.frozen(order=True)
@@ -45,126 +43,212 @@ class Entry:
     """One checkpoint's folder. Entries sort from the oldest to the newest."""
 
     step: int
-    #: Saving a step again makes a new directory, as one cannot be replaced atomically.
-    version: int
-    path: Path
+    #: Saving a step again makes a new folder, as the old one must last until the commit.
+    version: int = 0
 
-    def manifest(self) -> dict[str, Any]:
-        """The manifest, once it is known to describe this folder."""
+    @property
+    def name(self) -> str:
+        """The folder's name."""
+        return f"step-{self.step:08d}" + (f".{self.version}" if self.version else "")
+
+    @property
+    def mark(self) -> str:
+        """The name of the file that says that the folder is unfinished."""
+        return f".{self.name}.unfinished"
+
+    def file(self, name: str) -> str:
+        """The name, within the directory, of one of its files."""
+        return f"{self.name}/{name}"
+
+
+def entry_named(name: str) -> Entry | None:
+    """The entry whose folder has this name, if it is that of a checkpoint."""
+    found = _FOLDER.fullmatch(name)
+    entry = Entry(int(found[1]), int(found[2] or 0)) if found else None
+    return entry if entry and entry.name == name else None
+
+
+class Directory:
+    """The checkpoints in one storage. One job at a time may write to it."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+
+    def locate(self, entry: Entry) -> str:
+        """The path or URL of a checkpoint."""
+        return self.storage.locate(entry.name)
+
+    # Reading
+
+    def entries(self) -> list[Entry]:
+        """All that were committed, whole or not. The newest comes first."""
+        folders, marked = _parse(self.storage.names())
+        return sorted(
+            (e for e in folders if e not in marked or self._has_manifest(e)), reverse=True
+        )
+
+    def manifest(self, entry: Entry) -> Manifest:
+        """The manifest. Raises `Damaged`, or `CheckpointError` for a newer format."""
+        with _as_damage(MANIFEST):
+            data = self.storage.read(entry.file(MANIFEST))
         try:
-            manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_bytes())
-            if manifest["format"] > FORMAT:
-                raise CheckpointError(
-                    f"{self.path} has format {manifest['format']}, and this distctx reads up to "
-                    f"{FORMAT}. Upgrade distctx"
-                )
-            names = list(manifest["files"].keys())
-            inside = not any(os.path.isabs(name) or ".." in Path(name).parts for name in names)
-            if manifest["step"] != self.step or STATE not in names or not inside:
-                raise ValueError("it describes another checkpoint")
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Damaged(f"{MANIFEST} cannot be read ({error})") from None
-        return manifest
+            return Manifest.decode(data, entry.step)
+        except NewerFormat as newer:
+            raise CheckpointError(
+                f"{self.locate(entry)} has format {newer}, and this distctx reads up to {FORMAT}. "
+                "Upgrade distctx"
+            ) from newer
 
-    def verify(self) -> dict[str, Any]:
-        """The manifest, once every file is known to match it."""
-        manifest = self.manifest()
-        for name, expected in manifest["files"].items():
+    def manifests(self, entries: Iterable[Entry]) -> dict[Entry, Manifest]:
+        """Those of `entries` whose manifests can be read, in the same order."""
+        found = {}
+        for entry in entries:
+            with contextlib.suppress(Damaged, NewerFormat):
+                with _as_damage(MANIFEST):
+                    data = self.storage.read(entry.file(MANIFEST))
+                found[entry] = Manifest.decode(data, entry.step)
+        return found
+
+    def verify(self, entry: Entry, manifest: Manifest, names: Iterable[str]) -> None:
+        """Raise `Damaged` unless these files are as the manifest says."""
+        for name in names:
+            with _as_damage(name):
+                _compare(name, self.storage.fingerprint(entry.file(name)), manifest)
+
+    def check_sizes(self, entry: Entry, manifest: Manifest) -> None:
+        """As much of `verify` as needs no reading."""
+        for name, (_, checksum) in manifest.files.items():
+            with _as_damage(name):
+                _compare(name, [self.storage.size(entry.file(name)), checksum], manifest)
+
+    @contextlib.contextmanager
+    def verified(self, entry: Entry, manifest: Manifest, name: str) -> Iterator[BinaryIO]:
+        """One file, open, once it is known to be as the manifest says."""
+        with _as_damage(name):
+            file, fingerprint = self.storage.fetch(entry.file(name))
+        with file:
+            _compare(name, fingerprint, manifest)
+            yield file
+
+    # Writing
+
+    def begin(self, step: int) -> tuple[Entry, bytes]:
+        """Mark a new folder for `step`, and clear away what killed saves have left.
+
+        Returns the entry, and the mark's content, by which other ranks know that they see it.
+        """
+        names = self.storage.names()
+        folders, marked = _parse(names)
+        for name in names:
+            if name.startswith(_PARTIAL):
+                self._empty(name)
+        for entry in marked:
+            if self._has_manifest(entry):
+                self.storage.remove(entry.mark)
+            elif self.remove(entry, is_marked=True):
+                folders.discard(entry)
+        taken = folders | marked if self.storage.finishes_abandoned_writes else folders
+        entry = Entry(step, max((e.version + 1 for e in taken if e.step == step), default=0))
+        token = secrets.token_hex(8).encode()
+        self.storage.create(entry.mark, token)
+        return entry, token
+
+    def commit(self, entry: Entry, manifest: Manifest) -> None:
+        """Make the checkpoint exist. All of its files must be durable by now."""
+        self.storage.create(entry.file(MANIFEST), manifest.encode())
+        with contextlib.suppress(OSError):  # the manifest decides, and the next save tries again
+            self.storage.remove(entry.mark)
+
+    def remove(self, entry: Entry, is_marked: bool = False) -> bool:
+        """Remove a checkpoint's own files, and say whether its folder has gone with them."""
+        storage = self.storage
+        if not storage.is_own(entry.name):
+            return False
+        if not is_marked:
+            with contextlib.suppress(FileExistsError):
+                storage.create(entry.mark, b"")
+        self._empty(entry.name)
+        storage.remove(entry.mark)
+        return not storage.names(entry.name)
+
+    def prune(self, newest: Entry, manifests: Mapping[Entry, Manifest], keep: int | None) -> None:
+        """Remove what `prunable` names. A fault here costs only space, so it is just logged."""
+        own = {e: manifest for e, manifest in manifests.items() if self.storage.is_own(e.name)}
+        for entry in prunable(newest, own, keep):
             try:
-                found = fingerprint(self.path / name)
-            except OSError as error:
-                raise Damaged(f"{name} cannot be read ({error.strerror})") from None
-            if found != expected:
-                raise Damaged(f"{name} has the wrong size or checksum")
-        return manifest
+                self.remove(entry)
+            except (OSError, CheckpointError) as error:
+                logger.warning("could not prune %s: %s", self.locate(entry), error)
+                return
+
+    def _empty(self, folder: str) -> None:
+        """The manifest goes first, and files that the user has put there stay."""
+        storage, shards = self.storage, f"{folder}/{SHARDS}"
+        storage.remove(f"{folder}/{MANIFEST}")
+        storage.remove(f"{folder}/{STATE}")
+        for name in storage.names(shards) if storage.is_own(shards) else ():
+            if name.startswith((".metadata", "__")):
+                storage.remove(f"{shards}/{name}")
+        storage.remove_if_empty(shards)
+        storage.remove_if_empty(folder)
+
+    def _has_manifest(self, entry: Entry) -> bool:
+        try:
+            self.manifest(entry)
+        except Damaged:
+            return False
+        except CheckpointError as error:
+            if not isinstance(error.__cause__, NewerFormat):
+                raise
+        return True
 
 
-def entries(root: Path) -> list[Entry]:
-    """Newest first."""
-    paths = list(root.iterdir()) if root.exists() else []
-    named = [(path, _NAME.fullmatch(path.name)) for path in paths if path.is_dir()]
-    return sorted((Entry(int(m[1]), int(m[2] or 0), path) for path, m in named if m), reverse=True)
+def pin_holders(manifests: Mapping[Entry, Manifest]) -> dict[str, Entry]:
+    """The checkpoint that each pin's name now belongs to."""
+    claims = [(n, entry, name) for entry, m in manifests.items() for name, n in m.pins.items()]
+    return {name: entry for _, entry, name in sorted(claims)}
 
 
-def fingerprint(path: Path) -> list[int]:
-    """A file's size and CRC-32."""
-    size, checksum, buffer = 0, 0, memoryview(bytearray(1 << 20))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            size, checksum = size + count, zlib.crc32(buffer[:count], checksum)
-    return [size, checksum]
+def prunable(newest: Entry, manifests: Mapping[Entry, Manifest], keep: int | None) -> list[Entry]:
+    """What may go, now that `newest` is committed. Later steps are not this run's to remove.
+
+    A checkpoint with NaN never causes the removal of one without.
+    """
+    held = set(pin_holders(manifests).values())
+    if manifests[newest].nan:
+        return [e for e, m in manifests.items() if m.nan and not m.pinned and e != newest]
+    kept, seen, going = 0, set(), []
+    for entry in sorted((e for e in manifests if e <= newest), reverse=True):
+        manifest = manifests[entry]
+        if entry.step in seen:
+            going.append(entry)
+        elif not (manifest.pinned or manifest.nan or entry in held):
+            kept += 1
+            if keep is not None and kept > keep:
+                going.append(entry)
+        if not manifest.nan:
+            seen.add(entry.step)
+    return going
 
 
-def seal(path: Path, inspect: Callable[[], object] = lambda: None) -> list[int]:
-    """Force the file to disk. While the disk is busy, `inspect` it and take its checksum."""
-    with path.open("rb") as file, ThreadPoolExecutor(1) as pool:
-        synced = pool.submit(os.fsync, file.fileno())
-        inspect()
-        mark = fingerprint(path)
-        synced.result()
-    return mark
+def _parse(names: Collection[str]) -> tuple[set[Entry], set[Entry]]:
+    """The entries that have a folder, and those that have a mark."""
+    marks = filter(None, map(_MARK.fullmatch, names))
+    marked = {Entry(int(mark[1]), int(mark[2] or 0)) for mark in marks}
+    return set(filter(None, map(entry_named, names))), marked
 
 
-def begin(root: Path) -> Path:
-    """A new hidden directory to write into. Those that killed saves left are cleared away."""
-    root.mkdir(parents=True, exist_ok=True)
-    for stale in root.glob(_PARTIAL + "*"):
-        shutil.rmtree(stale, ignore_errors=True)
-    partial = root / (_PARTIAL + secrets.token_hex(4))
-    partial.mkdir()
-    return partial
+def _compare(name: str, found: Fingerprint, manifest: Manifest) -> None:
+    if found != manifest.files[name]:
+        raise Damaged(f"{name} has the wrong size or checksum")
 
 
-def commit(partial: Path, step: int, files: Listing, details: Mapping[str, Any]) -> Entry:
-    """Write the manifest into `partial`, and give that folder its final name."""
-    root = partial.parent
-    twins = [entry for entry in entries(root) if entry.step == step]
-    pinned = details["pinned"] or any(_readable(twin).get("pinned") for twin in twins)
-    manifest = {"format": FORMAT, "step": step, **details, "pinned": pinned, "files": files}
-    with (partial / MANIFEST).open("w") as file:
-        json.dump(manifest, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
-    for folder in {(partial / name).parent for name in files}:
-        sync_directory(folder)
-    version = twins[0].version + 1 if twins else 0
-    final = root / (f"step-{step:08d}" + (f".{version}" if version else ""))
-    partial.rename(final)
-    sync_directory(root)
-    return Entry(step, version, final)
-
-
-def prune(newest: Entry, keep: int | None, damaged: Collection[Path]) -> None:
-    """Keep `keep` unpinned steps up to `newest`. Later ones are not this run's to remove."""
-    kept, steps = 0, set()
-    for entry in entries(newest.path.parent):
-        manifest = _readable(entry)
-        if entry > newest or not manifest:
-            continue
-        superseded = entry.step in steps
-        steps.add(entry.step)
-        if manifest.get("pinned") and not superseded:
-            continue
-        if superseded or (keep is not None and kept >= keep):
-            _remove(entry, manifest)
-        else:
-            kept += entry.path not in damaged
-
-
-def _readable(entry: Entry) -> dict[str, Any]:
+@contextlib.contextmanager
+def _as_damage(name: str) -> Iterator[None]:
+    """A file that cannot be read is damage, unless all of the storage is out of reach."""
     try:
-        return entry.manifest()
-    except (Damaged, CheckpointError):
-        return {}
-
-
-def _remove(entry: Entry, manifest: Mapping[str, Any]) -> None:
-    """Only what the manifest lists, and the manifest last, so that a later prune can finish."""
-    try:
-        for name in (*manifest["files"], MANIFEST):
-            (entry.path / name).unlink(missing_ok=True)
+        yield
+    except ConnectionError:
+        raise
     except OSError as error:
-        logger.warning("could not prune %s: %s", entry.path, error)
-    for folder in (entry.path / SHARDS, entry.path):
-        with contextlib.suppress(OSError):  # the user keeps files of their own there
-            folder.rmdir()
+        raise Damaged(f"{name} cannot be read ({error.strerror or 'it is absent'})") from None

@@ -5,25 +5,37 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import errno
+import io
 import os
 import pathlib
 import pickle
 import re
 import secrets
+import shutil
 import stat
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
-from distctx._internal import torch_private
+from distctx._internal import dtensors, nested, torch_private
+from distctx.checkpoint import locations
+from distctx.checkpoint.local import sync_directory
+from distctx.checkpoint.locations import Location
+from distctx.checkpoint.manifest import Damaged
+from distctx.checkpoint.storage import Storage
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank
-from distctx.errors import CheckpointError, DistctxError
+from distctx.errors import CheckpointError, DistctxError, UsageError
 from distctx.health.interrupt import shielded
+from distctx.health.state import RankState
 
+Options = Mapping[str, Any] | None
+_CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP)
 _HARMLESS = (argparse.Namespace, pathlib.PosixPath, pathlib.PurePosixPath, collections.deque)
 # torch's list of allowed classes belongs to the whole process.
 _allowing = threading.Lock()
@@ -42,7 +54,9 @@ def reporting(action: str) -> Iterator[None]:
         if isinstance(error, DistctxError) and not isinstance(error, CheckpointError):
             raise
         text = (
-            str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+            str(error)
+            if isinstance(error, (CheckpointError, Damaged))
+            else f"{type(error).__name__}: {error}"
         )
         kind = MissingFile if isinstance(error, FileNotFoundError) else CheckpointError
         raise kind(f"cannot {action}: {text.rstrip('.')}.") from error
@@ -53,49 +67,86 @@ def write(obj: object, file: BinaryIO) -> None:
     try:
         torch.save(obj, file)
     except RuntimeError as error:
-        if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own error
-            raise error.__context__ from None
+        # torch hides the file's error, such as a full disk, behind one of its own.
+        cause = error.__context__
+        while isinstance(cause, RuntimeError):
+            cause = cause.__context__
+        if isinstance(cause, (OSError, DistctxError)):
+            raise cause from None
         raise
 
 
-def sync_directory(path: Path) -> None:
-    """Force a directory's entries to disk, so that a rename in it survives a power cut."""
-    with contextlib.suppress(OSError):  # some file systems refuse, having no need of it
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 @shielded
-def save(obj: object, path: str | os.PathLike[str], check: Callable[[], None] | None) -> None:
-    """`ctx.save`, through a temporary file. `check` may still call it off once that is written."""
-    with reporting(f"save {path}"):
-        target = Path(os.path.realpath(os.path.expanduser(path)))
-        if target.exists() and not target.is_file():  # a directory, or a device such as /dev/null
-            with target.open("wb") as file:
-                write(obj, file)
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
-        try:
-            with partial.open("xb") as file:
-                if target.exists():
+def save(obj: object, location: Location, options: Options, state: RankState | None) -> None:
+    """`ctx.save` on the leader. A failure of the job calls it off, as the values may be wrong."""
+
+    def produce(file: BinaryIO) -> None:
+        write(obj, file)
+        if state:
+            state.failure.check()
+
+    write_whole(location, options, state, produce)
+
+
+def write_whole(
+    location: Location,
+    options: Options,
+    state: RankState | None,
+    produce: Callable[[BinaryIO], None],
+) -> None:
+    """Make a file of what `produce` writes. If that raises, any old file stays as it was."""
+    with reporting(f"save {location}"):
+        if path := locations.local_path(location):
+            _replace(Path(os.path.realpath(path)), produce)
+        else:
+            folder, name = locations.split(location)
+            _storage(folder, options, state).write(name, produce, lambda: None)
+
+
+def refuse_shards(obj: object) -> None:
+    """The leader alone would write one shard of a DTensor, under the whole tensor's shape."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return
+    for path, leaf in nested.leaves(obj):
+        tensors = leaf.parameters() if isinstance(leaf, torch.nn.Module) else [leaf]
+        if any(map(dtensors.is_split, tensors)):
+            raise UsageError(
+                f"ctx.save got a sharded tensor at {'/'.join(map(str, path)) or 'the top'}, of "
+                "which the leader has only a part. Save engine.full_state_dict(), or each "
+                "tensor's .full_tensor(), or use ctx.checkpoints."
+            )
+
+
+def _replace(target: Path, produce: Callable[[BinaryIO], None]) -> None:
+    """Write through a temporary file, so that the old one stays whole until the new one is."""
+    if target.exists() and not target.is_file():  # a directory, or a device such as /dev/null
+        with target.open("wb") as file:
+            produce(file)
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            if target.exists():
+                with contextlib.suppress(OSError):  # a mounted bucket has no modes
                     os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
-                write(obj, file)
-                file.flush()
-                os.fsync(file.fileno())
-            if check:
-                check()
+            produce(file)
+            file.flush()
+            os.fsync(file.fileno())
+        try:
             partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-        sync_directory(target.parent)
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME:
+                raise
+            shutil.copyfile(partial, target)  # a mounted bucket shows a file once it is closed
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_directory(target.parent)
 
 
-def load(source: Path | BinaryIO, **options: Any) -> Any:
-    """`torch.load` of plain data only, with an error that names any class that it refuses."""
+@contextlib.contextmanager
+def allowing_plain_data() -> Iterator[None]:
+    """Let torch's safe loading take a few harmless classes, and name any that it refuses."""
     with _allowing:
         allowed = torch.serialization.get_safe_globals()
         extra = [
@@ -103,7 +154,7 @@ def load(source: Path | BinaryIO, **options: Any) -> Any:
         ]
         try:
             with torch.serialization.safe_globals(extra):
-                return torch.load(source, **{"weights_only": True, **options})
+                yield
         except pickle.UnpicklingError as error:
             found = re.search(r"GLOBAL (\S+)|but got <class '(.*?)'>", str(error))
             if found is None:
@@ -114,8 +165,23 @@ def load(source: Path | BinaryIO, **options: Any) -> Any:
             ) from None
 
 
+def load(source: Path | BinaryIO, **options: Any) -> Any:
+    """`torch.load` of plain data only."""
+    with allowing_plain_data():
+        return torch.load(source, **{"weights_only": True, **options})
+
+
+def check_loadable(content: Any) -> None:
+    """Refuse now what `load` would refuse later. Plain tensors are known to load."""
+    skeleton = io.BytesIO()
+    plain = (torch.Tensor, torch.nn.Parameter)
+    write(nested.map_leaves(lambda _, v: None if type(v) in plain else v, content), skeleton)
+    skeleton.seek(0)
+    load(skeleton, map_location="cpu")
+
+
 def load_everywhere(
-    group: Group, reader: int, path: str | os.PathLike[str], options: dict[str, Any]
+    group: Group, reader: int, location: Location, options: Options, torch_options: dict[str, Any]
 ) -> Any:
     """`ctx.load`, with the rank `reader` reading the file."""
 
@@ -124,7 +190,17 @@ def load_everywhere(
         return storage if stays else storage.to(device=group.device)
 
     def read() -> Any:
-        with reporting(f"load {path}"):
-            return load(Path(path).expanduser(), **{"map_location": on_own_device, **options})
+        source: Path | BinaryIO | None = locations.local_path(location)
+        if source is None:
+            folder, name = locations.split(location)
+            source, _ = _storage(folder, options, group.state).fetch(name)
+        return load(source, **{"map_location": on_own_device, **torch_options})
 
-    return from_rank(group, reader, "load()", read)
+    with reporting(f"load {location}"):
+        return from_rank(group, reader, "load()", read)
+
+
+def _storage(folder: str, options: Options, state: RankState | None) -> Storage:
+    if state is None:
+        return locations.open_storage(folder, options)
+    return locations.open_storage(folder, options, lambda: state.timeouts, state.failure.check)

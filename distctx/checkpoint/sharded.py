@@ -1,104 +1,78 @@
-"""State that no one rank holds, in torch.distributed.checkpoint's format.
+"""The files of state that no one rank holds, in the format of `torch.distributed.checkpoint`.
 
-Its planner and writer are driven by our own collectives, which are checked and watched.
+Each rank writes one file, of its chunks as `torch.save` gives them, and an index says where each
+chunk is. torch's own writer needs collective calls and a rename, so it can serve neither a
+background thread nor an object store. Its reader opens what is written here.
 """
 
 from __future__ import annotations
 
 import functools
+import io
 import pickle
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
-import torch.distributed.checkpoint as dcp
 
 from distctx._internal import torch_private
-from distctx.checkpoint import directory
-from distctx.collectives.call import Call
-from distctx.collectives.group import Group
-from distctx.collectives.leader import from_rank, on_every_rank
-from distctx.collectives.objects import gather_objects, scatter_objects
+from distctx._internal.dtensors import Box
+from distctx.checkpoint import files
+from distctx.checkpoint.manifest import SHARDS, Damaged
+from distctx.checkpoint.snapshot import Chunk
+from distctx.checkpoint.storage import Storage
 from distctx.errors import CheckpointError
-from distctx.training.named_state import Deferred
+from distctx.training.deferred import Deferred
 
-_METADATA = ".metadata"
-
-
-def need_shared(group: Group, path: Path) -> None:
-    """Refuse to go on if this rank cannot see `path`."""
-    if not path.is_dir():
-        raise CheckpointError(
-            f"rank {group.state.rank} ({group.state.host}) cannot see {path}. Sharded state (ZeRO "
-            "or FSDP) needs a directory that all ranks share"
-        )
+INDEX = f"{SHARDS}/.metadata"
 
 
-def write(
-    group: Group, leader: int, what: str, partial: Path, tensors: Mapping[str, Any]
-) -> directory.Listing:
-    """Have every rank write its part of `tensors` below `partial`. `leader` gets the listing."""
-    on_every_rank(group, what, lambda: need_shared(group, partial))
-    mine = _tensors_to_write(group, tensors)
-    folder, leads = partial / directory.SHARDS, group.rank == leader
-    planner: Any = dcp.DefaultSavePlanner(flatten_state_dict=False)
-    writer: Any = dcp.FileSystemWriter(folder)
+class Place(NamedTuple):
+    """Where a chunk is: in which file of the shards' folder, from which byte, and how long."""
 
-    def plan() -> Any:
-        planner.set_up_planner(state_dict=mine, is_coordinator=leads)
-        writer.set_up_storage_writer(leads)
-        return writer.prepare_local_plan(planner.create_local_plan())
-
-    plans = gather_objects(
-        Call(group, what, patient=True), on_every_rank(group, what, plan), leader
-    )
-    metadata = None
-    if leads:
-        plans, metadata = planner.create_global_plan(plans)
-        plans = writer.prepare_global_plan(plans)
-    final = planner.finish_plan(scatter_objects(Call(group, what, patient=True), plans, leader))
-
-    def write_own() -> tuple[Any, directory.Listing]:
-        results = writer.write_data(final, planner).wait()
-        names = {f"{directory.SHARDS}/{result.storage_data.relative_path}" for result in results}
-        return results, {name: directory.fingerprint(partial / name) for name in names}
-
-    written = gather_objects(
-        Call(group, what, patient=True), on_every_rank(group, what, write_own), leader
-    )
-    listing = {name: mark for _, files in written for name, mark in files.items()}
-
-    def finish() -> None:
-        writer.finish(metadata, [results for results, _ in written])
-        for path in folder.iterdir():  # the index, and the empty files of ranks with no share
-            if (name := f"{directory.SHARDS}/{path.name}") not in listing:
-                listing[name] = directory.seal(path)
-
-    from_rank(group, leader, what, finish)
-    return listing
+    key: str
+    offsets: Sequence[int]
+    sizes: Sequence[int]
+    file: str
+    start: int
+    length: int
 
 
-def _tensors_to_write(group: Group, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """FSDP2's shards stay where they are. ZeRO's are joined one by one, and given out whole."""
-    mine = {key: value for key, value in tensors.items() if not isinstance(value, Deferred)}
-    sizes = {
-        key: value.shape.numel() * value.dtype.itemsize
-        for key, value in tensors.items()
-        if isinstance(value, Deferred)
+def file_of(rank: int) -> str:
+    """The name of a rank's file in the shards' folder."""
+    return f"__{rank}_0.distcp"
+
+
+def write_chunks(rank: int, chunks: Iterable[Chunk], file: BinaryIO) -> list[Place]:
+    """Write a rank's file."""
+    places = []
+    for key, box, data in chunks:
+        start, data = file.tell(), data.cpu()
+        is_view = data.untyped_storage().nbytes() != data.nbytes  # all its storage would be saved
+        files.write(data.clone() if is_view else data, file)
+        places.append(Place(key, *box, file_of(rank), start, file.tell() - start))
+    return places
+
+
+def index(tensors: Mapping[str, tuple[torch.Size, torch.dtype]], places: Iterable[Place]) -> bytes:
+    """The content of the index."""
+    from torch.distributed.checkpoint import metadata
+
+    stored: dict[str, Any] = {
+        key: metadata.TensorStorageMetadata(metadata.TensorProperties(dtype), shape, [])
+        for key, (shape, dtype) in tensors.items()
     }
-    loads = [0] * group.size
-    for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
-        owner = loads.index(min(loads))
-        loads[owner] += sizes[key]
-        tensor = tensors[key].fetch()
-        if owner == group.rank:
-            mine[key] = tensor.cpu()
-        del tensor
-    return mine
+    whereabouts = {}
+    for place in places:
+        chunks, offsets = stored[place.key].chunks, torch.Size(place.offsets)
+        name = metadata.MetadataIndex(place.key, offsets, len(chunks))
+        chunks.append(metadata.ChunkStorageMetadata(offsets, torch.Size(place.sizes)))
+        whereabouts[name] = torch_private.dcp_storage_info(place.file, place.start, place.length)
+    return pickle.dumps(metadata.Metadata(stored, storage_data=whereabouts))
 
 
-class _MetadataUnpickler(pickle.Unpickler):
+class _IndexUnpickler(pickle.Unpickler):
     """torch reads its index with plain pickle, which would run whatever is in it."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -110,21 +84,41 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def read(folder: Path) -> dict[str, Deferred]:
-    """Each stored tensor by name, to be read when it is needed."""
-    with (folder / _METADATA).open("rb") as file:
-        metadata = _MetadataUnpickler(file).load()
-    reader: Any = dcp.FileSystemReader(folder)
-    reader.set_up_storage_reader(metadata, True)
+def read(storage: Storage, folder: str, verify: bool = False) -> dict[str, Deferred]:
+    """Each stored tensor by key. Asked for a box of itself, it reads just the chunks that overlap.
 
-    def fetch(key: str, stored: Any) -> torch.Tensor:
-        target = {key: torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")}
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-        planner.set_up_planner(target, metadata, True)
-        reader.read_data(planner.create_local_plan(), planner).wait()
-        return target[key]
+    Args:
+        storage: The directory.
+        folder: The checkpoint.
+        verify: Check each chunk by its own checksum, since the files have not been verified.
+    """
+    from torch.distributed.checkpoint.metadata import MetadataIndex
 
-    return {
-        key: Deferred(stored.size, stored.properties.dtype, functools.partial(fetch, key, stored))
-        for key, stored in metadata.state_dict_metadata.items()
-    }
+    metadata = _IndexUnpickler(io.BytesIO(storage.read(f"{folder}/{INDEX}"))).load()
+
+    def read_chunk(key: str, offsets: torch.Size) -> torch.Tensor:
+        where = metadata.storage_data[MetadataIndex(key, offsets)]
+        name = f"{folder}/{SHARDS}/{where.relative_path}"
+        data = io.BytesIO(storage.read(name, where.offset, where.length))
+        if verify and (not zipfile.is_zipfile(data) or zipfile.ZipFile(data).testzip()):
+            raise Damaged(f"{key} has the wrong checksum")
+        data.seek(0)
+        chunk: torch.Tensor = torch.load(data, map_location="cpu", weights_only=True)
+        return chunk
+
+    def read_box(key: str, stored: Any, box: Box) -> torch.Tensor:
+        chunks = {Box(tuple(c.offsets), tuple(c.sizes)): c.offsets for c in stored.chunks}
+        if box in chunks and all(box.sizes):
+            return read_chunk(key, chunks[box])
+        result = torch.empty(box.sizes, dtype=stored.properties.dtype, device="cpu")
+        for held, offsets in chunks.items():
+            if common := box.overlap(held):
+                common.of(result, box).copy_(common.of(read_chunk(key, offsets), held))
+        return result
+
+    tensors = {}
+    for key, stored in metadata.state_dict_metadata.items():
+        part = functools.partial(read_box, key, stored)
+        fetch = functools.partial(part, Box.whole(stored.size))
+        tensors[key] = Deferred(stored.size, stored.properties.dtype, fetch, part)
+    return tensors

@@ -9,10 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import nested
+from distctx._internal import dtensors, fsdp_private, nested
 from distctx._internal.stateful import OffersStateful, Stateful
+from distctx.checkpoint import in_place
 from distctx.errors import CheckpointError, UsageError
 from distctx.training import named_state
+from distctx.training.deferred import laid_out_like
+from distctx.training.models import plain_name
+
+# Kinds whose fresh objects may have nothing that says where a restored tensor belongs.
+_FREE_FORM = ("dict", "object")
 
 
 def statefuls(objects: Mapping[str, Any]) -> dict[str, Stateful]:
@@ -20,22 +26,88 @@ def statefuls(objects: Mapping[str, Any]) -> dict[str, Stateful]:
     if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
         raise UsageError("checkpoints takes its state by name, as in {'model': model}.")
     names: dict[int, str] = {}
+    models = []
     for name, value in objects.items():
         if isinstance(value, nn.Module):
+            for unit in fsdp_private.units(value):
+                unit.reshard()  # a forward pass leaves copies in place, which no optimizer has
             names = {**named_state.parameter_names(value, f"{name}."), **names}
-    return {name: _stateful(name, value, names) for name, value in objects.items()}
+            models.append(value)
+        elif isinstance(value, OffersStateful):
+            models += [each for each in [value.__distctx_stateful__().model] if each is not None]
+    restorer = in_place.Restorer(models)
+    return {name: _stateful(name, value, names, restorer) for name, value in objects.items()}
 
 
-def _stateful(name: str, value: Any, names: named_state.Names) -> Stateful:
+def capture(held: Mapping[str, Stateful]) -> dict[str, Any]:
+    """The state of each, with its kind."""
+    state: dict[str, Any] = {}
+    for name, each in held.items():
+        state[name] = {"kind": each.kind, "value": each.capture()}
+        leaves = nested.leaves(state[name]["value"]) if each.kind in _FREE_FORM else ()
+        if on_device := [p for p, v in leaves if isinstance(v, torch.Tensor) and not v.is_cpu]:
+            state[name]["on_device"] = on_device
+    return state
+
+
+def parameter_paths(held: Mapping[str, Stateful], state: Mapping[str, Any]) -> set[nested.Path]:
+    """Where the parameters are in what `capture` has returned."""
+    paths: set[nested.Path] = set()
+    for name, each in held.items():
+        if each.model is not None:
+            prefix = (name, "value", "model") if each.kind == "engine" else (name, "value")
+            own = (plain_name(each.model, key) for key, _ in each.model.named_parameters())
+            paths.update((*prefix, key) for key in own)
+        elif each.kind == "dict":
+            leaves = nested.leaves(state[name], (name,))
+            paths.update(path for path, leaf in leaves if isinstance(leaf, nn.Parameter))
+    return paths
+
+
+def holds_shards(held: Mapping[str, Stateful]) -> bool:
+    """Whether FSDP, tensor parallelism or ZeRO has divided any of their models' state."""
+    models = [each.model for each in held.values() if each.model is not None]
+    return any(
+        named_state.is_held_by_zero(model) or any(map(dtensors.is_dtensor, model.parameters()))
+        for model in models
+    )
+
+
+def pick(name: str, stateful: Stateful, saved: Mapping[str, Any], device: torch.device) -> Any:
+    """The saved state for `stateful`, checked. A plain model may take an engine's weights."""
+    if name not in saved:
+        raise CheckpointError(
+            f"it has no {name!r}, only {', '.join(map(repr, saved)) or 'nothing'}. If that is "
+            f"new, pass missing_ok=[{name!r}]"
+        )
+    kind, value = saved[name]["kind"], saved[name]["value"]
+    if (kind, stateful.kind) == ("engine", "model"):
+        kind, value = "model", value["model"]
+    try:
+        if kind != stateful.kind:
+            raise CheckpointError(f"it was saved as {kind}, and is now {stateful.kind}")
+        stateful.check(value)
+    except CheckpointError as error:
+        raise CheckpointError(f"{name!r} does not fit: {error}") from None
+    if on_device := set(saved[name].get("on_device", ())):
+        return nested.map_leaves(
+            lambda p, v: v.to(device) if p in on_device and torch.is_tensor(v) else v, value
+        )
+    return value
+
+
+def _stateful(
+    name: str, value: Any, names: named_state.Names, restorer: in_place.Restorer
+) -> Stateful:
     if isinstance(value, OffersStateful):
         return value.__distctx_stateful__()
     if named_state.is_held_by_zero(value):
         raise UsageError(f"ZeRO holds the real state of {name!r}. Checkpoint its engine instead.")
     if isinstance(value, nn.Module):
-        capture = functools.partial(named_state.model_state, value)
+        weights = functools.partial(named_state.model_state, value)
         load = functools.partial(named_state.load_model, value)
         return Stateful(
-            "model", capture, lambda saved: named_state.check_weights(capture(), saved), load, value
+            "model", weights, lambda saved: named_state.check_weights(weights(), saved), load, value
         )
     if isinstance(value, torch.optim.Optimizer):
         named = named_state.NamedOptimizer.of(value, names)
@@ -46,7 +118,10 @@ def _stateful(name: str, value: Any, names: named_state.Names) -> Stateful:
         )
     if isinstance(value, MutableMapping):
         return Stateful(
-            "dict", lambda: dict(value), _accept_anything, functools.partial(_load_dict, value)
+            "dict",
+            lambda: dict(value),
+            functools.partial(in_place.check, value),
+            lambda saved: restorer.restore(value, _in_memory(saved, value)),
         )
     raise UsageError(
         f"{name!r} is {type(value).__name__}, which cannot be restored in place. Put it in a "
@@ -63,7 +138,7 @@ def _in_memory(saved: Any, current: Any) -> Any:
     likes = dict(nested.leaves(current))
 
     def place(path: nested.Path, leaf: Any) -> Any:
-        leaf, like = named_state.laid_out_like(leaf, likes.get(path)), likes.get(path)
+        leaf, like = laid_out_like(leaf, likes.get(path)), likes.get(path)
         if isinstance(leaf, torch.Tensor) and isinstance(like, torch.Tensor):
             return leaf.to(like.device)
         return leaf
@@ -73,27 +148,3 @@ def _in_memory(saved: Any, current: Any) -> Any:
 
 def _load_object(target: Any, saved: Any) -> None:
     target.load_state_dict(_in_memory(saved, target.state_dict()))
-
-
-def _load_dict(target: MutableMapping[Any, Any], saved: Any) -> None:
-    saved = _in_memory(saved, target)
-    target.clear()
-    target.update(saved)
-
-
-def pick(name: str, stateful: Stateful, saved: Mapping[str, Any]) -> Any:
-    """The saved state for `stateful`, checked. A plain model may take an engine's weights."""
-    if name not in saved:
-        raise CheckpointError(
-            f"it has no {name!r}, only {', '.join(map(repr, saved)) or 'nothing'}"
-        )
-    kind, value = saved[name]["kind"], saved[name]["value"]
-    if (kind, stateful.kind) == ("engine", "model"):
-        kind, value = "model", value["model"]
-    try:
-        if kind != stateful.kind:
-            raise CheckpointError(f"it was saved as {kind}, and is now {stateful.kind}")
-        stateful.check(value)
-    except CheckpointError as error:
-        raise CheckpointError(f"{name!r} does not fit: {error}") from None
-    return value

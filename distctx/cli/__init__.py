@@ -1,26 +1,53 @@
-"""The `distctx` command."""
+"""The `distctx` command. Each command imports what it needs, since some must not load torch."""
 
 import argparse
+import sys
 from collections.abc import Sequence
+from importlib import import_module
+
+from distctx.errors import DistctxError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that `argv` names, and return its exit status."""
-    parser = argparse.ArgumentParser(prog="distctx", description="Find out why a job won't start.")
+    arguments = vars(_parser().parse_args(argv))
+    module, function = arguments.pop("handler").split(".")
+    del arguments["command"], arguments["local_rank"]
+    try:
+        return int(getattr(import_module(f"distctx.cli.{module}"), function)(**arguments))
+    except DistctxError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="distctx", description="Look into jobs and checkpoints.")
     # The `deepspeed` command puts this before the script's own arguments.
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, purpose in (
-        ("explain", "say which launcher this environment means, and why; opens nothing"),
-        ("doctor", "run under your launcher: start the job, compare its ranks, time the network"),
-    ):
+
+    def add(name: str, handler: str, purpose: str, json: bool = True) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose)
-        command.add_argument("--json", action="store_true", help="print JSON")
-    arguments = parser.parse_args(argv)
-    if arguments.command == "explain":
-        from distctx.cli import explain
+        command.set_defaults(handler=handler)
+        if json:
+            command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+        return command
 
-        return explain.run(arguments.json)
-    from distctx.cli import doctor
+    add("explain", "explain.run", "say which launcher this environment means, and why")
+    add(
+        "doctor",
+        "doctor.run",
+        "under your launcher: start the job, compare ranks, time the network",
+    )
 
-    return doctor.run(arguments.json)
+    command = add(
+        "checkpoints", "checkpoints.show", "list checkpoints, and check that each is whole"
+    )
+    command.add_argument("location", metavar="DIR", help="a directory or a URL")
+
+    command = add("export", "checkpoints.export", "write one model's whole weights", json=False)
+    command.add_argument("location", metavar="DIR", help="a directory or a URL")
+    command.add_argument("out", metavar="OUT", help="a file that ends in .safetensors or .pt")
+    command.add_argument("--name", help="the model's name in the state, if there are several")
+    command.add_argument("--step", help="a step or a pin's name; the default is the newest")
+    return parser

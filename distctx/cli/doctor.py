@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from distctx._internal import accelerator
 from distctx._internal.ranks import name_ranks
+from distctx.cli.tables import table
 from distctx.context import DistributedContext
 from distctx.errors import DistctxError
 from distctx.launch.resolvers.single import unused_allocation
@@ -118,11 +119,10 @@ def _text(report: Mapping[str, Any]) -> str:
         tuple(str({**rank, **rank["versions"]}[column]) for column in _COLUMNS)
         for rank in report["ranks"][:_MOST_ROWS]
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         f"launcher {report['launcher']}, backend {report['backend']}, "
         f"world size {report['world_size']}, nodes {report['num_nodes']}",
-        *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+        table(rows),
     ]
     if report["world_size"] > _MOST_ROWS:
         lines.append(f"... and {report['world_size'] - _MOST_ROWS} more; --json lists all")

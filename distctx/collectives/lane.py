@@ -20,7 +20,7 @@ from typing import Any
 
 from distctx._internal import frames
 from distctx.collectives import objects
-from distctx.collectives.call import Call
+from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.health.progress import Wait
 
@@ -76,6 +76,23 @@ class Lane:
             yield
         finally:
             self.end_sync()
+
+    def syncing_checked(self, what: str, advice: str) -> contextlib.AbstractContextManager[None]:
+        """Like `syncing`, for a model that has many different syncs, which must not be mixed up.
+
+        An exchange before each would cost too much. But up to the first step at which they part,
+        the ranks have the same past, and so expect the same step: the one that came next last
+        time. A rank only makes an exchange before an unexpected step. If all do, that compares
+        their steps. If only some do, they never join the others' sync, and the counts prove it.
+        """
+        if not self._table.was_expected((self._number, what)):
+            self._meet(what, advice)
+        return self.syncing(what)
+
+    @collective
+    def _meet(self, what: str, advice: str) -> None:
+        with Call(self.group, what, self._number or None, advice=advice) as call:
+            call.exchange()
 
 
 def after_update(group: Group) -> None:

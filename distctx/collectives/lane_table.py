@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from distctx.health.progress import Progress
 
@@ -23,6 +23,8 @@ class LaneTable:
         self._channel, self._members, self._progress = channel, members, progress
         self._holders: list[weakref.ref[object]] = []
         self._updates = 0
+        self._last_step: Hashable = None
+        self._next_step: dict[Hashable, Hashable] = {}
 
     def channel(self, lane: int) -> str:
         """The channel on which the lane's syncs are counted."""
@@ -43,6 +45,12 @@ class LaneTable:
     def note_sync(self, lane: int) -> None:
         """Add a sync to `order`."""
         self.order = (self.order * 31 + lane + 1) % (2**61 - 1)
+
+    def was_expected(self, step: Hashable) -> bool:
+        """Note a step, and say whether it also followed the step before it last time."""
+        expected, self._next_step[self._last_step] = self._next_step.get(self._last_step), step
+        self._last_step = step
+        return step == expected
 
     def note_update(self) -> bool:
         """Count an update, and say whether an exchange is due after it.

@@ -60,10 +60,13 @@ def leader_first(group: Group) -> Iterator[None]:
             yield
 
 
-def on_every_rank(group: Group, name: str, work: Callable[[], Any], alone: bool = True) -> Any:
+def on_every_rank(
+    group: Group, name: str, work: Callable[[], Any], alone: bool = True, alike: bool = False
+) -> Any:
     """Each rank's own result, once all have one. If any raised, all raise.
 
-    Work that is not done `alone` may make collective calls of its own.
+    Work that is not done `alone` may make collective calls of its own. A rank that raised keeps
+    its own error, unless the errors must be `alike`: all then get that of the lowest rank.
     """
     result, error, captured = None, None, None
     try:
@@ -72,7 +75,7 @@ def on_every_rank(group: Group, name: str, work: Callable[[], Any], alone: bool 
     except Exception as caught:
         error, captured = caught, RemoteError.capture(caught, group.state.rank)
     failed = _first_error(group, name, captured)
-    if error:
+    if error and not (alike and failed and failed.rank != group.state.rank):
         raise error
     if failed:
         raise failed.rebuild()

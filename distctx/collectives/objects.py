@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from distctx._internal import nested
+from distctx._internal import dtensors, nested
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
 from distctx.timeouts import seconds
 from distctx.transport import bulk
-from distctx.transport.packing import INLINE, Packet, dense, dtype_name, pack, unpack
+from distctx.transport.packing import INLINE, Packet, Sharded, dense, dtype_name, pack, unpack
 
 # What all ranks' values together may add to a message, before they travel as bulk instead.
 _GATHERED_INLINE = 256 * 1024
+_HOLDS_A_DTENSOR = f"the value holds a DTensor. {dtensors.ADVICE}"
 
 
 @collective
@@ -123,6 +124,11 @@ def sync_params(group: Group, source: Any, src: int, tag: object) -> None:
     """`ctx.sync_params`."""
     src = group.check_rank("src", src)
     named = named_tensors(source)
+    if any(map(dtensors.is_dtensor, named.values())):
+        raise UsageError(
+            "sync_params got a DTensor, whose shards are meant to differ. Call it before sharding, "
+            "or use engine.editing()."
+        )
     with Call(group, f"sync_params(src={src}) of {describe_tensors(named)}", tag) as call:
         call.exchange()
         for tensor in named.values():
@@ -175,6 +181,8 @@ def _pack(
         for index, value in enumerate(values):
             packets[index], tensors = pack(value, group.device, limit)
             parts.append(tensors)
+    except Sharded:
+        return {}, [], _HOLDS_A_DTENSOR
     except Exception as error:
         return {}, [], _cannot("pickled", error)
     return packets, parts, None

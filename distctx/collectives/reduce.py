@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distctx._internal import nested
+from distctx._internal import dtensors, nested
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.objects import describe_tensor
@@ -155,7 +155,9 @@ class _Reduction:
 
     def _add_tensor(self, tensor: torch.Tensor, mean_of_integers: torch.dtype) -> str:
         dtype, text = tensor.dtype, describe_tensor(tensor)
-        if tensor.layout != torch.strided or tensor.is_quantized or hasattr(tensor, "placements"):
+        if dtensors.is_dtensor(tensor):
+            raise _Unreducible(f"{text} is a DTensor. {dtensors.ADVICE}")
+        if tensor.layout != torch.strided or tensor.is_quantized:
             raise _Unreducible(f"{text} is not a plain dense tensor. Make it one first.")
         if dtype.is_complex and self._op in ("min", "max"):
             raise _Unreducible(f"{text} has no {self._op}. Reduce its abs() or its parts.")

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from distctx._internal import nested
+from distctx._internal import dtensors, nested
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.objects import describe_tensor
 from distctx.errors import CollectiveMismatch
 from distctx.health import reports
 from distctx.health.reports import RankStatus
-from distctx.transport.packing import raw_view
+from distctx.transport.packing import Sharded, raw_view
 
 _SHOWN = 3
 
@@ -29,6 +29,8 @@ def assert_same(group: Group, value: Any, tag: object) -> None:
     mine, problem = {}, None
     try:
         mine = dict(_parts(value, "value"))
+    except Sharded:
+        problem = f"the value holds a DTensor. {dtensors.ADVICE}"
     except Exception as error:
         problem = f"the value cannot be compared ({error!r}). Pass plain data or tensors."
     digest = _digest(repr(sorted(mine.items())).encode())
@@ -84,6 +86,8 @@ def _is_plain_object(value: Any) -> bool:
 
 
 def _text(leaf: Any) -> str:
+    if dtensors.is_dtensor(leaf):
+        raise Sharded
     if isinstance(leaf, torch.Tensor):
         plain = leaf.detach().to_dense()
         start = ", ".join(f"{number:.6g}" for number in plain.reshape(-1)[:3].tolist())

@@ -22,6 +22,7 @@ from distctx.health.reports import RankStatus
 from distctx.health.state import RankState
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_FSDP = os.path.join(_TORCH, "distributed", "fsdp")
 _C10D = dist.distributed_c10d.__file__
 _DEBUGGERS = ("bdb.py", "pdb.py", "pydevd.py")
 _PROMPTS = ("code.py", "interactiveshell.py", "kernelapp.py", "simple_interact.py")
@@ -37,6 +38,8 @@ class RawWait(NamedTuple):
     operations: int
     members: Sequence[int] | None
     what: str = RAW_CALL
+    #: The name of the process group, if FSDP made the call. All members must then join it.
+    fsdp_group: str | None = None
 
 
 def frame_of(state: RankState) -> FrameType | None:
@@ -65,10 +68,17 @@ def device_wait(probe: int | None) -> RawWait | None:
     return None if probe is None else RawWait(("device", probe), 0, None, DEVICE_WORK)
 
 
-def default_operations() -> int:
-    """How many operations this rank has begun on torch's default group."""
-    group = dist.group.WORLD
-    return (group and torch_private.operations(group)) or 0
+def operations() -> dict[str, int]:
+    """How many operations this rank has begun on the default group, and on each of ours, by name.
+
+    The user's own groups are left out. They keep torch's timeout, and often carry sends and
+    receives, which ranks count differently.
+    """
+    return {
+        group.group_name: torch_private.operations(group) or 0
+        for group in torch_private.all_groups()
+        if group is dist.group.WORLD or group.group_name.startswith("distctx-")
+    }
 
 
 def raw_wait(frame: FrameType | None, ahead: bool, on_gpu: bool) -> RawWait | None:
@@ -83,17 +93,19 @@ def raw_wait(frame: FrameType | None, ahead: bool, on_gpu: bool) -> RawWait | No
     frame = next(theirs, None)
     if frame is None:
         return None
-    filename, members = frame.f_code.co_filename, None
+    filename, members, fsdp_group = frame.f_code.co_filename, None, None
     if filename == _C10D:
         if isinstance(group := frame.f_locals.get("group"), dist.ProcessGroup):
             members = _members(group)
+            if any(f.f_code.co_filename.startswith(_FSDP) for f in frames.outwards(frame)):
+                fsdp_group = group.group_name
     elif filename.startswith(_TORCH):
         if not ahead:  # DDP and FSDP wait inside backward(), but so does plain arithmetic
             return None
     elif not (ahead and on_gpu) and not _waits_on_work(frame, ahead):
         return None
     started = sum(torch_private.operations(group) or 0 for group in torch_private.all_groups())
-    return RawWait((filename, frame.f_lasti), started, members)
+    return RawWait((filename, frame.f_lasti), started, members, RAW_CALL, fsdp_group)
 
 
 def _members(group: dist.ProcessGroup) -> list[int] | None:

@@ -29,14 +29,14 @@ class Heartbeat(NamedTuple):
 
     Attributes:
         counts: How many operations it has begun on each channel.
-        operations: How many it has begun on torch's default group, the user's own included.
+        operations: How many it has begun on each process group, the user's own included.
         busy: Above zero while some rank works in a guard or sits in a debugger. Each rank passes
             it on one lower, so the news fades away once nobody renews it.
         line: The user's line that it is at.
     """
 
     counts: dict[str, int]
-    operations: int
+    operations: dict[str, int]
     busy: int
     line: str
 

@@ -42,7 +42,7 @@ class Stillness:
             waiting: Whether it waits for other ranks, which is timed elsewhere.
         """
         stack = [(each.f_code, each.f_lasti) for each in frames.outwards(frame)]
-        picture = (stack, self._state.progress.total(), activity.default_operations())
+        picture = (stack, self._state.progress.total(), activity.operations())
         if waiting or picture != self._picture:
             self._picture, self._since, self._reported = picture, now, False
         self._now = now

@@ -193,7 +193,7 @@ class Watchdog:
         match message:
             case Heartbeat():
                 neighbour.heartbeat = message
-                self._compare_counts(message.counts, now)
+                self._compare_counts(message, now)
             case CensusAnswers():
                 self._census.hear(message, now)
             case SilenceWarning():
@@ -225,7 +225,7 @@ class Watchdog:
 
     def _tick(self, now: float) -> None:
         state, frame = self._state, activity.frame_of(self._state)
-        counts, operations = dict(state.progress.counts), activity.default_operations()
+        counts, operations = dict(state.progress.counts), activity.operations()
         heartbeats = [each.heartbeat for each in self._neighbours.values() if each.heartbeat]
         ahead = any(self._is_ahead_of(each, counts, operations) for each in heartbeats)
         wait = self._current_wait(frame, ahead)
@@ -258,9 +258,11 @@ class Watchdog:
                 return on_device
         return own or activity.raw_wait(frame, ahead, on_gpu=self._probe is not None)
 
-    def _is_ahead_of(self, theirs: Heartbeat, counts: dict[str, int], operations: int) -> bool:
+    def _is_ahead_of(
+        self, theirs: Heartbeat, counts: dict[str, int], operations: dict[str, int]
+    ) -> bool:
         """Whether this rank has begun an operation that the neighbour has not."""
-        if theirs.operations < operations:
+        if any(count < operations.get(name, 0) for name, count in theirs.operations.items()):
             return True
         return self._probe is not None and any(
             count < counts.get(channel, 0) for channel, count in theirs.counts.items()
@@ -289,8 +291,17 @@ class Watchdog:
         if any(not each.arrived and each.lowest_rank == self._state.rank for each in statuses):
             output.warn(reports.stuck(self._stillness.seconds, statuses))
 
-    def _compare_counts(self, theirs: dict[str, int], now: float) -> None:
-        channel = disputed_channel(dict(self._state.progress.counts), theirs)
+    def _compare_counts(self, heartbeat: Heartbeat, now: float) -> None:
+        mine, theirs = dict(self._state.progress.counts), heartbeat.counts
+        channel = disputed_channel(mine, theirs)
+        # A model that was never given to `prepare` has no channel, but its group's count will do.
+        group = self._raw_wait.fsdp_group if self._raw_wait else None
+        if channel is None and group and self._lateness.waited(now) > _LINGER * 2:
+            mine[group], theirs = (
+                activity.operations().get(group, 0),
+                {**theirs, **heartbeat.operations},
+            )
+            channel = self._world if disputed_channel(mine, theirs) else None
         if channel is None or now < self._next_dispute:
             return
         self._next_dispute = math.inf
@@ -309,7 +320,7 @@ class Watchdog:
     def _answer(self, question: Question) -> RankStatus:
         state, raw = self._state, self._raw_wait
         if question.operation == ANY_OPERATION:
-            arrived = state.progress.wait is not None
+            arrived = state.progress.wait is not None or raw is not None
         elif question.operation == RAW_OPERATION:
             arrived = raw is not None
         elif question.operation == NOT_STUCK:  # ranks do not all stop at the same moment

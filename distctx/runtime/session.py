@@ -9,11 +9,13 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
-from distctx._internal import accelerator
+from distctx._internal import accelerator, dtensors, torch_private
 from distctx._internal.exit_hooks import ExitHooks
+from distctx.checkpoint.background import InFlight
 from distctx.collectives.call import Call, collective
 from distctx.collectives.communicator import Communicator, channel_name
 from distctx.collectives.group import Group
@@ -23,7 +25,7 @@ from distctx.errors import DistctxError, UsageError
 from distctx.health import reports
 from distctx.health.interrupt import Interrupt, exposed, shielded
 from distctx.health.state import RankState
-from distctx.runtime import teardown
+from distctx.runtime import meshes, teardown
 from distctx.runtime.placement import Placement, RankInfo
 from distctx.transport.links import Links
 
@@ -65,6 +67,7 @@ class Session(ABC):
         self.state = state
         self.exit_hooks = ExitHooks()
         self.data_defaults = DataDefaults()
+        self._saves_in_flight: dict[str, InFlight] = {}
         self._placement = placement
         self._resources = resources
         everyone = Communicator(range(placement.info.world_size), world_links, state.progress)
@@ -98,6 +101,12 @@ class Session(ABC):
         nodes = self._placement.nodes
         members = [rank for rank in group.members if nodes[rank] == nodes[self.state.rank]]
         return self._group(group.label.removesuffix("node.") + "node.", members)
+
+    def save_in_flight(self, group: Group) -> InFlight:
+        """Where `group`'s ranks keep their background save, whichever `Checkpoints` began it."""
+        return self._saves_in_flight.setdefault(
+            group.communicator.channel, InFlight(self.exit_hooks)
+        )
 
     def rank_info(self, group: Group) -> RankInfo:
         """This rank's numbers within `group`."""
@@ -137,6 +146,45 @@ class Session(ABC):
             group = self._group("split.", members)
             self.node_of(group)
         return group
+
+    @collective
+    def subgroup(self, parent: Group, ranks: Any) -> Group:
+        """The group of a mesh or a process group. Each member of `parent` passes its own."""
+        meshes.need_real_groups(parent, "ctx.subgroup")
+        members = meshes.members_of(ranks, self.state.rank)
+        with Call(parent, "subgroup()") as call:
+            call.exchange(problem=members if isinstance(members, str) else None)
+            assert isinstance(members, list)
+            chosen = call.exchange({tuple(members)}, set.union)
+        if sorted(rank for each in chosen for rank in each) != sorted(parent.members):
+            raise UsageError(
+                f"subgroup got the groups {sorted(chosen)!r:.200}, which do not divide this "
+                "context's ranks. Have every rank pass its own line of the same axis."
+            )
+        with Call(parent, "subgroup()"):
+            group = self._group("split.", members)
+            self.node_of(group)
+        return group
+
+    @collective
+    def mesh(self, parent: Group, layout: torch.Tensor, names: tuple[str, ...]) -> Any:
+        """A `DeviceMesh` of `parent`'s ranks as they lie in `layout`, on groups of this session."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        meshes.need_real_groups(parent, "a mesh, and so FSDP,")
+        here = (layout == self.state.rank).nonzero()[0].tolist()
+        process_groups = []
+        with Call(parent, f"mesh({dict(zip(names, layout.shape, strict=True))})") as call:
+            call.exchange()
+            for axis in range(layout.dim()):
+                line = self._group("split.", dtensors.line(layout, here, axis))
+                line.communicator.pin()
+                process_groups.append(line.links.process_group)
+        mesh = DeviceMesh.from_group(
+            process_groups, parent.device.type, layout, mesh_dim_names=names
+        )
+        self.exit_hooks.on_any_exit(torch_private.release_mesh, mesh)
+        return mesh
 
     @shielded
     def leave(self, error: BaseException | None, outermost: bool) -> None:

@@ -22,11 +22,11 @@ _METHODS = [
 ]
 # Methods of the objects that a context hands out.
 _HANDED_OUT = {
-    "checkpoints": ("checkpoints.save", "checkpoints.restore"),
+    "checkpoints": tuple(f"checkpoints.{name}" for name in ("save", "restore", "wait", "steps")),
     "watch_preemption": ("preemption.requested",),
 }
 # With an answer scripted, these do not touch the disk.
-_READS = ("load", "checkpoints.restore")
+_READS = ("load", "checkpoints.restore", "checkpoints.steps")
 
 
 class RecordedCall(NamedTuple):

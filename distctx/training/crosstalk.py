@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -29,12 +29,14 @@ class Crosstalk:
 
     Args:
         state: The rank.
-        model: The engine's model.
+        parameters: Gives the tensors that receive the gradients of the engine's model.
         windows: The engine's.
     """
 
-    def __init__(self, state: RankState, model: nn.Module, windows: Windows) -> None:
-        self._state, self._model, self._windows = state, model, windows
+    def __init__(
+        self, state: RankState, parameters: Callable[[], Iterable[nn.Parameter]], windows: Windows
+    ) -> None:
+        self._state, self._parameters, self._windows = state, parameters, windows
         #: Other engines' backward passes that have reached this model since its own last one.
         self._received = False
         #: Those engines that are still in the batch in which they did.
@@ -55,15 +57,13 @@ class Crosstalk:
         if self._received:
             self._settle()
         others = self._others()
-        own = set(map(id, self._model.parameters())) if others else set()
+        own = set(map(id, self._parameters())) if others else set()
         self._reached_own = False
         with contextlib.ExitStack() as stack:
             if others:
-                stack.enter_context(
-                    gradient_hooks.noticing(self._model.parameters(), self._note_own)
-                )
+                stack.enter_context(gradient_hooks.noticing(self._parameters(), self._note_own))
             for other in others:
-                theirs = [p for p in other._model.parameters() if id(p) not in own]
+                theirs = [p for p in other._parameters() if id(p) not in own]
                 stack.enter_context(other._receiving(self, theirs))
             yield
 

@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from distctx._internal import deepspeed_private, frames, torch_private
+from distctx._internal.dtensors import is_dtensor
 from distctx._internal.ranks import name_ranks
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.errors import DivergenceWarning
 from distctx.training.models import plain_name
-from distctx.training.named_state import is_dtensor
 
 _CHECK_EVERY = 1024
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}

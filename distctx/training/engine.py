@@ -36,8 +36,8 @@ class Engine:
     updates.
 
     Attributes:
-        module: The plain model. Under ZeRO-3 its parameters are empty outside `evaluating` and
-            `editing`, until the block ends.
+        module: The plain model. Outside `evaluating` and `editing`, and until the block ends, its
+            parameters are DTensors under FSDP, and empty under ZeRO-3.
         optimizer: The optimizer, or the list of them, for reading or setting `param_groups`.
         scheduler: The scheduler, or the list of them, or None.
     """
@@ -137,12 +137,16 @@ class Engine:
         return self._strategy.autocast()
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[nn.Module]:
-        """Yield the whole model in eval mode, under `no_grad` and autocast. Collective.
+    def evaluating(self, gather: bool = True) -> Iterator[nn.Module]:
+        """Yield the model in eval mode, under `no_grad` and autocast. Collective.
 
-        Inside, each rank may run any number of batches.
+        Args:
+            gather: Make sharded weights whole, so that each rank may run any number of batches.
+                Pass False for a model that does not fit one device. All ranks must then run the
+                same number, as `ctx.padded` ensures.
         """
-        with self._whole_model("engine.evaluating()") as model, self.autocast():
+        what = "engine.evaluating()" if gather else "engine.evaluating(gather=False)"
+        with self._without_gradients(what, gather) as model, self.autocast():
             modes = [(module, module.training) for module in model.modules()]
             # Autocast would keep serving its casts of weights that are written to in here.
             cached = torch.is_autocast_cache_enabled()
@@ -160,7 +164,7 @@ class Engine:
 
         At the end every rank gets the leader's weights, so the leader may edit alone.
         """
-        with self._whole_model("engine.editing()") as model:
+        with self._without_gradients("engine.editing()", gather=True) as model:
             yield model
             objects.meet(self._group, "the end of engine.editing()", patient=True)
             self._strategy.share_weights()
@@ -207,11 +211,12 @@ class Engine:
         )
 
     @contextlib.contextmanager
-    def _whole_model(self, what: str) -> Iterator[nn.Module]:
+    def _without_gradients(self, what: str, gather: bool) -> Iterator[nn.Module]:
         objects.meet(self._group, what)
         torch.clear_autocast_cache()
+        weights = self._strategy.whole_weights() if gather else contextlib.nullcontext()
         try:
-            with self._strategy.whole_weights(), torch.no_grad():
+            with weights, torch.no_grad():
                 yield self.module
         finally:
             torch.clear_autocast_cache()

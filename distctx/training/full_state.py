@@ -12,7 +12,7 @@ from distctx.collectives import leader, objects
 from distctx.collectives.group import Group
 from distctx.errors import CheckpointError, UsageError
 from distctx.training import named_state
-from distctx.training.named_state import Deferred
+from distctx.training.deferred import Deferred, whole
 from distctx.training.strategy import Strategy
 
 _LOAD = "engine.load_full_state_dict()"
@@ -23,7 +23,7 @@ def gather(group: Group, strategy: Strategy) -> dict[str, Any] | None:
     objects.meet(group, "engine.full_state_dict()")
 
     def copy_to_leader(name: str, value: Any) -> Any:
-        value = named_state.whole(value)  # every rank takes part in fetching it
+        value = whole(value)  # every rank takes part in fetching it
         if group.rank != 0:
             return None
         return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value

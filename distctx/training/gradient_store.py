@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distctx._internal import frames, torch_private
+from distctx._internal import dtensors, frames, torch_private
 from distctx.errors import UsageError
 from distctx.training import gradient_hooks
 from distctx.training.optimizers import parameters_of
@@ -68,7 +68,7 @@ class GradientStore:
             if parameter.grad is None:
                 parameter.grad = gradient
         self._held = []
-        for parameter in self._strategy.model.parameters() if _left_for_others else ():
+        for parameter in self._strategy._parameters() if _left_for_others else ():
             _drop_leftover(weakref.ref(parameter))
 
     def after_update(self) -> None:
@@ -94,7 +94,7 @@ class GradientStore:
             self._strategy.discard()
 
     def _remember(self) -> None:
-        parameters = self._strategy.model.parameters()
+        parameters = self._strategy._parameters()
         self._held = [
             (p, p.grad, torch_private.version(p.grad)) for p in parameters if p.grad is not None
         ]
@@ -104,7 +104,7 @@ class GradientStore:
         self._reached.clear()
 
     def _warn_of_edit(self) -> None:
-        if self._strategy.ctx.world_size > 1:
+        if self._strategy.ctx.world_size > 1 and not self._strategy._shares_every_batch:
             frames.warn(
                 "gradients were edited in the middle of a window, where they hold only this rank's "
                 "part. Clipping there gives other weights than on one process: give prepare "
@@ -120,4 +120,5 @@ def _drop_leftover(reference: weakref.ref[Any], arriving: Any = None) -> None:
 
 
 def _any_nonzero(gradient: torch.Tensor) -> bool:
-    return bool((gradient.coalesce().values() if gradient.is_sparse else gradient).any())
+    values = gradient.coalesce().values() if gradient.is_sparse else dtensors.local(gradient)
+    return bool(values.any()) or not values.numel()  # an empty shard tells nothing

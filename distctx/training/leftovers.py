@@ -123,7 +123,7 @@ class Leftovers:
         steps, windows, strategy = self._steps, self._windows, self._strategy
         if not steps.group.is_open or (strategy.exposes_gradients and not windows.has_gradients):
             return
-        own = set(map(id, strategy.model.parameters()))
+        own = set(map(id, strategy._parameters()))
         if not any(id(p) in own and p.requires_grad for p in parameters_of([optimizer])):
             return
         name = type(optimizer).__name__

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from distctx._internal import nested, torch_private
 
 T = TypeVar("T")
+_RECOMPUTED = torch_private.CHECKPOINT_WRAPPER_STEP
 # By name, so that none of them has to be imported.
 _WRAPPERS = {
     "torch.nn.parallel.distributed.DistributedDataParallel",
@@ -36,12 +37,19 @@ def plain_name(model: nn.Module, name: str) -> str:
     """A parameter's or buffer's name without the steps that wrappers add, at any depth."""
     kept: list[str] = []
     module: nn.Module | None = model
-    for part in name.split("."):
+    for part in without_recomputation(name).split("."):
+        while (inner := torch_private.child_of(module, _RECOMPUTED)) is not None:
+            module = inner
         child = torch_private.child_of(module, part)
         if child is None or child is not _inside(module):
             kept.append(part)
         module = child
     return ".".join(kept)
+
+
+def without_recomputation(name: str) -> str:
+    """A name without the step of torch's `checkpoint_wrapper`, as a state dict has it."""
+    return name.replace(f"{_RECOMPUTED}.", "")
 
 
 def to_device(batch: T, device: torch.device) -> T:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -12,7 +12,8 @@ from torch import nn
 
 from distctx._internal import deepspeed_private, nested
 from distctx.errors import CheckpointError
-from distctx.training.models import plain_name
+from distctx.training.deferred import Deferred, laid_out_like
+from distctx.training.models import plain_name, without_recomputation
 
 Names = Mapping[int, str]
 K = TypeVar("K")
@@ -29,35 +30,6 @@ def is_held_by_zero(value: object) -> bool:
     ):
         return True
     return isinstance(value, (nn.Module, torch.optim.Optimizer)) and value in held_by_zero
-
-
-class Deferred:
-    """A tensor that is not in this rank's memory. Fetch one at a time."""
-
-    def __init__(self, shape: Iterable[int], dtype: torch.dtype, fetch: Callable[[], torch.Tensor]):
-        self.shape, self.dtype, self.fetch = torch.Size(shape), dtype, fetch
-
-
-def is_dtensor(value: Any) -> bool:
-    """Whether `value` is a DTensor, without importing that class, which is slow."""
-    return isinstance(value, torch.Tensor) and hasattr(value, "placements")
-
-
-def whole(value: Any) -> Any:
-    """`value`, fetched if it is deferred."""
-    return value.fetch() if isinstance(value, Deferred) else value
-
-
-def laid_out_like(value: Any, like: Any) -> Any:
-    """`value` in memory: this rank's shard of it, if `like` is sharded by FSDP2."""
-    value = whole(value)
-    if not (is_dtensor(like) and isinstance(value, torch.Tensor) and value.shape == like.shape):
-        return value
-    from torch.distributed.tensor import DTensor, Replicate
-
-    mesh = like.device_mesh
-    everywhere = DTensor.from_local(value.to(like.device), mesh, [Replicate()] * mesh.ndim)
-    return everywhere.redistribute(mesh, like.placements).clone()
 
 
 def parameter_names(model: nn.Module, prefix: str = "") -> dict[int, str]:
@@ -83,7 +55,8 @@ def model_state(
     """The state dict under plain names. `weight_of` supplies values that are kept elsewhere."""
     state = model.state_dict(keep_vars=True) if weight_of else model.state_dict()
     every = model.named_parameters(remove_duplicate=False)
-    parameters = {name: parameter for name, parameter in every if name in state}
+    named = ((without_recomputation(name), parameter) for name, parameter in every)
+    parameters = {name: parameter for name, parameter in named if name in state}
     state.update(
         once_for_tied(lambda name, p: weight_of(p) if weight_of else state[name], parameters)
     )
@@ -114,6 +87,21 @@ def load_model(model: nn.Module, saved: Mapping[str, Any]) -> None:
     for name, current in state.items():
         state[name] = laid_out_like(saved[plain_name(model, name)], current)
     model.load_state_dict(state)
+
+
+def _has_adams_state(kind: str) -> bool:
+    """Whether such an optimizer needs no more than Adam's two averages and its count."""
+    return "Adam" in kind and kind not in ("Adamax", "NAdam")
+
+
+def renamed_as_now(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """An optimizer's saved state, without the step for recomputation that 0.1.0 left in names."""
+    groups = [
+        {**group, "params": list(map(without_recomputation, group["params"]))}
+        for group in saved["groups"]
+    ]
+    state = {without_recomputation(name): value for name, value in saved["state"].items()}
+    return {**saved, "groups": groups, "state": state}
 
 
 @attrs.frozen
@@ -157,8 +145,10 @@ class NamedOptimizer:
     def check(self, saved: Mapping[str, Any]) -> None:
         """Raise `CheckpointError` unless `load` can take `saved`."""
         mine, theirs = type(self.optimizer).__name__, saved["kind"]
-        if mine != theirs and not ("Adam" in mine and "Adam" in theirs):
+        theirs_will_do = _has_adams_state(theirs) or theirs == "NAdam"
+        if mine != theirs and not (_has_adams_state(mine) and theirs_will_do):
             raise CheckpointError(f"the optimizer is {mine}, but the checkpoint's is {theirs}")
+        saved = renamed_as_now(saved)
         saved_groups = [set(group["params"]) for group in saved["groups"]]
         if saved_groups != [set(names) for names in self.groups]:
             raise CheckpointError(
@@ -168,11 +158,11 @@ class NamedOptimizer:
 
     def load(self, saved: Mapping[str, Any]) -> None:
         """The inverse of `capture`."""
-        state, groups, index = {}, [], 0
+        saved, state, groups, index = renamed_as_now(saved), {}, [], 0
         for group, names, settings in zip(
             self.optimizer.param_groups, self.groups, saved["groups"], strict=True
         ):
-            groups.append({**settings, "params": list(range(index, index + len(names)))})
+            groups.append({**group, **settings, "params": list(range(index, index + len(names)))})
             for parameter, name in zip(group["params"], names, strict=True):
                 if name in saved["state"]:
                     state[index] = nested.map_leaves(

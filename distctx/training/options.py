@@ -19,6 +19,8 @@ class _Default(str):
 DEFAULT_PRECISION: str = _Default("fp32")
 #: What autocast computes in, for each value of `precision`.
 AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+#: Every backend accepts these, so that a script needs no change. They do not bear on the result.
+DDP_TUNING = {"bucket_cap_mb", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"}
 
 
 def as_list(given: Any) -> list[Any]:
@@ -42,6 +44,12 @@ def check_options(model: Any, clip_norm: float | None, precision: str, nonfinite
         raise UsageError(f"clip_norm={clip_norm!r} is not above zero. Use None for no clipping.")
     if nonfinite not in (None, "skip", "raise"):
         raise UsageError(f"nonfinite={nonfinite!r} is unknown. Use 'skip', 'raise' or None.")
+
+
+def check_trainable(model: nn.Module) -> None:
+    """Refuse a model whose parameters are all frozen."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UsageError("this model has nothing to train. Use model.to(ctx.device) instead.")
 
 
 def check_optimizers(model: nn.Module, optimizers: Sequence[Any]) -> None:

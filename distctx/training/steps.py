@@ -59,7 +59,7 @@ class Steps:
         self.has_trained = self.is_updating = self.tried_early = self.updated_early = False
         self._gradients = GradientStore(strategy)
         self.windows = Windows(strategy.accumulation_steps or 1, self._gradients.drop)
-        self._crosstalk = Crosstalk(group.state, strategy.model, self.windows)
+        self._crosstalk = Crosstalk(group.state, strategy._receivers, self.windows)
         self._readbacks = Readbacks(group.device)
         self._nonfinite = NonfiniteWatch(group, nonfinite, self._readbacks)
         may_skip = nonfinite or strategy.scaler or not strategy.exposes_gradients
@@ -88,7 +88,7 @@ class Steps:
             if role.factor:
                 self._losses.append(loss.detach())
             else:  # the pass still runs, as the other ranks may need this one's part in it
-                stack.enter_context(gradient_hooks.zeroing(self.strategy.model.parameters()))
+                stack.enter_context(gradient_hooks.zeroing(self.strategy._receivers()))
                 loss = loss if loss.requires_grad else loss.detach().float().requires_grad_()
             self.strategy.backward(loss if role.factor == 1 else loss * role.factor, last=role.last)
         self.windows.end_backward()
@@ -132,8 +132,8 @@ class Steps:
         """`engine.discard`."""
         self.finish_early_update()
         windows = self.windows
-        already_shared = windows.role.last or not self.strategy.exposes_gradients
-        if windows.has_gradients and already_shared:
+        at_once = self.strategy._shares_every_batch or not self.strategy.exposes_gradients
+        if windows.has_gradients and (windows.role.last or at_once):
             # They hold other ranks' gradients by now, so one rank cannot drop them alone.
             objects.meet(self.group, "engine.discard()")
         windows.discard()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +13,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._internal import torch_private
-from distctx.errors import UsageError
+from distctx._internal import dtensors, torch_private
 from distctx.training import named_state
 from distctx.training.batch_norm import sync_over_group
 from distctx.training.named_state import NamedOptimizer
 from distctx.training.optimizers import CombinedOptimizer
-from distctx.training.options import AUTOCAST, check_optimizers
+from distctx.training.options import AUTOCAST, check_optimizers, check_trainable
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
@@ -70,6 +69,8 @@ class Strategy(ABC):
     schedulers: Sequence[Any] = ()
     accumulation_steps: int | None = None
     exposes_gradients = True
+    #: Whether a window's gradient has the other ranks' in it from the first batch on.
+    _shares_every_batch = False
 
     def __init__(
         self,
@@ -91,8 +92,7 @@ class Strategy(ABC):
     def setup(self) -> None:
         """Get the model and optimizers ready to train. The constructor ends with this."""
         check_optimizers(self.model, self.optimizers)
-        if not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise UsageError("this model has nothing to train. Use model.to(ctx.device) instead.")
+        check_trainable(self.model)
         self.model.to(self.ctx.device)
         self.share_weights()
         for optimizer in self.optimizers:
@@ -152,10 +152,7 @@ class Strategy(ABC):
         parameters: list[torch.Tensor] = list(named.values())
         if not parameters:
             return Update(True, torch.zeros(()))
-        combined = CombinedOptimizer(self.optimizers, parameters) if self.scaler else None
-        if combined:
-            self.scaler.unscale_(combined)
-        norms = gradient_norms(parameters)
+        norms, combined = self._measure(parameters)
         norm, names = torch.linalg.vector_norm(norms), list(named)
         if self.clip_norm:
             _scale_gradients(parameters, (self.clip_norm / (norm + 1e-6)).clamp(max=1.0))
@@ -175,7 +172,7 @@ class Strategy(ABC):
 
     def has_gradients(self) -> bool:
         """Whether any backward pass has left gradients since the last `discard`."""
-        return any(parameter.grad is not None for parameter in self.model.parameters())
+        return any(parameter.grad is not None for parameter in self._parameters())
 
     def discard(self) -> None:
         """Drop the gradients that were gathered. It must not communicate."""
@@ -229,6 +226,23 @@ class Strategy(ABC):
         for each, state in zip(self._named_optimizers(), states, strict=True):
             each.load(state)
 
+    def _parameters(self) -> Iterator[nn.Parameter]:
+        """The parameters whose `grad` an optimizer reads."""
+        return self.model.parameters()
+
+    def _receivers(self) -> Iterator[nn.Parameter]:
+        """The tensors that a backward pass gives gradients to."""
+        return self.model.parameters()
+
+    def _measure(
+        self, parameters: list[torch.Tensor]
+    ) -> tuple[torch.Tensor, CombinedOptimizer | None]:
+        """Unscale the gradients. Returns their norms, and what the scaler must step, if any."""
+        combined = CombinedOptimizer(self.optimizers, parameters) if self.scaler else None
+        if combined:
+            self.scaler.unscale_(combined)
+        return gradient_norms(parameters), combined
+
     def _named_optimizers(self) -> list[NamedOptimizer]:
         names = named_state.parameter_names(self.model)
         return [NamedOptimizer.of(optimizer, names) for optimizer in self.optimizers]
@@ -247,7 +261,9 @@ def first_nonfinite(names: Sequence[str], norms: torch.Tensor) -> str | None:
 
 
 def _scale_gradients(parameters: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
-    gradients = [p.grad for p in parameters if p.grad is not None]
+    gradients = [dtensors.local(p.grad) for p in parameters if p.grad is not None]
+    if any(gradient.device != factor.device for gradient in gradients):
+        factor = factor.cpu()  # some are offloaded, and one number on the CPU suits any device
     torch_private.scale_all([g for g in gradients if not g.is_sparse], factor)
     for gradient in gradients:
         if gradient.is_sparse:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from distctx._internal import dtensors
+
 
 class Spec(NamedTuple):
     """What a receiver must know to make room for a tensor."""
@@ -94,6 +96,10 @@ def _outside(index: int) -> torch.Tensor:
     raise pickle.UnpicklingError("this pickle is incomplete without its tensors")
 
 
+class Sharded(Exception):
+    """The value holds a DTensor, whose pickle would be one shard that claims to be the whole."""
+
+
 class _Packer(pickle.Pickler):
     """Pickles a value, and collects the tensors and buffers that are larger than `limit`."""
 
@@ -117,6 +123,8 @@ class _Packer(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is not torch.Tensor:
+            if dtensors.is_dtensor(obj):
+                raise Sharded
             module = getattr(obj, "__module__", None) or type(obj).__module__
             self.foreign |= str(module).partition(".")[0] not in _EVERYWHERE
             return NotImplemented

@@ -1,4 +1,4 @@
-"""What any `Backend` must do: both of ours, and the two that the manual writes."""
+"""What any `Backend` must do: all of ours, and the two that the manual writes."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from distctx import (
     CollectiveMismatch,
     DeepSpeedBackend,
     DivergenceWarning,
+    FSDPBackend,
     RankFailure,
     Strategy,
     TorchBackend,
@@ -27,7 +28,15 @@ def with_the_manuals_strategy():
     return training.backend("flat")
 
 
-@pytest.fixture(params=[TorchBackend, DeepSpeedBackend, from_the_manual, with_the_manuals_strategy])
+@pytest.fixture(
+    params=[
+        TorchBackend,
+        DeepSpeedBackend,
+        *[FSDPBackend] * training.HAS_FSDP,
+        from_the_manual,
+        with_the_manuals_strategy,
+    ]
+)
 def make(request):
     return request.param
 

@@ -16,6 +16,7 @@ from torch import nn
 from benchmarks import kills
 from distctx import CheckpointError, CollectiveMismatch, UsageError
 from distctx.checkpoint import sharded
+from distctx.checkpoint.local import LocalStorage
 from distctx.testing import fake_context, simulate
 from tests import jobs, training
 from tests.contract import Colour
@@ -146,9 +147,10 @@ def test_misuse_is_named(tmp_path):
 
 
 def test_the_index_of_the_shards_cannot_run_code(tmp_path):
-    (tmp_path / ".metadata").write_bytes(pickle.dumps(os.getpid))
+    (tmp_path / "step" / "shards").mkdir(parents=True)
+    (tmp_path / "step" / "shards" / ".metadata").write_bytes(pickle.dumps(os.getpid))
     with pytest.raises(CheckpointError, match="could run code"):
-        sharded.read(tmp_path)
+        sharded.read(LocalStorage(tmp_path), "step")
 
 
 def test_checkpoints_of_format_1_open_whole_and_resume_alike(tmp_path):

@@ -6,6 +6,7 @@ from torch import nn
 from distctx import DeepSpeedBackend
 from tests import manual
 
+HAS_FSDP = torch.__version__ >= "2.7"  # before, it needs a GPU
 # Small models stay gathered under ZeRO-3's defaults, which would hide its traps.
 NOTHING_CACHED = {
     "stage3_param_persistence_threshold": 0,
@@ -13,12 +14,14 @@ NOTHING_CACHED = {
     "stage3_prefetch_bucket_size": 0,
 }
 SMALL_BUCKETS = {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
-KINDS = ["ddp", 0, 1, 2, 3]
+KINDS = ["ddp", 0, 1, 2, 3, *["fsdp"] * HAS_FSDP]
 
 
 def backend(kind, **config):
     if kind == "ddp":
         return "torch"
+    if kind == "fsdp":
+        return "fsdp"
     if kind == "flat":
         names = {"__name__": "manual"}
         exec(manual.block_with("extending.md", "(Strategy)").code, names)

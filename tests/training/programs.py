@@ -16,13 +16,14 @@ from distctx import UsageError
 
 #: The manual's list of what is refused: the error's words, and the strategies that may raise it.
 REFUSALS = {
-    "the engine steps its scheduler": {"ddp", "flat", 0, 1, 2, 3},
+    "the engine steps its scheduler": {"ddp", "flat", "fsdp", 0, 1, 2, 3},
     "was unfrozen after prepare": {1, 2, 3},
     "a parameter group was added": {1, 2, 3},
     "ranks used different parameters": {2},
     "needs whole weights": {3},
     "gradient penalty": {3},
 }
+SHARDED_WEIGHTS = (3, "fsdp")
 PARTS = ("stem", "trunk", "heads.0", "heads.1")
 
 
@@ -137,8 +138,8 @@ class Program:
 
     def draw_batch(self, weighted, may_leave):
         draw, size = self.random, self.ctx.world_size
-        # Under ZeRO-3 a forward pass is collective, so ranks that differ in it could only hang.
-        apart = self.maybe(0.05) and self.kind != 3
+        # Where weights are sharded a forward pass is collective, so ranks cannot differ in it.
+        apart = self.maybe(0.05) and self.kind not in SHARDED_WEIGHTS
         heads = [draw.randrange(2) for _ in range(size)] if apart else [draw.randrange(2)] * size
         events = ["skip", "discard", "twice", "rescale", *(["break", "quit"] if may_leave else [])]
         return Batch(
@@ -286,7 +287,7 @@ class Program:
                     )
 
     def look_at_gradients_on_the_leader(self):
-        if self.ctx.is_leader and self.kind != 3:
+        if self.ctx.is_leader and self.kind not in SHARDED_WEIGHTS:
             self.engine.module.loss(torch.ones(1, 3), 0).backward()
             self.engine.module.zero_grad()
 

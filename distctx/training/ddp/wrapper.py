@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from distctx._internal import torch_private
+from distctx._internal import dtensors, torch_private
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.collectives.call import Call, collective, eager
 from distctx.collectives.group import Group
@@ -23,6 +23,7 @@ from distctx.collectives.objects import describe_tensors, named_tensors
 from distctx.errors import UsageError
 from distctx.training.batch_norm import sync_over_group
 from distctx.training.models import hook_outputs, to_device
+from distctx.training.options import check_trainable
 
 
 @collective
@@ -33,10 +34,11 @@ def wrap(
     group.check_open("wrap_ddp")
     if not isinstance(model, nn.Module) or isinstance(model, DistributedDataParallel):
         raise UsageError(f"wrap_ddp got {type(model).__name__}. Pass a plain nn.Module, once.")
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UsageError("this model has nothing to train. Use model.to(ctx.device) instead.")
+    check_trainable(model)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise UsageError("this model has lazy parameters. Run one batch through it first.")
+    if any(map(dtensors.is_dtensor, model.parameters())):
+        raise UsageError("wrap_ddp got a model that is sharded already. Give it to ctx.prepare.")
     if "process_group" in options:
         raise UsageError("wrap_ddp takes no process_group. Use ctx.split(...).wrap_ddp instead.")
     model.to(group.device)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from distctx._internal.deepspeed_private import Piece
-from distctx.training.named_state import NamedOptimizer, whole
+from distctx.training.deferred import flat_part, whole
+from distctx.training.named_state import NamedOptimizer, renamed_as_now
 from distctx.training.zero.shards import Shards
 
 # State that is one number for a whole parameter, which a 0-d parameter's shape would not show.
@@ -58,7 +59,7 @@ class ShardedOptimizerState:
         """The inverse of `capture`."""
         for group, settings in zip(self.named.optimizer.param_groups, saved["groups"], strict=True):
             group.update({key: value for key, value in settings.items() if key != "params"})
-        self.load_tensors(saved["state"])
+        self.load_tensors(renamed_as_now(saved)["state"])
 
     def load_tensors(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
         """Replace the state of every parameter with what `saved` has under its name."""
@@ -71,7 +72,7 @@ class ShardedOptimizerState:
                 if shape == self._shards.shape(parameter) and (shape or key not in _COUNTERS):
                     if key not in own:
                         own[key] = torch.zeros_like(piece.buffer)
-                    piece.within(own[key]).copy_(piece.of(whole(value)))
+                    piece.within(own[key]).copy_(flat_part(value, piece.start, piece.length))
                 elif key != "step" or value >= own.get(key, 0):  # a shared buffer has one count
                     own[key] = _copy(whole(value))
                     if key == "step" and type(optimizer).__module__.startswith("torch."):

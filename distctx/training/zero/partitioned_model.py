@@ -11,7 +11,7 @@ from torch import nn
 
 from distctx._internal import deepspeed_private, frames, torch_private
 from distctx._internal.deepspeed_private import EngineInternals
-from distctx.training.named_state import whole
+from distctx.training.deferred import whole
 from distctx.training.zero.placeholders import EmptyParameters, refuse_empty
 from distctx.training.zero.shards import Shards
 
@@ -100,22 +100,9 @@ class PartitionedModel:
         self._shards.adopt_writes()
         return [whole(self._shards.weight(p)).to(device, p.dtype) for p in self._parameters]
 
-    @contextlib.contextmanager
-    def _without_hooks(self) -> Iterator[None]:
+    def _without_hooks(self) -> contextlib.AbstractContextManager[None]:
         hidden = {handle.id for handle in (*self._hooks, *self._internals.module_hooks())}
-        tables = [t for each in self._model.modules() for t in torch_private.hook_tables(each)]
-        before = [dict(table) for table in tables]
-        for table in tables:
-            for key in hidden.intersection(table):
-                del table[key]
-        try:
-            yield
-        finally:  # in their old order, with any that the user has added or removed meanwhile
-            for table, old in zip(tables, before, strict=True):
-                hooks = {key: hook for key, hook in old.items() if key in hidden or key in table}
-                hooks.update(table)
-                table.clear()
-                table.update(hooks)
+        return torch_private.hooks_hidden(self._model, lambda key, hook: key in hidden)
 
     @contextlib.contextmanager
     def _without_attributes(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
 from distctx.health import reports
 from distctx.training import named_state
+from distctx.training.deferred import whole
 from distctx.training.models import plain_name, unwrap
 from distctx.training.strategy import Update
 from distctx.training.zero import placeholders
@@ -162,13 +163,13 @@ class ShardedStrategy(DeepSpeedStrategy):
             if attachment.partitioned and not attachment.partitioned.is_whole:
                 attachment.internals.finish_prefetching()
             for name, current in model.state_dict(keep_vars=True).items():
-                value = named_state.whole(weights[plain_name(model, name)])
+                value = weights[plain_name(model, name)]
                 if isinstance(current, nn.Parameter):
                     attachment.shards.load_weight(current, value)
                 elif name.endswith(torch_private.EXTRA_STATE):
-                    model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
+                    model.get_submodule(name.rpartition(".")[0]).set_extra_state(whole(value))
                 else:
-                    current.copy_(value)
+                    current.copy_(whole(value))
 
     def optimizer_states(self) -> list[dict[str, Any]]:
         """Each tensor is left to be fetched from the shards."""

@@ -18,7 +18,7 @@ from distctx._internal import deepspeed_private
 from distctx._internal.deepspeed_private import Piece
 from distctx.collectives.group import Group
 from distctx.collectives.reduce import reduce
-from distctx.training.named_state import Deferred
+from distctx.training.deferred import Deferred, flat_part, whole
 
 
 class Shards:
@@ -64,13 +64,16 @@ class Shards:
         piece = master or self._partitions[id(parameter)]
         return self.deferred(parameter, piece, piece.buffer)
 
-    def load_weight(self, parameter: nn.Parameter, value: torch.Tensor) -> None:
+    def load_weight(self, parameter: nn.Parameter, value: torch.Tensor | Deferred) -> None:
         """Overwrite every copy of the parameter that this rank has."""
-        for piece in (self.masters.get(id(parameter)), self._partitions.get(id(parameter))):
-            if piece is not None:
-                piece.within(piece.buffer).copy_(piece.of(value))
         if parameter.shape == value.shape:
+            value = whole(value)
             parameter.data.copy_(value)
+        both = (self.masters.get(id(parameter)), self._partitions.get(id(parameter)))
+        if pieces := [piece for piece in both if piece is not None]:
+            own = flat_part(value, pieces[0].start, pieces[0].length)  # they cover the same range
+            for piece in pieces:
+                piece.within(piece.buffer).copy_(own)
 
     def keep_whole_values(self, parameters: Sequence[nn.Parameter]) -> None:
         """Under ZeRO-3, copy parameters that are whole just now into their partitions."""

@@ -9,13 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distctx.errors import UsageError
+from distctx.training.options import DDP_TUNING
 from distctx.training.strategy import Strategy
 from distctx.training.zero import config as configs
 from distctx.training.zero.sharded import ShardedStrategy
 from distctx.training.zero.stage_zero import StageZeroStrategy
-
-# Accepted so that a script needs no change. They tune DDP, and have no bearing on the result.
-_DDP_TUNING = {"bucket_cap_mb", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"}
 
 
 def zero_strategy(
@@ -40,7 +38,7 @@ def zero_strategy(
         world_size=ctx.world_size,
         on_cpu=ctx.device.type == "cpu",
     )
-    if unknown := sorted(unused.keys() - _DDP_TUNING):
+    if unknown := sorted(unused.keys() - DDP_TUNING):
         raise UsageError(f"DeepSpeed has no option {unknown[0]}=. Put its settings in config=.")
     kind = ShardedStrategy if plan.stage or plan.casts_model else StageZeroStrategy
     return kind(ctx, model, optimizers, plan, broadcast_buffers)

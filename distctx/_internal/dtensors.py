@@ -1,0 +1,91 @@
+"""Handling DTensors without communication, and without importing their class, which is slow.
+
+A rank's shard of a DTensor is a *box*: a run of indices in each dimension of the whole tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from distctx._internal import torch_private
+
+ADVICE = "Pass its .full_tensor() for the whole value, or .to_local() for this rank's part."
+
+
+class Box(NamedTuple):
+    """A part of a tensor: where it begins in each dimension, and how long it is there."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Box:
+        """The box that is all of a tensor of this shape."""
+        return cls((0,) * len(shape), tuple(shape))
+
+    def of(self, tensor: torch.Tensor, holding: Box | None = None) -> torch.Tensor:
+        """A view of this box in `tensor`, which is the whole, or else holds the box `holding`."""
+        origin = holding.offsets if holding else (0,) * len(self.sizes)
+        starts = [offset - first for offset, first in zip(self.offsets, origin, strict=True)]
+        return tensor[tuple(slice(s, s + n) for s, n in zip(starts, self.sizes, strict=True))]
+
+    def overlap(self, other: Box) -> Box | None:
+        """What the two have in common, if anything."""
+        starts = tuple(map(max, self.offsets, other.offsets))
+        ends = map(min, self._ends(), other._ends())
+        sizes = tuple(end - start for start, end in zip(starts, ends, strict=True))
+        return Box(starts, sizes) if all(size > 0 for size in sizes) else None
+
+    def _ends(self) -> list[int]:
+        return [offset + size for offset, size in zip(self.offsets, self.sizes, strict=True)]
+
+
+def is_dtensor(value: Any) -> bool:
+    """Whether `value` is a DTensor."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "placements")
+
+
+def is_split(value: Any) -> bool:
+    """Whether `value` is a DTensor of which one rank does not have the whole."""
+    return is_dtensor(value) and any(
+        not placement.is_replicate() and value.device_mesh.size(axis) > 1
+        for axis, placement in enumerate(value.placements)
+    )
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank has of `tensor`, not copied: its shard, or all of a plain tensor."""
+    return torch_private.local_tensor(tensor) if is_dtensor(tensor) else tensor
+
+
+def box_of(tensor: Any) -> Box:
+    """Where `local(tensor)` lies in the whole."""
+    if not is_dtensor(tensor):
+        return Box.whole(tensor.shape)
+    (chunk,) = tensor.__create_chunk_list__()  # torch.distributed.checkpoint's protocol
+    return Box(tuple(chunk.offsets), tuple(chunk.sizes))
+
+
+def from_shard(shard: torch.Tensor, like: Any) -> torch.Tensor:
+    """A DTensor that is laid out as `like`, with a copy of `shard` as this rank's part."""
+    from torch.distributed.tensor import DTensor
+
+    own = torch.empty_like(local(like), dtype=shard.dtype, requires_grad=False)
+    if own.numel():
+        own.copy_(shard.detach())
+    mesh, placements = like.device_mesh, like.placements
+    return DTensor.from_local(own, mesh, placements, shape=like.shape, stride=like.stride())
+
+
+def lines(mesh: Any) -> list[list[int]]:
+    """For each axis of a mesh, the ranks that differ from this one only along it."""
+    return [line(mesh.mesh, mesh.get_coordinate(), axis) for axis in range(mesh.ndim)]
+
+
+def line(ranks: torch.Tensor, here: Sequence[int], axis: int) -> list[int]:
+    """The entries of `ranks` along one axis, through the coordinate `here`."""
+    index: Any = (*here[:axis], slice(None), *here[axis + 1 :])
+    return ranks[index].tolist()

@@ -1,0 +1,170 @@
+"""Every use of a private part of FSDP2. A test in tests/internal fails when torch changes one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from distctx._internal import torch_private
+
+#: Called in place of one of FSDP's steps, with the unit and a function that takes the step.
+Around = Callable[["Unit", Callable[[], None]], None]
+_COMPOSABLE_ATTRIBUTES = "__composable_api_"
+
+
+def sharded_modules(model: nn.Module) -> list[tuple[str, Any]]:
+    """Each module that `fully_shard` was applied to, with its name, outer ones first."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    if kind is None:
+        return []
+    return [(name, module) for name, module in model.named_modules() if isinstance(module, kind)]
+
+
+def units(model: nn.Module) -> list[Unit]:
+    """The model's units, outer ones first."""
+    found: dict[int, Unit] = {}
+    for name, module in sharded_modules(model):
+        state = module._get_fsdp_state()
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+            if group is not None:
+                found.setdefault(id(group), Unit(name or "the model's root", module, group))
+    return list(found.values())
+
+
+class Unit:
+    """Parameters that FSDP gathers together, and whose gradients it reduces together.
+
+    Attributes:
+        name: What a report calls it.
+        module: The module whose forward pass gathers them.
+    """
+
+    def __init__(self, name: str, module: nn.Module, group: Any) -> None:
+        self.name, self.module, self._group = name, module, group
+
+    @property
+    def mesh(self) -> Any:
+        """The mesh that it is sharded over."""
+        return self._group.mesh_info.mesh
+
+    @property
+    def shards(self) -> list[nn.Parameter]:
+        """The sharded parameters, which optimizers hold."""
+        return [each.sharded_param for each in self._group.fsdp_params]
+
+    @property
+    def gathered(self) -> list[nn.Parameter]:
+        """What stands in their place during a pass. None exists before the first."""
+        copies = (getattr(each, "_unsharded_param", None) for each in self._group.fsdp_params)
+        return [copy for copy in copies if copy is not None]
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether the modules have the gathered parameters just now."""
+        return bool(self._group.is_unsharded)
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether the shards are kept on the CPU."""
+        return any(each.offload_to_cpu for each in self._group.fsdp_params)
+
+    def with_gradients(self) -> list[int]:
+        """The indices of the parameters whose gradients are waiting to be reduced."""
+        return [index for index, each in enumerate(self.gathered) if each.grad is not None]
+
+    def gather(self) -> None:
+        """Put the gathered parameters in place. Collective."""
+        self._group.unshard()
+        self._group.wait_for_unshard()
+
+    def reshard(self) -> None:
+        """Put the sharded parameters in place."""
+        self._group._to_sharded()
+
+    def tensor_parallel_layouts(self) -> dict[int, tuple[Any, Any]]:
+        """By the `id` of a shard, the mesh and placements that it has once it is gathered."""
+        layouts = {}
+        for each in self._group.fsdp_params:
+            spec = getattr(each, "_unsharded_dtensor_spec", None) or getattr(each, "_tp_spec", None)
+            if spec is not None:
+                layouts[id(each.sharded_param)] = (spec.mesh, spec.placements)
+        return layouts
+
+    def intercept(self, gathering: Around, reducing: Around) -> None:
+        """Route each all-gather, and each end of its backward pass, through these."""
+        group, kind = self._group, type(self._group)
+
+        def unshard(*args: Any, **kwargs: Any) -> None:
+            if group._all_gather_result is None and not group.is_unsharded:
+                gathering(self, functools.partial(kind.unshard, group, *args, **kwargs))
+
+        def post_backward(*unused: Any) -> None:
+            if group._orig_dtype is None:  # all was frozen at the start, and may not be now
+                group._init_mp_dtypes()
+            reducing(self, functools.partial(kind.post_backward, group))
+
+        group.unshard, group.post_backward = unshard, post_backward
+
+    def stop_intercepting(self) -> None:
+        """Undo `intercept`."""
+        for name in ("unshard", "post_backward"):
+            vars(self._group).pop(name, None)
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """A place for what should live as long as the unit does."""
+        notes: dict[str, Any] = vars(self._group).setdefault("_distctx", {})
+        return notes
+
+
+def initialize(model: nn.Module) -> None:
+    """Do what FSDP does at the first forward pass, so that no block takes itself for the root."""
+    for _, module in sharded_modules(model):
+        module._get_fsdp_state()._lazy_init()
+
+
+def finish_backward(model: nn.Module) -> None:
+    """Reduce whatever gradients are left, and reshard, as at the end of a backward pass."""
+    for _, module in sharded_modules(model):
+        state = module._get_fsdp_state()
+        if state._is_root:
+            state._root_post_backward_final_callback()
+
+
+@contextlib.contextmanager
+def hidden(model: nn.Module, for_good: bool = False) -> Iterator[None]:
+    """Take FSDP's classes, attributes and hooks off the modules. Parameters stay as they are."""
+    modules = [module for _, module in sharded_modules(model)]
+    states = {id(module._get_fsdp_state()) for module in modules}
+
+    def is_fsdps(hook: Any) -> bool:
+        hook = getattr(hook, "hook", hook)  # torch wraps a hook on loading
+        inside = getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+        return inside or id(getattr(hook, "__self__", None)) in states
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch_private.hooks_hidden(model, lambda _, h: is_fsdps(h), for_good))
+        for module in modules:
+            names = [name for name in vars(module) if name.startswith(_COMPOSABLE_ATTRIBUTES)]
+            taken = {name: vars(module).pop(name) for name in names}
+            sharded_class, module.__class__ = type(module), type(module).__mro__[2]
+            if not for_good:
+                undo.callback(vars(module).update, taken)
+                undo.callback(setattr, module, "__class__", sharded_class)
+        yield
+
+
+def is_in_backward() -> bool:
+    """Whether the calling thread is running a backward pass."""
+    return torch_private.backward_id() != -1
+
+
+def is_supported(device: torch.device) -> bool:
+    """FSDP2 runs on the CPU from torch 2.7."""
+    return device.type != "cpu" or torch.torch_version.__version__ >= "2.7"

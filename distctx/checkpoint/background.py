@@ -1,0 +1,166 @@
+"""Running a save on a thread, and bringing its end back to all ranks."""
+
+from __future__ import annotations
+
+import threading
+
+from distctx._internal import frames
+from distctx._internal.clock import Clock
+from distctx._internal.exit_hooks import ExitHooks
+from distctx.checkpoint import files
+from distctx.checkpoint.save import Receipt, Save
+from distctx.collectives.call import collective
+from distctx.collectives.group import Group
+from distctx.collectives.leader import from_rank, on_every_rank
+from distctx.errors import CheckpointError
+from distctx.health import output
+
+_WAIT = "checkpoints.wait()"
+_POLL = 0.02
+_LONGEST_POLL = 1.0
+
+
+class BackgroundSave(threading.Thread):
+    """The thread that writes one rank's snapshot. On the writer it also commits.
+
+    Attributes:
+        save: What it does.
+        written: Set when this rank's own files are done, or have failed.
+        ended: Set when the thread has nothing more to do.
+        error: What ended it, if not success.
+        nan: After a commit, a parameter that holds NaN.
+    """
+
+    def __init__(self, save: Save) -> None:
+        super().__init__(name="distctx-save", daemon=True)
+        self.save = save
+        self.written, self.ended = threading.Event(), threading.Event()
+        self.error: Exception | None = None
+        self.nan: str | None = None
+        self._barred = threading.Event()
+        self._committing = threading.Lock()
+
+    def run(self) -> None:
+        """Write, wait for the other ranks' receipts, and commit."""
+        save = self.save
+        try:
+            receipt = save.write()
+            if save.snapshot.sharded and not save.is_writer:
+                save.leave_receipt(receipt)
+            self.written.set()
+            if save.is_writer:
+                receipts = self._all_receipts(receipt)
+                with self._committing:
+                    self.nan = save.commit(receipts, self.check)
+        except Exception as error:
+            self.error = error
+            if not self._barred.is_set():  # training may go on for long before anyone asks
+                output.warn(f"cannot {save.action}: {type(error).__name__}: {error}")
+        finally:
+            self.written.set()
+            self.ended.set()
+
+    def check(self) -> None:
+        """Raise if the save may no longer commit."""
+        if self._barred.is_set():
+            raise CheckpointError("the save was called off")
+
+    def bar(self) -> None:
+        """Keep the save from committing, unless it is doing so already."""
+        self._barred.set()
+        if self._committing.acquire(timeout=_LONGEST_POLL):
+            self._committing.release()
+
+    def _all_receipts(self, own: Receipt) -> list[Receipt]:
+        save, clock = self.save, Clock()
+        taken = {save.rank: own}
+        while save.snapshot.sharded and len(taken) < save.world_size:
+            self._barred.wait(min(clock.now() / 10, _LONGEST_POLL))
+            self.check()
+            save.take_receipts(taken)
+        return list(taken.values())
+
+
+class InFlight:
+    """The one background save that a set of ranks may have at a time."""
+
+    def __init__(self, exit_hooks: ExitHooks) -> None:
+        self._exit_hooks: ExitHooks | None = exit_hooks
+        self._current: tuple[Group, int, BackgroundSave] | None = None
+
+    def start(self, group: Group, writer: int, save: Save) -> None:
+        """Run `save` on a thread. All ranks call this together, after `finish`."""
+        if self._exit_hooks:
+            self._exit_hooks.on_clean_exit(self.finish)
+            self._exit_hooks.on_any_exit(self._wind_down)
+            self._exit_hooks = None
+        thread = BackgroundSave(save)
+        self._current = (group, writer, thread)
+        thread.start()
+
+    @collective
+    def finish(self) -> None:
+        """Wait until the save is committed, if there is one. Its error is raised on every rank."""
+        if self._current is None:
+            return
+        group, writer, thread = self._current
+        group.refuse_in_guard(_WAIT)
+
+        def wait_for(event: threading.Event) -> str | None:
+            while not event.wait(_POLL):
+                group.state.failure.check()
+            if thread.error:
+                raise thread.error
+            return thread.nan
+
+        with files.reporting(thread.save.action):
+            try:
+                # First the writes alone: the writer would wait for good for a rank's that failed.
+                on_every_rank(group, _WAIT, lambda: wait_for(thread.written))
+                nan = from_rank(group, writer, _WAIT, lambda: wait_for(thread.ended))
+            except Exception as error:
+                if group.state.failure.error is None:
+                    self._current = None
+                    thread.bar()
+                    thread.join()
+                    thread.save.abandon(error)
+                raise
+        self._current = None
+        thread.join()
+        warn_of_nan(thread.save.step, nan)
+
+    def _wind_down(self) -> None:
+        """The job has failed. The snapshot is from before that, so it gets some time to commit."""
+        if self._current is None:
+            return
+        (group, _, thread), self._current = self._current, None
+        lacks_a_rank = getattr(group.state.failure.error, "kind", None) in ("died", "unresponsive")
+        if not (thread.save.snapshot.sharded and lacks_a_rank):
+            thread.join(min(group.state.timeouts.grace / 2, threading.TIMEOUT_MAX))
+        if thread.is_alive():
+            thread.bar()
+            thread.join(_LONGEST_POLL)
+        if thread.save.is_writer and (thread.save.entry or thread.error or thread.is_alive()):
+            output.warn(
+                f"the job failed before it could {thread.save.action}. Earlier checkpoints are as "
+                "they were."
+            )
+
+
+def check_on_this_thread(group: Group) -> None:
+    """Raise if the calling thread should stop waiting for storage."""
+    thread = threading.current_thread()
+    if isinstance(thread, BackgroundSave):
+        thread.check()
+    else:
+        group.state.failure.check()
+
+
+def warn_of_nan(step: int, parameter: str | None) -> None:
+    """Say that a checkpoint holds NaN, if `parameter` is a name."""
+    if parameter:
+        frames.warn(
+            f"the checkpoint of step {step} has NaN in {parameter}. It does not count towards "
+            "keep=, and restore() passes over it. To avoid NaN, give prepare nonfinite='skip'.",
+            RuntimeWarning,
+        )

@@ -1,0 +1,60 @@
+"""Telling a path from a URL, and opening the storage for either."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from distctx.checkpoint.local import LocalStorage
+from distctx.checkpoint.remote import RemoteStorage
+from distctx.checkpoint.storage import Storage
+from distctx.errors import UsageError
+from distctx.timeouts import Timeouts
+
+Location = str | os.PathLike[str]
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+# What `pathlib` makes of a URL.
+_MANGLED_URL = re.compile(r"([A-Za-z][\w+.-]+):/")
+
+
+def local_path(location: Location) -> Path | None:
+    """The absolute path that `location` means, or None if it is a URL of somewhere else."""
+    text = _text(location).removeprefix("file://")
+    if _URL.match(text):
+        return None
+    if mangled := _MANGLED_URL.match(text):
+        import fsspec
+
+        if mangled[1] in fsspec.available_protocols():
+            raise UsageError(
+                f"{text} looks like a URL that has lost a slash, as it does in pathlib.Path. Pass "
+                f"it as a string. For a folder of that name, write ./{text}"
+            )
+    return Path(text).expanduser().absolute()
+
+
+def open_storage(
+    location: Location,
+    options: Mapping[str, Any] | None,
+    timeouts: Callable[[], Timeouts] = Timeouts,
+    check: Callable[[], None] = lambda: None,
+) -> Storage:
+    """The storage of the directory `location`. See `RemoteStorage` for `options` and `check`."""
+    if path := local_path(location):
+        return LocalStorage(path)
+    options = {**getattr(location, "storage_options", {}), **(options or {})}
+    return RemoteStorage(_text(location), options, lambda: timeouts().unreachable, check)
+
+
+def split(location: Location) -> tuple[str, str]:
+    """The folder that has `location`, and its name there."""
+    folder, _, name = str(local_path(location) or _text(location)).rstrip("/").rpartition("/")
+    return f"{folder}/", name
+
+
+def _text(location: Location) -> str:
+    """A path object for object stores shows its URL as a string, and may download on `fspath`."""
+    return str(location) if _URL.match(str(location)) else os.fspath(location)

@@ -1,0 +1,63 @@
+"""Tensors that are not in this rank's memory, and taking the part of one that a rank needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from distctx._internal import dtensors
+from distctx._internal.dtensors import Box
+
+
+class Deferred:
+    """A tensor in other ranks' shards, or in a file. Fetch one at a time.
+
+    Attributes:
+        fetch: Returns all of it. That may be collective.
+        read: Returns a box of it, where that is cheaper than fetching all.
+    """
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        dtype: torch.dtype,
+        fetch: Callable[[], torch.Tensor],
+        read: Callable[[Box], torch.Tensor] | None = None,
+    ) -> None:
+        self.shape, self.dtype, self.fetch, self.read = torch.Size(shape), dtype, fetch, read
+
+
+def whole(value: Any) -> Any:
+    """`value` in this rank's memory, if it is deferred or a DTensor. That may be collective."""
+    if dtensors.is_dtensor(value):
+        return value.detach().full_tensor()
+    return value.fetch() if isinstance(value, Deferred) else value
+
+
+def part(value: torch.Tensor | Deferred, box: Box) -> torch.Tensor:
+    """One box of `value`."""
+    if isinstance(value, Deferred) and value.read:
+        return value.read(box)
+    return box.of(whole(value).detach())
+
+
+def flat_part(value: torch.Tensor | Deferred, start: int, length: int) -> torch.Tensor:
+    """`length` elements of the flattened `value`, from `start`."""
+    row = math.prod(value.shape[1:])
+    if not value.shape or not row:
+        return part(value, Box.whole(value.shape)).reshape(-1)[start : start + length]
+    first, end = start // row, math.ceil((start + length) / row)
+    offsets, sizes = Box.whole(value.shape[1:])
+    rows = part(value, Box((first, *offsets), (end - first, *sizes)))
+    return rows.reshape(-1)[start - first * row :][:length]
+
+
+def laid_out_like(value: Any, like: Any) -> Any:
+    """`value` in memory: only this rank's shard of it, if `like` is a DTensor of its shape."""
+    is_plain = isinstance(value, (torch.Tensor, Deferred)) and not dtensors.is_dtensor(value)
+    if is_plain and dtensors.is_dtensor(like) and value.shape == like.shape:
+        return dtensors.from_shard(part(value, dtensors.box_of(like)), like)
+    return whole(value) if is_plain else value

@@ -1,0 +1,1 @@
+"""Training with FSDP2, tensor parallelism, or both."""

@@ -1,0 +1,111 @@
+"""Choosing the blocks of a model that FSDP gathers one at a time, and sharding them."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from distctx._internal import dtensors, nested, torch_private
+from distctx.collectives import objects
+from distctx.collectives.group import Group
+from distctx.errors import UsageError
+from distctx.training.sparse import sparse_parameters
+
+Wrap = type | Sequence[type] | Callable[[nn.Module], bool] | None
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def as_predicate(wrap: Wrap) -> Callable[[nn.Module], bool] | None:
+    """The user's `wrap=` as a function of a module, or None for the default."""
+    if wrap is None or (callable(wrap) and not isinstance(wrap, (type, nn.Module))):
+        return wrap
+    classes = tuple(wrap) if isinstance(wrap, (list, tuple, set, frozenset)) else (wrap,)
+    if not all(isinstance(each, type) and issubclass(each, nn.Module) for each in classes):
+        raise UsageError(
+            f"wrap={wrap!r:.100} is neither module classes nor a function of a module. Pass, say, "
+            "wrap=TransformerBlock."
+        )
+    return lambda module: isinstance(module, classes)
+
+
+def choose(model: nn.Module, wanted: Callable[[nn.Module], bool] | None) -> list[nn.Module]:
+    """The modules to shard apart from the root, inner ones first."""
+    if wanted is None:
+        candidates = list(_default_blocks(model))
+    else:
+        candidates = [module for module in model.modules() if wanted(module)]
+        if not candidates:
+            raise UsageError("wrap= matches no module of this model. Name the class of its blocks.")
+    everywhere = _uses(model)
+    blocks = {}
+    for module in reversed(candidates):
+        inside = _uses(module)
+        # A weight that is tied to one outside must be gathered by a module that has both.
+        is_closed = all(everywhere[key] == count for key, count in inside.items())
+        if inside and is_closed and module is not model and not isinstance(module, _CONTAINERS):
+            blocks[id(module)] = module
+    return list(blocks.values())
+
+
+def shard(
+    group: Group, model: nn.Module, blocks: Sequence[nn.Module], options: Mapping[str, Any]
+) -> None:
+    """Apply `fully_shard` to each block and the root, with the leader's weights. Collective.
+
+    Only one block at a time is whole on the device.
+    """
+    from torch.distributed.fsdp import fully_shard
+
+    own = torch_private.ignored_by_ddp(model)
+    local = {p for name, p in model.named_parameters() if name in own}
+    # FSDP can shard none of these, so every rank keeps them whole.
+    left_whole: set[torch.Tensor] = {
+        p for p in model.parameters() if not (p.dim() and p.is_floating_point())
+    }
+    left_whole.update(local, sparse_parameters(model), options.get("ignored_params") or ())
+    if left_whole:
+        options = {**options, "ignored_params": left_whole}
+    for module in (*blocks, model):
+        plain = [p for p in module.parameters() if not (dtensors.is_dtensor(p) or p.is_meta)]
+        for parameter in plain:
+            parameter.data = parameter.data.to(group.device).contiguous()
+        objects.sync_params(group, [p for p in plain if p not in local], 0, None)
+        if module is not model:
+            module.register_forward_hook(copy_views)
+        fully_shard(module, **options)
+
+
+def copy_views(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP hooks a block's output, and an in-place change to a view would lose that hook."""
+
+    def copy(path: nested.Path, leaf: Any) -> Any:
+        is_tracked = isinstance(leaf, torch.Tensor) and leaf.requires_grad
+        return leaf.clone() if is_tracked and torch_private.is_view(leaf) else leaf
+
+    return nested.map_leaves(copy, output)
+
+
+def _default_blocks(model: nn.Module) -> Iterator[nn.Module]:
+    names = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
+    if named := [module for module in model.modules() if type(module).__name__ in names]:
+        return iter(named)
+    return _members(model, are_blocks=isinstance(model, nn.Sequential))
+
+
+def _members(module: nn.Module, are_blocks: bool) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, nn.ModuleList):
+            yield from _members(child, are_blocks=True)
+        elif are_blocks:
+            yield child
+        else:
+            yield from _members(child, are_blocks=isinstance(child, nn.Sequential))
+
+
+def _uses(module: nn.Module) -> collections.Counter[int]:
+    """How many names each parameter has within `module`."""
+    return collections.Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))

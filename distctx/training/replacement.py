@@ -1,0 +1,74 @@
+"""Following a model's parameters when they are replaced, as sharding or leaving `meta` does.
+
+The optimizers that `prepare` was given are pointed at the new parameters. Whatever else holds the
+old ones, such as a second optimizer or a list for clipping, would go on working with tensors that
+the model no longer has. So the old ones are emptied, and refuse to be used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from distctx.errors import UsageError
+from distctx.training.deferred import laid_out_like
+
+_STALE = (
+    "this parameter was taken from the model before ctx.prepare, which has replaced it with a "
+    "shard or given it memory. Take model.parameters() after prepare, and give prepare all of the "
+    "model's optimizers, as a list."
+)
+
+
+class _Replaced(nn.Parameter):
+    """The class of a parameter that the model no longer has."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__hash__:
+            return id(args[0])
+        raise UsageError(_STALE)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a parameter that prepare has replaced>"
+
+
+class Replacement:
+    """Remembers a model's parameters, until `finish` is called on their replacements."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._before = dict(model.named_parameters(remove_duplicate=False))
+
+    def finish(self, optimizers: Sequence[Optimizer]) -> None:
+        """Tie again what was tied, point `optimizers` at the new parameters, and retire the old."""
+        successors: dict[int, nn.Parameter] = {}
+        for name, old in self._before.items():
+            new = successors.setdefault(id(old), self._model.get_parameter(name))
+            if new is not self._model.get_parameter(name):
+                owner, _, attribute = name.rpartition(".")
+                setattr(self._model.get_submodule(owner), attribute, new)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                for index, old in enumerate(group["params"]):
+                    group["params"][index] = new = successors.get(id(old), old)
+                    if new is not old and old in optimizer.state:
+                        state = optimizer.state.pop(old).items()
+                        optimizer.state[new] = {k: _moved(k, v, new, group) for k, v in state}
+        for old in self._before.values():
+            if successors[id(old)] is not old and type(old) is nn.Parameter:
+                old.data, old.grad = old.new_empty(0), None
+                old.__class__ = _Replaced
+        self._before = {}
+
+
+def _moved(key: str, value: Any, parameter: nn.Parameter, group: dict[str, Any]) -> Any:
+    if key == "step" or getattr(value, "shape", None) != parameter.shape:
+        return value
+    if value.is_meta:  # Adagrad makes its state at once
+        return torch.full_like(parameter, group.get("initial_accumulator_value", 0)).detach()
+    return laid_out_like(value.to(parameter.device), parameter)
