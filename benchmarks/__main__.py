@@ -11,9 +11,12 @@ NAMES = [
     "collectives",
     "overhead",
     "engine",
+    "fsdp",
+    "perplexity",
     "programs",
     "data",
     "pipelines",
+    "saves",
     "kit",
     "scale",
     "faults",
@@ -28,7 +31,7 @@ def main():
     names = parser.parse_args().names or NAMES
     if unknown := set(names) - set(NAMES):
         parser.error(f"no benchmark {unknown.pop()!r}")
-    jobs.PRELOAD += ["accelerate", "lightning_fabric", "ignite.distributed"]
+    jobs.PRELOAD += ["accelerate", "lightning_fabric", "ignite.distributed", "s3fs"]
     for name in names:
         result = importlib.import_module(f"benchmarks.{name}").run()
         print(name, json.dumps(result, indent=1), flush=True)

@@ -1,43 +1,15 @@
-"""Saving, loading batches, and resuming late in a long epoch."""
+"""Loading batches, and resuming late in a long epoch."""
 
-import itertools
-import os
 import resource
-import tempfile
 import time
-from pathlib import Path
 
 import torch
-from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from benchmarks.timing import against, medians, verdict
 from distctx.testing import fake_context
 from tests import jobs
 from tests.data import datasets
-
-
-def saving(ctx):
-    model, steps = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8))), itertools.count()
-    with tempfile.TemporaryDirectory() as name:
-        checkpoints = ctx.checkpoints(name, {"model": model}, keep=1)
-
-        def plain():
-            with open(Path(name, "plain.pt"), "wb") as file:
-                torch.save(model.state_dict(), file)
-                file.flush()
-                os.fsync(file.fileno())
-
-        contenders = {
-            "checkpoints.save": lambda: checkpoints.save(next(steps)),
-            "ctx.save": lambda: ctx.save(model.state_dict(), Path(name, "ours.pt")),
-            "plain": plain,
-        }
-        times = medians(contenders, 15, 1)
-    plain_time = times.pop("plain")
-    return [
-        against(f"{k}, 128 MiB", v, "torch.save, fsync", plain_time, 1.1) for k, v in times.items()
-    ]
 
 
 def loading(ctx):
@@ -128,6 +100,6 @@ def reading_a_share(size):
 
 
 def run():
-    rows = [*jobs.run(saving, 1)[0], jobs.run(loading, 1)[0]]
+    rows = [jobs.run(loading, 1)[0]]
     rows += [jobs.alone(lambda n=n: resuming(n)) for n in (10**6, 10**7)]
     return [*rows, jobs.run(resuming_a_stream, 1)[0], *map(reading_a_share, (2, 4))]

@@ -1,18 +1,13 @@
 """An `Engine` step beside a hand-written one, and each stage's peak memory."""
 
-import ctypes
-import resource
-
-import psutil
 import torch
 from torch import nn
 
 from benchmarks.overhead import mlp, stepper
-from benchmarks.timing import across_jobs, medians
+from benchmarks.timing import across_jobs, medians, peak_growth
 from distctx import DeepSpeedBackend
 from tests import jobs
 
-M_MMAP_THRESHOLD = -3
 BUCKETS = {"reduce_bucket_size": 2_000_000, "allgather_bucket_size": 2_000_000}
 
 
@@ -55,13 +50,12 @@ def speed(ctx, stage):
 
 
 def peak_memory(ctx):
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)  # so that what is freed is given back
-    before = psutil.Process().memory_info().rss
-    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(32)))
-    step = engine_stepper(prepared(ctx, model), torch.randn(4, 1024))
-    for _ in range(2):
-        step()
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20
+    with peak_growth() as growth:
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(32)))
+        step = engine_stepper(prepared(ctx, model), torch.randn(4, 1024))
+        for _ in range(2):
+            step()
+    return growth[0] / 2**20
 
 
 def measure(stage):

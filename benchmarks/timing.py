@@ -1,7 +1,13 @@
 """Comparing callables fairly on a noisy machine: in turns, by medians."""
 
+import contextlib
+import ctypes
+import re
 import statistics
 import time
+from pathlib import Path
+
+M_MMAP_THRESHOLD = -3
 
 
 def medians(contenders, rounds, calls, between=lambda: None):
@@ -29,6 +35,20 @@ def across_jobs(what, peer, job, limit, count=9):
     least, most = (run["ours"] / run["theirs"] for run in (runs[0], runs[-1]))
     row = against(what, runs[count // 2]["ours"], peer, runs[count // 2]["theirs"], limit)
     return {**row, "ratio": f"{row['ratio']} ({least:.2f} to {most:.2f})"}
+
+
+@contextlib.contextmanager
+def peak_growth():
+    """Yields a list that comes to hold the most bytes that the body added to the resident size."""
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)  # so that what is freed is given back
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, growth = _kibibytes("VmRSS"), []
+    yield growth
+    growth.append((_kibibytes("VmHWM") - before) * 1024)
+
+
+def _kibibytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def verdict(met):

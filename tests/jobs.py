@@ -121,6 +121,7 @@ class Job:
         self.port = self._stack.enter_context(reserved_port())
         self.processes = []
         self._blob = shipping.dumps(fn)
+        self.environment = env or {}
         self._env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port, **(env or {})}
         if isinstance(ranks, int):
             ranks = [{"RANK": rank, "WORLD_SIZE": ranks} for rank in range(ranks)]

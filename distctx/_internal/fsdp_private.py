@@ -116,6 +116,20 @@ class Unit:
         for name in ("unshard", "post_backward"):
             vars(self._group).pop(name, None)
 
+    def run_tensor_hooks(self) -> None:
+        """Give each waiting gradient to the hooks of its shard, which autograd never reaches."""
+        for shard, copy in zip(self.shards, self.gathered, strict=False):
+            for hook in torch_private.tensor_hooks(shard) if copy.grad is not None else ():
+                if (changed := hook(copy.grad)) is not None:
+                    copy.grad = changed
+
+    def let_groups_go(self) -> None:
+        """Stop keeping process groups alive, once they have been destroyed."""
+        for info in (self._group.mesh_info, self._group.post_forward_mesh_info):
+            for name in ("shard_process_group", "replicate_process_group"):
+                if hasattr(info, name):
+                    setattr(info, name, None)
+
     @property
     def notes(self) -> dict[str, Any]:
         """A place for what should live as long as the unit does."""
@@ -153,10 +167,15 @@ def hidden(model: nn.Module, for_good: bool = False) -> Iterator[None]:
         for module in modules:
             names = [name for name in vars(module) if name.startswith(_COMPOSABLE_ATTRIBUTES)]
             taken = {name: vars(module).pop(name) for name in names}
+            if for_good:  # or it could never be sharded again
+                sys.modules["torch.distributed._composable_state"]._module_state_mapping.pop(module)
             sharded_class, module.__class__ = type(module), type(module).__mro__[2]
             if not for_good:
                 undo.callback(vars(module).update, taken)
                 undo.callback(setattr, module, "__class__", sharded_class)
+        for module in model.modules() if for_good else ():
+            for name in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+                vars(module).pop(name, None)
         yield
 
 

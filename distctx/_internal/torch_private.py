@@ -222,6 +222,11 @@ def tensor_hooks_muted(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
             table.update(hooks)
 
 
+def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """What `Tensor.register_hook` was given."""
+    return list((tensor._backward_hooks or {}).values())
+
+
 def version(tensor: torch.Tensor) -> int:
     """A count of the in-place changes to `tensor`."""
     return tensor._version

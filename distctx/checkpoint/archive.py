@@ -51,7 +51,7 @@ class Archive:
 
     def load(self, part: Any, defers: Callable[[nested.Path], bool]) -> Any:
         """A part of `content` with its values, less the tensors that `defers` puts off."""
-        deferred: dict[int, Deferred] = {}
+        deferred: dict[object, Deferred] = {}
 
         def convert(path: nested.Path, leaf: Any) -> Any:
             is_plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided
@@ -60,7 +60,8 @@ class Archive:
                 return leaf
             read = functools.partial(self._read_box, leaf)
             fetch = functools.partial(read, Box.whole(leaf.shape))
-            return deferred.setdefault(id(leaf), Deferred(leaf.shape, leaf.dtype, fetch, read))
+            tie = (leaf.data_ptr(), leaf.shape, leaf.stride(), leaf.dtype)
+            return deferred.setdefault(tie, Deferred(leaf.shape, leaf.dtype, fetch, read))
 
         return nested.map_leaves(convert, part)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import sys
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from typing import Any
@@ -59,7 +58,7 @@ class Restorer:
             return saved
         if is_dict:
             self.restore(current, saved)
-        elif isinstance(current, (list, collections.deque)):
+        elif isinstance(current, list):
             items = self._merged_items(current, saved)
             current.clear()
             current.extend(items)

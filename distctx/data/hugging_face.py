@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 import inspect
 import sys
@@ -22,7 +21,9 @@ def for_rank(stream: Any, rank: int, size: int, train: bool) -> Any:
     row loses fewer rows than that stop would.
     """
     if size == 1 or stream._distributed:
-        return copy.copy(stream)
+        twin = object.__new__(type(stream))  # `copy.copy` would share its very attributes
+        vars(twin).update(vars(stream))
+        return twin
     split = importlib.import_module("datasets.distributed").split_dataset_by_node
     can_choose = "strategy" in inspect.signature(split).parameters
     if not train and stream.num_shards >= size and can_choose:

@@ -90,6 +90,8 @@ class Loader(torch_private.PlannedLoader):
         #: Inside `epochs`, the most batches that a pass may have.
         self._limit: int | None = None
         self._warned_of_inexact = False
+        #: Under `forever`, a rank with fewer batches gets to the next epoch before the others.
+        self._has_own_epoch = False
 
     def __len__(self) -> int:
         length = self._feed.length(self)
@@ -126,6 +128,7 @@ class Loader(torch_private.PlannedLoader):
         """Yield the batches of one epoch after another, for a loop that counts steps."""
         tracker = self._tracker
         tracker.hold_epoch()
+        self._has_own_epoch = self._may_be_uneven
         try:
             start = tracker.position()
             while True:
@@ -161,6 +164,8 @@ class Loader(torch_private.PlannedLoader):
         position = self._tracker.position()
         self._tracker.note_save()
         own = {**position.own, **self._feed.lasting_state(self, position.batches > 0)}
+        if self._has_own_epoch:
+            own["place"] = (position.epoch, position.batches)
         return {
             **attrs.asdict(position, filter=lambda field, _: field.name != "own"),
             "seed": self._ours.seed if self._ours else self._settings.seed,
@@ -189,10 +194,12 @@ class Loader(torch_private.PlannedLoader):
         )
         own = dict(state["ranks"].get(self._group.rank, {})) if same_readers else {}
         self._feed.load_lasting_state(self, own)
+        self._has_own_epoch = "place" in own
+        epoch, batches = own.pop("place", (state["epoch"], state["batches"]))
         own = {key: value for key, value in own.items() if key not in ("dataset", "ending")}
         place = Position(
-            state["epoch"],
-            state["batches"],
+            epoch,
+            batches,
             state["samples"],
             state.get("passes", 0),
             state.get("peeks"),
@@ -234,7 +241,7 @@ class Loader(torch_private.PlannedLoader):
             frames.warn(
                 f"a run that resumes from this save may repeat or miss samples, because {reason}."
             )
-        if self._ours is None or hasattr(self.dataset, "state_dict"):
+        if self._ours is None or self._has_own_epoch or hasattr(self.dataset, "state_dict"):
             call = Call(self._group, "saving a loader", patient=True)
             for part in gather_objects(call, state["ranks"]):
                 state["ranks"].update(part)

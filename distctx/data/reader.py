@@ -156,13 +156,18 @@ class Reader:
         self._share = self._ask_share()
         return self.first
 
+    def rewind(self) -> None:
+        """Leave a source that has state as it was before this pass."""
+        if self._initial:
+            self._keeper.load_state_dict(copy.deepcopy(self._initial["source"]))
+
     def has_state(self) -> bool:
         """Whether the source can be told its place, with no need to read up to it."""
         return self._state_suffices and (is_stateful(self._keeper) or is_stateful(self._items))
 
     def _state(self) -> dict[str, Any] | None:
         # One round is quick to read again, and too few to tell whether the source draws at random.
-        if self._rounds < 2 or not self.has_state():
+        if (self._rounds < 2 and not self.exhausted) or not self.has_state():
             return None
         holders = {"source": self._keeper, "iterator": self._items}
         return {

@@ -26,8 +26,9 @@ class _Batches(IterableDataset[Delivery]):
     Attributes:
         users_stream: The dataset.
         rank: This rank, among `size` that share the stream out.
-        seeds: The pass's epoch, a seed that all readers share, and this rank's own. It is in shared
-            memory, which is the only way to tell a persistent worker of a new pass.
+        seeds: The pass's epoch, a seed that all readers share, this rank's own, and how many passes
+            of the epoch have run out. It is in shared memory, which is the only way to tell a
+            persistent worker of a new pass.
         marks: Where each reader goes on from.
     """
 
@@ -43,10 +44,14 @@ class _Batches(IterableDataset[Delivery]):
     marks: Mapping[str, Any]
     #: The latest pass in this process.
     reader: Reader | None = None
+    _read_under: list[int] | None = None
 
     def __iter__(self) -> Iterator[Delivery]:
         info: Any = get_worker_info()
         worker = info.id if info else 0
+        if info and self.reader and self._read_under == self.seeds.tolist():
+            self.reader.rewind()  # the last pass was a peek, which took each worker elsewhere
+        self._read_under = self.seeds.tolist()
         reader, watch, sliced = self.read(worker, self.marks.get(worker_key(worker)))
         resumed, rounds = reader.mark["rounds"] > 0, iter(reader)
         with shard.watching(watch):
@@ -67,7 +72,7 @@ class _Batches(IterableDataset[Delivery]):
         """A reader. If it slices, the list comes to hold whether it does so among workers too."""
         info: Any = get_worker_info()
         stream, sliced = self.users_stream, list[bool]()
-        epoch, shared_seed, ranks_seed = self.seeds.tolist()
+        epoch, shared_seed, ranks_seed, _ = self.seeds.tolist()
         watch = shard.Watch(shared_seed, random_state.derive_seed(ranks_seed, worker))
         keeper, slices = stream, self.shards
         if hugging_face.is_stream(stream):
@@ -102,7 +107,7 @@ class StreamFeed(Feed):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._seeds = torch.zeros(3, dtype=torch.int64, device="cpu")
+        self._seeds = torch.zeros(4, dtype=torch.int64, device="cpu")
         self._latest: _Batches | None = None
         self._warned = False
 
@@ -112,7 +117,7 @@ class StreamFeed(Feed):
             batches = self._start_torchs_iterator(loader, start, {})  # torch splits it by itself
             return itertools.islice(batches, start.batches, None), None
         seed = start.own.get("seed") or self._ranks_seed(loader, start.epoch)
-        self._latest = self._batches(loader, start.epoch, seed, start.own)
+        self._latest = self._batches(loader, start, seed)
         replaced = {"dataset": self._latest, "batch_sampler": None, "collate_fn": _as_it_is}
         batches = self._start_torchs_iterator(loader, start, {}, **replaced)
         deliveries = self._checked(batches, seed, f"{site} {start.epoch}")
@@ -135,7 +140,7 @@ class StreamFeed(Feed):
         latest = self._latest
         if in_a_pass or not (latest and latest.reader):
             return {}
-        epoch, _, seed = latest.seeds.tolist()
+        epoch, _, seed, _ = latest.seeds.tolist()
         return {"ending": (epoch, seed, latest.reader.ending)} if latest.reader.ending else {}
 
     def load_lasting_state(self, loader: Any, own: Mapping[str, Any]) -> None:
@@ -144,7 +149,7 @@ class StreamFeed(Feed):
             epoch, seed, mark = own["ending"]
             if hasattr(loader.dataset, "set_epoch"):
                 loader.dataset.set_epoch(epoch)
-            self._latest = self._batches(loader, epoch, seed, {})
+            self._latest = self._batches(loader, Position(epoch), seed)
             reader, watch, _ = self._latest.read(0, mark)
             with shard.watching(watch):
                 reader.repeat_ending()
@@ -170,9 +175,14 @@ class StreamFeed(Feed):
             return int(torch.randint(1, 2**56, (), generator=loader.generator))
         return random_state.derive_seed(random_state.fingerprint(), epoch)
 
-    def _batches(self, loader: Any, epoch: int, seed: int, marks: Mapping[str, Any]) -> _Batches:
+    def _batches(self, loader: Any, start: Position, seed: int) -> _Batches:
         settings = self._settings
-        seeds = [epoch, random_state.derive_seed(settings.seed, epoch), seed]
+        seeds = [
+            start.epoch,
+            random_state.derive_seed(settings.seed, start.epoch),
+            seed,
+            start.passes,
+        ]
         shared = torch.tensor(seeds, device="cpu")
         if loader.persistent_workers:
             shared = self._seeds.share_memory_().copy_(shared)
@@ -186,7 +196,7 @@ class StreamFeed(Feed):
             loader.drop_last,
             loader.collate_fn,
             shared,
-            marks,
+            start.own,
         )
 
     def _checked(self, batches: Iterator[Delivery], seed: int, key: str) -> Iterator[Delivery]:

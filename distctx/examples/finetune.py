@@ -1,15 +1,17 @@
-"""Fine-tune a pretrained language model on a text file, under DDP or any ZeRO stage.
+"""Fine-tune a pretrained language model on a text file, under DDP, FSDP or any ZeRO stage.
 
 python -m distctx.examples.finetune book.txt --nproc 2
 python -m distctx.examples.finetune book.txt --nproc 2 --zero 3
+DISTCTX_BACKEND=fsdp python -m distctx.examples.finetune book.txt --nproc 2
 """
 
 import argparse
-import codecs
+import io
 import math
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import torch
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -21,16 +23,12 @@ from distctx import DeepSpeedBackend, DistributedContext, Engine
 def read_text(path: Path) -> str:
     """The file's text, with Unix line ends."""
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16"]).best()
     except OSError as error:
         raise SystemExit(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise SystemExit(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise SystemExit(f"{path} is not plain text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if text is None:
+        raise SystemExit(f"{path} is not plain Unicode text. Save it as UTF-8.")
+    return io.StringIO(str(text), newline=None).read()
 
 
 def blocks_of(args: argparse.Namespace) -> torch.Tensor:
@@ -46,6 +44,11 @@ def loss_of(model: Any, batch: torch.Tensor) -> torch.Tensor:
     """The mean loss of predicting each next token, in fp32 whatever the model computes in."""
     logits = model(batch, use_cache=False).logits[:, :-1]
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+
+
+def predicted_tokens(batch: torch.Tensor) -> int:
+    """How much a batch counts in its update, since the last of an epoch may be short."""
+    return batch[:, 1:].numel()
 
 
 def perplexity(ctx: DistributedContext, engine: Engine, blocks: torch.Tensor, size: int) -> float:
@@ -76,7 +79,7 @@ def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
     ctx.print(f"perplexity before {perplexity(ctx, engine, blocks[-held:], args.batch):.3f}")
 
     for _ in loader.epochs(args.epochs):
-        batches = engine.accumulate(loader, args.accumulate)
+        batches = engine.accumulate(loader, args.accumulate, weight=predicted_tokens)
         for batch in tqdm(batches, initial=loader.position, disable=not ctx.is_leader):
             engine.backward(loss_of(engine, ctx.to_device(batch)))
             if engine.step() and preemption.requested():

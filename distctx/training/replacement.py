@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from distctx._internal import torch_private
 from distctx.errors import UsageError
 from distctx.training.deferred import laid_out_like
 
@@ -61,9 +62,19 @@ class Replacement:
                         optimizer.state[new] = {k: _moved(k, v, new, group) for k, v in state}
         for old in self._before.values():
             if successors[id(old)] is not old and type(old) is nn.Parameter:
+                _inherit(successors[id(old)], old)
                 old.data, old.grad = old.new_empty(0), None
                 old.__class__ = _Replaced
         self._before = {}
+
+
+def _inherit(new: nn.Parameter, old: nn.Parameter) -> None:
+    """Take over the user's own attributes and hooks."""
+    vars(new).update({**vars(old), **vars(new)})
+    for hook in torch_private.tensor_hooks(old) if new.requires_grad else ():
+        new.register_hook(hook)
+    for hook in (torch_private.post_accumulate_hooks(old) or {}).values():
+        new.register_post_accumulate_grad_hook(hook)
 
 
 def _moved(key: str, value: Any, parameter: nn.Parameter, group: dict[str, Any]) -> Any:

@@ -134,7 +134,7 @@ def test_a_full_disk_raises_on_every_rank_and_the_previous_checkpoint_restores(t
 
 
 def test_kills_during_a_save_lose_nothing():
-    assert kills.run(4)["lost"] == 0
+    assert kills.killing(None, 4)["lost"] == 0
 
 
 def test_misuse_is_named(tmp_path):

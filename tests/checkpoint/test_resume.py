@@ -12,6 +12,10 @@ from distctx import CheckpointError
 from distctx.testing import fake_context, simulate
 from tests import jobs, training
 
+MOVES = [(3, "ddp", 2), ("ddp", 3, 2), (2, 1, 1)]
+if training.HAS_FSDP:
+    MOVES += [("fsdp", 3, 2), (2, "fsdp", 4), ("ddp", "fsdp", 2), ("fsdp", "ddp", 1)]
+
 
 def same(actual, expected, tolerance=0):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
@@ -30,7 +34,7 @@ def test_stopped_at_any_update_a_run_ends_bit_for_bit_the_same(kind, tmp_path):
     assert jobs.run(rank, 2, backend=training.backend(kind)) == [6, 6]
 
 
-@pytest.mark.parametrize(("first", "second", "size"), [(3, "ddp", 2), ("ddp", 3, 2), (2, 1, 1)])
+@pytest.mark.parametrize(("first", "second", "size"), MOVES)
 def test_a_checkpoint_resumes_under_another_backend_and_size(first, second, size, tmp_path):
     run = functools.partial(training.resumable, folder=tmp_path / "run", dropout=0.0)
     expected, _ = simulate(functools.partial(run, folder=tmp_path / "whole"), 2)[0]

@@ -29,7 +29,7 @@ def arguments(tmp_path):
     return argparse.Namespace(**paths, **numbers, precision="fp32")
 
 
-def test_it_learns_alike_under_ddp_and_zero_3_and_resumes_after_sigterm(arguments):
+def test_it_learns_alike_under_every_backend_and_resumes_after_sigterm(arguments):
     def rank(ctx):
         real = finetune.loss_of
 
@@ -43,16 +43,18 @@ def test_it_learns_alike_under_ddp_and_zero_3_and_resumes_after_sigterm(argument
         finetune.loss_of = real
 
     def both():
-        for kind in ("ddp", "ddp", 3, 3):
-            arguments.out = arguments.out.with_name(f"under-{kind}")
-            jobs.in_block(rank, backend=training.backend(kind))()
+        for index, kinds in enumerate(pairs):
+            arguments.out = arguments.out.with_name(f"run-{index}")
+            for kind in kinds:
+                jobs.in_block(rank, backend=training.backend(kind))()
         return jobs.my_output()
 
+    pairs = [("ddp", "ddp"), (3, 3), *[("fsdp", 3), ("ddp", "fsdp")] * training.HAS_FSDP]
     output = jobs.values(jobs.outcomes_of(both, 2, deadline=240))[0]
-    assert output.count("stopped at step 3") == output.count("resumed at step 3") == 2
+    assert output.count("stopped at step 3") == output.count("resumed at step 3") == len(pairs)
     before = float(re.search(r"perplexity before ([\d.]+)", output)[1])
-    ddp, zero = map(float, re.findall(r"perplexity after ([\d.]+)", output))
-    assert ddp == pytest.approx(zero, abs=0.01) and ddp < 0.8 * before
+    ddp, *others = map(float, re.findall(r"perplexity after ([\d.]+)", output))
+    assert others == pytest.approx([ddp] * (len(pairs) - 1), abs=0.01) and ddp < 0.8 * before
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

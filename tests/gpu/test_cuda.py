@@ -8,14 +8,15 @@ import torch
 from torch import nn
 
 from tests import jobs, training
+from tests.training import test_fsdp
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {"fp32": 1e-4, "bf16": 1e-2, "fp16": 1e-2}
 
 
-@pytest.mark.parametrize("kind", ["ddp", 2, 3])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", 2, 3])
 def test_engines_agree_with_one_process_at_every_precision(real_card, kind):
-    if kind != "ddp":
+    if kind in (2, 3):
         pytest.importorskip("deepspeed")
 
     def rank(ctx):
@@ -27,6 +28,22 @@ def test_engines_agree_with_one_process_at_every_precision(real_card, kind):
     expected = training.in_one_process("SGD", 0.2, 3)[0]
     for name, weights in real_card.run(rank, backend=training.backend(kind))[0].items():
         torch.testing.assert_close(weights, expected, rtol=0, atol=TOLERANCES[name])
+
+
+def test_fsdp_with_tensor_parallelism_saves_in_the_background_and_resumes(real_card, tmp_path):
+    def rank(ctx):
+        for batches in (slice(3), slice(3, None)):
+            dp, model = test_fsdp.tensor_parallel(ctx)
+            engine = test_fsdp.prepared(dp, model)
+            checkpoints = ctx.checkpoints(tmp_path, {"engine": engine})
+            checkpoints.restore()
+            weights, _ = test_fsdp.train(dp, engine, batches)
+            checkpoints.save(engine.updates, background=True)
+        return weights
+
+    expected, _ = test_fsdp.in_one_process(test_fsdp.Blocks())
+    weights = real_card.run(rank, 4, backend="fsdp")[0]
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-4)
 
 
 def test_a_splits_batch_norm_sees_only_the_splits_rows(real_card):

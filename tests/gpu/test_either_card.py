@@ -108,6 +108,19 @@ def test_a_resumed_run_equals_the_unbroken_one(card, tmp_path):
     assert step == 2
 
 
+@pytest.mark.parametrize("background", [False, True])
+def test_a_dicts_tensors_come_back_where_they_were(card, background, tmp_path):
+    def rank(ctx):
+        state = {"average": torch.ones(2, device=ctx.device), "count": torch.ones(1)}
+        ctx.checkpoints(tmp_path, {"state": state}).save(1, background=background)
+        state["average"] += 1
+        fresh = {"average": None}
+        ctx.checkpoints(tmp_path, {"state": fresh}).restore()
+        return {name: (value.device.type, value.tolist()) for name, value in fresh.items()}
+
+    assert card.run(rank) == [{"average": (card.name, [1, 1]), "count": ("cpu", [1])}] * 2
+
+
 def test_a_splits_batch_norm_syncs_over_the_split_and_can_be_copied(card):
     def rank(ctx):
         alone, layer = (

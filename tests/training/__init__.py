@@ -7,6 +7,7 @@ from distctx import DeepSpeedBackend
 from tests import manual
 
 HAS_FSDP = torch.__version__ >= "2.7"  # before, it needs a GPU
+FSDP = ["fsdp"] if HAS_FSDP else []
 # Small models stay gathered under ZeRO-3's defaults, which would hide its traps.
 NOTHING_CACHED = {
     "stage3_param_persistence_threshold": 0,
@@ -14,7 +15,7 @@ NOTHING_CACHED = {
     "stage3_prefetch_bucket_size": 0,
 }
 SMALL_BUCKETS = {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
-KINDS = ["ddp", 0, 1, 2, 3, *["fsdp"] * HAS_FSDP]
+KINDS = ["ddp", 0, 1, 2, 3, *FSDP]
 
 
 def backend(kind, **config):

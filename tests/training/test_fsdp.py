@@ -72,7 +72,8 @@ def in_one_process(model):
 
 def train(ctx, engine, batches=slice(None)):
     """Ranks that do not divide a batch get different numbers of rows."""
-    mine = [batch[ctx.rank :: ctx.world_size] for batch in training.data().split(8)[batches]]
+    rows = ctx.to_device(training.data())
+    mine = [batch[ctx.rank :: ctx.world_size] for batch in rows.split(8)[batches]]
     for batch in engine.accumulate(mine, 3, weight=len):
         engine.backward(training.loss_of(engine, batch))
         engine.step()
@@ -345,7 +346,7 @@ def test_misuse_is_named(tmp_path):
     def rank(ctx):
         model = Blocks()
         stale, second = list(model.parameters()), sgd(model.head)
-        engine = prepared(ctx, model)
+        prepared(ctx, model)
         weight = model.head.weight
         for call, words in [
             (lambda: nn.utils.clip_grad_norm_(stale, 1.0), "before ctx.prepare"),

@@ -12,6 +12,7 @@ from distctx import CollectiveMismatch, DivergenceWarning, UsageError
 from distctx.testing import fake_context, simulate
 from tests import jobs, training
 
+SHOWS_GRADIENTS = ("ddp", 0, "fsdp")
 every_kind = pytest.mark.parametrize("kind", training.KINDS)
 #: By step, rank, row and feature.
 X = torch.randn(6, 2, 4, 3, generator=torch.Generator().manual_seed(1))
@@ -262,7 +263,7 @@ def test_a_second_optimizer_finds_its_gradients_or_is_told_to_join_the_list(kind
         engine, second = ctx.prepare(model, sgd(model[0])), sgd(model[2])
         for x in engine.accumulate(X[:, ctx.rank], 2):
             engine.backward(engine(x).square().mean())
-            if engine.step() and kind in ("ddp", 0):
+            if engine.step() and kind in SHOWS_GRADIENTS:
                 second.step()
             else:
                 with pytest.raises(UsageError, match="as a list"):
@@ -270,7 +271,7 @@ def test_a_second_optimizer_finds_its_gradients_or_is_told_to_join_the_list(kind
         return engine.full_state_dict()
 
     weights = on_two(rank, kind)
-    assert kind not in ("ddp", 0) or close(weights, trained_plainly(X.split(2))) is None
+    assert kind not in SHOWS_GRADIENTS or close(weights, trained_plainly(X.split(2))) is None
 
 
 @every_kind
@@ -278,7 +279,7 @@ def test_clipping_by_hand_works_or_names_clip_norm(kind):
     def rank(ctx):
         engine = prepared(ctx, mlp())
         engine.backward(engine(X[0, ctx.rank]).square().mean())
-        if kind in ("ddp", 0):
+        if kind in SHOWS_GRADIENTS:
             nn.utils.clip_grad_norm_(engine.parameters(), 0.1)
         else:
             with pytest.raises(UsageError, match="clip_norm="):
@@ -286,7 +287,7 @@ def test_clipping_by_hand_works_or_names_clip_norm(kind):
         engine.step()
         return engine.full_state_dict()
 
-    close(on_two(rank, kind), trained_plainly(X[:1], clip=0.1 if kind in ("ddp", 0) else None))
+    close(on_two(rank, kind), trained_plainly(X[:1], clip=0.1 if kind in SHOWS_GRADIENTS else None))
 
 
 # Several engines
@@ -322,7 +323,7 @@ def test_in_a_gan_neither_engine_keeps_the_others_gradients(kind, window):
     close(on_two(rank, kind), (g.state_dict(), d.state_dict()))
 
 
-@pytest.mark.parametrize("kind", ["ddp", 2])
+@pytest.mark.parametrize("kind", ["ddp", 2, *training.FSDP])
 @pytest.mark.parametrize("head_first", [True, False])
 def test_a_trunk_learns_from_a_heads_loss_when_both_step_afterwards(kind, head_first):
     def rank(ctx):
@@ -573,7 +574,7 @@ def test_a_pickle_of_a_prepared_model_holds_only_the_model(tmp_path):
         close(torch.load(tmp_path / "model.pt", weights_only=True).state_dict(), mlp().state_dict())
 
 
-@pytest.mark.parametrize("kind", ["ddp", 2])
+@pytest.mark.parametrize("kind", ["ddp", 2, *training.FSDP])
 def test_a_skipped_update_leaves_batch_norm_as_it_was(kind):
     def rank(ctx):
         model = nn.Sequential(mlp(), nn.BatchNorm1d(3))
@@ -599,7 +600,7 @@ def test_sparse_gradients_are_averaged_and_clipped_or_refused(kind):
 
     def rank(ctx):
         model = make(sparse=True)
-        if kind not in ("ddp", 0):
+        if kind not in SHOWS_GRADIENTS:
             with pytest.raises(UsageError, match=r"sparse=True.*backend='torch'"):
                 prepared(ctx, model)
             model = make(sparse=False)

@@ -8,7 +8,7 @@ from distctx import UsageError
 from distctx.testing import fake_context
 from tests import jobs, training
 
-KINDS = [kind for kind in training.KINDS if kind in ("ddp", "fsdp")]
+KINDS = ["ddp", *training.FSDP]
 
 
 class Model(nn.Module):

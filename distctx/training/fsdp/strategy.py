@@ -217,6 +217,8 @@ class FSDPStrategy(Strategy):
             notes["hooks"] = ModelHooks(model, self._units)
         self._hooks: ModelHooks = notes["hooks"]
         exit_hooks.on_any_exit(_detach, weakref.ref(model))
+        if self._shard:
+            exit_hooks.on_any_exit(_let_groups_go, weakref.ref(model))
         if empty:
             meta.EmptyGuard(model, empty, self._first_of_all_ranks)
         if gives_back:
@@ -288,6 +290,12 @@ def _detach(reference: weakref.ref[nn.Module]) -> None:
             traffic.close()
 
 
+def _let_groups_go(reference: weakref.ref[nn.Module]) -> None:
+    model = reference()
+    for unit in fsdp_private.units(model) if model is not None else ():
+        unit.let_groups_go()
+
+
 def _give_back(group: Group, reference: weakref.ref[nn.Module]) -> None:
     """Leave a plain model with whole weights, as under any other backend, if all still have it."""
     model = reference()
@@ -299,6 +307,7 @@ def _give_back(group: Group, reference: weakref.ref[nn.Module]) -> None:
     for shard in [shard for unit in fsdp_private.units(model) for shard in unit.shards]:
         value = deferred.whole(shard.detach().to(group.device)).to("cpu", copy=True)
         whole.put(places[id(shard)], nn.Parameter(value, shard.requires_grad))
+    _let_groups_go(reference)
     with (
         torch_private.hooks_hidden(model, lambda _, hook: hook is blocks.copy_views, True),
         fsdp_private.hidden(model, for_good=True),

@@ -99,6 +99,7 @@ class Traffic:
         if not used:
             reduce()
             return
+        unit.run_tensor_hooks()
         which = "" if len(used) == len(unit.shards) else f", parameters {used}"
         with self.step(f"gradient sync of {unit.name}{which} (FSDP)"):
             reduce()
