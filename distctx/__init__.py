@@ -37,6 +37,8 @@ _LAZY = {
     "Strategy": "distctx.training.strategy",
     "TorchBackend": "distctx.backends.base",
     "Update": "distctx.training.strategy",
+    "RankTimings": "distctx.collectives.timings",
+    "run": "distctx.running.restarts",
     "read_weights": "distctx.checkpoint.weights",
 }
 
@@ -47,8 +49,10 @@ if TYPE_CHECKING:
     from distctx.checkpoint.checkpoints import Checkpoints
     from distctx.checkpoint.preemption import Preemption
     from distctx.checkpoint.weights import read_weights
+    from distctx.collectives.timings import RankTimings
     from distctx.context import DistributedContext
     from distctx.data.loader import Loader
+    from distctx.running.restarts import run
     from distctx.training.engine import Engine
     from distctx.training.strategy import Strategy, Update
 else:
@@ -81,6 +85,7 @@ __all__ = [
     "Preemption",
     "RankFailure",
     "RankFilter",
+    "RankTimings",
     "Strategy",
     "Timeouts",
     "TorchBackend",
@@ -90,5 +95,6 @@ __all__ = [
     "local_leader_only",
     "read_weights",
     "resolve",
+    "run",
     "spawn",
 ]

@@ -27,10 +27,11 @@ from distctx.backends import choose_backend
 from distctx.backends.base import Backend
 from distctx.checkpoint import files
 from distctx.checkpoint.checkpoints import Checkpoints
-from distctx.checkpoint.preemption import Preemption
+from distctx.checkpoint.preemption import Notice, Preemption
 from distctx.collectives import concat, leader, objects, same
 from distctx.collectives import reduce as reductions
 from distctx.collectives.group import Group, outside_block
+from distctx.collectives.timings import RankTimings, timings
 from distctx.data import uneven
 from distctx.data.defaults import DataDefaults
 from distctx.data.loader import Loader
@@ -41,6 +42,7 @@ from distctx.guards import Decorator, SharingDecorator
 from distctx.health.interrupt import shielded
 from distctx.launch.chain import AutoResolver, check_resolver
 from distctx.launch.info import LaunchInfo, check_init_method
+from distctx.launch.reading import clean
 from distctx.launch.resolver import EnvResolver
 from distctx.rendezvous.placement import parse_device
 from distctx.runtime import meshes, open_contexts, process
@@ -79,6 +81,8 @@ class DistributedContext:
         backend: Starts the process group, and decides how `prepare` trains.
         device: This rank's device. The default is its own GPU, or the CPU if there is none.
         timeouts: How long each kind of wait may last. A nested block keeps the outer one's.
+        log_dir: Where each rank's output and failure report go, as `rank-<n>.log`. The leader's
+            also reach the terminal. The default is `DISTCTX_LOG_DIR`, and else no files.
     """
 
     def __init__(
@@ -88,11 +92,13 @@ class DistributedContext:
         *,
         device: Device = None,
         timeouts: Timeouts | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._resolver = check_resolver(resolver)
         self._backend = choose_backend(backend)
         self._wanted_device = parse_device(device)
         self._timeouts = check_timeouts(timeouts)
+        self._log_dir = log_dir
         self._blocks: list[_Block] = []
         self._session: Session | None = None
         self._group: Group | None = None
@@ -111,6 +117,7 @@ class DistributedContext:
         init_method: str | None = None,
         device: Device = None,
         timeouts: Timeouts | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
     ) -> DistributedContext:
         """A context for whichever launcher started this process, or for one rank if none did.
 
@@ -122,13 +129,17 @@ class DistributedContext:
                 "tcp://host:port" or "file:///path".
             device: This rank's device. The default is its own GPU, or the CPU if there is none.
             timeouts: How long each kind of wait may last. A nested block keeps the outer one's.
+            log_dir: Where each rank's output and failure report go, as `rank-<n>.log`. The
+                leader's also reach the terminal. The default is `DISTCTX_LOG_DIR`, or no files.
         """
         if init_method is not None:
             check_init_method(init_method)
         resolver = AutoResolver(tuple(map(check_resolver, resolvers or ())), init_method)
 
+        more = {} if log_dir is None else {"log_dir": log_dir}  # a subclass may not know of it
+
         def build(chosen: Backend) -> DistributedContext:
-            return cls(resolver, chosen, device=device, timeouts=timeouts)
+            return cls(resolver, chosen, device=device, timeouts=timeouts, **more)
 
         outer = cls.current(None)
         return outer._auto_inside(build, backend) if outer else build(choose_backend(backend))
@@ -161,6 +172,8 @@ class DistributedContext:
                 "they end with the context that they came from."
             )
         outer = self if self._blocks else self.current(None)
+        if outer and self._log_dir not in (None, outer._log_dir):
+            raise UsageError("a nested block shares the outer one's output. Give that the log_dir.")
         self._push(outer._open_session("a nested block") if outer else self._begin(), not outer)
         open_contexts.stack().append(self)
         return self
@@ -199,7 +212,8 @@ class DistributedContext:
 
     def _begin(self) -> Session:
         timeouts = self._timeouts or Timeouts()
-        return process.enter(self._resolver, self._backend, self._wanted_device, timeouts)
+        log_dir = self._log_dir or clean(os.environ.get("DISTCTX_LOG_DIR", ""))
+        return process.enter(self._resolver, self._backend, self._wanted_device, timeouts, log_dir)
 
     def _auto_inside(
         self, build: Callable[[Backend], DistributedContext], backend: Backend | str | None
@@ -262,6 +276,11 @@ class DistributedContext:
     def _data_defaults(self) -> DataDefaults:
         assert self._session
         return self._session.data_defaults
+
+    @property
+    def _can_start_over_alone(self) -> bool:
+        """Whether work in this open block can begin again, with no other rank to tell."""
+        return self.world_size == 1
 
     @property
     def _storage_rank(self) -> int:
@@ -581,6 +600,10 @@ class DistributedContext:
         """
         objects.sync_params(self._open("sync_params"), module_or_tensors, src, tag)
 
+    def timings(self) -> list[RankTimings]:
+        """Each rank's seconds of compute, data and waiting since the last call. Collective."""
+        return timings(self._open("timings"))
+
     # Leader guards
 
     @overload
@@ -866,4 +889,5 @@ class DistributedContext:
             signals: The signals that count as a warning.
         """
         session = self._open_session("watch_preemption")
-        return Preemption(self._open("watch_preemption"), signals, session.catch_signals)
+        session.notices.append(notice := Notice(session.was_told_to_stop))
+        return Preemption(self._open("watch_preemption"), signals, session.catch_signals, notice)

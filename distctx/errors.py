@@ -31,7 +31,17 @@ class CollectiveTimeout(DistctxError):
 
 
 class RankFailure(DistctxError):
-    """Another rank raised, died or stopped answering."""
+    """Another rank raised, died or stopped answering.
+
+    Attributes:
+        rank: That rank, in the whole job.
+        host: Its host.
+        kind: "exception", "died" or "unresponsive".
+        remote_traceback: The traceback of its exception, or None.
+    """
+
+    #: Whether that rank has found its exception to be one that `distctx.run` retries.
+    _is_passing = False
 
     def __init__(
         self,

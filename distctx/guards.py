@@ -58,6 +58,8 @@ def decorate(
     @functools.wraps(fn)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         ctx = find_context()
+        if ctx is None and (ctx := open_contexts.unentered_near([*args, *kwargs.values()])):
+            ctx = ctx.node if local else ctx
         if ctx is None:
             return fn(*args, **kwargs) if _leads_outside_a_block(fn, share, local) else default
         if share:
@@ -148,10 +150,18 @@ def local_leader_only(fn: Any = None, /, *, default: Any = None, share: bool = F
 
 
 class RankFilter(logging.Filter):
-    """Adds `record.rank`, and drops what ranks other than 0 log below WARNING."""
+    """Adds `record.rank`, and quiets the ranks other than 0.
 
-    def __init__(self) -> None:
+    Args:
+        others: The lowest level that those ranks log. With `log_dir`, where each rank has a file
+            of its own, pass `logging.NOTSET` to keep everything.
+    """
+
+    def __init__(self, others: int = logging.WARNING) -> None:
+        if not isinstance(others, int):
+            raise UsageError(f"others={others!r} is not a level. Give one such as logging.INFO.")
         super().__init__()
+        self._others = others
         self._launched_as: int | None = None
 
     def filter(self, record: logging.LogRecord) -> bool:
@@ -169,4 +179,4 @@ class RankFilter(logging.Filter):
             except LaunchError:  # entering will report it, and logging must work until then
                 self._launched_as = 0
         record.rank = rank = self._launched_as
-        return rank == 0 or record.levelno >= logging.WARNING
+        return rank == 0 or record.levelno >= self._others

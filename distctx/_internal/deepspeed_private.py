@@ -35,6 +35,7 @@ _LEFT_ON_MODULES = (
     "post_bwd_fn",
 )
 _SCALE_WINDOW = 2000
+_BLOCKING = ("all_", "barrier", "broadcast", "reduce", "wait")
 
 
 def load(device: torch.device) -> Any:
@@ -74,6 +75,38 @@ def detach() -> None:
     """Forget the groups that DeepSpeed has cached, or the next block's engine would use them."""
     if groups := sys.modules.get("deepspeed.utils.groups"):
         groups._release_process_group_references(group=None)
+
+
+class _Timed:
+    """Stands before DeepSpeed's backend or one of its works, and runs what may block in `timer`."""
+
+    def __init__(self, target: Any, timer: Callable[[], Any]) -> None:
+        self._target, self._timer = target, timer
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._target, name)
+        if not name.startswith(_BLOCKING):
+            return member
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            with self._timer():
+                result = member(*args, **kwargs)
+            return _Timed(result, self._timer) if isinstance(result, dist.Work) else result
+
+        return timed
+
+
+@contextlib.contextmanager
+def timing(timer: Callable[[], Any]) -> Iterator[None]:
+    """Run each of DeepSpeed's collective calls, and each wait for one, inside `timer()`."""
+    comm: Any = importlib.import_module("deepspeed.comm.comm")
+    plain = comm.cdb
+    if not isinstance(plain, _Timed):
+        comm.cdb = _Timed(plain, timer)
+    try:
+        yield
+    finally:
+        comm.cdb = plain
 
 
 @contextlib.contextmanager

@@ -96,24 +96,30 @@ class Unit:
                 layouts[id(each.sharded_param)] = (spec.mesh, spec.placements)
         return layouts
 
-    def intercept(self, gathering: Around, reducing: Around) -> None:
-        """Route each all-gather, and each end of its backward pass, through these."""
+    def intercept(self, gathering: Around, awaiting: Around, reducing: Around) -> None:
+        """Route each all-gather, each wait for one, and each end of a backward pass."""
         group, kind = self._group, type(self._group)
 
         def unshard(*args: Any, **kwargs: Any) -> None:
             if group._all_gather_result is None and not group.is_unsharded:
                 gathering(self, functools.partial(kind.unshard, group, *args, **kwargs))
 
+        def wait_for_unshard() -> None:
+            if group._all_gather_result is not None:
+                awaiting(self, functools.partial(kind.wait_for_unshard, group))
+
         def post_backward(*unused: Any) -> None:
             if group._orig_dtype is None:  # all was frozen at the start, and may not be now
                 group._init_mp_dtypes()
             reducing(self, functools.partial(kind.post_backward, group))
 
-        group.unshard, group.post_backward = unshard, post_backward
+        vars(group).update(
+            unshard=unshard, wait_for_unshard=wait_for_unshard, post_backward=post_backward
+        )
 
     def stop_intercepting(self) -> None:
         """Undo `intercept`."""
-        for name in ("unshard", "post_backward"):
+        for name in ("unshard", "wait_for_unshard", "post_backward"):
             vars(self._group).pop(name, None)
 
     def run_tensor_hooks(self) -> None:

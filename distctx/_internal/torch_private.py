@@ -9,6 +9,7 @@ import importlib
 import io
 import struct
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -432,6 +433,35 @@ class PlannedLoader(DataLoader[Any]):
         iterator = DataLoader.__iter__(twin)
         self._iterator = twin._iterator
         return iterator
+
+
+class _LoaderTimers(threading.local):
+    timer: Callable[..., Any] | None = None
+
+
+_loader_timers, _timed_threads = _LoaderTimers(), list[int]()
+_BatchIterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+_plain_next = _BatchIterator.__next__
+
+
+def _timed_next(iterator: Any) -> Any:
+    timer = _loader_timers.timer
+    return timer(_plain_next, iterator) if timer else _plain_next(iterator)
+
+
+@contextlib.contextmanager
+def timing_loaders(timer: Callable[..., Any]) -> Iterator[None]:
+    """Have each batch that this thread takes from any `DataLoader` come by `timer(fetch, it)`."""
+    _loader_timers.timer = timer
+    _timed_threads.append(threading.get_ident())
+    _BatchIterator.__next__ = _timed_next
+    try:
+        yield
+    finally:
+        _loader_timers.timer = None
+        _timed_threads.pop()
+        if not _timed_threads:
+            _BatchIterator.__next__ = _plain_next
 
 
 def redirect_termination(iterator: Any, number: int) -> None:

@@ -40,6 +40,10 @@ def _parser() -> argparse.ArgumentParser:
         "under your launcher: start the job, compare ranks, time the network",
     )
 
+    command = add("status", "status.run", "show what the ranks of your running jobs are doing")
+    command.add_argument("pid", nargs="?", type=int, metavar="PID", help="any one rank of the job")
+    command.add_argument("--stacks", action="store_true", help="add each row's Python stack")
+
     command = add(
         "checkpoints", "checkpoints.show", "list checkpoints, and check that each is whole"
     )

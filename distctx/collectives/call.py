@@ -22,7 +22,7 @@ from distctx.collectives.envelope import Envelope
 from distctx.collectives.group import Group
 from distctx.collectives.passes import Passes
 from distctx.errors import DistctxError, DivergenceWarning, UsageError
-from distctx.health import reports
+from distctx.health import activity, reports
 from distctx.health.interrupt import shielded
 from distctx.health.progress import Wait
 from distctx.health.reports import RankStatus
@@ -175,8 +175,8 @@ class Call(Wait):
         what = self.what
         if len(self._merge_all({lanes.order}, set.union)) > 1:
             what = f"after {lanes.describe()}: {what}"
-        handling = reports.format_traceback(self.handling) if self.handling else ""
-        status = RankStatus(1 << state.rank, state.host, what, self.line, handling=handling)
+        status = RankStatus(1 << state.rank, state.host, what, self.line)
+        status = activity.with_exception(state, status, self.handling)
         every = self._merge_all(self.group.communicator.passes.current or Passes(), Passes.merged)
         advice = passes.ADVICE if every.are_uneven else self._advice
         self._fail(f"ranks disagree on collective {self.number}", [status], advice)

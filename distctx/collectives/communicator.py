@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from distctx.collectives.claims import PendingClaims
 from distctx.collectives.lane_table import LaneTable
+from distctx.collectives.pace import Pace
 from distctx.collectives.passes import PassLog
 from distctx.health.progress import Progress
 from distctx.transport.links import Links
@@ -28,6 +29,7 @@ class Communicator:
         links: Their connections, or None once the block has ended.
         lanes: Which of their models syncs in which lane.
         claims: What the next exchange will compare.
+        pace: How fast each of them is.
         passes: This rank's passes over loaders that may be uneven.
     """
 
@@ -37,6 +39,7 @@ class Communicator:
         self.links: Links | None = links
         self.lanes = LaneTable(self.channel, members, progress)
         self.claims = PendingClaims()
+        self.pace = Pace()
         self.passes = PassLog()
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         self._pinned = False

@@ -14,15 +14,17 @@ so there all lanes share one, and the counts alone expose the mismatch.
 from __future__ import annotations
 
 import contextlib
+import logging
 import operator
 from collections.abc import Iterator
 from typing import Any
 
 from distctx._internal import frames
-from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.health.progress import Wait
+
+logger = logging.getLogger("distctx")
 
 GRADIENT_SYNC = "gradient sync"
 
@@ -32,7 +34,10 @@ class Lane:
 
     Attributes:
         group: The ranks that sync.
+        includes_work: Set if its syncs span computing, so that they do not count as waiting.
     """
+
+    includes_work = False
 
     def __init__(self, group: Group, number: int) -> None:
         self.group = group
@@ -60,7 +65,9 @@ class Lane:
         self._table.note_sync(self._number)
         channel = self._table.channel(self._number)
         line = frames.user_line_of(self.group.state.thread)
-        self.group.state.progress.begin(Wait(channel, self.group.label + what, line))
+        wait = Wait(channel, self.group.label + what, line)
+        wait.is_transfer, wait.includes_work = True, self.includes_work
+        self.group.state.progress.begin(wait)
 
     def end_sync(self) -> None:
         """Say that the sync is over."""
@@ -95,7 +102,22 @@ class Lane:
             call.exchange()
 
 
-def after_update(group: Group) -> None:
-    """Now and then make an exchange, so that claims are compared in a loop that has none."""
-    if group.communicator.lanes.note_update():
-        objects.meet(group, "the end of a gradient sync")
+def after_update(group: Group, number: int | None = None) -> None:
+    """Count an update, whose `number` an engine knows, and now and then compare the ranks' pace.
+
+    That exchange also compares claims, in a loop that has no other.
+    """
+    progress, pace = group.state.progress, group.communicator.pace
+    progress.updates = progress.updates + 1 if number is None else number
+    if pace.note_update(progress.stopwatch.read()):
+        _compare_pace(group)
+
+
+@collective
+def _compare_pace(group: Group) -> None:
+    pace, state = group.communicator.pace, group.state
+    own = pace.close_window(state.rank, state.host, by_mean=group.device.type != "cpu")
+    with Call(group, "the end of a gradient sync") as call:
+        field = call.exchange(own, lambda low, high: low and low.merged(high))
+    if field and (warning := pace.judge(field)) and group.rank == 0:
+        logger.warning(warning)

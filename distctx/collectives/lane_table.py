@@ -8,7 +8,6 @@ from distctx.health.progress import Progress
 
 # With this many lanes in use, it is worth a garbage collection to find one that is free.
 _FEW = 4
-_CHECK_EVERY = 256
 
 
 class LaneTable:
@@ -22,7 +21,6 @@ class LaneTable:
         self.order = 0
         self._channel, self._members, self._progress = channel, members, progress
         self._holders: list[weakref.ref[object]] = []
-        self._updates = 0
         self._last_step: Hashable = None
         self._next_step: dict[Hashable, Hashable] = {}
 
@@ -51,15 +49,6 @@ class LaneTable:
         expected, self._next_step[self._last_step] = self._next_step.get(self._last_step), step
         self._last_step = step
         return step == expected
-
-    def note_update(self) -> bool:
-        """Count an update, and say whether an exchange is due after it.
-
-        Ranks must agree on when without talking, so it goes by the count: after 1, 2, 4, 8 and
-        so on, and then at a steady interval.
-        """
-        self._updates += 1
-        return self._updates % _CHECK_EVERY == 0 or self._updates.bit_count() == 1
 
     def describe(self) -> str:
         """The syncs so far, for a report."""

@@ -365,7 +365,8 @@ class Loader(torch_private.PlannedLoader):
             part.set_epoch(start.epoch)
         self._told = self._users_epoch()
         # A cycle through the feed's generators would keep a dropped loader's workers alive.
-        batches, reading.length = self._feed.start(weakref.proxy(self), start, self._epochs.site)
+        stopwatch, proxy = self._group.state.progress.stopwatch, weakref.proxy(self)
+        batches, reading.length = stopwatch.load(self._feed.start, proxy, start, self._epochs.site)
         if self._in_lockstep and not this.guarded:
             # An epoch's first batch needs no vote, so that one rank may peek.
             free = itertools.islice(batches, 0 if start.batches else 1)

@@ -130,9 +130,19 @@ def own_status(state: RankState, arrived: bool, otherwise: str | None) -> RankSt
     wait, frame = state.progress.wait, frame_of(state)
     mask, stack = 1 << state.rank, frames.user_stack(frame)
     if wait is not None:
-        handling = reports.format_traceback(wait.handling) if wait.handling else ""
-        return RankStatus(mask, state.host, wait.what, wait.line, arrived, stack, handling)
+        status = RankStatus(mask, state.host, wait.what, wait.line, arrived, stack)
+        return with_exception(state, status, wait.handling)
     guard = state.guards.innermost
     doing = otherwise or (f"running in {guard.name}" if guard else "running")
     line = frames.user_line(frame) if frame else ""
     return RankStatus(mask, state.host, doing, line, arrived, stack)
+
+
+def with_exception(
+    state: RankState, status: RankStatus, handling: BaseException | None
+) -> RankStatus:
+    """`status`, with the exception that the rank is handling, if any."""
+    if handling is None:
+        return status
+    trace = reports.format_traceback(handling)
+    return status._replace(handling=trace, is_passing=state.failure.is_passing(handling))

@@ -7,7 +7,7 @@ reading one of those runs code.
 from __future__ import annotations
 
 import json
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from distctx.errors import (
     CollectiveMismatch,
@@ -70,6 +70,20 @@ class CensusAnswers(NamedTuple):
     statuses: list[RankStatus]
 
 
+class SurveyQuestion(NamedTuple):
+    """`distctx status` wants a row from every rank, perhaps with `stacks`."""
+
+    name: str
+    stacks: bool
+
+
+class SurveyRow(NamedTuple):
+    """One rank's answer to the survey of this `name`, on its way back."""
+
+    name: str
+    row: dict[str, Any]
+
+
 class SilenceWarning(NamedTuple):
     """A rank has stopped sending heartbeats.
 
@@ -98,7 +112,8 @@ class FailureReport(NamedTuple):
 
     def to_error(self) -> DistctxError:
         """The error that the sender had."""
-        error: DistctxError = _ERRORS[self.kind](self.text, **self.fields)
+        error: DistctxError = _ERRORS[self.kind](self.text)
+        vars(error).update(self.fields)
         return error
 
 
@@ -112,8 +127,16 @@ class ConnectionLost(NamedTuple):
     host_gone: bool
 
 
-Message = Heartbeat | CensusAnswers | SilenceWarning | FailureReport | Goodbye
-_FLAT = {kind.__name__: kind for kind in (Heartbeat, SilenceWarning, FailureReport, Goodbye)}
+Message = (
+    Heartbeat
+    | CensusAnswers
+    | SurveyQuestion
+    | SurveyRow
+    | SilenceWarning
+    | FailureReport
+    | Goodbye
+)
+_FLAT = {kind.__name__: kind for kind in get_args(Message)}
 
 
 def encode(message: Message) -> bytes:

@@ -49,22 +49,24 @@ class Network:
     """One watchdog's sockets, none of which ever blocks. Only `wake` is for other threads.
 
     Args:
-        listener: Where the neighbours dial.
+        listener: Where the neighbours dial, or None in a job of one rank.
         token: The meeting's secret, which a caller must know.
         rank: This rank.
         unreachable: Seconds after which a host that does not answer counts as gone.
     """
 
-    def __init__(self, listener: socket.socket, token: str, rank: int, unreachable: float) -> None:
+    def __init__(
+        self, listener: socket.socket | None, token: str, rank: int, unreachable: float
+    ) -> None:
         self._listener, self._token, self._rank = listener, token, rank
         self._unreachable = unreachable
         self._links: list[_Link] = []
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._selector = selectors.PollSelector()  # epoll's set would be shared with forks
-        for each in (listener, self._wake_reader, self._wake_writer):
+        self._wake_writer.setblocking(False)
+        for each in filter(None, (listener, self._wake_reader)):
             each.setblocking(False)
-        self._selector.register(listener, selectors.EVENT_READ)
-        self._selector.register(self._wake_reader, selectors.EVENT_READ)
+            self._selector.register(each, selectors.EVENT_READ)
         self.bytes_sent = 0
 
     @property
@@ -126,7 +128,7 @@ class Network:
 
     def close(self) -> None:
         """Close every socket."""
-        for each in (*(link.socket for link in self._links), self._listener):
+        for each in filter(None, (*(link.socket for link in self._links), self._listener)):
             each.close()
         self._wake_reader.close()
         self._wake_writer.close()
@@ -141,6 +143,7 @@ class Network:
         link.socket.close()
 
     def _accept(self) -> None:
+        assert self._listener
         with contextlib.suppress(OSError):
             caller, _ = self._listener.accept()
             caller.setblocking(False)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from distctx.health.stopwatch import COMPUTE, WAITING, Stopwatch
+
 
 class Wait:
     """An operation that a rank has begun, and cannot finish without other ranks.
@@ -18,6 +20,8 @@ class Wait:
         handling: The exception that the rank was handling when it began.
     """
 
+    #: Whether it is a transfer of tensors, and whether computing goes on within it, as in ZeRO.
+    is_transfer = includes_work = False
     number = 0
     patient = False
     limit: float | None = None
@@ -39,12 +43,17 @@ class Progress:
         members: The ranks of each channel.
         counts: How many operations this rank has begun on each channel.
         wait: The operation that it is in now, if any.
+        updates: The number of the latest optimizer update, or gradient sync where no engine counts.
+        stopwatch: Where its time goes.
     """
 
     def __init__(self) -> None:
         self.members: dict[str, Sequence[int]] = {}
         self.counts: dict[str, int] = {}
         self.wait: Wait | None = None
+        self.updates = 0
+        self.stopwatch = Stopwatch()
+        self._before_wait = COMPUTE
 
     def open_channel(self, channel: str, members: Sequence[int]) -> None:
         """Start counting on `channel`. Opening it again keeps its count."""
@@ -54,11 +63,19 @@ class Progress:
     def begin(self, wait: Wait) -> None:
         """Say "I am waiting here", until `end`."""
         wait.number = self.counts[wait.channel] = self.counts[wait.channel] + 1
+        if self.wait is not None:
+            self.end()
         self.wait = wait
+        if not wait.is_transfer:
+            self._before_wait = self.stopwatch.switch(WAITING)
+        elif not wait.includes_work:
+            self._before_wait = self.stopwatch.begin_transfer()
 
     def end(self) -> None:
         """Say that the wait is over."""
-        self.wait = None
+        wait, self.wait = self.wait, None
+        if wait is not None and not wait.includes_work:
+            self.stopwatch.end_transfer(self._before_wait)
 
     def total(self) -> int:
         """How many operations this rank has begun, on all channels together."""

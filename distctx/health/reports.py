@@ -41,6 +41,7 @@ class RankStatus(NamedTuple):
         arrived: Whether they have reached the operation that the report is about.
         stack: The user's frames on the lowest rank.
         handling: The traceback of an exception that they are handling.
+        is_passing: Whether that exception is worth a restart.
     """
 
     mask: int
@@ -50,6 +51,7 @@ class RankStatus(NamedTuple):
     arrived: bool = True
     stack: str = ""
     handling: str = ""
+    is_passing: bool = False
 
     @property
     def ranks(self) -> list[int]:
@@ -88,22 +90,24 @@ def is_symptom(error: BaseException) -> bool:
     )
 
 
-def raised(rank: int, host: str, error: BaseException) -> DistctxError:
+def raised(rank: int, host: str, error: BaseException, is_passing: bool = False) -> DistctxError:
     """What the other ranks are told when `rank` raises `error`."""
     if isinstance(error, LaunchError):
         return LaunchError(f"rank {rank} ({host}) could not start: {error}")
     # A SyntaxError begins with indented lines that show the place.
     lines = "".join(traceback.format_exception_only(error)).splitlines()
     summary = next(line for line in lines if not line.startswith(" "))
-    return _exception(rank, host, f"raised {summary[:300]}", format_traceback(error))
+    return _exception(rank, host, f"raised {summary[:300]}", format_traceback(error), is_passing)
 
 
-def _exception(rank: int, host: str, what: str, trace: str) -> RankFailure:
+def _exception(rank: int, host: str, what: str, trace: str, is_passing: bool) -> RankFailure:
     lines = trace.splitlines()
     if len(lines) > _TRACEBACK_LINES:
         lines[10 : 10 - _TRACEBACK_LINES] = ["  ..."]
     shown = "\n".join(f"  | {line[:500]}" for line in lines)
-    return RankFailure(f"rank {rank} ({host}) {what}\n{shown}", rank, host, "exception", trace)
+    failure = RankFailure(f"rank {rank} ({host}) {what}\n{shown}", rank, host, "exception", trace)
+    failure._is_passing = is_passing
+    return failure
 
 
 def died(rank: int, host: str, line: str, unreachable: bool) -> RankFailure:
@@ -145,7 +149,7 @@ def mismatch(title: str, statuses: Sequence[RankStatus], advice: str = SAME_ORDE
     if handling and len(handling) < len(statuses):
         status = handling[0]
         what = f"raised an exception, and called {status.call} at {status.line} while handling it"
-        return _exception(status.lowest_rank, status.host, what, status.handling)
+        return _exception(status.lowest_rank, status.host, what, status.handling, status.is_passing)
     return CollectiveMismatch(f"{title}\n{table(statuses)}\n{advice}")
 
 

@@ -1,8 +1,8 @@
 """The thread that watches a rank's neighbours, and ends its waits when the job has failed.
 
 A rank that is blocked in Gloo or NCCL can notice nothing, so each has a second thread with
-connections of its own. Four times a second it sends a heartbeat to a few neighbours and looks at
-theirs. It finds four kinds of failure:
+connections of its own. Four times a second it looks at its rank, and at the heartbeats of a few
+neighbours. It finds four kinds of failure:
 
 - A connection that closes without a goodbye is a death.
 - No heartbeat for `Timeouts.unresponsive` is a frozen rank.
@@ -10,7 +10,8 @@ theirs. It finds four kinds of failure:
 - A wait of this rank that outlasts `Timeouts.collective` is a timeout (see `lateness`). That
   includes its GPU's wait in a collective (see `device_probe`).
 
-It also warns of ranks that are late, silent or stuck (see `stuck`).
+It also warns of ranks that are late, silent or stuck (see `stuck`), and answers
+`distctx status` (see `survey`).
 
 Once there is a failure, its own or a neighbour's, the thread passes the report on, interrupts the
 rank (see `interrupt`), and breaks the groups that it may be blocked in (see `release`).
@@ -20,25 +21,26 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import hashlib
 import math
+import secrets
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from typing import Any
 
 import torch
 
-from distctx._internal import forks, frames
+from distctx._internal import forks
 from distctx._internal.abandonable import call_abandonably
 from distctx._internal.clock import Clock, polls
-from distctx.health import activity, grace, interrupt, output, reports
+from distctx.health import activity, grace, interrupt, output, reports, status_socket
 from distctx.health.census import Census
 from distctx.health.device_probe import DeviceProbe
 from distctx.health.lateness import Lateness
 from distctx.health.messages import (
     ANY_OPERATION,
     NOT_STUCK,
-    RAW_OPERATION,
     CensusAnswers,
     ConnectionLost,
     FailureReport,
@@ -47,20 +49,23 @@ from distctx.health.messages import (
     Message,
     Question,
     SilenceWarning,
+    SurveyQuestion,
+    SurveyRow,
 )
 from distctx.health.neighbour import Neighbour
 from distctx.health.network import Network, neighbours
-from distctx.health.progress import Wait
+from distctx.health.observer import Observer
 from distctx.health.proof import disputed_channel
 from distctx.health.release import release_in_background
 from distctx.health.reports import RankStatus
 from distctx.health.state import RankState
-from distctx.health.stuck import Stillness
+from distctx.health.survey import Survey
 from distctx.rendezvous.meeting import Meeting, Peer
 
 TICK = 0.25
 SILENCE_WARNING = 10.0
-_FAILED_TICK = 0.02
+_FAST_TICK = 0.02
+_IDLE_BEAT = 0.9
 # How long news that is probably on its way is waited for.
 _LINGER = 0.5
 # How often a proven mismatch is looked at again, in the hope of a clearer report.
@@ -72,20 +77,24 @@ class Watchdog:
 
     Args:
         state: The rank to watch.
-        meeting: Says where the other ranks' watchdogs listen.
+        meeting: Says where the other ranks' watchdogs listen. None in a job of one rank, whose
+            watchdog only reports.
         world: The channel of the whole job's collective calls.
     """
 
-    def __init__(self, state: RankState, meeting: Meeting, world: str) -> None:
-        self._state, self._meeting = state, meeting
-        unreachable = state.timeouts.unreachable
-        self.network = Network(meeting.listener, meeting.token, state.rank, unreachable)
-        self._census = Census(self.network, state.progress.members, self._answer)
+    def __init__(self, state: RankState, meeting: Meeting | None, world: str) -> None:
+        self._state, self._meeting, self._world = state, meeting, world
+        size = len(state.progress.members[world])
+        listener, token = (
+            (meeting.listener, meeting.token) if meeting else (None, secrets.token_hex())
+        )
+        self.network = Network(listener, token, state.rank, state.timeouts.unreachable)
+        self._job = hashlib.sha256(token.encode()).hexdigest()[:12]
+        self._observer = Observer(state, diameter=2 * size.bit_length())
+        self._census = Census(self.network, state.progress.members, self._observer.answer)
+        self._survey = Survey(self.network, state.rank, size, self._own_row)
         self._lateness = Lateness(state, self._census, world)
-        self._stillness = Stillness(state)
-        self._world = world
         self._clock = Clock()
-        self._probe: DeviceProbe | None = None
         self._stopping = False
 
         #: The ranks that it should follow, those not yet dialled, and those being followed.
@@ -98,11 +107,8 @@ class Watchdog:
         self._gone: set[int] = set()
         self._warned_of: set[tuple[int, int]] = set()
 
-        #: What the rank was in at the last tick.
-        self._raw_wait: activity.RawWait | None = None
-        self._guard: object = None
-        #: Enough hops for `Heartbeat.busy` to reach every rank.
-        self._diameter = 2 * len(state.progress.members[world]).bit_length()
+        #: The last heartbeat that it sent, and when.
+        self._sent: tuple[Heartbeat | None, float] = (None, 0.0)
         self._disputes = 0
         self._next_dispute = 0.0
         self._ctrl_c_at = math.inf
@@ -119,11 +125,13 @@ class Watchdog:
         thread = threading.Thread(
             target=self._run, args=(release,), name="distctx-watchdog", daemon=True
         )
-        with (
-            contextlib.closing(self.network),
-            forks.in_children_meanwhile(self._close_in_child),
-            interrupt.receiving(self._state, self.network.wake_descriptor, supervised),
-        ):
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.network.close)
+            stack.enter_context(forks.in_children_meanwhile(self._close_in_child))
+            if self._meeting:
+                wake = self.network.wake_descriptor
+                stack.enter_context(interrupt.receiving(self._state, wake, supervised))
+            stack.enter_context(status_socket.serving(self._job, self._survey.ask))
             thread.start()
             try:
                 yield
@@ -134,11 +142,13 @@ class Watchdog:
 
     def watch(self, members: Sequence[int]) -> None:
         """Connect to this rank's neighbours in a group, and wait until they listen to us too."""
-        state = self._state
+        state, meeting = self._state, self._meeting
+        if meeting is None:
+            return
         wanted = neighbours(members, state.rank)
         if new := wanted - self._wanted:
             peers = call_abandonably(
-                lambda: [self._meeting.peer(rank) for rank in new], state.check_while_waiting
+                lambda: [meeting.peer(rank) for rank in new], state.check_while_waiting
             )
             self._to_dial.extend(peers)
         self._wanted |= wanted
@@ -150,13 +160,14 @@ class Watchdog:
 
     def watching_device(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         """While the result is entered, waits on the GPU `device` are timed too."""
-        self._probe = DeviceProbe(device)
-        return self._probe.running()
+        self._observer.probe = DeviceProbe(device)
+        return self._observer.probe.running()
 
     def _close_in_child(self) -> None:
         """A child that kept these sockets open would hide its parent's death."""
-        with contextlib.suppress(ValueError):
-            signal.set_wakeup_fd(-1)
+        if self._meeting:
+            with contextlib.suppress(ValueError):
+                signal.set_wakeup_fd(-1)
         self.network.close()
 
     def _run(self, release: Callable[[], None]) -> None:
@@ -164,15 +175,18 @@ class Watchdog:
         try:
             next_tick = 0.0
             while state.failure.error is None and not self._stopping:
-                self._listen(max(next_tick - self._clock.now(), 0))
+                until_tick = max(next_tick - self._clock.now(), 0)
+                self._listen(min(until_tick, _FAST_TICK) if self._survey.is_open else until_tick)
                 now = self._clock.now()
                 if now >= next_tick or self.network.audience != self._greeted:
                     self._tick(now)
                     next_tick = now + TICK
                 self._census.advance(now)
+                self._survey.advance(now)
         except Exception as error:  # a job must not run on unwatched
             state.failure.record(reports.raised(state.rank, state.host, error))
-        if state.failure.error is None:
+        self._survey.close()
+        if state.failure.error is None or self._meeting is None:
             self.network.publish(Goodbye())
         else:
             self._wind_down(FailureReport.of(state.failure.error), release)
@@ -196,6 +210,8 @@ class Watchdog:
                 self._compare_counts(message, now)
             case CensusAnswers():
                 self._census.hear(message, now)
+            case SurveyQuestion() | SurveyRow():
+                self._survey.hear(neighbour.peer.rank, message, now)
             case SilenceWarning():
                 self._warn_of_silence(message)
             case FailureReport():
@@ -224,49 +240,33 @@ class Watchdog:
     # Looking
 
     def _tick(self, now: float) -> None:
-        state, frame = self._state, activity.frame_of(self._state)
-        counts, operations = dict(state.progress.counts), activity.operations()
+        observer = self._observer
         heartbeats = [each.heartbeat for each in self._neighbours.values() if each.heartbeat]
-        ahead = any(self._is_ahead_of(each, counts, operations) for each in heartbeats)
-        wait = self._current_wait(frame, ahead)
-        self._raw_wait = wait if isinstance(wait, activity.RawWait) else None
-
-        # Only a guard that spans two ticks counts, or a short one in every step would excuse all.
-        previous_guard, self._guard = self._guard, state.guards.outermost
-        in_long_guard = self._guard is not None and self._guard is previous_guard
-        if (in_long_guard and not wait) or activity.in_debugger(frame):
-            busy = self._diameter
-        else:
-            busy = max([0, *(each.busy - 1 for each in heartbeats)])
-
-        line = frames.user_line(frame) if frame else ""
-        self.network.publish(Heartbeat(counts, operations, busy, line), droppable=True)
-        self._greeted = self.network.audience
-        self._lateness.observe(wait, now, excused=busy > 0)
-        if self._stillness.observe(frame, now, waiting=wait is not None):
+        own = observer.look(now, heartbeats)
+        self._beat(own, now)
+        if self._meeting:
+            self._lateness.observe(observer.wait, now, excused=own.busy > 0)
+        if observer.is_newly_stuck:
             self._census.ask(Question(self._world, "stuck", NOT_STUCK), now, self._warn_of_stuck)
+        for heartbeat in heartbeats if observer.wait else ():
+            self._compare_counts(heartbeat, now)
         for neighbour in self._neighbours.values():
             self._check_alive(neighbour, now)
         self._check_ctrl_c(now)
 
-    def _current_wait(self, frame: FrameType | None, ahead: bool) -> Wait | activity.RawWait | None:
-        """A wait of the device comes first: it began earlier, and holds up all that follows."""
-        own = self._state.progress.wait
-        if self._probe and not (own and own.limit):
-            on_device = activity.device_wait(self._probe.overdue)
-            if on_device:
-                return on_device
-        return own or activity.raw_wait(frame, ahead, on_gpu=self._probe is not None)
+    def _beat(self, heartbeat: Heartbeat, now: float) -> None:
+        """One that says nothing new is sent less often, since each wakes every neighbour."""
+        (last, sent_at), audience = self._sent, self.network.audience
+        interval = min(_IDLE_BEAT, self._state.timeouts.unresponsive / 16)
+        if heartbeat != last or now - sent_at >= interval or audience != self._greeted:
+            self.network.publish(heartbeat, droppable=True)
+            self._sent, self._greeted = (heartbeat, now), audience
 
-    def _is_ahead_of(
-        self, theirs: Heartbeat, counts: dict[str, int], operations: dict[str, int]
-    ) -> bool:
-        """Whether this rank has begun an operation that the neighbour has not."""
-        if any(count < operations.get(name, 0) for name, count in theirs.operations.items()):
-            return True
-        return self._probe is not None and any(
-            count < counts.get(channel, 0) for channel, count in theirs.counts.items()
-        )
+    def _own_row(self, stacks: bool) -> dict[str, Any]:
+        """A frozen rank gives no row, so each also says what it knows of its neighbours."""
+        known = [(n.peer.rank, n.peer.host, n.peer.pid, n.line) for n in self._neighbours.values()]
+        waited = self._lateness.waited(self._clock.now())
+        return {**self._observer.row(stacks, waited), "neighbours": known}
 
     def _check_alive(self, neighbour: Neighbour, now: float) -> None:
         peer, silence = neighbour.peer, now - neighbour.heard_at
@@ -289,19 +289,17 @@ class Watchdog:
     def _warn_of_stuck(self, statuses: list[RankStatus]) -> None:
         """Of the ranks that are stuck at one line, only the lowest speaks."""
         if any(not each.arrived and each.lowest_rank == self._state.rank for each in statuses):
-            output.warn(reports.stuck(self._stillness.seconds, statuses))
+            output.warn(reports.stuck(self._observer.stillness.seconds, statuses))
 
     def _compare_counts(self, heartbeat: Heartbeat, now: float) -> None:
         mine, theirs = dict(self._state.progress.counts), heartbeat.counts
         channel = disputed_channel(mine, theirs)
         # A model that was never given to `prepare` has no channel, but its group's count will do.
-        group = self._raw_wait.fsdp_group if self._raw_wait else None
-        if channel is None and group and self._lateness.waited(now) > _LINGER * 2:
-            mine[group], theirs = (
-                activity.operations().get(group, 0),
-                {**theirs, **heartbeat.operations},
-            )
-            channel = self._world if disputed_channel(mine, theirs) else None
+        raw = self._observer.raw_wait
+        if channel is None and raw and raw.fsdp_group and self._lateness.waited(now) > 2 * _LINGER:
+            mine[raw.fsdp_group] = activity.operations().get(raw.fsdp_group, 0)
+            if disputed_channel(mine, {**theirs, **heartbeat.operations}):
+                channel = self._world
         if channel is None or now < self._next_dispute:
             return
         self._next_dispute = math.inf
@@ -317,18 +315,6 @@ class Watchdog:
         question = Question(channel, f"mismatch {self._disputes}", ANY_OPERATION)
         self._census.ask(question, now, conclude)
 
-    def _answer(self, question: Question) -> RankStatus:
-        state, raw = self._state, self._raw_wait
-        if question.operation == ANY_OPERATION:
-            arrived = state.progress.wait is not None or raw is not None
-        elif question.operation == RAW_OPERATION:
-            arrived = raw is not None
-        elif question.operation == NOT_STUCK:  # ranks do not all stop at the same moment
-            arrived = self._stillness.seconds < state.timeouts.stuck / 2
-        else:
-            arrived = state.progress.counts[question.channel] >= question.operation
-        return activity.own_status(state, arrived, raw.what if raw else None)
-
     def _check_ctrl_c(self, now: float) -> None:
         """Python cannot raise KeyboardInterrupt in a blocked rank until its call is freed."""
         since = now - self._ctrl_c_at
@@ -343,7 +329,7 @@ class Watchdog:
         state, began = self._state, self._clock.now()
         told = self.network.audience
         self.network.publish(report)
-        if self._probe:  # torch's own NCCL watchdog may end the process while the groups break
+        if self._observer.probe:  # torch's NCCL watchdog may end the process as the groups break
             output.last_words(f"Rank {state.rank} is stopping. {report.kind}: {report.text}")
         # The interrupt goes first: an aborted NCCL call returns, with a wrong value.
         interrupt.send(state)
@@ -363,5 +349,5 @@ class Watchdog:
                     else "is still inside the block"
                 )
                 grace.end_process(state, doing)
-            self._listen(_FAILED_TICK)
+            self._listen(_FAST_TICK)
             interrupt.send(state)

@@ -30,7 +30,7 @@ from distctx.timeouts import Timeouts, check_timeouts
 
 T = TypeVar("T")
 
-_OPTIONS = ("backend", "device", "init_method", "timeouts")
+_OPTIONS = ("backend", "device", "init_method", "log_dir", "timeouts")
 _FORWARDED = (signal.SIGTERM, signal.SIGUSR1)
 # For the rest to end, when no open block will tell them of a failure.
 _SHORT_GRACE = 3.0
@@ -70,7 +70,7 @@ def spawn(
         nproc: The number of ranks.
         args: Passed to `fn` after the context.
         kwargs: Passed to `fn` by name.
-        **auto_options: `backend`, `device`, `init_method` or `timeouts`, as for
+        **auto_options: `backend`, `device`, `init_method`, `log_dir` or `timeouts`, as for
             `DistributedContext.auto`.
 
     Returns:

@@ -23,7 +23,6 @@ from distctx.collectives.call import Call
 from distctx.collectives.communicator import Communicator, channel_name
 from distctx.collectives.group import Group
 from distctx.errors import LaunchError
-from distctx.health import stuck
 from distctx.health.state import RankState
 from distctx.health.watchdog import Watchdog
 from distctx.launch.chain import ask
@@ -34,7 +33,7 @@ from distctx.rendezvous import addresses
 from distctx.rendezvous.endpoint import Endpoint, find_endpoint
 from distctx.rendezvous.meeting import Meeting, meet
 from distctx.rendezvous.store import Connection
-from distctx.runtime import teardown
+from distctx.runtime import logs, teardown
 from distctx.runtime.connector import Connector
 from distctx.runtime.placement import Placement, agree_on_placement
 from distctx.runtime.process_session import ProcessSession
@@ -48,12 +47,18 @@ _EXPORTED = ("rank", "world_size", "local_rank", "local_world_size", "master_add
 
 
 def enter(
-    resolver: EnvResolver, backend: Backend, device: torch.device | None, timeouts: Timeouts
+    resolver: EnvResolver,
+    backend: Backend,
+    device: torch.device | None,
+    timeouts: Timeouts,
+    log_dir: str | os.PathLike[str],
 ) -> ProcessSession:
     """Join the job that `resolver` describes. `device` is the user's choice, if any."""
     info = _read_launch(resolver)
     state, resources = RankState(info.rank, socket.gethostname(), timeouts), contextlib.ExitStack()
     try:
+        if log_dir:
+            resources.enter_context(logs.redirected(log_dir, state))
         return _start(state, resources, info, resolver, backend, device)
     except BaseException as error:
         try:
@@ -86,13 +91,9 @@ def _start(
         store, own_ip = meeting.store, meeting.ip
     connector = Connector(state, store, backend, adopting)
     resources.callback(connector.close)
-    watchdog = Watchdog(state, meeting, world) if meeting else None
-    if watchdog:
-        supervised = info.launcher == "torchrun"
-        resources.enter_context(watchdog.running(connector.abort, supervised))
-        watchdog.watch(everyone)
-    else:
-        resources.enter_context(stuck.watching_alone(state))
+    watchdog = Watchdog(state, meeting, world)
+    resources.enter_context(watchdog.running(connector.abort, info.launcher == "torchrun"))
+    watchdog.watch(everyone)
 
     # Connect the exchange. It is enough to settle nodes and devices, which the backend needs.
     interface = addresses.gloo_interface(own_ip)
@@ -105,7 +106,7 @@ def _start(
     device = placement.device
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
-        if watchdog:
+        if meeting:
             resources.enter_context(watchdog.watching_device(device))
     if accelerator.transport_for(device.type) == "nccl":
         resources.enter_context(exported(_nccl_settings(info)))

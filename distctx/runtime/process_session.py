@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 
+from distctx._internal import torch_private
 from distctx.errors import UsageError
 from distctx.health import interrupt
 from distctx.health.state import RankState
@@ -21,11 +22,7 @@ from distctx.transport.links import Links
 
 
 class ProcessSession(Session):
-    """What `process.enter` builds, once everything that it needs is running.
-
-    Attributes:
-        watchdog: None in a job of one rank, which has nobody to watch.
-    """
+    """What `process.enter` builds, once everything that it needs is running."""
 
     def __init__(
         self,
@@ -34,16 +31,16 @@ class ProcessSession(Session):
         world_links: Links,
         resources: contextlib.ExitStack,
         connector: Connector,
-        watchdog: Watchdog | None,
+        watchdog: Watchdog,
     ) -> None:
         super().__init__(state, placement, world_links, resources)
         self.watchdog = watchdog
         self._connector = connector
+        self.exit_hooks.hold(torch_private.timing_loaders(state.progress.stopwatch.load))
 
     def connect(self, name: str, members: Sequence[int]) -> Links:
         """Watch the members first, so that a death among them ends the connecting."""
-        if self.watchdog:
-            self.watchdog.watch(members)
+        self.watchdog.watch(members)
         connector, device = self._connector, self.world.device
         exchange = connector.new_exchange(name, members)
         group = connector.new_group(name, members, device)

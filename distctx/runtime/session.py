@@ -16,6 +16,7 @@ import torch
 from distctx._internal import accelerator, dtensors, torch_private
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.checkpoint.background import InFlight
+from distctx.checkpoint.preemption import Notice
 from distctx.collectives.call import Call, collective
 from distctx.collectives.communicator import Communicator, channel_name
 from distctx.collectives.group import Group
@@ -55,6 +56,8 @@ class Session(ABC):
         world: The group of all ranks.
         exit_hooks: What models and handlers want undone at the end.
         data_defaults: What new samplers and loaders start from.
+        notices: One for each `watch_preemption`.
+        was_told_to_stop: Whether an earlier attempt of `distctx.run` has had such a notice.
     """
 
     def __init__(
@@ -68,6 +71,8 @@ class Session(ABC):
         self.exit_hooks = ExitHooks()
         self.data_defaults = DataDefaults()
         self._saves_in_flight: dict[str, InFlight] = {}
+        self.notices: list[Notice] = []
+        self.was_told_to_stop = False
         self._placement = placement
         self._resources = resources
         everyone = Communicator(range(placement.info.world_size), world_links, state.progress)
@@ -77,6 +82,7 @@ class Session(ABC):
         self._groups["", everyone.channel] = self.world
         #: How often each set of ranks has been disconnected, which keeps the store's keys apart.
         self._disconnections: Counter[str] = Counter()
+        state.progress.stopwatch.restart(placement.device)
         resources.callback(self._disconnect)
         resources.callback(self.exit_hooks.close)
 

@@ -11,6 +11,7 @@ from distctx._internal.ranks import spread
 from distctx.backends.base import Backend
 from distctx.context import DistributedContext
 from distctx.errors import CollectiveMismatch, CollectiveTimeout, RankFailure, UsageError
+from distctx.runtime import open_contexts
 from distctx.testing import mirror
 from distctx.testing.stand_in import StandInSession, backend_for_doubles, new_state
 
@@ -23,7 +24,7 @@ _METHODS = [
 # Methods of the objects that a context hands out.
 _HANDED_OUT = {
     "checkpoints": tuple(f"checkpoints.{name}" for name in ("save", "restore", "wait", "steps")),
-    "watch_preemption": ("preemption.requested",),
+    "watch_preemption": ("preemption.requested", "preemption.request"),
 }
 # With an answer scripted, these do not touch the disk.
 _READS = ("load", "checkpoints.restore", "checkpoints.steps")
@@ -71,6 +72,7 @@ class FakeContext(mirror.MirroredContext):
         self.calls: list[RecordedCall] = []
         self._script: dict[str, collections.deque[tuple[Any, BaseException | None]]] = {}
         self._push(self._begin(), outermost=True)
+        open_contexts.note_unentered(self)
 
     def answer(self, name: str, *results: Any) -> None:
         """Script what the next calls of a method return.

@@ -50,6 +50,10 @@ class MirroredContext(StandInContext):
         return cast(T, leader.from_rank(group, self.rank, "from_leader()", lambda: None))
 
     @property
+    def _can_start_over_alone(self) -> bool:
+        return True
+
+    @property
     def _storage_rank(self) -> int:
         return self.rank
 

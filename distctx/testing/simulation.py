@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from distctx._internal import random_state
+from distctx._internal import random_state, torch_private
 from distctx._internal.ranks import spread
 from distctx.backends.base import Backend
 from distctx.context import DistributedContext
@@ -16,6 +16,7 @@ from distctx.errors import RankFailure, UsageError
 from distctx.health import reports
 from distctx.runtime import open_contexts
 from distctx.runtime.teardown import is_clean
+from distctx.testing import metrics
 from distctx.testing.stand_in import StandInContext, StandInSession, backend_for_doubles, new_state
 from distctx.testing.thread_links import ThreadNetwork
 from distctx.testing.turns import Turns
@@ -56,7 +57,8 @@ def simulate(
     job = _Job(spread(world_size, nodes), check_timeouts(timeouts), backend_for_doubles(backend))
     callers = random_state.capture(torch.device("cpu"))
     try:
-        job.run(lambda ctx: fn(ctx, *args, **(kwargs or {})))
+        with metrics.syncing(world_size):
+            job.run(lambda ctx: fn(ctx, *args, **(kwargs or {})))
     finally:
         random_state.restore(callers, torch.device("cpu"))
     if job.errors:
@@ -98,6 +100,7 @@ class _Job:
         with self.turns.lifetime(state):
             try:
                 session = StandInSession("simulate", state, self._nodes, self._network.connect)
+                session.exit_hooks.hold(torch_private.timing_loaders(state.progress.stopwatch.load))
                 with StandInContext(session, self._backend) as ctx:
                     self.results[rank] = fn(ctx)
             except BaseException as error:

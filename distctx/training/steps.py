@@ -254,7 +254,7 @@ class Steps:
             when, reference = f"after update {self.updates}", weakref.ref(model)
             compare = functools.partial(_compare, self.group, reference, when, names)
             self._readbacks.request(sums, compare)
-        lane.after_update(self.group)
+        lane.after_update(self.group, self.updates)
 
     def _finish_update(self) -> None:
         self.updated_early = False

@@ -15,6 +15,7 @@ It has no streams, autocast or allocator of its own, and DeepSpeed does not know
 import ctypes
 import functools
 import threading
+import time
 import types
 
 import torch
@@ -145,8 +146,18 @@ def _to_copy(source, *, dtype=None, device=None, non_blocking=False, **layout):
 
 
 class _Event:
+    def __init__(self, enable_timing=False):
+        self._position = self._time = None
+
     def record(self):
         self._position = queue.length
+        queue.when_reached(lambda: setattr(self, "_time", time.perf_counter()))
+
+    def query(self):
+        return self._time is not None
+
+    def elapsed_time(self, later):
+        return (later._time - self._time) * 1000
 
     def synchronize(self):
         queue.wait(self._position)

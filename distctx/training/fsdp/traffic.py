@@ -40,7 +40,7 @@ class Traffic:
         self.units, self._lane, self._model = units, lane, model
         self._holding = False
         for unit in units:
-            unit.intercept(self._gather, self._reduce)
+            unit.intercept(self._gather, self._await, self._reduce)
             unit.notes["traffic"] = self
 
     @classmethod
@@ -90,6 +90,15 @@ class Traffic:
         direction = "backward" if fsdp_private.is_in_backward() else "forward"
         with self.step(f"{direction} pass through {unit.name} (FSDP)"):
             gather()
+
+    def _await(self, unit: Unit, wait: Callable[[], None]) -> None:
+        """On a GPU the all-gather ran on a stream of its own, and only now holds up the work."""
+        group = self._lane.group
+        if group.device.type == "cpu":
+            wait()
+            return
+        with group.state.progress.stopwatch.transferring():
+            wait()
 
     def _reduce(self, unit: Unit, reduce: Callable[[], None]) -> None:
         self._holding |= torch.is_grad_enabled()  # inside a backward pass, that is `create_graph`

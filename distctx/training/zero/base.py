@@ -53,6 +53,7 @@ class DeepSpeedStrategy(Strategy):
         if optimizers or not plan.config.get("optimizer"):
             check_optimizers(model, optimizers)
         self._lane = self._open_lane()
+        self._lane.includes_work = True  # so DeepSpeed's own calls are timed instead
         attachment.detach_from(model)
         clip_norm = plan.config["gradient_clipping"] or None
         super().__init__(ctx, model, optimizers, precision=plan.autocast, clip_norm=clip_norm)
@@ -69,6 +70,7 @@ class DeepSpeedStrategy(Strategy):
         deepspeed = deepspeed_private.load(group.device)
         deepspeed_private.attach(deepspeed)
         exit_hooks.on_any_exit(deepspeed_private.detach)
+        exit_hooks.hold(deepspeed_private.timing(group.state.progress.stopwatch.transferring))
 
         # DeepSpeed takes LOCAL_RANK for the GPU's index, which is 0 where a task sees only one.
         # ZeRO-3 reads it again later, and at the start Open MPI's variable must agree with it.

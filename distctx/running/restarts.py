@@ -1,0 +1,167 @@
+"""`distctx.run`: calling a function again, in a new block, after a fault that passes.
+
+The rank that raises decides whether its error is worth a restart, and says so in its report, so all
+ranks go by the same word. They then leave the block and meet again. Should two ranks raise at once
+and decide differently, one of them never comes, and the others end with their first error.
+"""
+
+from __future__ import annotations
+
+import gc
+import logging
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from distctx.context import DistributedContext
+from distctx.errors import (
+    CollectiveMismatch,
+    CollectiveTimeout,
+    LaunchError,
+    RankFailure,
+    UsageError,
+)
+from distctx.runtime.session import Session
+from distctx.timeouts import Timeouts, check_timeouts
+
+T = TypeVar("T")
+Kinds = type[BaseException] | tuple[type[BaseException], ...]
+
+logger = logging.getLogger("distctx")
+
+_NEVER = (CollectiveMismatch, CollectiveTimeout, UsageError, torch.OutOfMemoryError)
+_DEVICE_ERROR = re.compile(r"\b(CUDA|HIP|XPU|NCCL|cuDNN|cuBLAS)\b.* error|CUBLAS_|CUDNN_", re.I)
+# A rank leaves a failed block within `grace`, or is ended. It is then back in a moment.
+_TO_COME_BACK = 10.0
+
+
+def run(
+    fn: Callable[..., T],
+    *,
+    max_restarts: int,
+    retry_on: Kinds = (ConnectionError, TimeoutError),
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **auto_options: Any,
+) -> T:
+    """Call `fn(ctx, *args, **kwargs)` in a block, and call it again after a passing fault.
+
+    It works under any launcher, since no process ends. `fn` must build its own model and restore
+    its last checkpoint, as it would in a new job. A process that dies is the launcher's to restart.
+
+    Args:
+        fn: What each rank runs, inside an open context.
+        max_restarts: How many times it may be called again. After that, the last error is raised.
+        retry_on: All ranks restart when one raises such an error, or one with such a `__cause__`.
+            A mismatch, a timeout of the job, a `UsageError` or a device's error never counts.
+        args: Passed to `fn` after the context.
+        kwargs: Passed to `fn` by name.
+        **auto_options: Passed to `DistributedContext.auto`.
+
+    Returns:
+        What `fn` returned on this rank.
+    """
+    if type(max_restarts) is not int or max_restarts < 0:
+        raise UsageError(f"max_restarts={max_restarts!r} is not a count. Give 0 or more.")
+    kinds = tuple(retry_on) if isinstance(retry_on, (tuple, list)) else (retry_on,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise UsageError(f"retry_on={retry_on!r} is not exception classes. Give, say, (OSError,).")
+
+    attempt, outer = _Attempt(kinds), DistributedContext.current(None)
+    for restart in range(1, max_restarts + 2):
+        try:
+            return attempt.make(lambda ctx: fn(ctx, *args, **(kwargs or {})), auto_options)
+        except Exception as error:
+            if restart > max_restarts or not attempt.is_worth_repeating(error, outer):
+                raise
+            attempt = attempt.following(error, f"restart {restart} of {max_restarts}")
+        gc.collect()  # the old model is usually in a cycle, and two may not fit the device
+    raise AssertionError("the last attempt returns or raises")
+
+
+@attrs.define
+class _Attempt:
+    """One call of the user's function.
+
+    Attributes:
+        kinds: The user's `retry_on`.
+        earlier: The report of the error that ended the attempt before, if there was one.
+        was_told_to_stop: Whether a scheduler's warning came during an earlier attempt.
+    """
+
+    kinds: tuple[type[BaseException], ...]
+    earlier: RankFailure | None = None
+    was_told_to_stop: bool = False
+    _session: Session | None = None
+    _has_returned: bool = False
+
+    def make(self, call: Callable[[DistributedContext], T], options: dict[str, Any]) -> T:
+        """Open a block, and call the function in it."""
+        if self.earlier:
+            limits = check_timeouts(options.get("timeouts")) or Timeouts()
+            startup = min(limits.startup, limits.grace + _TO_COME_BACK)
+            options = {**options, "timeouts": attrs.evolve(limits, startup=startup)}
+        try:
+            with DistributedContext.auto(**options) as ctx:
+                self._session = session = ctx._open_session("distctx.run")
+                session.state.failure.is_passing = self._is_passing
+                session.was_told_to_stop |= self.was_told_to_stop
+                result = call(ctx)
+                self._has_returned = True  # others may leave now, so this rank must not restart
+                return result
+        except (LaunchError, RankFailure) as error:
+            if self._session is None and self.earlier:
+                raise self.earlier from error
+            raise
+
+    def is_worth_repeating(self, error: Exception, outer: DistributedContext | None) -> bool:
+        """Whether all ranks restart after `error`. `outer` is a block around `run`, if any."""
+        if self._session is None:
+            return False
+        first = self._session.state.failure.error
+        if outer is not None:
+            if first is None and self._is_passing(error) and not outer._can_start_over_alone:
+                raise UsageError(
+                    "distctx.run cannot restart inside an open block, which spawn and simulate "
+                    "are too. Call it outside any, in a script that a launcher starts."
+                ) from error
+            return first is None and self._is_passing(error)
+        own_will_do = isinstance(error, RankFailure) or self._is_passing(error)
+        has_no_broken_group = not dist.is_initialized()  # an adopted one is not ours to remake
+        return getattr(first, "_is_passing", False) and own_will_do and has_no_broken_group
+
+    def following(self, error: Exception, label: str) -> _Attempt:
+        """Log the restart, and return the next attempt, which holds nothing of this one."""
+        assert self._session
+        state = self._session.state
+        first = state.failure.error
+        cause = str(first) if first else "".join(traceback.format_exception_only(error))
+        if state.rank == 0:
+            logger.warning("%s: %s", label, cause.rstrip())
+        told = self._session.was_told_to_stop or any(n.received for n in self._session.notices)
+        return _Attempt(self.kinds, first if isinstance(first, RankFailure) else None, told)
+
+    def _is_passing(self, error: BaseException) -> bool:
+        chain = list(_with_causes(error))
+        if self._has_returned or not isinstance(error, Exception) or any(map(_is_final, chain)):
+            return False
+        return any(isinstance(each, self.kinds) for each in chain)
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Not `__context__`: an error in the code that handles a passing fault is a bug."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def _is_final(error: BaseException) -> bool:
+    is_of_device = isinstance(error, RuntimeError) and _DEVICE_ERROR.search(str(error))
+    return isinstance(error, _NEVER) or bool(is_of_device)
