@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint .pins.txt
 TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets submitit hatchling mypy \
-	s3fs 'moto[s3]' flask flask-cors
+	s3fs 'moto[s3]' flask flask-cors accelerate hydra-core lightning torchmetrics
 
-.PHONY: demo test test-gpu lint bench test-oldest
+.PHONY: demo test test-gpu lint docs bench test-oldest
 
 demo: .venv/.demo
 	rm -rf runs/demo
@@ -21,6 +21,9 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict distctx
+
+docs: .venv/.test
+	$(BIN)/python -m tests.api_page
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -40,7 +43,7 @@ test-oldest: .venv-oldest/.test
 	touch $@
 
 .venv/.bench: .venv/.test
-	$(BIN)/python $(INSTALL) accelerate lightning-fabric pytorch-ignite matplotlib
+	$(BIN)/python $(INSTALL) lightning-fabric pytorch-ignite matplotlib
 	touch $@
 
 .venv-oldest/.test: pyproject.toml

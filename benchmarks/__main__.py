@@ -8,6 +8,7 @@ from benchmarks import publish
 from tests import jobs
 
 NAMES = [
+    "end_to_end",
     "collectives",
     "overhead",
     "engine",
@@ -20,6 +21,8 @@ NAMES = [
     "kit",
     "scale",
     "faults",
+    "stragglers",
+    "restarts",
     "kills",
     "chaos",
 ]

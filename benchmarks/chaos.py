@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from benchmarks.timing import busy_cores
 from distctx import (
     CollectiveMismatch,
     CollectiveTimeout,
@@ -189,11 +190,10 @@ def healthy_trial(seed):
 
 
 def run(faulty_jobs=300, healthy_jobs=100, at_once=4):
-    with ThreadPoolExecutor(at_once) as pool, contextlib.ExitStack() as load:
+    with ThreadPoolExecutor(at_once) as pool:
         counts = collections.Counter(pool.map(fault_trial, range(faulty_jobs)))
-        for _ in range(os.cpu_count()):
-            load.enter_context(jobs.Command(sys.executable, "-c", "while True: pass"))
-        counts.update(pool.map(healthy_trial, range(healthy_jobs)))
+        with busy_cores():
+            counts.update(pool.map(healthy_trial, range(healthy_jobs)))
     return {
         "faulty jobs": faulty_jobs,
         "hangs": counts["hangs"],

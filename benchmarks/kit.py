@@ -39,7 +39,7 @@ def run():
         (
             "`torch.multiprocessing.spawn`, 4 ranks",
             f"{spawn:.1f} s, {spawn / warm:.0f} times as long",
-            f"50 times, {verdict(spawn / warm >= 50)}",
+            f"150 times, {verdict(spawn / warm >= 150)}",
         ),
         ("64 simulated ranks", f"{large:.2f} s", ""),
         (

@@ -13,7 +13,7 @@ from benchmarks.timing import across_jobs, against, medians, verdict
 from distctx import DistributedContext
 from tests import jobs
 
-COLLECTIVES = 1_000_000
+COLLECTIVES, IDLE_SECONDS = 1_000_000, 60
 
 
 def mlp(width=512):
@@ -53,8 +53,7 @@ def entering(size):
         times = jobs.values(jobs.outcomes_of(lambda ours=ours: timed_block(ours, size), size))
         samples[ours].append(max(times))
     ours, raw = statistics.median(samples[True]), min(samples[False])
-    row = against(f"entering and leaving, {size} ranks", ours, "raw torch", raw, 1)
-    return {**row, "target": f"+100 ms, {verdict(ours - raw <= 0.1)}"}
+    return against(f"entering and leaving, {size} ranks", ours, "raw torch", raw, 2)
 
 
 def ddp_step(ctx):
@@ -65,9 +64,9 @@ def ddp_step(ctx):
 
 def idle(ctx):
     before = time.process_time()
-    time.sleep(5)
-    share = ctx.all_reduce((time.process_time() - before) / 5, "max")
-    target = f"1%, {verdict(share < 0.01)}"
+    time.sleep(IDLE_SECONDS)
+    share = ctx.all_reduce((time.process_time() - before) / IDLE_SECONDS, "max")
+    target = f"0.5%, {verdict(share < 0.005)}"
     return {"measure": "idle rank, 4 ranks", "distctx": f"{share:.2%} of a core", "target": target}
 
 

@@ -2,6 +2,8 @@
 
 import re
 
+from matplotlib.figure import Figure
+
 from tests.jobs import ROOT
 
 PAGE = ROOT / "docs" / "benchmarks.md"
@@ -18,17 +20,29 @@ def table(result):
 def record(name, result):
     marked = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
     PAGE.write_text(marked.sub(lambda m: f"{m[1]}{table(result)}\n{m[2]}", PAGE.read_text()))
-    if name == "collectives":
-        chart(result)
+    if draw := CHARTS.get(name):
+        figure = Figure(layout="constrained")
+        draw(figure, result)
+        figure.savefig(PAGE.with_name(f"{name}.png"), dpi=90)
 
 
-def chart(rows):
-    import matplotlib
+def draw_end_to_end(figure, rows):
+    figure.set_size_inches(8, 2.6)
+    axes = figure.subplots()
+    labels = [f"{row['library']}, {row['faults'] or 'no'} faults" for row in rows]
+    walls, lost = ([float(row[key].split()[0]) for row in rows] for key in ("wall time", "lost"))
+    kept = [wall - each for wall, each in zip(walls, lost, strict=True)]
+    bars = axes.barh(labels, kept, label="steps that were kept")
+    axes.bar_label(bars, [row["on kept steps"] for row in rows], label_type="center", color="white")
+    axes.barh(labels, lost, left=kept, label="starting, saving, restarting, repeating")
+    axes.set(xlabel="seconds of wall time")
+    axes.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
 
-    matplotlib.use("agg")
-    from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
+def draw_collectives(figure, rows):
+    figure.set_size_inches(8, 4.2)
+    axes = figure.subplots()
     for offset, size in ((-0.2, 2), (0.2, 4)):
         own = [row for row in rows if row["ranks"] == size]
         places = [index + offset for index in range(len(own))]
@@ -40,4 +54,6 @@ def chart(rows):
     axes.set(xscale="log", xlabel="times as fast as the fastest peer")
     axes.invert_yaxis()
     axes.legend()
-    figure.savefig(PAGE.with_name("collectives.png"), dpi=90)
+
+
+CHARTS = {"collectives": draw_collectives, "end_to_end": draw_end_to_end}

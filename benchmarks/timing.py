@@ -2,10 +2,14 @@
 
 import contextlib
 import ctypes
+import os
 import re
 import statistics
+import sys
 import time
 from pathlib import Path
+
+from tests import jobs
 
 M_MMAP_THRESHOLD = -3
 
@@ -45,6 +49,15 @@ def peak_growth():
     before, growth = _kibibytes("VmRSS"), []
     yield growth
     growth.append((_kibibytes("VmHWM") - before) * 1024)
+
+
+@contextlib.contextmanager
+def busy_cores():
+    """Keep a loop spinning on every core."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(os.cpu_count()):
+            stack.enter_context(jobs.Command(sys.executable, "-c", "while True: pass"))
+        yield
 
 
 def _kibibytes(field):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import distctx
-from tests import jobs
+from tests import api_page, jobs
 
 PACKAGE = Path(distctx.__file__).parent
 # Highest first.
@@ -94,11 +94,12 @@ def test_the_tests_mirror_the_package():
     assert folders <= {path.name for path in (jobs.ROOT / "tests").iterdir()}
 
 
-def test_private_torch_names_are_in_one_module():
+def test_private_torch_names_are_kept_apart():
     private = re.compile(r"\b(torch|dist|nn|dcp)(\.\w+)*\._[A-Za-z]")
-    assert [path.name for path in SOURCES if private.search(path.read_text())] == [
-        "torch_private.py"
-    ]
+    assert {path.name for path in SOURCES if private.search(path.read_text())} == {
+        "torch_private.py",
+        "fsdp_private.py",
+    }
 
 
 def signature(function):
@@ -160,10 +161,11 @@ def test_every_public_argument_is_explained():
                 assert re.search(rf"^ +\*{{0,2}}{name}: ", text, re.MULTILINE), (function, name)
 
 
-def test_the_manual_lists_every_public_name():
-    page = (jobs.ROOT / "docs" / "api.md").read_text()
+def test_the_api_page_is_current_and_lists_every_public_name():
+    page = api_page.PAGE.read_text()
+    assert page == api_page.text(), "run `make docs`"
     names = {line.partition("(")[0].rpartition(".")[2] for line in public_names()}
-    assert {name for name in names if not re.search(rf"\b{name}\b", page)} <= {"filter"}
+    assert {name for name in names if not re.search(rf"\b{name}\b", page)} == set()
 
 
 def test_a_users_script_passes_mypy_strict():

@@ -15,7 +15,9 @@ BROKEN = manual.block_with("README.md", "ctx.rank == 2")
 REPORT = manual.block_with("README.md", "CollectiveMismatch:")
 MAKE = manual.block_with("README.md", "make demo")
 DIAGRAM = manual.block_with("architecture.md", "flowchart")
-REST = [block for block in manual.BLOCKS if block not in (BROKEN, REPORT, MAKE, DIAGRAM)]
+IN_TEST_RECIPES = [b for b in manual.BLOCKS if b.page in ("recipes.md", "integrations.md")]
+ELSEWHERE = (BROKEN, REPORT, MAKE, DIAGRAM, *IN_TEST_RECIPES)
+REST = [block for block in manual.BLOCKS if block not in ELSEWHERE]
 TRAIN = """
 from distctx import DistributedContext
 with DistributedContext.auto() as ctx:

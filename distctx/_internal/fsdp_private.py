@@ -1,4 +1,4 @@
-"""Every use of a private part of FSDP2. A test in tests/internal fails when torch changes one."""
+"""Every use of a private part of FSDP2. The FSDP tests fail when torch changes one."""
 
 from __future__ import annotations
 

@@ -38,6 +38,11 @@ def all_groups() -> list[dist.ProcessGroup]:
     return list(_c10d._world.pg_map)
 
 
+def group_names() -> dict[dist.ProcessGroup, str]:
+    """Their names, which a group that is written in Python cannot be asked for."""
+    return dict(_c10d._world.pg_names)
+
+
 def forget_failed_start() -> None:
     """A failed `init_process_group` uses up a group name, which would split the next start."""
     if not dist.is_initialized():

@@ -179,7 +179,7 @@ def _share_out(every: list[dict[str, Box]], sizes: Mapping[str, int]) -> list[An
     for key, size in sizes.items():
         holders: dict[Box, list[int]] = {}
         for rank, boxes in enumerate(every):
-            if key in boxes and math.prod(boxes[key].sizes):
+            if key in boxes and 0 not in boxes[key].sizes:
                 holders.setdefault(boxes[key], []).append(rank)
         counts = [math.prod(box.sizes) for box in holders]
         if sum(counts) != size:

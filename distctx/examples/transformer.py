@@ -35,8 +35,8 @@ class Block(nn.Module):
         )
         heads = nn.functional.scaled_dot_product_attention(query, key, value)
         x = x + self.mix(heads.transpose(1, 2).flatten(2))
-        update: torch.Tensor = self.down(self.up(self.norm_before_mlp(x)).relu())
-        return x + update
+        out: torch.Tensor = x + self.down(self.up(self.norm_before_mlp(x)).relu())
+        return out
 
 
 class Transformer(nn.Module):

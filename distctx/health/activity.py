@@ -75,9 +75,9 @@ def operations() -> dict[str, int]:
     receives, which ranks count differently.
     """
     return {
-        group.group_name: torch_private.operations(group) or 0
-        for group in torch_private.all_groups()
-        if group is dist.group.WORLD or group.group_name.startswith("distctx-")
+        name: torch_private.operations(group) or 0
+        for group, name in torch_private.group_names().items()
+        if group is dist.group.WORLD or name.startswith("distctx-")
     }
 
 

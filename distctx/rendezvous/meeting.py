@@ -38,6 +38,7 @@ from distctx.rendezvous.store import (
     PollingStore,
     dial,
     open_file,
+    peek,
     port_taken,
     serve,
 )
@@ -110,7 +111,8 @@ def meet(info: LaunchInfo, endpoint: Endpoint, limit: float, adopted: Connection
 
 
 def _read(store: dist.Store, key: str) -> Any:
-    return json.loads(store.get(key)) if store.check([key]) else None
+    value = peek(store, key)
+    return None if value is None else json.loads(value)
 
 
 def _write(store: dist.Store, key: str, value: Any) -> None:

@@ -143,6 +143,13 @@ def open_file(path: str) -> Connection:
     return Connection(dist.FileStore(path, -1), addresses.own_address())
 
 
+def peek(store: dist.Store, key: str) -> bytes | None:
+    """The value of `key`, or None if it is not set yet, where `get` would wait."""
+    if isinstance(store, PollingStore):
+        return store.peek(key)
+    return store.get(key) if store.check([key]) else None
+
+
 class PollingStore(dist.Store):
     """A store whose waits can be given up, which torch's own cannot.
 
@@ -170,8 +177,12 @@ class PollingStore(dist.Store):
 
     def get(self, key: str) -> Any:
         """The value of `key`, once it is set."""
-        self.wait([key])
-        return self._ask(self._store.get, key)
+        return next(value for _ in polls() if (value := self.peek(key)) is not None)
+
+    def peek(self, key: str) -> bytes | None:
+        """The value of `key`, or None if it is not set yet."""
+        value: bytes | None = self._ask(peek, self._store, key)
+        return value
 
     def set(self, key: str, value: Any) -> None:
         """Set `key` to `value`."""

@@ -1,0 +1,67 @@
+"""Whether a slow rank is named and no even one is, and how soon `distctx status` answers."""
+
+import signal
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from benchmarks.timing import busy_cores, verdict
+from tests import jobs
+
+STEPS, PRODUCTS = 200, 20
+
+
+def train(ctx, slow_rank):
+    model, square = ctx.wrap_ddp(torch.nn.Linear(8, 1)), torch.randn(224, 224)
+    for _ in range(STEPS):
+        for _ in range(PRODUCTS * 6 // 5 if ctx.rank == slow_rank else PRODUCTS):
+            square @ square
+        model(torch.ones(8)).backward()
+    return jobs.my_output()
+
+
+def warnings_of(slow_rank):
+    output = jobs.run(lambda ctx: train(ctx, slow_rank), 2)[0]
+    return [line for line in output.splitlines() if "is a straggler" in line]
+
+
+def status_seconds(size, frozen):
+    def rank(ctx):
+        ctx.barrier()
+        jobs.announce("up")
+        time.sleep(600) if ctx.rank == size - 1 else ctx.barrier()
+
+    samples = []
+    with jobs.Job(jobs.in_block(rank), size) as job:
+        job.wait_for("up")
+        job.signal(signal.SIGSTOP, [size - 1] if frozen else [])
+        for _ in range(5):
+            start = time.perf_counter()
+            output = jobs.command(sys.executable, "-m", "distctx", "status", job.processes[0].pid)
+            samples.append(time.perf_counter() - start)
+            assert ("does not answer" in output) == frozen, output
+    return statistics.median(samples)
+
+
+def run():
+    found = {seed: warnings_of(seed % 2) for seed in range(20)}
+    named = sum(len(each) == 1 and f"rank {seed % 2} " in each[0] for seed, each in found.items())
+    with busy_cores(), ThreadPoolExecutor(2) as pool:
+        blamed = sum(map(bool, pool.map(warnings_of, [None] * 100)))
+    rows = [
+        ("a rank with 20% more work is named", f"{named} of 20", f"19, {verdict(named >= 19)}"),
+        ("an even job on busy cores names one", f"{blamed} of 100", f"0, {verdict(not blamed)}"),
+    ]
+    for what, size, frozen in (
+        ("1 rank", 1, False),
+        ("4 ranks", 4, False),
+        ("4, one frozen", 4, True),
+    ):
+        seconds = status_seconds(size, frozen)
+        rows.append(
+            (f"`distctx status`, {what}", f"{seconds:.2f} s", f"1 s, {verdict(seconds < 1)}")
+        )
+    return [dict(zip(("measure", "result", "target"), row, strict=True)) for row in rows]

@@ -1,0 +1,58 @@
+import logging
+import os
+import sys
+
+import distctx
+from distctx import LaunchError, RankFailure
+from tests import jobs
+
+
+def speak(ctx):
+    handler = logging.StreamHandler(sys.stderr)
+    handler.addFilter(distctx.RankFilter(others=logging.INFO))
+    logger = logging.Logger("train", logging.INFO)
+    logger.addHandler(handler)
+    print(f"print {ctx.rank}")
+    logger.info("log %d", ctx.rank)
+    os.write(2, f"native {ctx.rank}\n".encode())
+
+
+def test_each_rank_has_a_file_and_the_leader_keeps_the_terminal(tmp_path):
+    def main():
+        for _ in range(2):
+            jobs.in_block(speak)()
+        print("afterwards", flush=True)
+
+    outcomes = jobs.outcomes_of(main, 2, {"DISTCTX_LOG_DIR": tmp_path / "a b"})
+    jobs.values(outcomes)
+    for rank, outcome in enumerate(outcomes):
+        log = (tmp_path / "a b" / f"rank-{rank}.log").read_text()
+        for kind in ("print", "log", "native"):
+            assert log.count(f"{kind} {rank}\n") == 2
+            assert outcome.output.count(f"{kind} {rank}\n") == (2 if rank == 0 else 0)
+        assert "afterwards" in outcome.output and "afterwards" not in log
+
+
+def test_every_file_has_the_failure_report(tmp_path):
+    def rank(ctx):
+        ctx.barrier() if ctx.is_leader else {}["label"]
+
+    outcomes = jobs.outcomes_of(jobs.in_block(rank, log_dir=tmp_path), 2)
+    assert [type(outcome.error) for outcome in outcomes] == [RankFailure, KeyError]
+    for log in (tmp_path / "rank-0.log", tmp_path / "rank-1.log"):
+        assert "rank 1" in log.read_text() and "KeyError: 'label'" in log.read_text()
+
+
+def test_the_last_words_of_a_rank_that_dies_are_kept(tmp_path):
+    def rank(ctx):
+        print("last words")
+        os._exit(3)
+
+    jobs.outcomes_of(jobs.in_block(rank, log_dir=tmp_path), 1)
+    assert jobs.until(lambda: "last words" in (tmp_path / "rank-0.log").read_text())
+
+
+def test_a_directory_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    (outcome,) = jobs.outcomes_of(jobs.in_block(speak, log_dir=tmp_path / "file"), 1)
+    assert isinstance(outcome.error, LaunchError) and "log_dir" in str(outcome.error)
