@@ -68,6 +68,21 @@ def dropping_backends_last() -> Iterator[None]:
         gloos.clear()
 
 
+@contextlib.contextmanager
+def dropping_meanwhile(gloos: list[Any]) -> Iterator[None]:
+    """Empty `gloos` on a thread during the body, since each waits for a 10 ms tick to close."""
+    thread = threading.Thread(target=gloos.clear, name="distctx-close", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # early Python 3.12 starts no thread at exit
+        gloos.clear()
+    try:
+        yield
+    finally:
+        if thread.ident:
+            thread.join()
+
+
 def destroy(group: dist.ProcessGroup | None = None) -> None:
     """Destroy `group` if it still exists, or with None every group."""
     with dropping_backends_last():

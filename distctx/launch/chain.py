@@ -45,6 +45,9 @@ _SCHEDULERS = (
 )
 
 
+_PLUGINS = "distctx.resolvers"
+
+
 def check_resolver(resolver: object) -> EnvResolver:
     """`resolver`, if it can serve as one."""
     if isinstance(resolver, type) or not all(hasattr(resolver, a) for a in ("name", "resolve")):
@@ -55,9 +58,12 @@ def check_resolver(resolver: object) -> EnvResolver:
 
 
 def _plugins() -> Iterator[EnvResolver]:
-    from importlib.metadata import entry_points  # slow to import, and torchrun jobs never need it
+    from importlib.metadata import distributions  # slow to import, and torchrun jobs never need it
 
-    for point in sorted(entry_points(group="distctx.resolvers"), key=lambda point: point.name):
+    # `entry_points()` parses every package's list, which takes as long as all the rest of entering.
+    offering = (d for d in distributions() if _PLUGINS in (d.read_text("entry_points.txt") or ""))
+    points = {point for each in offering for point in each.entry_points.select(group=_PLUGINS)}
+    for point in sorted(points, key=lambda point: (point.name, point.value)):
         try:
             found = point.load()
             resolver = check_resolver(found() if isinstance(found, type) else found)

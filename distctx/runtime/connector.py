@@ -126,9 +126,12 @@ class Connector:
 
     def close(self) -> None:
         """Destroy every group, and stop the backend if this block started it."""
-        with grace.limiting(self._state, _STILL_DESTROYING), release.dropping_backends_last():
-            self._gloos.clear()
-            self._own_gloos.clear()
+        self._own_gloos.clear()
+        with (
+            grace.limiting(self._state, _STILL_DESTROYING),
+            release.dropping_meanwhile(self._gloos),
+            release.dropping_backends_last(),
+        ):
             for name in reversed(list(self._own_groups)) if self._adopting else ():
                 self.disconnect(name)
             self._own_groups.clear()  # stopping the backend destroys them all at once

@@ -106,6 +106,7 @@ class _Job:
             except BaseException as error:
                 if not is_clean(error):
                     self.errors[rank] = error
+        self._network.destroy_retired(rank)
 
     def first_cause(self) -> BaseException:
         """The error to raise, with a note of the rank that it came from."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -30,6 +31,7 @@ class ThreadNetwork:
         self.turns = turns
         self.store = dist.HashStore()
         self.device = new_device(addresses.gloo_interface(addresses.LOOPBACK))
+        self._retired: dict[int, list[Any]] = collections.defaultdict(list)
 
     def connect(
         self, state: RankState, name: str, members: Sequence[int], resources: contextlib.ExitStack
@@ -41,6 +43,18 @@ class ThreadNetwork:
         resources.callback(exchange.close)
         lane_group = functools.cache(lambda lane: _Group(gloos, lane))
         return Links(gloos.rank, gloos.size, CPU, exchange, lane_group(0), lane_group=lane_group)
+
+    def retire(self, rank: int, gloos: Iterable[Any]) -> None:
+        """Keep groups that `rank` has finished with, until `destroy_retired`."""
+        self._retired[rank] += gloos
+
+    def destroy_retired(self, rank: int) -> None:
+        """Call this outside the rank's turn.
+
+        Each connection that closes waits for the next tick of Gloo's thread, which is 10 ms.
+        Ranks that do so side by side wait for the same tick, and each other's closing hastens it.
+        """
+        self._retired.pop(rank, None)
 
     def close(self) -> None:
         """End the device's thread, even though a traceback may keep this object."""
@@ -76,7 +90,8 @@ class _Gloos:
                 raise
 
     def close(self) -> None:
-        """Destroy the groups."""
+        """Give the groups up."""
+        self._network.retire(self._rank_in_job, self._made.values())
         self._made.clear()
 
 
