@@ -6,8 +6,12 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from distctx.cli import status_report
 from tests import jobs, manual
+from tests.cli import test_status
+from tests.collectives.test_pace import Slow
 from tests.launchers import test_slurm
 from tests.launchers.conftest import need
 
@@ -16,7 +20,11 @@ REPORT = manual.block_with("README.md", "CollectiveMismatch:")
 MAKE = manual.block_with("README.md", "make demo")
 DIAGRAM = manual.block_with("architecture.md", "flowchart")
 IN_TEST_RECIPES = [b for b in manual.BLOCKS if b.page in ("recipes.md", "integrations.md")]
-ELSEWHERE = (BROKEN, REPORT, MAKE, DIAGRAM, *IN_TEST_RECIPES)
+STATUS = manual.block_with("debugging.md", "holds the job up")
+STRAGGLER = manual.block_with("debugging.md", "is a straggler")
+EXPORT = manual.block_with("checkpoints.md", "distctx export")
+RESUMING = manual.block_with("tutorial.md", "checkpoints.restore()")
+ELSEWHERE = (BROKEN, REPORT, MAKE, DIAGRAM, STATUS, STRAGGLER, EXPORT, *IN_TEST_RECIPES)
 REST = [block for block in manual.BLOCKS if block not in ELSEWHERE]
 TRAIN = """
 from distctx import DistributedContext
@@ -51,6 +59,40 @@ def test_the_readmes_report_is_what_its_script_gives():
 
     for outcome in jobs.outcomes_of(lambda: execute(BROKEN), 3):
         assert words(f"{type(outcome.error).__name__}: {outcome.error}") == words(REPORT.code)
+
+
+def test_the_debugging_pages_output_is_what_a_job_with_a_slow_loader_gives():
+    def sentence(text):
+        return re.sub(r"\(\S+\)|[\d.]*\d", "", text).split()
+
+    def rank(ctx):
+        model = ctx.wrap_ddp(torch.nn.Linear(5, 1))
+        for batch in torch.utils.data.DataLoader(Slow(0.1 * (ctx.rank == 2), 10_000)):
+            model(batch).sum().backward()
+
+    with jobs.Job(jobs.in_block(rank), 3) as job:
+        jobs.until(lambda: "straggler" in job.output(0) and job.output(0).endswith("\n"))
+        shown = status_report.text(test_status.ask_until(job, "goes to loading data")).splitlines()
+        assert sentence(job.output(0)) == sentence(STRAGGLER.code)
+    expected = STATUS.code.splitlines()
+    assert shown[1].split() == expected[1].split() and sentence(shown[-1]) == sentence(expected[-1])
+
+
+def test_the_tutorial_resumes_under_fsdp_and_its_model_can_be_exported(tmp_path):
+    def train(folder, epochs, backend):
+        def main():
+            os.chdir(folder)
+            execute(RESUMING._replace(code=RESUMING.code.replace("epochs(5)", f"epochs({epochs})")))
+
+        jobs.values(jobs.outcomes_of(main, 2, {"DISTCTX_BACKEND": backend}))
+        return torch.load(folder / "model.pt")
+
+    (tmp_path / "unbroken").mkdir()
+    unbroken = train(tmp_path / "unbroken", 5, "torch")
+    train(tmp_path, 2, "torch")
+    torch.testing.assert_close(train(tmp_path, 5, "fsdp"), unbroken)
+    jobs.command("bash", "-ec", EXPORT.code, cwd=tmp_path)
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), unbroken)
 
 
 @each(lambda block: block.language == "python" and "def test_" not in block.code)

@@ -1,4 +1,4 @@
-"""The manifest, whose presence commits a checkpoint. docs/checkpoints.md describes the format."""
+"""The manifest, whose presence commits a checkpoint. docs/format.md describes the format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An engine's part of a checkpoint. docs/checkpoints.md describes the format."""
+"""An engine's part of a checkpoint. docs/format.md describes the format."""
 
 from __future__ import annotations
 
