@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -183,7 +184,8 @@ def healthy_trial(seed):
         jobs.in_block(rank, device="card:0" if seed % 10 == 1 else None)()
 
     outcomes = jobs.outcomes_of(main, random.Random(seed).randint(2, 6))
-    alarmed = [each for each in outcomes if each.status or each.output]
+    # torch's DDP remarks that it has no timer for the pretend device.
+    alarmed = [o for o in outcomes if o.status or re.sub(r".*Time stats are .*\n", "", o.output)]
     if alarmed:
         print(seed, alarmed[0], file=sys.stderr)
     return "false alarms" if alarmed else "right"

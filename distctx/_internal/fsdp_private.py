@@ -16,6 +16,7 @@ from distctx._internal import torch_private
 #: Called in place of one of FSDP's steps, with the unit and a function that takes the step.
 Around = Callable[["Unit", Callable[[], None]], None]
 _COMPOSABLE_ATTRIBUTES = "__composable_api_"
+_MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
 
 
 def sharded_modules(model: nn.Module) -> list[tuple[str, Any]]:
@@ -179,9 +180,10 @@ def hidden(model: nn.Module, for_good: bool = False) -> Iterator[None]:
             if not for_good:
                 undo.callback(vars(module).update, taken)
                 undo.callback(setattr, module, "__class__", sharded_class)
-        for module in model.modules() if for_good else ():
-            for name in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
-                vars(module).pop(name, None)
+        for module in model.modules():  # given these, transformers' `generate` waits for all ranks
+            marks = {name: vars(module).pop(name) for name in _MARKS if name in vars(module)}
+            if not for_good:
+                undo.callback(vars(module).update, marks)
         yield
 
 

@@ -192,10 +192,10 @@ class Checkpoints:
 
     def _compare_weights(self, held: Mapping[str, Stateful], step: int) -> None:
         """Only the leader's weights are saved, so say so if the others have different ones."""
-        for each in held.values():
+        for name, each in held.items():
             if each.model is not None and self._group.size > 1:
                 names, sums = divergence.checksums(each.model)
-                when = f"at the save of step {step}"
+                when = f"at the save of {name!r} in step {step}"
                 divergence.compare(self._group, each.model, when, names, sums)
 
     def _open_folder(self, save: Save) -> None:

@@ -69,7 +69,8 @@ def compare(
     frames.warn(
         f"{when}, {name} differs between {name_ranks(rest)} and {name_ranks(odd)}, so they train "
         "different models, and a checkpoint holds only the leader's. Change weights in the same "
-        "way on every rank, or inside engine.editing(), and share every gradient.",
+        "way on every rank, or inside engine.editing(), and share every gradient. ctx.sync_params "
+        "makes the ranks' copies equal.",
         DivergenceWarning,
     )
 

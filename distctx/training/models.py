@@ -1,5 +1,6 @@
 """Seeing through a model's wrappers, and moving its batches."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -7,7 +8,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from distctx._internal import nested, torch_private
+from distctx._internal import frames, nested, torch_private
+from distctx.errors import UsageError
 
 T = TypeVar("T")
 _RECOMPUTED = torch_private.CHECKPOINT_WRAPPER_STEP
@@ -24,6 +26,18 @@ def _inside(model: Any) -> nn.Module | None:
     if any(f"{kind.__module__}.{kind.__name__}" in _WRAPPERS for kind in type(model).__mro__):
         return cast(nn.Module, model.module)
     return torch_private.behind_compile(model)
+
+
+def refuse_save_pretrained(module: nn.Module, *hook_arguments: Any) -> None:
+    """A `state_dict` hook for a sharded model, of which that call would write a rank's shards.
+
+    Under FSDP it would also start a collective, and it is usually the leader alone that calls it.
+    """
+    if any(each.f_code.co_name == "save_pretrained" for each in frames.outwards(sys._getframe())):
+        raise UsageError(
+            "save_pretrained needs whole weights, but this model is sharded. Enter `with "
+            "engine.evaluating():` on all ranks, and call it there on the leader."
+        )
 
 
 def unwrap(model: Any) -> nn.Module:

@@ -748,4 +748,7 @@ def test_ranks_that_drift_apart_are_warned_once_by_the_engine_or_by_a_save(tmp_p
     texts = sorted(str(each.message).partition(", so")[0] for each in warned)
     assert len(texts) == 6 and texts[0].startswith("after update 4, ")
     assert texts[0].endswith("differs between ranks 0-1 and rank 2")
-    assert texts[3] == "at the save of step 9, 0.weight differs between ranks 0-1 and rank 2"
+    assert (
+        texts[3]
+        == "at the save of 'plain' in step 9, 0.weight differs between ranks 0-1 and rank 2"
+    )

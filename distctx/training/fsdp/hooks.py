@@ -16,6 +16,7 @@ from distctx.collectives.call import eager
 from distctx.errors import UsageError
 from distctx.training.deferred import laid_out_like
 from distctx.training.fsdp.whole import LeftGathered
+from distctx.training.models import refuse_save_pretrained
 
 
 class ModelHooks:
@@ -32,6 +33,8 @@ class ModelHooks:
             model.register_forward_pre_hook(self._before_forward, prepend=True),
             model.register_forward_hook(self._after_forward),
         ]
+        if units:
+            self._handles.append(model.register_state_dict_pre_hook(refuse_save_pretrained))
         of_root = {id(shard) for unit in units if unit.module is model for shard in unit.shards}
         for name, module in model.named_modules():
             own = dict(module.named_parameters(recurse=False))

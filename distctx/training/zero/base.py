@@ -79,6 +79,9 @@ class DeepSpeedStrategy(Strategy):
             exit_hooks.hold(exported({"LOCAL_RANK": str(group.device.index)}))
             if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
                 agreeing = {"OMPI_COMM_WORLD_LOCAL_RANK": str(group.device.index)}
+        if group.device.type == "cpu" and "LOCAL_SIZE" not in os.environ:
+            # Or ZeRO-3 would start numactl at every step, to count the CPUs.
+            exit_hooks.hold(exported({"LOCAL_SIZE": os.environ.get("LOCAL_WORLD_SIZE", "1")}))
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         known = set(torch_private.all_groups())
         with (

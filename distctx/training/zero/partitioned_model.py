@@ -12,6 +12,7 @@ from torch import nn
 from distctx._internal import deepspeed_private, frames, torch_private
 from distctx._internal.deepspeed_private import EngineInternals
 from distctx.training.deferred import whole
+from distctx.training.models import refuse_save_pretrained
 from distctx.training.zero.placeholders import EmptyParameters, refuse_empty
 from distctx.training.zero.shards import Shards
 
@@ -125,6 +126,7 @@ class PartitionedModel:
 
 
 def _warn_of_empty_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    refuse_save_pretrained(module)
     if not keep_vars:
         frames.warn("under ZeRO-3 state_dict() holds empty tensors. Use engine.full_state_dict().")
 
