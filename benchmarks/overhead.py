@@ -1,6 +1,7 @@
 """What the context costs a job that is healthy."""
 
 import os
+import socket
 import statistics
 import time
 
@@ -32,6 +33,11 @@ def stepper(model, batch=256):
     return step
 
 
+def store_is_up():
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(os.environ["MASTER_PORT"]))) == 0
+
+
 def timed_block(ours, size):
     jobs.announce(f"up{os.environ['RANK']}")
     for rank in range(size):
@@ -40,6 +46,8 @@ def timed_block(ours, size):
     if ours:
         DistributedContext.auto().open().close()
     else:
+        while os.environ["RANK"] != "0" and not store_is_up():
+            time.sleep(0.001)  # or torch would back off for up to a second
         dist.init_process_group("gloo")
         dist.barrier()
         dist.destroy_process_group()
@@ -48,11 +56,10 @@ def timed_block(ours, size):
 
 def entering(size):
     samples = {True: [], False: []}
-    for ours in [True, False] * 7:
-        # Raw torch's followers sleep a second if the store is not up; the best job avoids that.
+    for ours in [True, False] * 15:
         times = jobs.values(jobs.outcomes_of(lambda ours=ours: timed_block(ours, size), size))
         samples[ours].append(max(times))
-    ours, raw = statistics.median(samples[True]), min(samples[False])
+    ours, raw = statistics.median(samples[True]), statistics.median(samples[False])
     return against(f"entering and leaving, {size} ranks", ours, "raw torch", raw, 2)
 
 

@@ -70,17 +70,20 @@ def dropping_backends_last() -> Iterator[None]:
 
 @contextlib.contextmanager
 def dropping_meanwhile(gloos: list[Any]) -> Iterator[None]:
-    """Empty `gloos` on a thread during the body, since each waits for a 10 ms tick to close."""
-    thread = threading.Thread(target=gloos.clear, name="distctx-close", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # early Python 3.12 starts no thread at exit
-        gloos.clear()
-    try:
+    """Empty `gloos` during the body, each on a thread, as closing waits for Gloo's 10 ms tick."""
+    with contextlib.ExitStack() as threads:
+        while gloos:
+            only_reference = [gloos.pop()]
+            thread = threading.Thread(
+                target=only_reference.clear, name="distctx-close", daemon=True
+            )
+            try:
+                thread.start()
+            except RuntimeError:  # early Python 3.12 starts no thread at exit
+                only_reference.clear()
+            else:
+                threads.callback(thread.join)
         yield
-    finally:
-        if thread.ident:
-            thread.join()
 
 
 def destroy(group: dist.ProcessGroup | None = None) -> None:

@@ -49,12 +49,9 @@ class ThreadNetwork:
         self._retired[rank] += gloos
 
     def destroy_retired(self, rank: int) -> None:
-        """Call this outside the rank's turn.
-
-        Each connection that closes waits for the next tick of Gloo's thread, which is 10 ms.
-        Ranks that do so side by side wait for the same tick, and each other's closing hastens it.
-        """
-        self._retired.pop(rank, None)
+        """Call this outside the rank's turn, so that all ranks' connections close side by side."""
+        with release.dropping_meanwhile(self._retired.pop(rank, [])):
+            pass
 
     def close(self) -> None:
         """End the device's thread, even though a traceback may keep this object."""
