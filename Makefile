@@ -10,7 +10,9 @@ demo: .venv/.demo
 	rm -rf runs/demo
 	$(BIN)/python -m distctx.examples.digits --nproc 2 --device cpu --out runs/demo
 
+# Hundreds of processes import the package, and under PYTHONDONTWRITEBYTECODE each would compile it.
 test: .venv/.test
+	$(BIN)/python -m compileall -q distctx tests
 	$(BIN)/python -m pytest -q -n 3 --dist worksteal $(ARGS)
 
 # With the torch and pytest that $(PYTHON) already has. It installs and fetches nothing.

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -16,6 +17,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+# A shell ignores SIGINT in what it starts in the background, and our programs would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tests run on the CPU whatever the machine has. Those marked `gpu` give their ranks a card back.
 os.environ.setdefault("DISTCTX_TEST_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))

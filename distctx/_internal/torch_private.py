@@ -274,8 +274,9 @@ def dispatching(handle: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractCo
 
 def hook_tables(module: Any) -> list[dict[int, Any]]:
     """A module's hooks on its forward pass and its state dict, by the ids of their handles."""
-    on_state = [module._state_dict_pre_hooks, module._load_state_dict_pre_hooks]
-    return [module._forward_pre_hooks, module._forward_hooks, *on_state]
+    on_loading = [module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks]
+    on_forward = [module._forward_pre_hooks, module._forward_hooks]
+    return [*on_forward, module._state_dict_pre_hooks, *on_loading]
 
 
 @contextlib.contextmanager

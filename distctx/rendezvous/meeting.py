@@ -48,6 +48,7 @@ logger = logging.getLogger("distctx")
 WARN_AFTER = 10.0
 _CURRENT = "distctx/meeting"
 _LINGER = 1.0
+_RIVAL_ANSWERS = 0.8
 # A request that takes this long is a sign of the store's host, and not of a busy machine.
 _NO_ANSWER = 5.0
 
@@ -249,9 +250,14 @@ class _Attendee:
     def _tell_rival_leader(self) -> None:
         """If the port is held by another rank 0 that still waits, let it fail now too."""
         with contextlib.suppress(NotAStore, dist.DistError):
-            connection = dial(self.endpoint.host, self.endpoint.ports[0], 0.5)
-            current = connection and _read(self._store(connection), _CURRENT)
-            if connection and current and current["job"] == self.endpoint.job_id:
+            connection = dial(self.endpoint.host, self.endpoint.ports[0], _RIVAL_ANSWERS)
+            if connection is None:
+                return
+            for waited in polls():  # it may have opened its store, and not yet its meeting
+                current = _read(self._store(connection), _CURRENT)
+                if current or waited > _LINGER:
+                    break
+            if current and current["job"] == self.endpoint.job_id:
                 self._check_in(
                     self._room(connection, current["token"]), self._introduce(connection)
                 )

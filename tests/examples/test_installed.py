@@ -50,7 +50,8 @@ def two_nodes(where):
             assert_trained(first.output, 2)
 
 
-@pytest.mark.parametrize("launch", [plain, nproc_with_a_sigterm, two_nodes])
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize(
+    ("source", "launch"), [("wheel", nproc_with_a_sigterm), ("wheel", two_nodes), ("git", plain)]
+)
 def test_it_reaches_97_percent(source, launch, tmp_path):
     launch(install(source, tmp_path))

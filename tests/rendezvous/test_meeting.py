@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 import threading
+import time
 
 import pytest
 
@@ -67,6 +68,24 @@ def test_two_processes_claim_rank_zero():
     assert_all_refused(jobs.outcomes_of(together(2), ranks((0, 2), (0, 2))), "rank 0")
 
 
+def test_a_second_rank_zero_is_reported_to_one_that_is_slow_to_open_its_meeting():
+    def main():
+        introduce = meeting._Attendee._introduce
+
+        def slowly(self, connection):
+            jobs.announce("serving")
+            time.sleep(0.3)
+            return introduce(self, connection)
+
+        meeting._Attendee._introduce = slowly
+        count()
+
+    with jobs.Job(main, ranks((0, 2))) as job:
+        job.wait_for("serving")
+        job.add({"RANK": 0, "WORLD_SIZE": 2})
+        assert_all_refused(job.finish(), "rank 0")
+
+
 def test_world_sizes_differ():
     outcomes = jobs.outcomes_of(together(2), ranks((0, 2), (1, 3)))
     assert_all_refused(outcomes, "disagree on the world size")
@@ -89,9 +108,15 @@ def test_a_latecomer_is_turned_away_from_a_running_job_which_goes_on():
 @pytest.mark.parametrize("talks", [False, True])
 def test_the_port_is_taken_by_another_program(talks):
     with socket.create_server(("127.0.0.1", 0)) as stranger:
+
+        def greet_both_ranks():
+            for _ in range(2):
+                greeted.append(stranger.accept()[0])
+                greeted[-1].send(b"SSH-2.0\r\n")
+
+        greeted = []
         if talks:
-            greet = threading.Thread(target=lambda: stranger.accept()[0].send(b"SSH-2.0\r\n"))
-            greet.start()
+            threading.Thread(target=greet_both_ranks, daemon=True).start()
         port = stranger.getsockname()[1]
         env = {"MASTER_PORT": port, "DISTCTX_TIMEOUT_STARTUP": 60 if talks else 5}
         assert_all_refused(jobs.outcomes_of(count, 2, env), f"port {port} on 127.0.0.1 is already")

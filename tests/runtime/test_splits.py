@@ -12,15 +12,21 @@ def test_dropped_splits_give_back_their_sockets_and_threads():
         me, used = psutil.Process(), []
         kept = ctx.split(ctx.rank // 2)
         raw = ctx.split(ctx.rank % 2).process_group
+        groups = dist.distributed_c10d._world.pg_map
         for members in [*itertools.combinations(range(4), 3), (0, 3), (1, 2, 3), (0, 3)]:
             inside = ctx.rank in members
             total = ctx.split(inside).all_reduce(torch.ones(10_000))[0]
             assert total == (len(members) if inside else 4 - len(members))
+            # While a watchdog looks at a rank's stack, what is on it lives on, until a later split.
+            for _ in range(20):
+                if ctx.all(len(groups) <= 4):
+                    break
+                ctx.split(inside)
             used.append((me.num_fds(), me.num_threads()))
         ones = torch.ones(1)
         dist.all_reduce(ones, group=raw)
         assert kept.all_reduce(1) == ones == 2
-        return len(dist.distributed_c10d._world.pg_map), used[-1][1] - used[-3][1]
+        return len(groups), used[-1][1] - used[-3][1]
 
     for groups, more_threads in jobs.run(rank, 4):
         assert (groups, more_threads) == (4, 0)
