@@ -6,7 +6,7 @@ import time
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from benchmarks.timing import against, medians, verdict
+from benchmarks.timing import across_jobs, against, medians, verdict
 from distctx.testing import fake_context
 from tests import jobs
 from tests.data import datasets
@@ -16,10 +16,8 @@ def loading(ctx):
     data = TensorDataset(torch.randn(20_000, 64), torch.arange(20_000))
     ours = ctx.loader(data, train=True, batch_size=32)
     plain = DataLoader(data, batch_size=32, sampler=DistributedSampler(data))
-    times = medians(
-        {"ours": lambda: sum(1 for _ in ours), "plain": lambda: sum(1 for _ in plain)}, 21, 1
-    )
-    return against("an epoch of 625 batches", times["ours"], "DataLoader", times["plain"], 1.03)
+    passes = {"ours": lambda: sum(1 for _ in ours), "theirs": lambda: sum(1 for _ in plain)}
+    return medians(passes, 15, 1)
 
 
 class Counted:
@@ -100,6 +98,7 @@ def reading_a_share(size):
 
 
 def run():
-    rows = [jobs.run(loading, 1)[0]]
+    epoch = "an epoch of 625 batches"
+    rows = [across_jobs(epoch, "DataLoader", lambda: jobs.run(loading, 1)[0], 1.03)]
     rows += [jobs.alone(lambda n=n: resuming(n)) for n in (10**6, 10**7)]
     return [*rows, jobs.run(resuming_a_stream, 1)[0], *map(reading_a_share, (2, 4))]

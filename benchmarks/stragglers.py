@@ -11,14 +11,20 @@ import torch
 from benchmarks.timing import busy_cores, verdict
 from tests import jobs
 
-STEPS, PRODUCTS = 200, 20
+STEPS, SECONDS = 120, 0.01
+
+
+def compute(seconds):
+    """By processor time, since a virtual machine's cores can differ in speed by more than 20%."""
+    square, end = torch.ones(64, 64), time.thread_time() + seconds
+    while time.thread_time() < end:
+        square @ square
 
 
 def train(ctx, slow_rank):
-    model, square = ctx.wrap_ddp(torch.nn.Linear(8, 1)), torch.randn(224, 224)
+    model = ctx.wrap_ddp(torch.nn.Linear(8, 1))
     for _ in range(STEPS):
-        for _ in range(PRODUCTS * 6 // 5 if ctx.rank == slow_rank else PRODUCTS):
-            square @ square
+        compute(SECONDS * (1.2 if ctx.rank == slow_rank else 1))
         model(torch.ones(8)).backward()
     return jobs.my_output()
 
