@@ -47,11 +47,19 @@ def release_in_background(release: Callable[[], None], then: Callable[[], None])
         done.set()
         then()
 
-    try:
-        threading.Thread(target=run, name="distctx-abort", daemon=True).start()
-    except RuntimeError:  # early Python 3.12 starts no thread at exit
-        run()
+    _start_or_call(run, "distctx-abort")
     return done
+
+
+def _start_or_call(call: Callable[[], None], name: str) -> threading.Thread | None:
+    """Make `call` on a thread, which is returned, or here and now if none can be started."""
+    thread = threading.Thread(target=call, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # early Python 3.12 starts no thread at exit
+        call()
+        return None
+    return thread
 
 
 @contextlib.contextmanager
@@ -74,14 +82,7 @@ def dropping_meanwhile(gloos: list[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as threads:
         while gloos:
             only_reference = [gloos.pop()]
-            thread = threading.Thread(
-                target=only_reference.clear, name="distctx-close", daemon=True
-            )
-            try:
-                thread.start()
-            except RuntimeError:  # early Python 3.12 starts no thread at exit
-                only_reference.clear()
-            else:
+            if thread := _start_or_call(only_reference.clear, "distctx-close"):
                 threads.callback(thread.join)
         yield
 
