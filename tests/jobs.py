@@ -20,6 +20,7 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
+from distctx.errors import RankFailure
 from distctx.running import shipping
 
 DEADLINE = int(os.environ.get("DISTCTX_TEST_DEADLINE", 120))
@@ -205,6 +206,14 @@ def values(outcomes):
     return [outcome.value for outcome in outcomes]
 
 
+def all_raised(kind, outcomes):
+    """Whether all ranks met this error together. A slow one may hear of it from a quick one."""
+    errors = [outcome.error for outcome in outcomes]
+    own = [isinstance(error, kind) for error in errors]
+    heard = [isinstance(error, RankFailure) and kind.__name__ in str(error) for error in errors]
+    return any(own) and all(map(max, own, heard))
+
+
 def run(fn, ranks, env=None, **options):
     """`fn(ctx)` on real processes that must all succeed. Returns their results."""
     return values(outcomes_of(in_block(fn, **options), ranks, env))
@@ -300,6 +309,12 @@ def environment():
 def bytes_read():
     """From files, by this process so far."""
     return psutil.Process().io_counters().read_chars
+
+
+def assert_nothing_left(before):
+    """Compare with an earlier `footprint`. The kernel lists a thread for a moment after a join."""
+    until(lambda: footprint()["threads"] <= before["threads"], "threads to end", 20)
+    assert {**footprint(), "threads": before["threads"]} == before
 
 
 def footprint():

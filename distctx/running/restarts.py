@@ -7,8 +7,10 @@ and decide differently, one of them never comes, and the others end with their f
 
 from __future__ import annotations
 
+import copy
 import gc
 import logging
+import os
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +24,7 @@ from distctx.context import DistributedContext
 from distctx.errors import (
     CollectiveMismatch,
     CollectiveTimeout,
+    DistctxError,
     LaunchError,
     RankFailure,
     UsageError,
@@ -99,6 +102,8 @@ class _Attempt:
     was_told_to_stop: bool = False
     _session: Session | None = None
     _has_returned: bool = False
+    _is_leader: bool = False
+    _failure: DistctxError | None = None
 
     def make(self, call: Callable[[DistributedContext], T], options: dict[str, Any]) -> T:
         """Open a block, and call the function in it."""
@@ -106,24 +111,33 @@ class _Attempt:
             limits = check_timeouts(options.get("timeouts")) or Timeouts()
             startup = min(limits.startup, limits.grace + _TO_COME_BACK)
             options = {**options, "timeouts": attrs.evolve(limits, startup=startup)}
+        ctx = DistributedContext.auto(**options)
         try:
-            with DistributedContext.auto(**options) as ctx:
+            with ctx:
                 self._session = session = ctx._open_session("distctx.run")
+                self._is_leader = ctx.is_leader
                 session.state.failure.is_passing = self._is_passing
                 session.was_told_to_stop |= self.was_told_to_stop
                 result = call(ctx)
                 self._has_returned = True  # others may leave now, so this rank must not restart
                 return result
         except (LaunchError, RankFailure) as error:
-            if self._session is None and self.earlier:
+            if self._session is None and _was_found_passing(error):
+                # A quicker rank met its fault while this one was still entering the block.
+                launch = ctx._resolver.resolve(os.environ)
+                self._failure, self._is_leader = error, launch is not None and launch.rank == 0
+            elif self._session is None and self.earlier:
                 raise self.earlier from error
             raise
+        finally:
+            if self._session:
+                self._failure = self._session.state.failure.error
 
     def is_worth_repeating(self, error: Exception, outer: DistributedContext | None) -> bool:
         """Whether all ranks restart after `error`. `outer` is a block around `run`, if any."""
-        if self._session is None:
+        first = self._failure
+        if self._session is None and first is None:
             return False
-        first = self._session.state.failure.error
         if outer is not None:
             if first is None and self._is_passing(error) and not outer._can_start_over_alone:
                 raise UsageError(
@@ -133,24 +147,30 @@ class _Attempt:
             return first is None and self._is_passing(error)
         own_will_do = isinstance(error, RankFailure) or self._is_passing(error)
         has_no_broken_group = not dist.is_initialized()  # an adopted one is not ours to remake
-        return getattr(first, "_is_passing", False) and own_will_do and has_no_broken_group
+        return _was_found_passing(first) and own_will_do and has_no_broken_group
 
     def following(self, error: Exception, label: str) -> _Attempt:
         """Log the restart, and return the next attempt, which holds nothing of this one."""
-        assert self._session
-        state = self._session.state
-        first = state.failure.error
+        first, told = self._failure, self.was_told_to_stop
         cause = str(first) if first else "".join(traceback.format_exception_only(error))
-        if state.rank == 0:
+        if self._is_leader:
             logger.warning("%s: %s", label, cause.rstrip())
-        told = self._session.was_told_to_stop or any(n.received for n in self._session.notices)
-        return _Attempt(self.kinds, first if isinstance(first, RankFailure) else None, told)
+        if self._session:
+            told |= any(notice.received for notice in self._session.notices)
+        # A copy has no traceback, whose frames would keep this attempt alive.
+        earlier = copy.copy(first) if isinstance(first, RankFailure) else None
+        return _Attempt(self.kinds, earlier, told)
 
     def _is_passing(self, error: BaseException) -> bool:
         chain = list(_with_causes(error))
         if self._has_returned or not isinstance(error, Exception) or any(map(_is_final, chain)):
             return False
         return any(isinstance(each, self.kinds) for each in chain)
+
+
+def _was_found_passing(report: DistctxError | None) -> bool:
+    """Whether the rank that raised has decided for a restart."""
+    return isinstance(report, RankFailure) and report._is_passing
 
 
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -101,7 +101,7 @@ def test_an_error_that_nobody_asked_for_is_raised_at_the_exit(tmp_path):
     (tmp_path / "file").touch()
     save = lambda ctx: ctx.checkpoints(tmp_path / "file", {}).save(1, background=True)  # noqa: E731
     outcomes = jobs.outcomes_of(jobs.in_block(save), 2)
-    assert all(isinstance(outcome.error, CheckpointError) for outcome in outcomes)
+    assert jobs.all_raised(CheckpointError, outcomes)
     assert "cannot save step 1" in outcomes[0].output
 
 

@@ -8,6 +8,7 @@ import torch
 
 import distctx
 from distctx import CollectiveMismatch, RankFailure, UsageError
+from distctx.runtime.process_session import ProcessSession
 from distctx.testing import simulate
 from tests import jobs, training
 
@@ -43,6 +44,31 @@ def test_a_run_with_passing_faults_ends_as_an_unbroken_one(kind, tmp_path):
     torch.testing.assert_close(*jobs.values(outcomes)[0], rtol=0, atol=0)
     assert "restart 1 of 2: rank 1" in outcomes[0].output and "hung up" in outcomes[0].output
     assert "restart 2 of 2: rank 0" in outcomes[0].output
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_rank_that_is_still_entering_restarts_too(slow):
+    def main():
+        attempts, held_up = [], []
+        start_session = ProcessSession.__init__
+
+        def start_after_the_fault(session, state, *args):
+            if state.rank == slow and len(held_up) < 2:
+                held_up.append(jobs.until(lambda: state.failure.error))
+            start_session(session, state, *args)
+
+        def rank(ctx):
+            attempts.append(None)
+            if ctx.rank != slow and len(attempts) < 3:
+                raise ConnectionError("the data store hung up")
+            return ctx.broadcast(len(attempts), src=slow)
+
+        ProcessSession.__init__ = start_after_the_fault
+        return distctx.run(rank, max_restarts=2)
+
+    outcomes = jobs.outcomes_of(main, 2)
+    assert jobs.values(outcomes) == [1, 1]
+    assert [outcome.output.count(f" of 2: rank {1 - slow}") for outcome in outcomes] == [2, 0]
 
 
 def attempts_with(fault, size=2, **options):

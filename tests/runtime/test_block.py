@@ -83,8 +83,7 @@ def test_blocks_follow_one_another_and_leave_no_trace(size, failing):
         hosts_store = size > 1 and os.environ["RANK"] == "0"
         before["threads"] += hosts_store
         before["listening"] |= {int(os.environ["MASTER_PORT"])} if hosts_store else set()
-        jobs.until(lambda: jobs.footprint()["threads"] == before["threads"], "threads", 20)
-        assert jobs.footprint() == before
+        jobs.assert_nothing_left(before)
         return kept[0][0](torch.ones(1, 2)).shape
 
     assert jobs.values(jobs.outcomes_of(main, size)) == [(1, 2)] * size

@@ -28,9 +28,10 @@ def test_a_meshs_groups_end_with_the_block():
         jobs.in_block(lambda ctx: ctx.barrier())()
         before = jobs.footprint()
         mesh = jobs.in_block(lambda ctx: ctx.mesh(dp=2, tp=1))()
-        return jobs.footprint() == before, mesh.shape
+        jobs.assert_nothing_left(before)
+        return mesh.shape
 
-    assert jobs.values(jobs.outcomes_of(main, 2)) == [(True, (2, 1))] * 2
+    assert jobs.values(jobs.outcomes_of(main, 2)) == [(2, 1)] * 2
 
 
 def test_misuse_is_named():

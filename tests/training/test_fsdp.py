@@ -333,7 +333,7 @@ def test_the_model_is_plain_inside_evaluating_and_after_the_block_and_leaves_no_
         before = jobs.footprint()
         model, twin, weights = jobs.in_block(rank, backend="fsdp")()
         gc.collect()
-        assert jobs.footprint() == before
+        jobs.assert_nothing_left(before)
         for each in (model, twin):
             assert type(each) is Blocks and not fsdp_private.units(each)
             close(each.state_dict(), weights)
