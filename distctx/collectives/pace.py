@@ -3,7 +3,9 @@
 All ranks take equally long for a step, since the fast ones wait for the slow one. What differs is
 how long each is *busy*, with computing or loading. Every few updates the ranks compare that, in a
 message whose size does not grow with the job. On a busy machine any rank may be slow for a while,
-so a window counts by its quicker steps, and a rank is named only after many windows in a row.
+so a window counts by its quicker steps. A rank is named only once it has been the slowest in many
+windows in a row, and clearly so in most of them. Not in all, since the same noise now and then
+makes a slow rank look nearly as quick as the rest.
 """
 
 from __future__ import annotations
@@ -16,8 +18,10 @@ from distctx.health.stopwatch import Seconds
 _SHORT_WINDOW, _LONG_WINDOW, _SHORT_UNTIL = 8, 32, 256
 #: How much busier than the others a rank must be: by this share, and by this many seconds a step.
 _SLOWER_BY, _NOTICEABLE = 0.10, 0.001
-#: How many windows in a row name a rank; fewer for one that takes many times as long.
-_WINDOWS, _WINDOWS_IF_BLATANT, _BLATANT = 10, 3, 4.0
+#: In how many windows in a row a rank must be the slowest, and in how many of those by that much.
+_WINDOWS, _CLEAR_WINDOWS = 10, 8
+#: Fewer windows name a rank that takes this many times as long.
+_BLATANT, _WINDOWS_IF_BLATANT = 4.0, 3
 
 
 class Step(NamedTuple):
@@ -43,6 +47,21 @@ class Field(NamedTuple):
         return Field(max(self.slowest, other.slowest), *sums)
 
 
+class _Lead(NamedTuple):
+    """How long the slowest rank was busy for a step of one window, and the others on average."""
+
+    busy: float
+    usual: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.busy - self.usual > max(_SLOWER_BY * self.usual, _NOTICEABLE)
+
+    @property
+    def is_blatant(self) -> bool:
+        return self.is_clear and self.busy > _BLATANT * self.usual
+
+
 class Pace:
     """What one rank knows of the pace of a set of ranks.
 
@@ -55,7 +74,8 @@ class Pace:
         self._updates = 0
         self._at_last_update: Seconds | None = None
         self._steps: list[Seconds] = []
-        self._suspect, self._in_a_row, self._blatant_in_a_row = -1, 0, 0
+        self._suspect: int | None = None
+        self._leads: list[_Lead] = []
         self._named: set[int] = set()
 
     def note_update(self, now: Seconds) -> bool:
@@ -87,26 +107,26 @@ class Pace:
 
     def judge(self, field: Field) -> str | None:
         """The warning, if this window makes a rank a straggler for the first time."""
-        slowest, others = field.slowest, max(field.ranks - 1, 1)
-        usual, usual_data = (
-            (field.busy - slowest.busy) / others,
-            (field.data - slowest.data) / others,
-        )
-        excess = slowest.busy - usual
-        is_slow = field.ranks > 1 and excess > max(_SLOWER_BY * usual, _NOTICEABLE)
-        if not is_slow or slowest.rank != self._suspect:
-            self._suspect, self._in_a_row, self._blatant_in_a_row = slowest.rank, 0, 0
-        if not is_slow:
+        slowest, others = field.slowest, field.ranks - 1
+        if not others:
             return None
-        self._in_a_row += 1
-        self._blatant_in_a_row = (self._blatant_in_a_row + 1) * (slowest.busy > _BLATANT * usual)
-        is_steady = self._in_a_row >= _WINDOWS or self._blatant_in_a_row >= _WINDOWS_IF_BLATANT
-        if not is_steady or slowest.rank in self._named:
+        lead = _Lead(slowest.busy, (field.busy - slowest.busy) / others)
+        earlier = self._leads if slowest.rank == self._suspect else []
+        self._suspect, self._leads = slowest.rank, [*earlier, lead][-_WINDOWS:]
+        if not lead.is_clear or not _is_steady(self._leads) or slowest.rank in self._named:
             return None
         self._named.add(slowest.rank)
-        cause = "loading data" if slowest.data - usual_data > excess / 2 else "compute"
+        extra_data = slowest.data - (field.data - slowest.data) / others
+        cause = "loading data" if extra_data > (lead.busy - lead.usual) / 2 else "compute"
         return (
             f"rank {slowest.rank} ({slowest.host}) is a straggler: it is busy for "
-            f"{slowest.busy * 1e3:.1f} ms a step and the others for {usual * 1e3:.1f} ms, so they "
-            f"wait for it. The extra time goes to {cause}. `distctx status` shows where it is."
+            f"{lead.busy * 1e3:.1f} ms a step and the others for {lead.usual * 1e3:.1f} ms, so "
+            f"they wait for it. The extra time goes to {cause}. `distctx status` shows where it is."
         )
+
+
+def _is_steady(leads: list[_Lead]) -> bool:
+    """Whether a rank that was the slowest in all of these windows is a straggler."""
+    if sum(lead.is_blatant for lead in leads[-_WINDOWS_IF_BLATANT:]) == _WINDOWS_IF_BLATANT:
+        return True
+    return len(leads) == _WINDOWS and sum(lead.is_clear for lead in leads) >= _CLEAR_WINDOWS

@@ -59,6 +59,8 @@ def warnings_of(windows):
 def test_only_a_steady_straggler_is_named_and_only_once():
     (warning,) = warnings_of([(0.1, 0.12, 0.1)] * 100)
     assert "rank 1 (a)" in warning and "120.0 ms" in warning and "100.0 ms" in warning
+    assert len(warnings_of(([(0.1, 0.12, 0.1)] * 4 + [(0.1, 0.107, 0.1)]) * 3)) == 1
+    assert not warnings_of([(0.1, 0.12, 0.1), (0.1, 0.105, 0.1)] * 50)
     assert not warnings_of([(0.1, 0.105, 0.1)] * 100)
     assert not warnings_of(([(0.1, 0.2, 0.1)] * 5 + [(0.1, 0.1, 0.1)]) * 20)
     draw = random.Random(0).uniform
