@@ -5,11 +5,10 @@ import ctypes
 import os
 import re
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
-
-from tests import jobs
 
 M_MMAP_THRESHOLD = -3
 
@@ -53,10 +52,11 @@ def peak_growth():
 
 @contextlib.contextmanager
 def busy_cores():
-    """Keep a loop spinning on every core."""
+    """Keep a loop spinning on every core, in our session so that it competes as a rank does."""
     with contextlib.ExitStack() as stack:
         for _ in range(os.cpu_count()):
-            stack.enter_context(jobs.Command(sys.executable, "-c", "while True: pass"))
+            loop = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(loop.kill)
         yield
 
 

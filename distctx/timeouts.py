@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from distctx.errors import UsageError
+from distctx.launch.reading import clean
 
 # Stands in for "never" where torch wants a finite timeout.
 FOREVER = timedelta(days=365)
@@ -37,7 +38,7 @@ def backstop(timeouts: "Timeouts") -> timedelta:
 def _default(field: str, fallback: float) -> Any:
     def read() -> float:
         name = f"DISTCTX_TIMEOUT_{field.upper()}"
-        text = os.environ.get(name, "").strip().strip("'\"")
+        text = clean(os.environ.get(name, ""))
         try:
             number = float(text or fallback)
         except ValueError:

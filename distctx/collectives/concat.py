@@ -27,7 +27,9 @@ def all_concat(group: Group, value: Any, grad: bool, tag: object, pad: Any = Non
     """`ctx.all_concat`."""
     if pad is not None and not isinstance(pad, numbers.Number):
         raise UsageError(f"pad={pad!r} is not a number. Give the value to fill with, such as 0.")
-    options = ["grad"] * grad + [f"pad={pad}"] * (pad is not None)
+    options = ["grad"] if grad else []
+    if pad is not None:
+        options.append(f"pad={pad}")
     what = f"all_concat({', '.join(options)}) of "
     tracked = grad and torch.is_grad_enabled()
     tracked = tracked and any(getattr(v, "requires_grad", False) for _, v in nested.leaves(value))

@@ -18,7 +18,9 @@ _UNUSED_TAGS = range(1 << 30, (1 << 30) + 8)
 
 def close_gloo(gloo: Any) -> None:
     """Gloo's `abort` frees nothing, but a wait that times out closes all of its connections."""
-    for tag in _UNUSED_TAGS[: len(torch_private.gloo_devices(gloo)) * (gloo.size() > 1)]:
+    if gloo.size() == 1:
+        return
+    for tag in _UNUSED_TAGS[: len(torch_private.gloo_devices(gloo))]:
         with contextlib.suppress(RuntimeError):
             gloo.recv_anysource([torch.empty(1)], tag).wait(timedelta(milliseconds=1))
 

@@ -13,7 +13,6 @@ import os
 import re
 import socket
 import struct
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -54,16 +53,7 @@ def serving(job: str, answer: Callable[[bool], Any]) -> Iterator[None]:
         answer: Is told whether stacks are wanted, and returns what to send as JSON.
     """
     with socket.socket(socket.AF_UNIX) as listener:
-        try:
-            if sys.platform != "linux":
-                raise OSError("only Linux has abstract sockets")
-            listener.bind(address_of(os.getpid()))
-            listener.listen()
-        except OSError:
-            is_listening = False
-        else:
-            is_listening = True
-        if not is_listening:
+        if not _start_listening(listener):
             yield
             return
         links: list[socket.socket] = []
@@ -79,6 +69,16 @@ def serving(job: str, answer: Callable[[bool], Any]) -> Iterator[None]:
                 with contextlib.suppress(OSError):
                     each.shutdown(socket.SHUT_RDWR)  # which ends `accept` and `recv`
             thread.join()
+
+
+def _start_listening(listener: socket.socket) -> bool:
+    """False where there are no abstract sockets, as on macOS, or the name is taken."""
+    try:
+        listener.bind(address_of(os.getpid()))
+        listener.listen()
+    except OSError:
+        return False
+    return True
 
 
 def _serve(

@@ -58,12 +58,14 @@ def check_resolver(resolver: object) -> EnvResolver:
 
 
 def _plugins() -> Iterator[EnvResolver]:
-    from importlib.metadata import distributions  # slow to import, and torchrun jobs never need it
+    from importlib import metadata  # slow to import, and torchrun jobs never need it
 
-    # `entry_points()` parses every package's list, which takes as long as all the rest of entering.
-    offering = (d for d in distributions() if _PLUGINS in (d.read_text("entry_points.txt") or ""))
-    points = {point for each in offering for point in each.entry_points.select(group=_PLUGINS)}
-    for point in sorted(points, key=lambda point: (point.name, point.value)):
+    # `entry_points` parses every package's list, which takes half as long as all the rest of
+    # entering a block. Most environments have no plug-in, and that is quick to see.
+    lists = (each.read_text("entry_points.txt") or "" for each in metadata.distributions())
+    if not any(_PLUGINS in text for text in lists):
+        return
+    for point in sorted(metadata.entry_points(group=_PLUGINS), key=lambda point: point.name):
         try:
             found = point.load()
             resolver = check_resolver(found() if isinstance(found, type) else found)

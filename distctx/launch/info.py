@@ -43,11 +43,12 @@ def check_numbers(values: Mapping[str, Any], names: Mapping[str, str]) -> None:
             raise LaunchError(f"{shown(field)} is not valid. Give a whole number from {least}.")
     if (values.get("master_port") or 1) > 65535:
         raise LaunchError(f"{shown('master_port')} is not a port. Give one from 1 to 65535.")
-    for small, large, equal in _ORDER:
-        if None not in (values.get(small), values.get(large)) and (
-            values[small] >= values[large] + equal
-        ):
-            rule = "at most" if equal else "below"
+    for small, large, may_be_equal in _ORDER:
+        if values.get(small) is None or values.get(large) is None:
+            continue
+        most = values[large] if may_be_equal else values[large] - 1
+        if values[small] > most:
+            rule = "at most" if may_be_equal else "below"
             raise LaunchError(
                 f"{shown(small)} must be {rule} {shown(large)}. Ranks count from 0; correct "
                 "whichever is wrong."

@@ -131,9 +131,8 @@ class Reading:
 
     def _unset(self, name: str) -> LaunchError:
         found = [f"{self._sources[f]}={v!r}" for f, v in self.values.items() if f in self._sources]
-        other = (
-            " (or WORLD_SIZE)" if name == self._sources.get("world_size") != "WORLD_SIZE" else ""
-        )
+        gives_the_size = name == self._sources.get("world_size")
+        other = " (or WORLD_SIZE)" if gives_the_size and name != "WORLD_SIZE" else ""
         return LaunchError(
             f"{name} is not set, but this looks like a launch by {self.launcher!r}"
             f"{' (' + ', '.join(found) + ')' if found else ''}. Set {name}{other}, or set "

@@ -26,8 +26,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             names = [name for name, module in list(sys.modules.items()) if module is obj]
             if names:
                 return importlib.import_module, (names[0],)
-        if getattr(sys.modules["__main__"], str(getattr(obj, "__qualname__", "")), None) is obj:
-            self.from_main += [obj] if obj is not None else []
+        name = str(getattr(obj, "__qualname__", ""))
+        if obj is not None and getattr(sys.modules["__main__"], name, None) is obj:
+            self.from_main.append(obj)
         return super().reducer_override(obj)
 
 

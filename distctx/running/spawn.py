@@ -195,11 +195,7 @@ def _supervise(ranks: list[_Rank], grace: float) -> None:
     while time.monotonic() < deadline:
         wait([each.pipe for each in ranks if not each.pipe.closed], 0.05)
         running = [each for each in ranks if _listen(each)]
-        frozen = {
-            e.report.blames.rank
-            for e in ranks
-            if e.report.blames and e.report.blames.kind == "unresponsive"
-        }
+        frozen = {failure.rank for failure in _blamed(ranks) if failure.kind == "unresponsive"}
         if all(each.rank in frozen for each in running):
             return
         if failed := [each for each in ranks if each.failed]:
@@ -231,15 +227,20 @@ def _interrupt(ranks: list[_Rank]) -> None:
                 each.process.send_signal(signal.SIGINT)
 
 
+def _blamed(ranks: list[_Rank]) -> list[RankFailure]:
+    """The failures of other ranks that have ended these ones."""
+    return [each.report.blames for each in ranks if each.report.blames]
+
+
 def _first_cause(ranks: list[_Rank], failed: list[_Rank]) -> BaseException:
-    witness = next((each for each in failed if each.report.blames), None)
-    culprit = ranks[witness.report.blames.rank] if witness and witness.report.blames else failed[0]
+    blamed = next(iter(_blamed(failed)), None)
+    culprit = ranks[blamed.rank] if blamed else failed[0]
     if isinstance(culprit.report.outcome, RemoteError):
         return culprit.report.outcome.rebuild()
-    if witness and witness.report.blames and witness.report.blames.kind != "died":
-        return witness.report.blames
+    if blamed and blamed.kind != "died":
+        return blamed
     code, host = culprit.process.returncode, socket.gethostname()
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     how = f"it was ended by {name}" if code < 0 else f"its status was {code}"
-    report = witness.report.blames if witness else f"rank {culprit.rank} ({host}) died."
+    report = blamed or f"rank {culprit.rank} ({host}) died."
     return RankFailure(f"{report}\nSeen from spawn, {how}.", culprit.rank, host, "died")

@@ -49,6 +49,7 @@ class Connector:
         self._state, self._backend, self._adopting = state, backend, adopting
         self._plain_store = store
         self._polling_store = PollingStore(store, state.check_while_waiting)
+        #: All Gloo groups of our own, in one list that the watchdog's thread can copy at any time.
         self._gloos: list[Any] = []
         #: What belongs to each set of ranks, by the name that it was connected under.
         self._own_gloos: dict[str, list[Any]] = collections.defaultdict(list)

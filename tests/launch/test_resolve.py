@@ -133,6 +133,16 @@ def test_a_launcher_is_added_by_entry_point(target, tmp_path, monkeypatch):
             resolve({})
 
 
+def test_the_plug_in_of_a_shadowed_copy_is_passed_over(tmp_path, monkeypatch):
+    for folder, target in (("new", "Site"), ("old", "Absent")):
+        info = tmp_path / folder / "site_plugin-1.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text("Name: site-plugin\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[distctx.resolvers]\nsite = {__name__}:{target}\n")
+        monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / folder)])
+    assert resolve({}).launcher == "single"
+
+
 def test_explicit_ranks_are_checked_when_given():
     with pytest.raises(LaunchError, match="rank=2 must be below world_size=2"):
         ExplicitResolver(2, 2)
