@@ -41,6 +41,7 @@ def export(location: str, out: str, name: str | None, step: str | None) -> int:
     if not out.endswith((".safetensors", ".pt", ".pth", ".bin")):
         raise UsageError(f"{out} says no format. End it with .safetensors or .pt.")
     weights = read_weights(location, name, step=int(step) if step and step.isdecimal() else step)
+    total = sum(value.nbytes for value in weights.values() if isinstance(value, torch.Tensor))
 
     def produce(file: BinaryIO) -> None:
         with tqdm.wrapattr(file, "write", total=total, delay=PROGRESS_DELAY) as counted:
@@ -49,7 +50,6 @@ def export(location: str, out: str, name: str | None, step: str | None) -> int:
             else:
                 files.write(weights, cast(BinaryIO, counted))
 
-    total = sum(value.nbytes for value in weights.values() if isinstance(value, torch.Tensor))
     files.write_whole(out, None, None, produce)
     print(f"wrote {len(weights)} tensors to {out}")
     return 0
@@ -63,8 +63,9 @@ def _as_safetensors(weights: dict[str, Any]) -> bytes:
     for name, value in weights.items():
         if not isinstance(value, torch.Tensor):
             raise CheckpointError(f"{name} is no tensor, which safetensors needs. Export to .pt")
-        tensors[name] = value.clone() if id(value) in seen else value.contiguous()
-        seen.add(id(value))
+        address = value.untyped_storage().data_ptr()
+        tensors[name] = (value.clone() if address in seen else value).contiguous()
+        seen.add(address)
     return save(tensors, metadata={"format": "pt"})
 
 
@@ -92,7 +93,7 @@ def _examine(
 
 def _as_text(row: dict[str, Any]) -> tuple[str, ...]:
     size = "?" if row["bytes"] is None else tqdm.format_sizeof(row["bytes"], "B")
-    pins = ", ".join(["pinned"] * row["pinned"] + row["pins"]) or "-"
+    pins = ", ".join(["pinned", *row["pins"]] if row["pinned"] else row["pins"]) or "-"
     state = "whole" if row["whole"] else f"damaged: {row['problem']}"
     if row["nan"]:
         state += f", with NaN in {row['nan']}"

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from distctx import CheckpointError, cli, read_weights
@@ -106,3 +107,12 @@ def test_the_listing_has_steps_sizes_pins_and_damage(tmp_path, capsys):
 )
 def test_a_command_that_cannot_work_says_why(words, message, capsys):
     assert cli.main(words) == 1 and message in capsys.readouterr().err
+
+
+def test_a_shared_channels_last_block_is_exported_under_each_name(tmp_path):
+    shared = nn.Sequential(nn.Conv2d(3, 3, 2), nn.BatchNorm2d(3))
+    model = nn.Sequential(shared, shared).to(memory_format=torch.channels_last)
+    fake_context().checkpoints(tmp_path, {"model": model}).save(1)
+    out = tmp_path / "model.safetensors"
+    assert cli.main(["export", str(tmp_path), str(out)]) == 0
+    torch.testing.assert_close(load_file(out), model.state_dict(), rtol=0, atol=0)
