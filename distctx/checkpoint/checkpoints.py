@@ -47,7 +47,7 @@ class Checkpoints:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise UsageError(f"keep={keep!r} would keep nothing. Give 1 or more, or None for all.")
         for each in (state, per_rank):
-            statefuls(each)
+            statefuls(each)  # refuses now what could not be saved later
         check = functools.partial(check_on_this_thread, group)
         storage = open_storage(location, storage_options, lambda: group.state.timeouts, check)
         self._directory, self._retention = Directory(storage), Retention(keep)
@@ -168,10 +168,8 @@ class Checkpoints:
         ranks = objects.gather_objects(Call(group, SAVE, patient=True), own, self._writer)
 
         def take() -> Snapshot:
-            content, parameters = (
-                {"state": state, "ranks": ranks},
-                stateful.parameter_paths(held, state),
-            )
+            content = {"state": state, "ranks": ranks}
+            parameters = stateful.parameter_paths(held, state)
             try:
                 return snapshot.take(group, self._writer, content, parameters, buffers)
             finally:
@@ -183,6 +181,7 @@ class Checkpoints:
         return taken
 
     def _capture(self, held: Mapping[str, Stateful]) -> tuple[dict[str, Any], torch.Tensor]:
+        """The shared state, and the bytes of this rank's random state and `per_rank` state."""
         own, per_rank = io.BytesIO(), stateful.capture(statefuls(self._per_rank))
         if per_rank:
             files.check_loadable(per_rank)

@@ -61,7 +61,8 @@ class Choice:
         """What to warn of, once `chosen` is known to be whole."""
         if chosen.nan:
             return f"the checkpoint of step {chosen.step} has NaN in {chosen.nan}."
-        for _, passed in self._with_nan:
+        if self._with_nan:
+            _, passed = self._with_nan[0]
             return (
                 f"the checkpoint of step {passed.step} has NaN in {passed.nan}, so that of step "
                 f"{chosen.step} is used."

@@ -89,10 +89,8 @@ class Directory:
 
     def manifest(self, entry: Entry) -> Manifest:
         """The manifest. Raises `Damaged`, or `CheckpointError` for a newer format."""
-        with _as_damage(MANIFEST):
-            data = self.storage.read(entry.file(MANIFEST))
         try:
-            return Manifest.decode(data, entry.step)
+            return self._read_manifest(entry)
         except NewerFormat as newer:
             raise CheckpointError(
                 f"{self.locate(entry)} has format {newer}, and this distctx reads up to {FORMAT}. "
@@ -104,9 +102,7 @@ class Directory:
         found = {}
         for entry in entries:
             with contextlib.suppress(Damaged, NewerFormat):
-                with _as_damage(MANIFEST):
-                    data = self.storage.read(entry.file(MANIFEST))
-                found[entry] = Manifest.decode(data, entry.step)
+                found[entry] = self._read_manifest(entry)
         return found
 
     def verify(self, entry: Entry, manifest: Manifest, names: Iterable[str]) -> None:
@@ -172,9 +168,9 @@ class Directory:
         return not storage.names(entry.name)
 
     def prune(self, newest: Entry, manifests: Mapping[Entry, Manifest], keep: int | None) -> None:
-        """Remove what `prunable` names. A fault here costs only space, so it is just logged."""
+        """Remove what `_prunable` names. A fault here costs only space, so it is just logged."""
         own = {e: manifest for e, manifest in manifests.items() if self.storage.is_own(e.name)}
-        for entry in prunable(newest, own, keep):
+        for entry in _prunable(newest, own, keep):
             try:
                 self.remove(entry)
             except (OSError, CheckpointError) as error:
@@ -192,14 +188,18 @@ class Directory:
         storage.remove_if_empty(shards)
         storage.remove_if_empty(folder)
 
+    def _read_manifest(self, entry: Entry) -> Manifest:
+        with _as_damage(MANIFEST):
+            data = self.storage.read(entry.file(MANIFEST))
+        return Manifest.decode(data, entry.step)
+
     def _has_manifest(self, entry: Entry) -> bool:
         try:
-            self.manifest(entry)
+            self._read_manifest(entry)
         except Damaged:
             return False
-        except CheckpointError as error:
-            if not isinstance(error.__cause__, NewerFormat):
-                raise
+        except NewerFormat:
+            pass  # committed, by a later distctx
         return True
 
 
@@ -209,7 +209,7 @@ def pin_holders(manifests: Mapping[Entry, Manifest]) -> dict[str, Entry]:
     return {name: entry for _, entry, name in sorted(claims)}
 
 
-def prunable(newest: Entry, manifests: Mapping[Entry, Manifest], keep: int | None) -> list[Entry]:
+def _prunable(newest: Entry, manifests: Mapping[Entry, Manifest], keep: int | None) -> list[Entry]:
     """What may go, now that `newest` is committed. Later steps are not this run's to remove.
 
     A checkpoint with NaN never causes the removal of one without.

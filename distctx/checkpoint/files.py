@@ -42,7 +42,7 @@ _allowing = threading.Lock()
 
 
 class MissingFile(CheckpointError, FileNotFoundError):
-    """Caught by either name."""
+    """A file is absent. Callers may catch either of its base classes."""
 
 
 @contextlib.contextmanager

@@ -65,7 +65,7 @@ class Restorer:
         elif isinstance(current, set):
             current.clear()
             current.update(saved)
-        elif _is_array_like(current, saved):
+        elif _fits_in_array(current, saved):
             current[...] = saved
         else:
             return saved
@@ -107,7 +107,8 @@ class Restorer:
         return self._of_models
 
 
-def _is_array_like(current: Any, saved: Any) -> bool:
+def _fits_in_array(current: Any, saved: Any) -> bool:
+    """Whether `current` is a NumPy array that `saved` can be copied into."""
     numpy = sys.modules.get("numpy")
     if not (numpy and isinstance(current, numpy.ndarray) and current.flags.writeable):
         return False

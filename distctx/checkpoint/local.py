@@ -51,7 +51,7 @@ class LocalStorage(Storage):
         return (self.root / name).open("rb")
 
     def fetch(self, name: str) -> tuple[BinaryIO, Fingerprint]:
-        """The second reading comes from the system's cache."""
+        """The file is read twice, which is cheap since the system caches it."""
         fingerprint = self.fingerprint(name)
         return self.open(name), fingerprint
 
@@ -66,7 +66,7 @@ class LocalStorage(Storage):
         return [size, checksum]
 
     def write(
-        self, name: str, produce: Callable[[BinaryIO], None], meanwhile: Callable[[], None]
+        self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], None]
     ) -> Fingerprint:
         """The checksum is taken while the file is forced to disk, which hides its cost."""
         path = self._with_folder(name)

@@ -28,7 +28,7 @@ _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectory
 _MISUSE = (TypeError, ValueError, NotImplementedError, ImportError)
 
 
-def check_driver(url: str) -> None:
+def _check_driver(url: str) -> None:
     """Raise `CheckpointError` unless fsspec has all that it needs for `url`."""
     import fsspec
 
@@ -62,7 +62,7 @@ class RemoteStorage(Storage):
         limit: Callable[[], float],
         check: Callable[[], None],
     ) -> None:
-        check_driver(url)
+        _check_driver(url)
         self._url, self._options, self._limit, self._check = url, options, limit, check
 
     def locate(self, name: str = "") -> str:
@@ -96,7 +96,7 @@ class RemoteStorage(Storage):
         return b"".join(read(start=at, end=min(at + PIECE, end)) for at in range(start, end, PIECE))
 
     def write(
-        self, name: str, produce: Callable[[BinaryIO], None], meanwhile: Callable[[], None]
+        self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], None]
     ) -> Fingerprint:
         """The object appears only once all of it is there."""
         meanwhile()

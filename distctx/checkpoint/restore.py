@@ -107,8 +107,9 @@ class Search:
         """Each rank checks some of the files, which at the same world size is its own."""
         group, directory = self._group, self._directory
         names = [name for name in manifest.shard_files if name != sharded.INDEX]
-        names.sort(key=lambda name: (len(name), name))
-        names += [sharded.INDEX] * (sharded.INDEX in manifest.files)
+        names.sort(key=lambda name: (len(name), name))  # by rank: "__2_0" before "__10_0"
+        if sharded.INDEX in manifest.files:
+            names.append(sharded.INDEX)
 
         def verify() -> None:
             need_shared(group, directory.storage, entry.file(MANIFEST), _decodes_to(manifest))
@@ -147,12 +148,13 @@ class Search:
             archive, rank = Archive(file), self._group.rank
             content, saved = archive.content, archive.content["state"]
 
-            def is_of_training(path: nested.Path) -> bool:
+            def is_model_or_optimizer(path: nested.Path) -> bool:
                 kind = saved[path[0]]["kind"]
                 return (path[2] if kind == "engine" else kind) in ("model", "optimizer")
 
-            (own,) = archive.load(content["ranks"][rank : rank + 1], lambda path: False) or [None]
-            return {**content, "state": archive.load(saved, is_of_training)}, own
+            ranks = content["ranks"]
+            own = archive.load(ranks[rank], lambda path: False) if rank < len(ranks) else None
+            return {**content, "state": archive.load(saved, is_model_or_optimizer)}, own
 
         result: tuple[Any, Any] = self._on_every_rank(read)
         return result
@@ -167,7 +169,7 @@ class Search:
         return from_rank(self._group, self._reader, RESTORE, work)
 
     def _on_every_rank(self, work: Callable[..., Any]) -> Any:
-        """All ranks must take the same way afterwards, so each raises the same error."""
+        """Every rank raises the same error, so that all go on to the same checkpoint."""
         return on_every_rank(self._group, RESTORE, work, alike=True)
 
 

@@ -101,6 +101,7 @@ class Save:
             written[name] = self.directory.storage.write(self.entry.file(name), produce, inspect)
 
         def inspect() -> None:
+            """Check the snapshot once, while the storage is busy with the first file."""
             if not found:
                 files.check_loadable(content)
                 found.append(_first_with_nan(self.snapshot.parameters))
@@ -135,13 +136,13 @@ class Save:
         """
         assert self.entry
         directory, entry, keep = self.directory, self.entry, self.retention.keep
-        written = {name: mark for receipt in receipts for name, mark in receipt.files.items()}
+        written = {name: each for receipt in receipts for name, each in receipt.files.items()}
         nan = next((receipt.nan for receipt in receipts if receipt.nan), None)
         if self.snapshot.sharded:
             places = (place for receipt in receipts for place in receipt.places)
             index = sharded.index(self.snapshot.sharded, places)
             written[sharded.INDEX] = directory.storage.write(
-                entry.file(sharded.INDEX), lambda file: _put(file, index), lambda: None
+                entry.file(sharded.INDEX), lambda file: file.write(index), lambda: None
             )
         others = [each for each in directory.entries() if each != entry]
         if keep is None and not nan and not isinstance(self.pin, str):
@@ -169,12 +170,12 @@ class Save:
         """A step that is saved again keeps its pins. One with NaN takes none from a good one."""
         if manifest.nan:
             return attrs.evolve(manifest, pinned=self.pin is True)
-        twins = [known[entry] for entry in sorted(known) if entry.step == self.step]
-        pins = {name: count for twin in twins for name, count in twin.pins.items()}
+        same_step = [known[entry] for entry in sorted(known) if entry.step == self.step]
+        pins = {name: count for each in same_step for name, count in each.pins.items()}
         if isinstance(self.pin, str):
             holder = pin_holders(known).get(self.pin)
             pins[self.pin] = known[holder].pins[self.pin] + 1 if holder else 1
-        pinned = self.pin is True or any(twin.pinned for twin in twins)
+        pinned = self.pin is True or any(each.pinned for each in same_step)
         return attrs.evolve(manifest, pinned=pinned, pins=pins)
 
     def _warn_of_later(self, later: list[Entry]) -> None:
@@ -190,10 +191,6 @@ class Save:
     def _receipt_of(self, rank: int) -> str:
         assert self.entry
         return self.entry.file(f"{SHARDS}/__{rank}.receipt")
-
-
-def _put(file: BinaryIO, data: bytes) -> None:
-    file.write(data)
 
 
 def _first_with_nan(parameters: Iterable[tuple[str, torch.Tensor]]) -> str | None:

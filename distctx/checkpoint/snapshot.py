@@ -120,7 +120,7 @@ def take(
 
 
 def _name(path: nested.Path) -> str:
-    """A tensor's name, from its path without the step "value"."""
+    """A tensor's name: its path, less the "value" key that `stateful.capture` puts second."""
     return "/".join(map(str, (path[0], *path[2:])))
 
 
@@ -194,7 +194,7 @@ def _share_out(every: list[dict[str, Box]], sizes: Mapping[str, int]) -> list[An
 def _own_rows(
     group: Group, tensors: Mapping[str, Any], keep: Callable[[torch.Tensor], torch.Tensor]
 ) -> list[Chunk]:
-    """ZeRO's shards are no boxes. So each tensor is joined, and each rank keeps some rows."""
+    """ZeRO's shards are not rectangular, so each tensor is gathered and divided anew by rows."""
     chunks = []
     deferred = {key: each for key, each in tensors.items() if isinstance(each, Deferred)}
     for index, key in enumerate(sorted(deferred)):

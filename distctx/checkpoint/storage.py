@@ -44,7 +44,7 @@ class Storage(ABC):
 
     @abstractmethod
     def write(
-        self, name: str, produce: Callable[[BinaryIO], None], meanwhile: Callable[[], None]
+        self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], None]
     ) -> Fingerprint:
         """Make a file of what `produce` writes. It is durable when this returns.
 

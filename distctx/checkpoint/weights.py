@@ -50,14 +50,14 @@ def read_weights(
         location, wanted = parent, entry
     with files.reporting(f"read weights from {directory_or_url}"):
         directory = Directory(locations.open_storage(location, storage_options))
-        options = Choice(directory, wanted)
-        while candidate := options.next():
+        candidates = Choice(directory, wanted)
+        while candidate := candidates.next():
             try:
                 weights = _read(directory, *candidate, name)
             except Damaged as damage:
-                options.reject(candidate[0], damage)
+                candidates.reject(candidate[0], damage)
                 continue
-            choice.warn(options.about_nan(candidate[1]))
+            choice.warn(candidates.about_nan(candidate[1]))
             return weights
         raise CheckpointError("there is no checkpoint")
 

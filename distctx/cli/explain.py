@@ -79,7 +79,8 @@ def _text(report: Mapping[str, Any]) -> str:
     for field, value in (report["launch"] or {}).items():
         if value is not None:
             lines.append(f"{field:17} {value}")
-    lines += [f"hint: {report['hint']}"] if report["hint"] else []
+    if report["hint"]:
+        lines.append(f"hint: {report['hint']}")
     lines.append("")
     for row in report["resolvers"]:
         lines.append(f"{row['name']:10} {row['verdict']:8} {row['reason']}".rstrip())

@@ -15,9 +15,10 @@ from distctx.cli import status_report
 from distctx.errors import UsageError
 from distctx.health import status_socket
 
-#: How long the ranks have to say which job they are in: once one has, and while none has.
-_FOR_THE_REST, _FOR_THE_FIRST = 0.15, 0.7
-_FOR_THE_ROWS = 10.0
+#: Seconds to wait for the first rank to name its job, and then for the other ranks.
+_FIRST_RANK_TIMEOUT, _OTHER_RANKS_TIMEOUT = 0.7, 0.15
+#: Seconds to wait for one rank to send the rows of its whole job.
+_ROWS_TIMEOUT = 10.0
 
 
 def run(pid: int | None, as_json: bool, stacks: bool) -> int:
@@ -69,7 +70,7 @@ def _one_for_each_job(
 ) -> tuple[dict[str, socket.socket], set[int]]:
     """By job, the link to the first rank that answered; and the processes that did not."""
     chosen: dict[str, socket.socket] = {}
-    silent, deadline = set(links), time.monotonic() + _FOR_THE_FIRST
+    silent, deadline = set(links), time.monotonic() + _FIRST_RANK_TIMEOUT
     with selectors.DefaultSelector() as selector:
         for pid, link in links.items():
             if link:
@@ -83,7 +84,7 @@ def _one_for_each_job(
                     job = link.recv(64).decode(errors="replace").strip()
                     if job and chosen.setdefault(job, link) is not link:
                         link.close()
-                deadline = min(deadline, time.monotonic() + _FOR_THE_REST)
+                deadline = min(deadline, time.monotonic() + _OTHER_RANKS_TIMEOUT)
     return chosen, silent
 
 
@@ -91,7 +92,7 @@ def _ask(link: socket.socket, stacks: bool) -> dict[str, Any] | None:
     """None if the job has ended meanwhile."""
     request = next(text for text, has in status_socket.REQUESTS.items() if has == stacks)
     try:
-        link.settimeout(_FOR_THE_ROWS)
+        link.settimeout(_ROWS_TIMEOUT)
         link.sendall(request)
         answer: dict[str, Any] = json.load(link.makefile("rb"))
     except (OSError, ValueError):

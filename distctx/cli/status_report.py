@@ -16,13 +16,16 @@ _MOST_ROWS, _MOST_STACKS = 12, 4
 _LONG_WAIT, _LONG_STILL = 1.0, 10.0
 #: Shares of the time from which waiting for one rank, loading, or waiting at all is worth a word.
 _UNEVEN, _MUCH_DATA, _MUCH_WAITING = 0.10, 0.25, 0.50
-_FROZEN = "no answer"
+#: The fields of a row that only the rank itself can fill in.
+_OWN_FIELDS = ("updates", *_SHARES, "waited", "still_for", "stack")
+_FIELDS = ("rank", "host", "pid", "doing", "line", *_OWN_FIELDS)
 
 
 def job(name: str, answer: dict[str, Any]) -> dict[str, Any]:
     """A job as `--json` prints it, from what one of its ranks has answered."""
     rows = {row["rank"]: row for row in answer["rows"]}
-    hearsay = {known[0]: known for row in rows.values() for known in row["neighbours"]}
+    # A frozen rank sends no row, but its neighbours know its host, its pid and its last line.
+    from_neighbours = {known[0]: known for row in rows.values() for known in row["neighbours"]}
     frozen = [rank for rank in range(answer["world_size"]) if rank not in rows]
 
     @functools.cache
@@ -35,11 +38,12 @@ def job(name: str, answer: dict[str, Any]) -> dict[str, Any]:
     ranks = []
     for rank in range(answer["world_size"]):
         if row := rows.get(rank):
-            awaited = behind(*row["operation"] or (None, 0)) if row["is_waiting"] else []
-            shown = {key: row[key] for key in _frozen_rank(0, None, None, "") if key in row}
+            channel, number = row["operation"] or (None, 0)
+            awaited = behind(channel, number) if row["is_waiting"] else []
+            shown = {key: row[key] for key in _FIELDS if key in row}
             ranks.append({**shown, "frozen": False, "waits_for": awaited})
         else:
-            ranks.append(_frozen_rank(*hearsay.get(rank, (rank, None, None, ""))))
+            ranks.append(_frozen_rank(*from_neighbours.get(rank, (rank, None, None, ""))))
     culprit, summary = _diagnose(ranks)
     return {"job": name, "ranks": ranks, "culprit": culprit, "summary": summary}
 
@@ -57,9 +61,8 @@ def text(job: dict[str, Any]) -> str:
         return str(job["summary"])
     groups: dict[object, list[Rank]] = {}
     for rank in job["ranks"]:
-        groups.setdefault((rank["rank"] == job["culprit"], rank["doing"], rank["line"]), []).append(
-            rank
-        )
+        state = (rank["rank"] == job["culprit"], rank["doing"], rank["line"])
+        groups.setdefault(state, []).append(rank)
     ordered = sorted(groups.values(), key=lambda g: (g[0]["rank"] != job["culprit"], -len(g)))
     shown = sorted(ordered[:_MOST_ROWS], key=lambda group: group[0]["rank"])
     rows = [("", "host", "updates", *_SHARES, "doing", "at"), *map(_row, shown)]
@@ -73,9 +76,8 @@ def text(job: dict[str, Any]) -> str:
 
 
 def _frozen_rank(rank: int | None, host: str | None, pid: int | None, line: str) -> Rank:
-    known = {"rank": rank, "host": host, "pid": pid, "doing": _FROZEN, "line": line}
-    unknown = dict.fromkeys(("updates", *_SHARES, "waited", "still_for", "stack"))
-    return {**known, **unknown, "frozen": True, "waits_for": []}
+    known = {"rank": rank, "host": host, "pid": pid, "doing": "no answer", "line": line}
+    return {**known, **dict.fromkeys(_OWN_FIELDS), "frozen": True, "waits_for": []}
 
 
 def _row(group: list[Rank]) -> tuple[str, ...]:
@@ -83,7 +85,8 @@ def _row(group: list[Rank]) -> tuple[str, ...]:
     host = f"{len(hosts)} hosts" if len(hosts) > 1 else first["host"] or "?"
     doing, figures = first["doing"][:50], ["", "", "", ""]
     if not first["frozen"]:
-        least, most = (extreme(rank["updates"] for rank in group) for extreme in (min, max))
+        updates = [rank["updates"] for rank in group]
+        least, most = min(updates), max(updates)
         figures = [str(least) if least == most else f"{least}-{most}"]
         figures += [f"{fmean(rank[share] for rank in group):.0%}" for share in _SHARES]
     if first["waits_for"]:

@@ -104,7 +104,7 @@ class Epochs:
         if this is not None and this is self._open:
             self._open = None
             if not self.is_held:
-                self.next = this.epoch + self.counts(this)
+                self.next = this.epoch + 1 if self.counts(this) else this.epoch
 
     def _traffic(self) -> int:
         return self._group.state.progress.total() if self._group else 0

@@ -34,7 +34,7 @@ class Settings:
     seeds_workers: bool
 
     def own_seed(self, epoch: int, *more: int) -> int:
-        """A seed for this rank. It goes by the rank in the context, so that peers get one noise."""
+        """A seed by the rank in this context, so tensor-parallel peers draw the same noise."""
         return random_state.derive_seed(self.seed, epoch, self.group.rank, *more)
 
 
@@ -77,7 +77,7 @@ class Feed(ABC):
             assert loader.generator
             loader.generator.manual_seed(settings.own_seed(start.epoch))
         signals = tuple(settings.defaults.warning_signals) if loader.num_workers else ()
-        first = first_worker(start, loader.num_workers)
+        first = _first_worker(start, loader.num_workers)
         replaced["worker_init_fn"] = WorkerStart(signals, loader.worker_init_fn, first, states)
         # Workers learn where to resume as they start, so persistent ones cannot serve.
         resumes = "last" in start.own
@@ -89,6 +89,6 @@ class Feed(ABC):
         return iterator
 
 
-def first_worker(start: Position, workers: int) -> int:
+def _first_worker(start: Position, workers: int) -> int:
     """The worker whose turn it is."""
     return int(start.own.get("last", -1) + 1) % max(workers, 1)

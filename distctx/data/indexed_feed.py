@@ -131,7 +131,7 @@ class IndexedFeed(Feed):
             return "in_order=False leaves unknown which batches were consumed"
         if loader.persistent_workers and is_stateful(loader.dataset):
             return "persistent workers keep the dataset's state from one epoch to the next"
-        if self._says_its_order(loader):
+        if self._order_can_be_repeated(loader):
             return None
         if any(getattr(part, "generator", None) is not None for part in self._parts):
             return "its sampler has a generator of its own, and no set_epoch or state_dict"
@@ -139,7 +139,7 @@ class IndexedFeed(Feed):
             return "its sampler has no set_epoch or state_dict, and may shuffle"
         return None
 
-    def _says_its_order(self, loader: Any) -> bool:
+    def _order_can_be_repeated(self, loader: Any) -> bool:
         if isinstance(self._parts[-1], (list, tuple, range, SequentialSampler)):
             return True
         if self._reader and self._reader.has_state():
@@ -167,7 +167,8 @@ class IndexedFeed(Feed):
         unbatched = self._gives_batches or loader.batch_size is None
         for items in reader:
             own = self._own_part(loader, items) if self._shares_out else items
-            if own and not (loader.drop_last and not unbatched and len(own) < loader.batch_size):
+            is_dropped = loader.drop_last and not unbatched and len(own) < loader.batch_size
+            if own and not is_dropped:
                 marks.append(reader.mark)
                 yield own[0] if unbatched else own
 
@@ -196,18 +197,20 @@ class IndexedFeed(Feed):
 
     def _compared_with_other_ranks(self, fetches: Iterable[Any], site: str) -> Iterator[Any]:
         """Warn if a sampler that was taken to be this rank's own gives all ranks the same."""
-        group, first = self._settings.group, list[Any]()
+        group = self._settings.group
+        first: list[Any] = []
         comparing = self._settings.shard is True and group.size > 1 and not self._compared
         for fetch in fetches:
             if comparing:
                 first += fetch if isinstance(fetch, list) else [fetch]
                 if len(first) >= _COMPARED:
-                    comparing = self._compare(first, site)
+                    self._compare(first, site)
+                    comparing = False
             yield fetch
         if comparing and first:
             self._compare(first, site)
 
-    def _compare(self, indices: list[Any], site: str) -> bool:
+    def _compare(self, indices: list[Any], site: str) -> None:
         def conclude(same: bool) -> None:
             if same and not self._compared:
                 frames.warn(
@@ -218,7 +221,6 @@ class IndexedFeed(Feed):
             self._compared = True
 
         self._settings.group.communicator.claims.doubt(site, repr(indices[:_COMPARED]), conclude)
-        return False
 
     def _for_workers(self, loader: Any, fetches: Iterable[Any], start: Position) -> Iterator[Fetch]:
         settings = self._settings

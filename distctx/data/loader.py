@@ -86,7 +86,8 @@ class Loader(torch_private.PlannedLoader):
         self._in_lockstep = self._is_stream and train and bool(shard)
         self._may_be_uneven = group.size > 1 and not (self._samples_a_step or self._in_lockstep)
         self._order_is_unknown = given and not (self._ours or self._parts_with_epochs())
-        self._told = self._users_epoch()
+        #: The user's sampler's or dataset's epoch when last seen, to notice their own `set_epoch`.
+        self._last_users_epoch = self._users_epoch()
         #: Inside `epochs`, the most batches that a pass may have.
         self._limit: int | None = None
         self._warned_of_inexact = False
@@ -119,9 +120,9 @@ class Loader(torch_private.PlannedLoader):
             n: The number of epochs in the whole run.
             batches: End each pass after this many batches.
         """
-        for name, value in (("n", n), ("batches", 1 if batches is None else batches)):
-            if not hasattr(value, "__index__") or value < (name == "batches"):
-                raise UsageError(f"epochs got {name}={value!r}. Give a whole number above 0.")
+        _check_count("n", n, least=0)
+        if batches is not None:
+            _check_count("batches", batches, least=1)
         return self._count_epochs(n, batches)
 
     def forever(self) -> Iterator[Any]:
@@ -157,7 +158,7 @@ class Loader(torch_private.PlannedLoader):
         """
         if not (self._tracker.is_explicit and epoch == self.epoch):
             self._tracker.move_to(epoch)
-        self._told = self._users_epoch()
+        self._last_users_epoch = self._users_epoch()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the next batch is, counting batches consumed and not those prefetched."""
@@ -207,7 +208,7 @@ class Loader(torch_private.PlannedLoader):
         )
         self._tracker.move_to(place.epoch, place)
         self._feed.go_to(self, place)  # in case the rest of this pass is never asked for
-        self._told = self._users_epoch()
+        self._last_users_epoch = self._users_epoch()
         if state.get("skips_closing_code"):
             frames.warn(
                 f"the loader was saved at the last batch of epoch {place.epoch - 1}, and resumes "
@@ -269,6 +270,7 @@ class Loader(torch_private.PlannedLoader):
 
     @property
     def _samples_a_step(self) -> int:
+        """Samples in one batch of every rank; 0 unless the ranks take turns in one shared order."""
         if self._ours is None or self._ours.tail == "exact":
             return 0
         return (self.batch_size or 1) * self._ours.num_replicas
@@ -340,7 +342,8 @@ class Loader(torch_private.PlannedLoader):
 
     def _plain_pass(self) -> Iterator[Any]:
         tracker = self._tracker
-        if (asked := self._users_epoch()) != self._told:  # set_epoch on the user's own sampler
+        asked = self._users_epoch()
+        if asked != self._last_users_epoch:  # set_epoch on the user's own sampler
             self.set_epoch(asked)
         with self._epochs.passing() as this:
             start, generation = tracker.start_of(this.epoch), tracker.generation
@@ -363,7 +366,7 @@ class Loader(torch_private.PlannedLoader):
         start, this = reading.start, reading.this
         for part in self._parts_with_epochs():
             part.set_epoch(start.epoch)
-        self._told = self._users_epoch()
+        self._last_users_epoch = self._users_epoch()
         # A cycle through the feed's generators would keep a dropped loader's workers alive.
         stopwatch, proxy = self._group.state.progress.stopwatch, weakref.proxy(self)
         batches, reading.length = stopwatch.load(self._feed.start, proxy, start, self._epochs.site)
@@ -434,6 +437,11 @@ class Loader(torch_private.PlannedLoader):
     def _plan(self, indices: Iterable[Any]) -> Iterable[Any]:
         self._fetches.every = indices
         return self._fetches
+
+
+def _check_count(name: str, value: int, least: int) -> None:
+    if not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"epochs got {name}={value!r}. Give a whole number from {least}.")
 
 
 def _check_arguments(shard: Any, shuffle: Any, has_sampler: bool, is_stream: bool) -> None:

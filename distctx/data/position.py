@@ -1,4 +1,10 @@
-"""Where a loader is, and what a checkpoint should say of that."""
+"""Where a loader is, and what a checkpoint should say of that.
+
+A *pass* is one iteration over the loader. A *peek* is a pass that takes only its first batch and
+does not train on it, as `next(iter(loader))` does; it must not change where a run resumes. In a
+*plain* loop, each pass that is more than a peek begins the next epoch. In an *explicit* loop,
+`loader.epochs` or `loader.forever` says when the epoch moves.
+"""
 
 from __future__ import annotations
 
@@ -166,7 +172,7 @@ class Tracker:
     # In a plain loop
 
     def end_plain(self, reading: Reading, generation: int) -> None:
-        """The pass is over."""
+        """End a pass of a plain loop. A peek leaves the place as it was."""
         reading.is_open = False
         counts = self._epochs.counts(reading.this)
         if counts and generation == self.generation:
@@ -200,7 +206,7 @@ class Tracker:
 
     @property
     def is_inside_a_pass(self) -> bool:
-        """Whether a new pass would be nested in one that is in earnest."""
+        """Whether a new pass would be nested in one that is more than a peek."""
         latest = self._latest
         return bool(latest and latest.is_open and self._epochs.counts(latest.this))
 
@@ -229,7 +235,7 @@ class Tracker:
             self._unfollowed -= 1
 
     def end_explicit(self, reading: Reading) -> None:
-        """The pass is over."""
+        """End a pass inside `loader.epochs`. A peek is counted, and then undone."""
         reading.is_open = False
         if self._latest is not reading:
             return

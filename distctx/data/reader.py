@@ -113,7 +113,9 @@ class Reader:
         source may take that for a place to resume from.
         """
         self._final = self.mark if self.mark.get("final") else None
-        for _ in range(0 if self.exhausted else self._to_skip + (not self._final)):
+        if self.exhausted:
+            return
+        for _ in range(self._to_skip if self._final else self._to_skip + 1):
             self._read_round()
 
     def _read_round(self) -> list[Any]:
@@ -128,9 +130,8 @@ class Reader:
             watches = share.seed is not None and self._rounds and self.has_state()
             before = random_state.fingerprint() if watches else None
             wanted, count, own = share.size * share.readers, 0, []
-            for count, item in enumerate(
-                itertools.islice(itertools.chain(head, self._items), wanted), 1
-            ):
+            items = itertools.islice(itertools.chain(head, self._items), wanted)
+            for count, item in enumerate(items, 1):
                 if (count - 1) % share.readers == share.offset:
                     own.append(item)
             if watches and random_state.fingerprint() != before:

@@ -18,6 +18,8 @@ from distctx.data.position import Position
 from distctx.data.reader import Reader, Share, ending_at, is_stateful
 from distctx.data.workers import Delivery, worker_key
 
+_SPLIT_IT = "Have it yield from ctx.shard(items), or split it yourself and pass shard=False."
+
 
 @attrs.define(eq=False)
 class _Batches(IterableDataset[Delivery]):
@@ -69,7 +71,13 @@ class _Batches(IterableDataset[Delivery]):
             yield Delivery(self.collate(items if self.batch_size else items[0]), own)
 
     def read(self, worker: int, mark: Any) -> tuple[Reader, shard.Watch, list[bool]]:
-        """A reader. If it slices, the list comes to hold whether it does so among workers too."""
+        """Begin one worker's pass, from `mark`.
+
+        Returns:
+            The reader; the watch for `ctx.shard`; and a list that is filled at the first read. The
+            list stays empty unless we slice the stream, and then holds one flag: whether it is
+            sliced among workers as well as among ranks.
+        """
         info: Any = get_worker_info()
         stream, sliced = self.users_stream, list[bool]()
         epoch, shared_seed, ranks_seed, _ = self.seeds.tolist()
@@ -81,7 +89,7 @@ class _Batches(IterableDataset[Delivery]):
             keeper = stream if hugging_face.state_is_whole(stream) else None
         if hasattr(stream, "set_epoch") and (info or stream is not self.users_stream):
             stream.set_epoch(epoch)
-        if info:  # a persistent worker's is that of its first pass
+        if info:  # a persistent worker would else keep the seed of its first pass
             info.seed = shared_seed if slices else watch.own_seed
 
         def share() -> Share:
@@ -229,9 +237,6 @@ class StreamFeed(Feed):
                 f"the stream {problem}, so the loader cannot slice it: items would be lost or "
                 f"repeated. {advice}"
             )
-
-
-_SPLIT_IT = "Have it yield from ctx.shard(items), or split it yourself and pass shard=False."
 
 
 def _as_it_is(delivery: Delivery) -> Delivery:

@@ -30,7 +30,7 @@ def blocked(signals: Collection[int]) -> Iterator[None]:
 
 
 def ignore(signals: Collection[int]) -> None:
-    """In a worker: from now on, end only with the rank, or at its word."""
+    """In a worker: ignore `signals`, and exit only when the rank dies or sends `END`."""
     if END is None:
         return
     worker = os.getpid()

@@ -62,13 +62,13 @@ class WorkerStart:
 
     Attributes:
         signals: A scheduler's warnings, which are for the rank alone.
-        users: The user's own `worker_init_fn`.
+        users_init: The user's own `worker_init_fn`.
         first: The number that the first worker takes.
         states: For a map-style dataset that is resumed, its state in each worker.
     """
 
     signals: Collection[int]
-    users: Callable[[int], object] | None
+    users_init: Callable[[int], object] | None
     first: int
     states: Mapping[str, Any]
 
@@ -81,8 +81,8 @@ class WorkerStart:
         dataset: Any = getattr(info.dataset, "users_stream", info.dataset)
         seed = info.seed - worker + number
         torch_private.set_worker_info(WorkerInfo(number, info.num_workers, seed, dataset))
-        if self.users:
-            self.users(number)
+        if self.users_init:
+            self.users_init(number)
         if worker_key(number) in self.states:
             dataset.load_state_dict(self.states[worker_key(number)])
 

@@ -116,7 +116,7 @@ class FakeContext(mirror.MirroredContext):
         group.check_open(name)
         result, error = script[0]
         if error is None and name not in _READS:
-            method(*args, **kwargs)  # for what it refuses
+            method(*args, **kwargs)  # so that it still refuses bad arguments
         script.popleft()
         if isinstance(error, (RankFailure, CollectiveMismatch, CollectiveTimeout)):
             group.state.failure.record(error)

@@ -29,7 +29,7 @@ def connect(
 
 
 class MirroredContext(StandInContext):
-    """Mirrors serve wherever all ranks do the same. Where one is the source, this rank plays it."""
+    """A context with mirrored peers. In a call that has one source rank, this rank plays it."""
 
     def broadcast(self, value: T | None = None, *, src: int = 0, tag: object = None) -> T:
         """`value`, which is what `src` would have passed."""

@@ -55,12 +55,12 @@ def simulate(
     """
     __tracebackhide__ = True
     job = _Job(spread(world_size, nodes), check_timeouts(timeouts), backend_for_doubles(backend))
-    callers = random_state.capture(torch.device("cpu"))
+    callers_random_state = random_state.capture(torch.device("cpu"))
     try:
         with metrics.syncing(world_size):
             job.run(lambda ctx: fn(ctx, *args, **(kwargs or {})))
     finally:
-        random_state.restore(callers, torch.device("cpu"))
+        random_state.restore(callers_random_state, torch.device("cpu"))
     if job.errors:
         raise job.first_cause()
     return job.results
@@ -70,7 +70,7 @@ class _Job:
     """The threads of one `simulate` call, and what each returned or raised."""
 
     def __init__(self, nodes: list[int], timeouts: Timeouts | None, backend: Backend) -> None:
-        self._nodes, self._timeouts, self._backend = nodes, timeouts or Timeouts(), backend
+        self._nodes, self._timeouts, self._backend = nodes, timeouts, backend
         self.turns = Turns(len(nodes))
         self._network = ThreadNetwork(self.turns)
         self.results: list[Any] = [None] * len(nodes)
@@ -121,7 +121,8 @@ class _Job:
                 "simulated ranks have no default process group, so raw torch.distributed calls "
                 "cannot work. Use @pytest.mark.ranks(..., processes=True) or distctx.spawn."
             )
-            error, hint.__cause__ = hint, error
+            hint.__cause__ = error
+            error = hint
         notes = [*getattr(error, "__notes__", ()), f"raised on rank {rank} of {len(self.results)}"]
         error.__notes__ = notes
         return error
