@@ -151,6 +151,11 @@ def is_released(parameter: Any) -> bool:
     return is_partitioned(parameter) and parameter.ds_status.name == "NOT_AVAILABLE"
 
 
+def is_whole(parameter: Any) -> bool:
+    """Whether this rank has all of the parameter's data: it is neither released nor on its way."""
+    return not is_partitioned(parameter) or parameter.ds_status.name == "AVAILABLE"
+
+
 def stays_whole(parameter: Any) -> bool:
     """Whether ZeRO-3 keeps this small parameter gathered from one update to the next."""
     return bool(parameter.ds_persist)

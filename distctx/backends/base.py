@@ -31,7 +31,7 @@ from distctx.training.strategy import Strategy
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
 
-_OURS = ("backend", "init_method", "rank", "store", "timeout", "world_size")
+_SET_BY_THE_CONTEXT = ("backend", "init_method", "rank", "store", "timeout", "world_size")
 
 
 class Backend:
@@ -141,7 +141,7 @@ class TorchBackend(Backend):
     """
 
     def __init__(self, name: str | None = None, **init_process_group_options: Any) -> None:
-        if taken := [option for option in _OURS if option in init_process_group_options]:
+        if taken := [key for key in _SET_BY_THE_CONTEXT if key in init_process_group_options]:
             raise UsageError(
                 f"TorchBackend({taken[0]}=...) is the context's to set. Use its resolver, "
                 "init_method= or timeouts= instead."

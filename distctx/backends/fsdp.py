@@ -79,12 +79,12 @@ class FSDPBackend(Backend):
 
     def _rows(self, ctx: DistributedContext) -> list[list[int]]:
         """The sets of ranks that each hold the model once."""
-        members, rows = ctx._open("prepare").members, dict[int, list[int]]()
         if isinstance(self._shard_size, int):
             homes = [index // self._shard_size for index in range(ctx.world_size)]
         else:
             homes = ctx.all_gather(ctx.node_rank, tag="shard_size")
-        for rank, home in zip(members, homes, strict=True):
+        rows: dict[int, list[int]] = {}
+        for rank, home in zip(ctx._open("prepare").members, homes, strict=True):
             rows.setdefault(home, []).append(rank)
         sizes = [len(row) for row in rows.values()]
         if len(set(sizes)) > 1 or self._shard_size not in ("node", sizes[0]):

@@ -27,7 +27,7 @@ class Accumulation(Iterator[T]):
 
     Args:
         group: The ranks that train together.
-        windows: The engine's.
+        windows: The engine's record of its current window.
         batches: This rank's batches.
         steps: The number of batches in a window.
         weight: Gives a batch's weight, or is None for equal weights.
@@ -120,7 +120,7 @@ class Accumulation(Iterator[T]):
         if self._weight is not None:
             weights, total = self._total_weight([self._weight(batch) for batch in batches])
             # Strategies average over ranks, so each factor makes up for the number of ranks.
-            factors = [weight and weight * self._group.size / total for weight in weights]
+            factors = [weight * self._group.size / total if weight else 0.0 for weight in weights]
             weightless = total == 0
         return [
             Role(length, position == length, factor, weightless)

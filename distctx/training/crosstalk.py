@@ -28,9 +28,9 @@ class Crosstalk:
     """One engine's dealings with the other engines of its rank.
 
     Args:
-        state: The rank.
+        state: This rank's, which tells its engines from those of other simulated ranks.
         parameters: Gives the tensors that receive the gradients of the engine's model.
-        windows: The engine's.
+        windows: The engine's record of its current window.
     """
 
     def __init__(

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from distctx._internal import deepspeed_private, frames, torch_private
+from distctx._internal import deepspeed_private, frames
 from distctx._internal.dtensors import is_dtensor
 from distctx._internal.ranks import name_ranks
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.errors import DivergenceWarning
-from distctx.training.models import plain_name
+from distctx.training.models import plain_name, shared_parameters
 
 _CHECK_EVERY = 1024
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -33,11 +33,10 @@ def is_due(update: int) -> bool:
 
 def checksums(model: nn.Module) -> tuple[list[str], torch.Tensor]:
     """The name and checksum of each parameter that all ranks should hold alike."""
-    local = torch_private.ignored_by_ddp(model)
     replicated = {
         plain_name(model, name): parameter
-        for name, parameter in model.named_parameters()
-        if name not in local and _is_replicated(parameter)
+        for name, parameter in shared_parameters(model).items()
+        if _is_replicated(parameter)
     }
     sums = [_checksum(parameter) for parameter in replicated.values()]
     device = next((each.device for each in sums if not each.is_cpu), torch.device("cpu"))
@@ -51,10 +50,8 @@ def compare(
     """Warn, once for each model, if the ranks' checksums differ. They were taken `when`."""
     mine = dict(zip(names, sums.tolist(), strict=True))
     with Call(group, "comparing the ranks' weights", patient=True) as call:
-        if (
-            call.exchange(hash(tuple(mine.values())), lambda a, b: a if a == b else None)
-            is not None
-        ):
+        common = call.exchange(hash(tuple(mine.values())), lambda a, b: a if a == b else None)
+        if common is not None:
             return
         agreed = call.exchange(mine, _agreement)
         name = next((name for name, value in agreed.items() if value is None), None)

@@ -183,6 +183,7 @@ class Engine:
             UsageError: Its names or shapes are not the model's. Nothing has been changed.
         """
         full_state.load(self._group, self._strategy, state)
+        self._steps.note_loaded_weights()
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The plain model's parameters."""

@@ -58,6 +58,7 @@ def load(steps: Steps, saved: Mapping[str, Any]) -> None:
     steps.finish_early_update()
     steps.restart(saved["updates"])
     strategy.load_weights(saved["model"])
+    steps.note_loaded_weights()
     strategy.load_optimizer_states(as_list(saved["optimizer"]))
     for scheduler, state in zip(steps.schedulers.all, as_list(saved["scheduler"]), strict=True):
         scheduler.load_state_dict(state)

@@ -68,8 +68,9 @@ class GradientStore:
             if parameter.grad is None:
                 parameter.grad = gradient
         self._held = []
-        for parameter in self._strategy._parameters() if _left_for_others else ():
-            _drop_leftover(weakref.ref(parameter))
+        if _left_for_others:
+            for parameter in self._strategy._parameters():
+                _drop_leftover(weakref.ref(parameter))
 
     def after_update(self) -> None:
         """Drop the gradients, but for those that an optimizer outside the engine may still want."""

@@ -68,7 +68,7 @@ class Leftovers:
         return None
 
     def _step_after_plain_backward(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
-        """The loop does without the engine, as it would under `wrap_ddp`. Ranks must not part."""
+        """After a plain `loss.backward()`, share the gradients first, as `wrap_ddp` would."""
         has_gradients = any(p.grad is not None for p in parameters_of([optimizer]))
         if has_gradients and not self._steps.group.blocking_guard():
             self._strategy.share_gradients()

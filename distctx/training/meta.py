@@ -7,6 +7,7 @@ while a tensor still has it. That notices every way of filling one, the user's o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -63,7 +64,7 @@ def first_empty(model: nn.Module, names: list[str]) -> str | None:
 
 
 def refuse_empty(model: nn.Module, name: str | None) -> None:
-    """Raise the error for the tensor `name` being empty, if it is a name."""
+    """Raise the error for the tensor `name` being empty. With None, do nothing."""
     if name is None:
         return
     owner, _, attribute = name.rpartition(".")
@@ -119,6 +120,6 @@ def _with_marker(tensor: torch.Tensor) -> tuple[torch.Tensor, float]:
 
 def _is_marked(tensor: torch.Tensor) -> bool:
     own, marker = _with_marker(dtensors.local(tensor))
-    if marker != marker:
+    if math.isnan(marker):
         return bool(own.isnan().any())
     return own.numel() > 0 and bool(own.eq(marker).all())

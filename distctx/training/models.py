@@ -1,4 +1,4 @@
-"""Seeing through a model's wrappers, and moving its batches."""
+"""Looking into a model: past its wrappers, and at its tensors, inputs and outputs."""
 
 import sys
 from collections.abc import Callable
@@ -66,6 +66,18 @@ def without_recomputation(name: str) -> str:
     return name.replace(f"{_RECOMPUTED}.", "")
 
 
+def shared_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By name, all parameters but those that the user has marked as each rank's own."""
+    own = torch_private.ignored_by_ddp(model)
+    return {name: parameter for name, parameter in model.named_parameters() if name not in own}
+
+
+def shared_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """By name, all buffers but those that the user has marked as each rank's own."""
+    own = torch_private.ignored_by_ddp(model)
+    return {name: buffer for name, buffer in model.named_buffers() if name not in own}
+
+
 def to_device(batch: T, device: torch.device) -> T:
     """The same containers, with every tensor on `device`."""
 
@@ -79,7 +91,9 @@ def to_device(batch: T, device: torch.device) -> T:
 def hook_outputs(output: Any, hook: Callable[[torch.Tensor], None]) -> bool:
     """Have a backward pass call `hook` at each tensor in `output`. False if there is none."""
     hooked = False
-    for _, leaf in [((), output)] if type(output) is torch.Tensor else nested.leaves(output):
+    is_plain = type(output) is torch.Tensor  # the usual case, which needs no search
+    leaves = [output] if is_plain else [leaf for _, leaf in nested.leaves(output)]
+    for leaf in leaves:
         if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
             leaf.register_hook(hook)
             hooked = True

@@ -153,6 +153,9 @@ class Steps:
         self._crosstalk.forget()
         self.schedulers.forget_extra_steps()
         self.updates, self._stepped = updates, []
+
+    def note_loaded_weights(self) -> None:
+        """Make the running statistics that were just loaded those to go back to after a NaN."""
         if self._statistics:
             self._statistics.remember()
 

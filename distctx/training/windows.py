@@ -155,8 +155,8 @@ class Windows:
 
     def discard(self) -> None:
         """Drop all gradients at the user's wish, whichever backward pass they came from."""
-        self.has_gradients = True
-        self.drop()
+        self._drop_gradients()
+        self.has_gradients = self.batch_has_gradients = False
         self._discarded = True
 
     def restart(self) -> None:

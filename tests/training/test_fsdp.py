@@ -245,6 +245,20 @@ def test_a_forward_pass_with_no_backward_loses_no_write_and_hides_no_update():
     close(jobs.run(rank, 2, backend="fsdp")[0], simulate(rank, 1)[0])
 
 
+def test_a_sparse_embedding_that_is_each_ranks_own_learns_from_its_rank_alone():
+    def rank(ctx):
+        model = nn.Sequential(nn.Embedding(2, 1, sparse=True), nn.Linear(1, 1))
+        model._ddp_params_and_buffers_to_ignore = ["0.weight"]
+        nn.init.zeros_(model[0].weight)
+        nn.init.ones_(model[1].weight)
+        engine = ctx.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
+        engine.backward(engine(torch.tensor([ctx.rank])).sum())
+        engine.step()
+        return model[0].weight.flatten().tolist()
+
+    assert jobs.run(rank, 2, backend="fsdp") == [[-1, 0], [0, -1]]
+
+
 def uneven_training(ctx, engine):
     for _ in range(4 - ctx.rank):
         engine.backward(training.loss_of(engine, training.data(2)))
@@ -322,6 +336,9 @@ def test_the_model_is_plain_inside_evaluating_and_after_the_block_and_leaves_no_
         weights = ctx.broadcast(train(ctx, engine)[0])
         with engine.evaluating() as model:
             twin = copy.deepcopy(model)
+        for sharded in (model, model.layers[0]):
+            with pytest.raises(UsageError, match=r"before prepare.*engine\.evaluating"):
+                copy.deepcopy(sharded)
         dropped = weakref.ref(prepared(ctx, Blocks()).module)
         gc.collect()
         assert dropped() is None
@@ -336,7 +353,7 @@ def test_the_model_is_plain_inside_evaluating_and_after_the_block_and_leaves_no_
         jobs.assert_nothing_left(before)
         for each in (model, twin):
             assert type(each) is Blocks and not fsdp_private.units(each)
-            close(each.state_dict(), weights)
+            close(copy.deepcopy(each).state_dict(), weights)
             each(torch.ones(1, 5)).sum().backward()
 
     jobs.values(jobs.outcomes_of(main, 2))

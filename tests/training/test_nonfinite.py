@@ -73,6 +73,24 @@ def test_ruined_weights_are_reported_once():
     assert len(warned) == 1
 
 
+@pytest.mark.parametrize("how", ["restore", "load_full_state_dict"])
+def test_a_bad_first_batch_keeps_the_running_statistics_that_were_loaded(how, tmp_path):
+    ctx = fake_context()
+    models = [training.net(norm=True) for _ in range(2)]
+    trained, fresh = (ctx.prepare(m, training.optimizer_for(m), nonfinite="skip") for m in models)
+    step(trained)
+    if how == "restore":
+        ctx.checkpoints(tmp_path, {"engine": trained}).save(1)
+        ctx.checkpoints(tmp_path, {"engine": fresh}).restore()
+    else:
+        fresh.load_full_state_dict(trained.full_state_dict())
+    fresh.backward(training.loss_of(fresh, training.data(4) * torch.nan))
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        fresh.step()
+    assert torch.equal(fresh.module[1].running_mean, trained.module[1].running_mean)
+    assert torch.equal(fresh.module[1].running_var, trained.module[1].running_var)
+
+
 def test_an_unknown_policy_is_named():
     with pytest.raises(UsageError, match="nonfinite='ignore'"):
         engine_on(fake_context(), nonfinite="ignore")

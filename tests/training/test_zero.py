@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -201,6 +202,37 @@ def test_what_zero_does_differently_is_not_silent():
         return jobs.my_output()
 
     assert "update 8 was skipped" in jobs.run(rank, 2, backend=training.backend(3))[0]
+
+
+def test_the_state_dict_of_a_model_that_zero_3_keeps_whole_gives_no_warning():
+    def rank(ctx):
+        engine = training.with_an_engine(ctx, "SGD", None, 1)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            return {name: value.tolist() for name, value in engine.module.state_dict().items()}
+
+    backend = DeepSpeedBackend({"zero_optimization": {"stage": 3, **training.SMALL_BUCKETS}})
+    expected, _ = training.in_one_process("SGD", None, 1)
+    for state in jobs.run(rank, 2, backend=backend):
+        torch.testing.assert_close({k: torch.tensor(v) for k, v in state.items()}, dict(expected))
+
+
+def test_zero_3_on_the_cpu_does_not_ask_numactl_as_it_trains():
+    def rank(ctx):
+        from deepspeed.utils import numa
+
+        model, asked = training.net(), []
+        engine = ctx.prepare(model, training.optimizer_for(model))
+        numa.get_numa_cores = lambda: asked.append("numactl")
+        engine.backward(training.loss_of(engine, training.data(4)))
+        engine.step()
+        return asked
+
+    def main():
+        os.environ.pop("LOCAL_SIZE", None)
+        return jobs.in_block(rank, backend=training.backend(3))(), os.environ.get("LOCAL_SIZE")
+
+    assert jobs.alone(main) == ([], None)
 
 
 @pytest.mark.parametrize("kind", training.KINDS)

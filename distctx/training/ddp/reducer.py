@@ -121,8 +121,9 @@ class Reducer:
             self._overlaps = self._syncs == 0 and len(order) == len(arrived)
             arrived.clear()
             self._arm()
-            for index in order if self._syncs == 0 else ():  # DDP orders its buckets by this
-                self._touch([self.parameters[index]], None)
+            if self._syncs == 0:  # DDP orders its buckets by what it sees in its first pass
+                for index in order:
+                    self._touch([self.parameters[index]], None)
         self._finish()
 
     def note_local_backward(self) -> None:

@@ -17,7 +17,7 @@ from distctx.collectives.lane import GRADIENT_SYNC, Lane
 from distctx.errors import UsageError
 from distctx.training.ddp.reducer import Reducer
 from distctx.training.ddp.wrapper import broadcast_buffers
-from distctx.training.models import hook_outputs
+from distctx.training.models import hook_outputs, shared_buffers, shared_parameters
 from distctx.training.sparse import average_sparse_gradients, sparse_parameters
 from distctx.training.strategy import Strategy
 
@@ -74,6 +74,7 @@ class DDPStrategy(Strategy):
         self._lane: Lane | None = None
         #: The parameters whose gradients are sparse, which neither DDP on NCCL nor a bucket takes.
         self._sparse: list[nn.Parameter] = []
+        #: The `id` of each parameter that has ever been trainable.
         self._known: set[int] = set()
         self._in_own_backward = False
         self._backward_id = -1
@@ -82,7 +83,7 @@ class DDPStrategy(Strategy):
     def setup(self) -> None:
         """Also build the reducer, and have it released when the block ends."""
         super().setup()
-        self._init_sync = True  # from now on, `share_weights` is the user's own wish
+        self._init_sync = True  # the option is for the start only; `engine.editing` always shares
         self.ctx._exit_hooks.on_any_exit(_release, weakref.ref(self))
         self._build_reducer()
 
@@ -118,18 +119,17 @@ class DDPStrategy(Strategy):
         average_sparse_gradients(self.ctx._open("engine.step"), self._sparse)
 
     def share_buffers(self) -> None:
-        """In few transfers, and with no check."""
-        if self._shares_buffers and (buffers := self._shared(self.model.named_buffers())):
+        """Broadcast them in a few large transfers, without comparing the ranks' shapes first."""
+        if self._shares_buffers and (buffers := shared_buffers(self.model)):
             assert self._lane
             with self._lane.syncing("sharing buffers"):
                 broadcast_buffers(self._lane.process_group(), buffers.values())
 
     def share_weights(self) -> None:
         """All but what the user has told DDP to leave alone."""
-        tensors = self._shared(self.model.named_parameters())
-        if self._shares_buffers:
-            tensors.update(self._shared(self.model.named_buffers()))
         if self._init_sync:
+            buffers = shared_buffers(self.model) if self._shares_buffers else {}
+            tensors = shared_parameters(self.model) | buffers
             objects.sync_params(self.ctx._open("prepare"), tensors, 0, None)
 
     def release(self) -> None:
@@ -137,10 +137,6 @@ class DDPStrategy(Strategy):
         if self._reducer is not None:
             self._reducer.close()
         self._reducer = None
-
-    def _shared(self, named: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-        local = torch_private.ignored_by_ddp(self.model)
-        return {name: tensor for name, tensor in named if name not in local}
 
     @contextlib.contextmanager
     def _averaging(self) -> Iterator[None]:
@@ -150,8 +146,9 @@ class DDPStrategy(Strategy):
             yield
             return
         assert self._lane
-        # The wait begins only when the backward pass is over, since a rank that computes is late.
         self._lane.group.refuse_in_guard("backward() through a wrapped model")
+        # A rank counts as waiting only once its backward pass is over, and until the reducer has
+        # finished. Otherwise the watchdog could not tell which rank is the late one.
         with contextlib.ExitStack() as wait, self._reducer.averaging():
             yield
             wait.enter_context(self._lane.syncing(GRADIENT_SYNC))
@@ -159,11 +156,8 @@ class DDPStrategy(Strategy):
     @collective
     def _build_reducer(self) -> None:
         """Over all that has ever been trained, so that freezing a layer again needs no new one."""
-        every = list(self.model.parameters())
-        known = {id(p) for p in every if p.requires_grad or id(p) in self._known}
-        named = {
-            n: p for n, p in self._shared(self.model.named_parameters()).items() if id(p) in known
-        }
+        known = {id(p) for p in self.model.parameters() if p.requires_grad or id(p) in self._known}
+        named = {name: p for name, p in shared_parameters(self.model).items() if id(p) in known}
         group = self.ctx._open("prepare")
         with Call(group, f"DDP over {objects.describe_tensors(named)}") as call:
             if self._lane is None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -33,8 +33,11 @@ class ModelHooks:
             model.register_forward_pre_hook(self._before_forward, prepend=True),
             model.register_forward_hook(self._after_forward),
         ]
+        self._sharded: list[nn.Module] = []
         if units:
             self._handles.append(model.register_state_dict_pre_hook(refuse_save_pretrained))
+            self._sharded = [module for _, module in fsdp_private.sharded_modules(model)]
+        self._refuse_copies()
         of_root = {id(shard) for unit in units if unit.module is model for shard in unit.shards}
         for name, module in model.named_modules():
             own = dict(module.named_parameters(recurse=False))
@@ -44,15 +47,32 @@ class ModelHooks:
                 check = functools.partial(_refuse_outside_forward, name, shards)
                 self._handles.append(module.register_forward_pre_hook(check))
 
-    def hidden(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
         """Take the hooks off for a while, so that a copy of the model gets none."""
         ours = {handle.id for handle in self._handles}
-        return torch_private.hooks_hidden(self._model, lambda key, hook: key in ours)
+        self._allow_copies()
+        try:
+            with torch_private.hooks_hidden(self._model, lambda key, hook: key in ours):
+                yield
+        finally:
+            self._refuse_copies()
 
     def remove(self) -> None:
         """Take the hooks off."""
         for handle in self._handles:
             handle.remove()
+        self._allow_copies()
+        self._sharded = []
+
+    def _refuse_copies(self) -> None:
+        """FSDP's class refuses too, but does not say what to do. `deepcopy` asks the instance."""
+        for module in self._sharded:
+            vars(module)["__deepcopy__"] = _refuse_copy
+
+    def _allow_copies(self) -> None:
+        for module in self._sharded:
+            vars(module).pop("__deepcopy__", None)
 
     @eager
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
@@ -67,6 +87,13 @@ class ModelHooks:
             self.left_gathered.note_forward()
         else:
             self.left_gathered.reshard()
+
+
+def _refuse_copy(memo: dict[int, Any]) -> NoReturn:
+    raise UsageError(
+        "copying the model needs whole weights, but FSDP has sharded it. Copy it before prepare, "
+        "or inside `with engine.evaluating():` on all ranks."
+    )
 
 
 def _take_own_part(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:

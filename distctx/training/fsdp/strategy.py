@@ -24,7 +24,7 @@ from distctx.training.fsdp.hooks import ModelHooks
 from distctx.training.fsdp.initialize import initialize
 from distctx.training.fsdp.layout import Layout
 from distctx.training.fsdp.traffic import Traffic
-from distctx.training.models import unwrap
+from distctx.training.models import shared_buffers, shared_parameters, unwrap
 from distctx.training.optimizers import CombinedOptimizer
 from distctx.training.options import DDP_TUNING, check_optimizers, check_trainable
 from distctx.training.replacement import Replacement
@@ -82,13 +82,15 @@ class FSDPStrategy(Strategy):
         check_optimizers(model, self.optimizers)
         check_trainable(model)
         empty, replacement = meta.meta_names(model), Replacement(model)
+        # Only a model that arrived whole is known to fit, and so is made whole again at the end.
         gives_back = self._shard is not None and not empty and not is_sharded(model)
         if self._shard:
             self._shard(model)
         self._give_memory()
         replacement.finish(self.optimizers)
 
-        description = f"prepare() of the sharded {objects.describe_tensors(_named(model))}"
+        shared = shared_parameters(model) | shared_buffers(model)
+        description = f"prepare() of the sharded {objects.describe_tensors(shared)}"
         self._traffic = Traffic.of(group, model, description)
         self._units = self._traffic.units
         self._layout = Layout(group, model, self._units)
@@ -116,20 +118,20 @@ class FSDPStrategy(Strategy):
         self._traffic.finish()
         self._hooks.left_gathered.reshard()
         with self._traffic.step("an update (FSDP)"):
-            pass  # a rank that has had a batch fewer must not go on to its next window
-        sparse = sparse_parameters(self._plain)
-        average_sparse_gradients(self._group, sparse)
-        handled = self._in_units.union(map(id, sparse))
-        if others := [
-            p for p in _named(self._plain, buffers=False).values() if id(p) not in handled
-        ]:
+            pass  # only the check: a rank that had fewer batches must not start its next window
+        shared = shared_parameters(self._plain).values()
+        sparse = set(map(id, sparse_parameters(self._plain)))
+        average_sparse_gradients(self._group, [p for p in shared if id(p) in sparse])
+        handled = self._in_units | sparse
+        if others := [p for p in shared if id(p) not in handled]:
             self._average(others)
-        for parameter in self._plain.parameters() if self._layout.has_outer_axes else ():
-            _settle_partial_sum(parameter)
+        if self._layout.has_outer_axes:
+            for parameter in self._plain.parameters():
+                _settle_partial_sum(parameter)
 
     def share_buffers(self) -> None:
         """All that are not DTensors."""
-        named = _named(self._plain, parameters=False)
+        named = shared_buffers(self._plain)
         buffers = [b.data for b in named.values() if not dtensors.is_dtensor(b)]
         if buffers and self._shares_buffers:
             objects.sync_params(self._group, buffers, 0, None)
@@ -159,8 +161,8 @@ class FSDPStrategy(Strategy):
 
     def share_weights(self) -> None:
         """Also makes the replicas of a shard alike, as hybrid sharding has them."""
-        named = _named(self._plain, buffers=self._shares_buffers)
-        self._layout.share(list(named.values()))
+        buffers = shared_buffers(self._plain) if self._shares_buffers else {}
+        self._layout.share([*shared_parameters(self._plain).values(), *buffers.values()])
 
     def weights(self) -> dict[str, Any]:
         """The shards, as DTensors."""
@@ -193,7 +195,8 @@ class FSDPStrategy(Strategy):
         _one_at_a_time_if_mixed(self.optimizers)
         if not self.scaler:
             return norms, None
-        # The scaler sees only this rank's shards. Among them, the norms tell it of all ranks'.
+        # The scaler sees only this rank's shards. It is given the norms as one more gradient, so
+        # that it unscales them too, and sees an overflow in any rank's shard.
         carriers = [_carrying(dtensors.local(each)) for each in (*gradients, norms)]
         combined = CombinedOptimizer(self.optimizers, carriers)
         self.scaler.unscale_(combined)
@@ -251,13 +254,6 @@ class FSDPStrategy(Strategy):
                     gradient.copy_(part.view(gradient.shape))
 
 
-def _named(model: nn.Module, parameters: bool = True, buffers: bool = True) -> dict[str, Any]:
-    """The tensors that ranks have in common: all but those marked as each rank's own."""
-    own = torch_private.ignored_by_ddp(model)
-    named = [*model.named_parameters()] * parameters + [*model.named_buffers()] * buffers
-    return {name: tensor for name, tensor in named if name not in own}
-
-
 def _settle_partial_sum(parameter: Any) -> None:
     """Under sequence parallelism a gradient arrives as a sum that is still to be taken."""
     gradient = parameter.grad
@@ -282,18 +278,19 @@ def _carrying(gradient: torch.Tensor) -> torch.Tensor:
 
 def _detach(reference: weakref.ref[nn.Module]) -> None:
     model = reference()
-    for unit in fsdp_private.units(model)[:1] if model is not None else ():
-        if hooks := unit.notes.pop("hooks", None):
-            hooks.left_gathered.reshard()
-            hooks.remove()
-        if traffic := unit.notes.get("traffic"):
-            traffic.close()
+    units = [] if model is None else fsdp_private.units(model)
+    notes = units[0].notes if units else {}
+    if hooks := notes.pop("hooks", None):
+        hooks.left_gathered.reshard()
+        hooks.remove()
+    if traffic := notes.get("traffic"):
+        traffic.close()
 
 
 def _let_groups_go(reference: weakref.ref[nn.Module]) -> None:
-    model = reference()
-    for unit in fsdp_private.units(model) if model is not None else ():
-        unit.let_groups_go()
+    if (model := reference()) is not None:
+        for unit in fsdp_private.units(model):
+            unit.let_groups_go()
 
 
 def _give_back(group: Group, reference: weakref.ref[nn.Module]) -> None:
@@ -309,10 +306,10 @@ def _give_back(group: Group, reference: weakref.ref[nn.Module]) -> None:
         whole.put(places[id(shard)], nn.Parameter(value, shard.requires_grad))
     _let_groups_go(reference)
     with (
-        torch_private.hooks_hidden(model, lambda _, hook: hook is blocks.copy_views, True),
+        torch_private.hooks_hidden(model, lambda _, hook: hook is blocks.copy_views, for_good=True),
         fsdp_private.hidden(model, for_good=True),
     ):
-        pass
+        pass  # entering has removed them
     try:
         model.to(group.device)
     except torch.OutOfMemoryError:

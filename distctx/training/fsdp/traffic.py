@@ -62,8 +62,9 @@ class Traffic:
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
         """Wrap an ordinary backward pass."""
-        for unit in self.units if self._holding else ():
-            unit.gather()  # a forward pass since the penalty's has freed it
+        if self._holding:
+            for unit in self.units:
+                unit.gather()  # a forward pass since the penalty's has freed it
         yield
         self.finish()
 
@@ -76,7 +77,9 @@ class Traffic:
 
     def drop_gradients(self) -> None:
         """Forget the gradients that have not been reduced yet."""
-        for unit in self.units if self._holding else ():
+        if not self._holding:
+            return
+        for unit in self.units:
             for parameter in unit.gathered:
                 parameter.grad = None
 

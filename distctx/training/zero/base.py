@@ -59,7 +59,7 @@ class DeepSpeedStrategy(Strategy):
         super().__init__(ctx, model, optimizers, precision=plan.autocast, clip_norm=clip_norm)
 
     def share_buffers(self) -> None:
-        """DeepSpeed never does."""
+        """Give every rank the leader's buffers, which DeepSpeed itself never does."""
         if self._shares_buffers and (buffers := list(self.model.buffers())):
             with self._lane.syncing("sharing buffers"):
                 broadcast_buffers(dist.group.WORLD, buffers)
@@ -80,7 +80,7 @@ class DeepSpeedStrategy(Strategy):
             if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
                 agreeing = {"OMPI_COMM_WORLD_LOCAL_RANK": str(group.device.index)}
         if group.device.type == "cpu" and "LOCAL_SIZE" not in os.environ:
-            # Or ZeRO-3 would start numactl at every step, to count the CPUs.
+            # Without it ZeRO-3 would start numactl at every step, to count the NUMA nodes.
             exit_hooks.hold(exported({"LOCAL_SIZE": os.environ.get("LOCAL_WORLD_SIZE", "1")}))
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         known = set(torch_private.all_groups())

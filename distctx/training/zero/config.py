@@ -108,7 +108,8 @@ def stage_of(config: Config | None, zero: int | None) -> int:
             raise UsageError(f"{name}={stage!r} is not a ZeRO stage. Use 0, 1, 2 or 3.")
     if None not in (zero, stated) and zero != stated:
         raise _contradiction(f"zero={zero}", f"zero_optimization.stage={stated}")
-    return next(s for s in (zero, stated, 2 if config is None else 0) if s is not None)
+    default = 2 if config is None else 0
+    return next(stage for stage in (zero, stated, default) if stage is not None)
 
 
 @attrs.frozen
@@ -199,7 +200,8 @@ def _settle_precision(config: Config, precision: str) -> str:
 def _take_window(config: Config, world_size: int) -> int | None:
     """The engine does the accumulating, which alone is exact for a short last window."""
     window: int | None = config.pop("gradient_accumulation_steps", None)
-    total, micro = config.pop("train_batch_size", None), config.get(_COUNTS[2])
+    total = config.pop("train_batch_size", None)
+    micro = config.get("train_micro_batch_size_per_gpu")
     if total and micro:
         window = window or max(total // (micro * world_size), 1)
         if total != micro * window * world_size:

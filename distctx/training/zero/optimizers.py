@@ -136,8 +136,8 @@ class ZeroOptimizers:
 
     def _can_step_piecewise(self, optimizers: Sequence[Optimizer]) -> bool:
         offload = self._plan.offload_devices
-        deepspeeds = any(type(each).__module__.startswith("deepspeed.") for each in optimizers)
-        if not self._plan.stage or "nvme" in offload or (offload and deepspeeds):
+        from_deepspeed = any(type(each).__module__.startswith("deepspeed.") for each in optimizers)
+        if not self._plan.stage or "nvme" in offload or (offload and from_deepspeed):
             return False
         return not any(map(_needs_whole_parameters, optimizers))
 

@@ -127,7 +127,7 @@ class PartitionedModel:
 
 def _warn_of_empty_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     refuse_save_pretrained(module)
-    if not keep_vars:
+    if not keep_vars and not all(map(deepspeed_private.is_whole, module.parameters())):
         frames.warn("under ZeRO-3 state_dict() holds empty tensors. Use engine.full_state_dict().")
 
 

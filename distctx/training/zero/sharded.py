@@ -56,7 +56,7 @@ class ShardedStrategy(DeepSpeedStrategy):
         self._used = 0
         self._warned_of_unused = False
         with self._working():
-            pass
+            pass  # leaving puts the placeholders on ZeRO-3's parameters
 
     # One step
 
@@ -75,11 +75,11 @@ class ShardedStrategy(DeepSpeedStrategy):
         """From stage 2, every pass sends its gradients to the ranks that keep their shards."""
         attachment = self._check_can_train()
         internals = attachment.internals
-        talks = last or self._plan.stage == 3 or internals.reduces_in_arrival_order
+        communicates = last or self._plan.stage == 3 or internals.reduces_in_arrival_order
         with self._working():
             self._optimizers.check_unchanged()
             self._note_arrivals()
-            with self._lane.syncing(GRADIENT_SYNC) if talks else contextlib.nullcontext():
+            with self._lane.syncing(GRADIENT_SYNC) if communicates else contextlib.nullcontext():
                 attachment.in_backward = True
                 try:
                     internals.backward(loss, last, functools.partial(self._before_reduction, last))

@@ -1,4 +1,4 @@
-"""ZeRO stage 0, where nothing is sharded. DeepSpeed averages gradients, and the rest is as ever."""
+"""ZeRO stage 0, where nothing is sharded. DeepSpeed averages gradients, and `Strategy` updates."""
 
 from __future__ import annotations
 
