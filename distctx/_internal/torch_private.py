@@ -354,6 +354,8 @@ def behind_compile(model: Any) -> torch.nn.Module | None:
 
 
 EXTRA_STATE = "_extra_state"
+#: The method that `load_state_dict` calls on each module, for that module's own tensors.
+LOAD_OWN_STATE = "_load_from_state_dict"
 
 
 def reset_parameter_table(module: Any) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class Checkpoints:
         storage_options: Mapping[str, Any] | None,
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
-            raise UsageError(f"keep={keep!r} would keep nothing. Give 1 or more, or None for all.")
+            raise UsageError(f"keep={keep!r} is not a count. Give an int from 1, or None for all.")
         for each in (state, per_rank):
             statefuls(each)  # refuses now what could not be saved later
         check = functools.partial(check_on_this_thread, group)

@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--nproc", type=int, help="start this many ranks, with no launcher")
     parser.add_argument("--device", help="such as cpu; the default is a GPU for each rank, if any")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed command adds it
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be 1 or more")

@@ -63,7 +63,7 @@ class Steps:
         self._readbacks = Readbacks(group.device)
         self._nonfinite = NonfiniteWatch(group, nonfinite, self._readbacks)
         may_skip = nonfinite or strategy.scaler or not strategy.exposes_gradients
-        self._statistics = RunningStatistics(strategy.model) if may_skip else None
+        self._statistics = RunningStatistics(strategy.model, exit_hooks) if may_skip else None
         #: The optimizers whose `step()` waits for that of the engine's other optimizers.
         self._stepped: list[Optimizer] = []
         self._losses: list[torch.Tensor] = []

@@ -1,5 +1,7 @@
 """An update whose gradient is NaN or infinite is never silent."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -73,7 +75,7 @@ def test_ruined_weights_are_reported_once():
     assert len(warned) == 1
 
 
-@pytest.mark.parametrize("how", ["restore", "load_full_state_dict"])
+@pytest.mark.parametrize("how", ["restore", "load_full_state_dict", "load_state_dict"])
 def test_a_bad_first_batch_keeps_the_running_statistics_that_were_loaded(how, tmp_path):
     ctx = fake_context()
     models = [training.net(norm=True) for _ in range(2)]
@@ -82,6 +84,9 @@ def test_a_bad_first_batch_keeps_the_running_statistics_that_were_loaded(how, tm
     if how == "restore":
         ctx.checkpoints(tmp_path, {"engine": trained}).save(1)
         ctx.checkpoints(tmp_path, {"engine": fresh}).restore()
+    elif how == "load_state_dict":
+        fresh.module.load_state_dict(trained.full_state_dict())
+        assert b"distctx" not in pickle.dumps(fresh.module[1])
     else:
         fresh.load_full_state_dict(trained.full_state_dict())
     fresh.backward(training.loss_of(fresh, training.data(4) * torch.nan))

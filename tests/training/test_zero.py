@@ -421,3 +421,13 @@ def test_other_configs_train_and_keep_what_is_written(config):
         trained, model.state_dict(), rtol=0, atol=tolerance, check_dtype=False
     )
     assert (written["6.weight"] == 7).all()
+
+
+def test_a_parameter_that_is_each_ranks_own_is_refused():
+    def rank(ctx):
+        model = training.net()
+        model._ddp_params_and_buffers_to_ignore = ["0.weight"]
+        with pytest.raises(UsageError, match=r"0\.weight is marked .*backend='torch'"):
+            ctx.prepare(model, training.optimizer_for(model))
+
+    jobs.run(rank, 1, backend=training.backend(2))

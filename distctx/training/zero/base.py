@@ -17,6 +17,7 @@ from distctx.collectives.lane import Lane
 from distctx.errors import UsageError
 from distctx.timeouts import backstop
 from distctx.training.ddp.wrapper import broadcast_buffers
+from distctx.training.models import shared_buffers
 from distctx.training.options import as_list, check_optimizers
 from distctx.training.strategy import Strategy
 from distctx.training.zero import attachment
@@ -50,6 +51,12 @@ class DeepSpeedStrategy(Strategy):
             raise UsageError(
                 "DeepSpeed trains on all ranks of real processes. Call ctx.prepare there."
             )
+        trainable = {name for name, each in model.named_parameters() if each.requires_grad}
+        if own := trainable & torch_private.ignored_by_ddp(model):
+            raise UsageError(
+                f"{min(own)} is marked as each rank's own, but DeepSpeed averages the gradients of "
+                "all parameters. Use backend='torch' or backend='fsdp'."
+            )
         if optimizers or not plan.config.get("optimizer"):
             check_optimizers(model, optimizers)
         self._lane = self._open_lane()
@@ -60,7 +67,7 @@ class DeepSpeedStrategy(Strategy):
 
     def share_buffers(self) -> None:
         """Give every rank the leader's buffers, which DeepSpeed itself never does."""
-        if self._shares_buffers and (buffers := list(self.model.buffers())):
+        if self._shares_buffers and (buffers := list(shared_buffers(self.model).values())):
             with self._lane.syncing("sharing buffers"):
                 broadcast_buffers(dist.group.WORLD, buffers)
 
