@@ -13,6 +13,7 @@ attempts = []
 
 def train(ctx):
     attempts.append(None)
+    ctx.barrier()  # or a slow rank might hear of the fault before it has counted the attempt
     if len(attempts) == ctx.rank + 1:
         raise ConnectionError("the data store hung up")
     total = ctx.all_reduce(len(attempts))
