@@ -179,9 +179,10 @@ def healthy_trial(seed):
         work(ctx, range(3), lambda: time.sleep(rng.choice([0] * 12 + [0.05, 0.3])))
 
     def main():
-        if seed % 10 == 1:
+        on_a_card = seed % 10 == 1 and pretend.AVAILABLE
+        if on_a_card:
             pretend.install()
-        jobs.in_block(rank, device="card:0" if seed % 10 == 1 else None)()
+        jobs.in_block(rank, device="card:0" if on_a_card else None)()
 
     outcomes = jobs.outcomes_of(main, random.Random(seed).randint(2, 6))
     # torch's DDP remarks that it has no timer for the pretend device.

@@ -1,6 +1,7 @@
 """What the server of `jobs` imports once, so that no rank has to."""
 
 import gc
+import importlib
 
 import pytest  # noqa: F401
 import torch
@@ -14,5 +15,7 @@ from distctx._internal import deepspeed_private
 
 if not torch.backends.cuda.is_built():  # DeepSpeed's import may start CUDA, which forks cannot use
     deepspeed_private.load(torch.device("cpu"))
+    # Every start of ZeRO imports this, and with it torch's compiler, which takes three seconds.
+    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 gc.freeze()  # a full collection in a rank would otherwise spend 0.4 s on these imports

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from distctx.cli import status_report
-from tests import jobs, manual
+from tests import jobs, manual, training
 from tests.cli import test_status
 from tests.collectives.test_pace import Slow
 from tests.launchers import test_slurm
@@ -35,6 +35,11 @@ with DistributedContext.auto() as ctx:
 
 def each(wanted):
     return pytest.mark.parametrize("block", list(filter(wanted, REST)), ids=str)
+
+
+def need_fsdp():
+    if not training.HAS_FSDP:
+        pytest.skip("FSDP on the CPU needs torch 2.7")
 
 
 def execute(block, **names):
@@ -79,6 +84,8 @@ def test_the_debugging_pages_output_is_what_a_job_with_a_slow_loader_gives():
 
 
 def test_the_tutorial_resumes_under_fsdp_and_its_model_can_be_exported(tmp_path):
+    need_fsdp()
+
     def train(folder, epochs, backend):
         def main():
             os.chdir(folder)
@@ -97,6 +104,9 @@ def test_the_tutorial_resumes_under_fsdp_and_its_model_can_be_exported(tmp_path)
 
 @each(lambda block: block.language == "python" and "def test_" not in block.code)
 def test_python(block, tmp_path):
+    if re.search("fsdp|fully_shard", block.code, re.I) or block.page == "fsdp.md":
+        need_fsdp()
+
     def main():
         os.chdir(tmp_path)
         if "distctx" in block.code:

@@ -17,6 +17,8 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.torch_version import __version__ as TORCH_VERSION
 from torch.utils.data import DataLoader
 
 _c10d: Any = dist.distributed_c10d
@@ -172,6 +174,26 @@ def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:
         )
         return any(map(torch._C._will_engine_execute_node, nodes))
     return False
+
+
+def ddp_without_first_sync(module: torch.nn.Module, options: dict[str, Any]) -> Any:
+    """A DDP model whose constructor leaves the weights as they are on each rank."""
+    if TORCH_VERSION >= "2.7":
+        return DistributedDataParallel(module, init_sync=False, **options)
+    return _DDPWithoutFirstSync(module, **options)
+
+
+class _DDPWithoutFirstSync(DistributedDataParallel):
+    """torch 2.6 has no `init_sync`. It broadcasts between these two calls, all but the ignored."""
+
+    def _build_params_for_reducer(self) -> Any:
+        built = super()._build_params_for_reducer()  # type: ignore[no-untyped-call]
+        self.parameters_to_ignore = {name for name, _ in self.module.named_parameters()}
+        return built
+
+    def _build_debug_param_to_name_mapping(self, parameters: Any) -> Any:
+        self.parameters_to_ignore = set()
+        return super()._build_debug_param_to_name_mapping(parameters)  # type: ignore[no-untyped-call]
 
 
 def has_comm_hook(ddp: Any) -> bool:

@@ -19,7 +19,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from distctx._internal import torch_private
 from distctx.errors import UsageError
@@ -87,7 +86,7 @@ class Reducer:
         self.parameters = list(parameters)
         self._holder = _Holder(parameters)
         with _unfrozen(parameters):
-            self.ddp = DistributedDataParallel(self._holder, **options)
+            self.ddp = torch_private.ddp_without_first_sync(self._holder, options)
             # The same nodes that DDP hooks. It keeps them alive, so every graph ends in them.
             nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters]
         if comm_hook is not None:

@@ -170,7 +170,7 @@ class DDPStrategy(Strategy):
         self.release()
         self._known = known
         if dense := [p for p in named.values() if id(p) not in sparse]:
-            options = {**self._options, "process_group": process_group, "init_sync": False}
+            options = {**self._options, "process_group": process_group}
             self._reducer = Reducer(dense, options, self._comm_hook, self._static_graph)
 
     @eager
