@@ -9,7 +9,6 @@ from typing import Any
 import attrs
 
 from distctx.errors import UsageError
-from distctx.launch.reading import clean
 
 # Stands in for "never" where torch wants a finite timeout.
 FOREVER = timedelta(days=365)
@@ -38,7 +37,7 @@ def backstop(timeouts: "Timeouts") -> timedelta:
 def _default(field: str, fallback: float) -> Any:
     def read() -> float:
         name = f"DISTCTX_TIMEOUT_{field.upper()}"
-        text = clean(os.environ.get(name, ""))
+        text = os.environ.get(name, "").strip().strip("'\"")
         try:
             number = float(text or fallback)
         except ValueError:

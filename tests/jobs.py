@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -26,6 +27,8 @@ from distctx.running import shipping
 DEADLINE = int(os.environ.get("DISTCTX_TEST_DEADLINE", 120))
 ROOT = Path(__file__).parent.parent
 _forks = multiprocessing.get_context("forkserver")
+# Starting a process polls all others, and if two threads poll one, the second reads status 255.
+_polling = threading.Lock()
 PRELOAD = ["tests.preloaded", "tests.jobs"]
 
 
@@ -106,10 +109,21 @@ def _main(blob, environ, stem):
     try:
         data = cloudpickle.dumps(outcome)
     except Exception:
-        data = pickle.dumps(Outcome(None, RuntimeError(outcome.trace), outcome.trace, outcome.at))
+        trace = outcome.trace or traceback.format_exc()
+        outcome = Outcome(None, RuntimeError(trace), trace, outcome.at)
+        data = pickle.dumps(outcome)
     Path(f"{stem}.partial").write_bytes(data)
     os.rename(f"{stem}.partial", f"{stem}.outcome")
     sys.exit(1 if outcome.error else 0)
+
+
+def status_of(process):
+    with _polling:
+        return process.exitcode
+
+
+def has_ended(process):
+    return status_of(process) is not None
 
 
 class Job:
@@ -133,7 +147,8 @@ class Job:
         environ = {k: str(v) for k, v in {**self._env, "JOB_DIR": self.dir, **own}.items()}
         stem = str(self.dir / str(len(self.processes)))
         self.processes.append(_forks.Process(target=_main, args=(self._blob, environ, stem)))
-        self.processes[-1].start()
+        with _polling:
+            self.processes[-1].start()
 
     def __enter__(self):
         return self
@@ -143,7 +158,7 @@ class Job:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.kill()
-            process.join()
+            until(lambda process=process: has_ended(process), "a killed rank to end")
         self._stack.close()
 
     def signal(self, number, ranks=None, workers_too=False):
@@ -152,7 +167,7 @@ class Job:
 
     def wait_for(self, event):
         def seen():
-            gone = not any(process.is_alive() for process in self.processes)
+            gone = all(map(has_ended, self.processes))
             at = happened(event, self.dir)
             assert at or not gone, f"ended before {event}: {self.outcomes()}"
             return at
@@ -171,7 +186,7 @@ class Job:
         for index, process in enumerate(self.processes):
             path = self.dir / f"{index}.outcome"
             outcome = pickle.loads(path.read_bytes()) if path.exists() else Outcome()
-            outcome.status, outcome.output = process.exitcode, self.output(index)
+            outcome.status, outcome.output = status_of(process), self.output(index)
             found.append(outcome)
         return found
 
@@ -179,7 +194,7 @@ class Job:
         """Wait for every process, `but` those that are not expected to end."""
         waited = [p for index, p in enumerate(self.processes) if index not in but]
         try:
-            until(lambda: not any(p.is_alive() for p in waited), "the job to end", deadline)
+            until(lambda: all(map(has_ended, waited)), "the job to end", deadline)
         except TimeoutError as error:
             raise TimeoutError(f"{error}: {self.outcomes()}") from None
         return self.outcomes()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import attrs
 
@@ -26,6 +25,23 @@ class Pass:
     guarded: bool
     #: More than a peek: the user has come back for a second item.
     continued: bool = False
+
+
+@attrs.frozen
+class _OpenPass:
+    """Not a `contextmanager`: on Python 3.10, that leaves a generator closed inside it in a cycle.
+
+    The cycle would hold a dropped loader, and so keep its workers alive.
+    """
+
+    this: Pass
+    end: Callable[[], None]
+
+    def __enter__(self) -> Pass:
+        return self.this
+
+    def __exit__(self, *exception: object) -> None:
+        self.end()
 
 
 class Epochs:
@@ -70,9 +86,8 @@ class Epochs:
         """Whether a pass moves the epoch on: it went past one item, or that item was trained on."""
         return not this.guarded and (this.continued or self._traffic() != this.traffic)
 
-    @contextlib.contextmanager
-    def passing(self, epoch: int | None = None) -> Iterator[Pass]:
-        """Hold one pass open. Beginning it ends any earlier pass that was left unfinished."""
+    def passing(self, epoch: int | None = None) -> _OpenPass:
+        """Begin a pass, for a `with` to end. This ends any earlier one that was left unfinished."""
         self._end(self._open)
         group = self._group
         guarded = group is not None and group.blocking_guard() is not None
@@ -80,12 +95,13 @@ class Epochs:
         before = group.communicator.claims.get(self._key) if group else None
         if not guarded:
             self._announce(this.epoch)
-        try:
-            yield this
-        finally:
+
+        def end() -> None:
             if group and not self.counts(this):
                 group.communicator.claims.withdraw(self._key, before)
             self._end(this)
+
+        return _OpenPass(this, end)
 
     def ignore_traffic_so_far(self, this: Pass) -> None:
         """Collective calls that were made to get the first item are no sign of training on it."""

@@ -29,7 +29,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from distctx._internal import frames
-from distctx.health import wakeup
+from distctx.health import reports, wakeup
 from distctx.health.state import RankState
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -74,6 +74,12 @@ def _unwinding(frame: FrameType | None) -> bool:
     return trace is not None and trace.tb_frame is frame and trace.tb_lasti == frame.f_lasti
 
 
+def _handling_a_symptom() -> bool:
+    """Whether a broken connection has got there first. Its `finally` clauses must run too."""
+    error = sys.exc_info()[1]
+    return error is not None and reports.is_symptom(error)
+
+
 def send(state: RankState) -> None:
     """Interrupt the rank's thread, unless it is shielded just now or already knows."""
     if state.failure.delivered:
@@ -112,7 +118,7 @@ def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Itera
         return
 
     def raise_interrupt(number: int, frame: FrameType | None) -> None:
-        if _due(state, frame) and not _unwinding(frame):
+        if _due(state, frame) and not _unwinding(frame) and not _handling_a_symptom():
             state.failure.mark_delivered()
             raise Interrupt(str(state.failure.error))
 

@@ -167,6 +167,7 @@ def test_checkpoints_of_format_1_open_whole_and_resume_alike(tmp_path):
     assert endings[0][1] == 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the file names classes of torch 2.13")
 def test_a_whole_model_that_the_first_release_pickled_still_opens():
     script = """if True:
         import pickle, sys, torch

@@ -39,7 +39,10 @@ def train_until_named(ctx, kind, cause):
 
 @pytest.mark.parametrize(
     ("kind", "cause"),
-    [("wrap_ddp", "loading data"), *((k, "compute") for k in ("wrap_ddp", "ddp", 1, 3, "fsdp"))],
+    [
+        ("wrap_ddp", "loading data"),
+        *((k, "compute") for k in ("wrap_ddp", "ddp", 1, 3, *training.FSDP)),
+    ],
 )
 def test_a_slow_rank_is_named_with_its_cause(kind, cause):
     backend = "torch" if kind == "wrap_ddp" else training.backend(kind)

@@ -64,12 +64,13 @@ def test_a_worker_that_is_stuck_still_ends_with_its_pass():
     assert jobs.run(rank, 1) == [True]
 
 
-def test_a_dropped_loader_ends_its_persistent_workers_at_once():
+def test_a_dropped_loader_ends_its_persistent_workers_with_no_garbage_collection():
     def rank(ctx):
         gc.disable()
         loader = ctx.loader(range(40), train=True, num_workers=1, persistent_workers=True)
         next(iter(loader))
         del loader
-        return multiprocessing.active_children()
+        # The watchdog's look at the stack can hold a frame, and so the loader, for a moment.
+        return jobs.until(lambda: not multiprocessing.active_children(), "the worker to end")
 
-    assert jobs.run(rank, 1) == [[]]
+    assert jobs.run(rank, 1) == [True]

@@ -364,3 +364,21 @@ def test_a_syntax_error_is_reported_by_its_name():
 
     (failure,) = survivors(jobs.outcomes_of(jobs.in_block(rank), 2), [1], RankFailure)
     assert "raised SyntaxError: invalid syntax" in str(failure).splitlines()[0]
+
+
+def test_cleaning_up_after_a_broken_connection_is_not_interrupted():
+    def rank(ctx):
+        ctx.barrier()
+        if ctx.rank == 1:
+            jobs.wait_for("cleaning")
+            raise KeyError("bad batch")
+        try:
+            raise RuntimeError("Connection closed by peer")
+        finally:
+            jobs.announce("cleaning")
+            jobs.until(lambda: ctx._session.state.failure.error)
+            signal.raise_signal(signal.SIGURG)  # as the watchdog does, again and again
+            print("cleaned up")
+
+    leader, _ = jobs.outcomes_of(jobs.in_block(rank), 2)
+    assert "cleaned up" in leader.output and "rank 1" in str(leader.error)

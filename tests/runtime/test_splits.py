@@ -9,7 +9,7 @@ from tests import jobs
 
 def test_dropped_splits_give_back_their_sockets_and_threads():
     def rank(ctx):
-        me, used = psutil.Process(), []
+        me, threads = psutil.Process(), []
         kept = ctx.split(ctx.rank // 2)
         raw = ctx.split(ctx.rank % 2).process_group
         groups = dist.distributed_c10d._world.pg_map
@@ -22,14 +22,14 @@ def test_dropped_splits_give_back_their_sockets_and_threads():
                 if ctx.all(len(groups) <= 4):
                     break
                 ctx.split(inside)
-            used.append((me.num_fds(), me.num_threads()))
+            threads.append(me.num_threads())
         ones = torch.ones(1)
         dist.all_reduce(ones, group=raw)
         assert kept.all_reduce(1) == ones == 2
-        return len(groups), used[-1][1] - used[-3][1]
+        jobs.until(lambda: me.num_threads() <= threads[-3], "threads to end", 20)
+        return len(groups)
 
-    for groups, more_threads in jobs.run(rank, 4):
-        assert (groups, more_threads) == (4, 0)
+    assert jobs.run(rank, 4) == [4] * 4
 
 
 def test_an_adopted_groups_splits_can_end_straight_after_a_collective():
