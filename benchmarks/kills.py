@@ -35,6 +35,7 @@ def keep_saving(ctx, location, sharded, background):
                 return
         else:
             jobs.announce(f"committed-{step}")
+            jobs.announce("saving")
 
 
 def survives(location, job):
@@ -64,7 +65,7 @@ def trial(server, seed, strike):
             timeouts=Timeouts(unreachable=3),
         )
         with jobs.Job(main, 2, server.environment if server else {}) as job:
-            job.wait_for("committed-1")
+            job.wait_for("saving")  # on a busy machine, the first saves may miss the short limit
             time.sleep(rng.uniform(0, 0.3 if server else 0.05))
             strike(job, rng)
             return survives(location, job)

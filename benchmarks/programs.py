@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,7 +31,10 @@ def outcomes(kind, seeds):
         def main():
             return jobs.in_block(rank, backend=training.backend(kind))()
 
-        results = jobs.values(jobs.outcomes_of(main, 2, deadline=3600))[0]
+        ended = jobs.outcomes_of(main, 2, deadline=3600)
+    for outcome in ended:  # at once, as the pool raises only when its other rows are done
+        print(outcome.trace, end="", file=sys.stderr, flush=True)
+    results = jobs.values(ended)[0]
     print(f"{NAMES[kind]}: programs {seeds[0]} to {seeds[-1]} done", flush=True)
     return results
 

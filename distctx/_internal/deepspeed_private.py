@@ -222,6 +222,14 @@ class EngineInternals:
             engine.module_forward_pre_hook.remove()
             engine.module_forward_post_hook.remove()
 
+    def __del__(self) -> None:
+        """Run DeepSpeed's finalizer now. Its engine is in a cycle, and would be collected later.
+
+        The finalizer wipes the layout off the parameters. If the model were being prepared again
+        just then, it would be the new engine's layout, and those parameters would never train.
+        """
+        self.engine.__del__()
+
     # Forward and backward
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

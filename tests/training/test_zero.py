@@ -431,3 +431,30 @@ def test_a_parameter_that_is_each_ranks_own_is_refused():
             ctx.prepare(model, training.optimizer_for(model))
 
     jobs.run(rank, 1, backend=training.backend(2))
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_dropped_engine_that_is_collected_late_does_not_stop_the_next_one(stage):
+    def rank(ctx):
+        import deepspeed
+
+        initialize = deepspeed.initialize
+
+        def initialize_and_collect(**options):
+            result = initialize(**options)
+            collect()
+            return result
+
+        collect, gc.collect = gc.collect, lambda *generation: 0  # DeepSpeed calls it too
+        gc.disable()
+        deepspeed.initialize = initialize_and_collect
+        model = training.net()
+        for _ in range(2):
+            before = model[0].weight.detach().clone()
+            engine = ctx.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+            engine.backward(training.loss_of(engine, training.data(4)))
+            engine.step()
+            assert not torch.equal(model[0].weight, before)
+            del engine
+
+    jobs.run(rank, 1, backend=training.backend(stage))
