@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 
-from distctx.collectives.pace import Field, Pace, Step
+from distctx.collectives.pace import CoreTime, Field, Pace, Step
 from distctx.testing import fake_context, simulate
 from tests import jobs, training
 
@@ -68,6 +68,22 @@ def test_only_a_steady_straggler_is_named_and_only_once():
     assert not warnings_of(([(0.1, 0.2, 0.1)] * 5 + [(0.1, 0.1, 0.1)]) * 20)
     draw = random.Random(0).uniform
     assert not warnings_of([[draw(0.1, 0.2) for _ in range(3)] for _ in range(300)])
+
+
+@pytest.mark.parametrize(
+    ("busy", "core", "is_named"),
+    [
+        (0.12, CoreTime(running=0.05, queued=0.07), False),
+        (0.108, CoreTime(running=0.065, queued=0.043), True),  # it has more work
+        (0.12, CoreTime(running=0.05, queued=0.01), True),  # it waits for something else
+        (0.20, CoreTime(running=0.05, queued=0.15), True),  # its host is overloaded
+    ],
+)
+def test_a_small_lead_that_queueing_for_a_core_explains_names_nobody(busy, core, is_named):
+    slow = Field(Step(busy, 0, 1, "a", core), 1, busy, 0, core.running)
+    usual = Field(Step(0.1, 0, 0, "a", CoreTime(0.05, 0.05)), 1, 0.1, 0, 0.05)
+    pace = Pace()
+    assert any(pace.judge(usual.merged(slow)) for _ in range(20)) == is_named
 
 
 def test_timings_book_compute_data_and_waiting_since_the_last_call():
