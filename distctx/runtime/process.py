@@ -37,6 +37,7 @@ from distctx.runtime import logs, teardown
 from distctx.runtime.connector import Connector
 from distctx.runtime.placement import Placement, agree_on_placement
 from distctx.runtime.process_session import ProcessSession
+from distctx.runtime.session import wait_until_all_are_connected
 from distctx.timeouts import Timeouts
 from distctx.transport.links import Links
 
@@ -120,6 +121,7 @@ def _start(
         links = connector.links(world, everyone, device, exchange, group)
         session = ProcessSession(state, placement, links, resources, connector, watchdog)
         session.node_of(session.world)
+        wait_until_all_are_connected(call)
     logger.info(_summary(placement, state.host, backend, adopting))
     return session
 

@@ -39,6 +39,14 @@ _SAME_BLOCKS = (
 )
 
 
+def wait_until_all_are_connected(call: Call) -> None:
+    """End a call that has connected groups, so that no rank runs the user's code before then.
+
+    If that code raised, a rank that Gloo was still connecting would leave threads behind for good.
+    """
+    call.exchange()
+
+
 class Session(ABC):
     """Owns a rank's groups, from the outermost block's start to its end.
 
@@ -146,11 +154,12 @@ class Session(ABC):
         if any(getattr(each, "ndim", 0) or each != copy.copy(each) for each in colors):
             raise UsageError(f"split got the colours {colors!r:.200}. Use numbers or strings.")
         members = [rank for rank, each in zip(parent.members, colors, strict=True) if each == mine]
-        with Call(parent, "split()", tag):
+        with Call(parent, "split()", tag) as call:
             dropped_on = dict(zip(parent.members, (names for _, names in gathered), strict=True))
             self._disconnect_dropped(dropped_on, spared=members)
             group = self._group("split.", members)
             self.node_of(group)
+            wait_until_all_are_connected(call)
         return group
 
     @collective
@@ -167,9 +176,10 @@ class Session(ABC):
                 f"subgroup got the groups {sorted(chosen)!r:.200}, which do not divide this "
                 "context's ranks. Have every rank pass its own line of the same axis."
             )
-        with Call(parent, "subgroup()"):
+        with Call(parent, "subgroup()") as call:
             group = self._group("split.", members)
             self.node_of(group)
+            wait_until_all_are_connected(call)
         return group
 
     @collective
@@ -186,6 +196,7 @@ class Session(ABC):
                 line = self._group("split.", dtensors.line(layout, here, axis))
                 line.communicator.pin()
                 process_groups.append(line.links.process_group)
+            wait_until_all_are_connected(call)
         mesh = DeviceMesh.from_group(
             process_groups, parent.device.type, layout, mesh_dim_names=names
         )

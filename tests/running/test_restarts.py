@@ -8,7 +8,7 @@ import torch
 
 import distctx
 from distctx import CollectiveMismatch, RankFailure, UsageError
-from distctx.runtime.process_session import ProcessSession
+from distctx.runtime import process
 from distctx.testing import simulate
 from tests import jobs, training
 
@@ -50,12 +50,12 @@ def test_a_run_with_passing_faults_ends_as_an_unbroken_one(kind, tmp_path):
 def test_a_rank_that_is_still_entering_restarts_too(slow):
     def main():
         attempts, held_up = [], []
-        start_session = ProcessSession.__init__
+        last_step = process.wait_until_all_are_connected
 
-        def start_after_the_fault(session, state, *args):
-            if state.rank == slow and len(held_up) < 2:
-                held_up.append(jobs.until(lambda: state.failure.error))
-            start_session(session, state, *args)
+        def last_step_and_wait_for_the_fault(call):
+            last_step(call)
+            if call.group.rank == slow and len(held_up) < 2:
+                held_up.append(jobs.until(lambda: call.group.state.failure.error))
 
         def rank(ctx):
             attempts.append(None)
@@ -63,7 +63,7 @@ def test_a_rank_that_is_still_entering_restarts_too(slow):
                 raise ConnectionError("the data store hung up")
             return ctx.broadcast(len(attempts), src=slow)
 
-        ProcessSession.__init__ = start_after_the_fault
+        process.wait_until_all_are_connected = last_step_and_wait_for_the_fault
         return distctx.run(rank, max_restarts=2)
 
     outcomes = jobs.outcomes_of(main, 2)

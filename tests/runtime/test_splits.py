@@ -1,4 +1,5 @@
 import itertools
+import time
 
 import psutil
 import torch
@@ -45,3 +46,20 @@ def test_an_adopted_groups_splits_can_end_straight_after_a_collective():
         return {jobs.in_block(rank)() for _ in range(10)}
 
     assert jobs.values(jobs.outcomes_of(main, 3)) == [{2}, {2}, {1}]
+
+
+def test_no_rank_goes_on_while_another_part_is_still_connecting():
+    def rank(ctx):
+        connect = ctx._session.connect
+
+        def connect_slowly(name, members):
+            time.sleep(0.3 * ctx.rank)
+            links = connect(name, members)
+            jobs.announce(f"connected{ctx.rank}")
+            return links
+
+        ctx._session.connect = connect_slowly
+        ctx.split(ctx.rank)
+        return jobs.happened("connected1") is not None
+
+    assert jobs.run(rank, 2) == [True, True]
