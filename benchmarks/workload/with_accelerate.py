@@ -1,5 +1,7 @@
+import os
 import shutil
 
+import torch.distributed as dist
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
@@ -10,6 +12,18 @@ def saved_steps():
     return sorted(int(path.name.removeprefix("step_")) for path in job.FOLDER.glob("step_*"))
 
 
+def start_process_group():
+    """Keep each attempt's keys apart, as distctx does.
+
+    torchrun's store outlives a restart. Left to Accelerate, the first rank to come back can read
+    the address of a rank that has died, and fails to connect.
+    """
+    shared = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store = dist.PrefixStore(f"attempt{os.environ['TORCHELASTIC_RESTART_COUNT']}", shared)
+    dist.init_process_group("gloo", store=store, rank=job.RANK, world_size=job.SIZE)
+
+
+start_process_group()
 accelerator = Accelerator(cpu=True)
 model, optimizer = job.build()
 loader = DataLoader(job.Samples(), batch_size=job.BATCH)
