@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterator
 from types import FrameType
 
+from distctx._internal.other_threads import Stack, stack_of
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = _PACKAGE + "examples" + os.sep
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "deepspeed"))
@@ -33,7 +35,7 @@ def _user_file(filename: str) -> str | None:
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    """`frame`, its caller, and so on."""
+    """`frame`, its caller, and so on. For this thread only: see `other_threads`."""
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -55,16 +57,22 @@ def user_line(frame: FrameType | None = None) -> str:
     return _NO_LINE
 
 
+def user_line_in(stack: Stack) -> str:
+    """`user_line` for another thread's stack."""
+    users = (frame for frame in stack if _user_file(frame.f_code.co_filename))
+    return next(map(user_line, users), _NO_LINE)
+
+
 def user_line_of(thread: int) -> str:
     """`user_line`, or that of `thread` on one with no user frame, such as a GPU's autograd."""
     line = user_line()
-    return user_line(sys._current_frames().get(thread)) if line is _NO_LINE else line
+    return user_line_in(stack_of(thread)) if line is _NO_LINE else line
 
 
-def user_stack(frame: FrameType | None, depth: int = 6) -> str:
+def user_stack(stack: Stack, depth: int = 6) -> str:
     """The innermost `depth` user frames, as a traceback shows them."""
-    frames = [(each, each.f_lineno) for each in user_frames(frame)][:depth]
-    return "".join(traceback.StackSummary.extract(reversed(frames)).format()).rstrip()
+    frames = [(each, each.f_lineno) for each in stack if _user_file(each.f_code.co_filename)]
+    return "".join(traceback.StackSummary.extract(reversed(frames[:depth])).format()).rstrip()
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

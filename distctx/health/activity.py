@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import linecache
 import os
-import sys
 from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
@@ -17,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from distctx._internal import frames, torch_private
+from distctx._internal.other_threads import Stack, locals_of, stack_of
 from distctx.health import reports
 from distctx.health.reports import RankStatus
 from distctx.health.state import RankState
@@ -42,24 +42,17 @@ class RawWait(NamedTuple):
     fsdp_group: str | None = None
 
 
-def frame_of(state: RankState) -> FrameType | None:
-    """The frame that the rank's thread is running now."""
-    return sys._current_frames().get(state.thread)
+def in_debugger(stack: Stack) -> bool:
+    """Whether a debugger has stopped the thread."""
+    return any(os.path.basename(frame.f_code.co_filename) in _DEBUGGERS for frame in stack)
 
 
-def in_debugger(frame: FrameType | None) -> bool:
-    """Whether a debugger has stopped the thread that `frame` belongs to."""
-    return any(
-        os.path.basename(each.f_code.co_filename) in _DEBUGGERS for each in frames.outwards(frame)
-    )
-
-
-def at_a_prompt(frame: FrameType | None) -> bool:
+def at_a_prompt(stack: Stack) -> bool:
     """Whether the thread is a notebook's or an interpreter's, and runs no input just now."""
-    codes = [each.f_code for each in frames.outwards(frame)]
+    codes = [frame.f_code for frame in stack]
     prompts = [code for code in codes if os.path.basename(code.co_filename) in _PROMPTS]
     if not prompts:
-        return frame is None  # the classic prompt is written in C
+        return not stack  # the classic prompt is written in C
     return not any(code.co_name in _RUNNING_INPUT for code in prompts)
 
 
@@ -81,23 +74,23 @@ def operations() -> dict[str, int]:
     }
 
 
-def raw_wait(frame: FrameType | None, ahead: bool, on_gpu: bool) -> RawWait | None:
-    """The raw call that `frame` is waiting in, if it looks like one.
+def raw_wait(stack: Stack, ahead: bool, on_gpu: bool) -> RawWait | None:
+    """The raw call that the rank is waiting in, if it looks like one.
 
     Args:
-        frame: The innermost frame of the rank's thread.
+        stack: That of the rank's thread.
         ahead: Whether this rank has started an operation which a neighbour has not.
         on_gpu: Whether any line might be the one that waits, by reading a device tensor.
     """
-    theirs = (f for f in frames.outwards(frame) if not frames.is_ours(f.f_code.co_filename))
+    theirs = (f for f in stack if not frames.is_ours(f.f_code.co_filename))
     frame = next(theirs, None)
     if frame is None:
         return None
     filename, members, fsdp_group = frame.f_code.co_filename, None, None
     if filename == _C10D:
-        if isinstance(group := frame.f_locals.get("group"), dist.ProcessGroup):
+        if isinstance(group := locals_of(frame).get("group"), dist.ProcessGroup):
             members = _members(group)
-            if any(f.f_code.co_filename.startswith(_FSDP) for f in frames.outwards(frame)):
+            if any(f.f_code.co_filename.startswith(_FSDP) for f in stack):
                 fsdp_group = group.group_name
     elif filename.startswith(_TORCH):
         if not ahead:  # DDP and FSDP wait inside backward(), but so does plain arithmetic
@@ -119,7 +112,7 @@ def _waits_on_work(frame: FrameType, ahead: bool) -> bool:
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
     if ".wait(" not in line:
         return False
-    names = dict(frame.f_locals)
+    names = locals_of(frame)
     return ("async_op" in line and ahead) or any(
         isinstance(value, dist.Work) and f"{name}.wait(" in line for name, value in names.items()
     )
@@ -127,15 +120,15 @@ def _waits_on_work(frame: FrameType, ahead: bool) -> bool:
 
 def own_status(state: RankState, arrived: bool, otherwise: str | None) -> RankStatus:
     """This rank's row of a report. `otherwise` is what it does, if it is in none of our calls."""
-    wait, frame = state.progress.wait, frame_of(state)
-    mask, stack = 1 << state.rank, frames.user_stack(frame)
+    wait, stack = state.progress.wait, stack_of(state.thread)
+    mask, trace = 1 << state.rank, frames.user_stack(stack)
     if wait is not None:
-        status = RankStatus(mask, state.host, wait.what, wait.line, arrived, stack)
+        status = RankStatus(mask, state.host, wait.what, wait.line, arrived, trace)
         return with_exception(state, status, wait.handling)
     guard = state.guards.innermost
     doing = otherwise or (f"running in {guard.name}" if guard else "running")
-    line = frames.user_line(frame) if frame else ""
-    return RankStatus(mask, state.host, doing, line, arrived, stack)
+    line = frames.user_line_in(stack) if stack else ""
+    return RankStatus(mask, state.host, doing, line, arrived, trace)
 
 
 def with_exception(

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from distctx._internal import frames
 from distctx._internal.clock import Clock
+from distctx._internal.other_threads import stack_of
 from distctx.health import activity, output
 from distctx.health.state import RankState
 
@@ -22,13 +23,13 @@ def end_process(state: RankState, problem: str) -> None:
         state: The rank.
         problem: What it is still doing, such as "is still inside the block".
     """
-    frame, error = activity.frame_of(state), state.failure.error
-    if activity.in_debugger(frame):
+    stack, error = stack_of(state.thread), state.failure.error
+    if activity.in_debugger(stack):
         return
     report = f"{type(error).__name__}: {error}\n" if error else ""
     output.last_words(
         f"{report}Rank {state.rank} {problem} after {state.timeouts.grace:g} s, so distctx ends "
-        f"its process. It was at:\n{frames.user_stack(frame)}"
+        f"its process. It was at:\n{frames.user_stack(stack)}"
     )
     os._exit(1)
 

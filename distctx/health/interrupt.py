@@ -24,11 +24,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from distctx._internal import frames
+from distctx._internal.other_threads import stack_of
 from distctx.health import reports, wakeup
 from distctx.health.state import RankState
 
@@ -56,11 +57,11 @@ def exposed(fn: F) -> F:
     return fn
 
 
-def _due(state: RankState, frame: FrameType | None) -> bool:
-    """Whether the rank may be interrupted now, given that it is running `frame`."""
+def _due(state: RankState, stack: Iterable[FrameType]) -> bool:
+    """Whether the rank may be interrupted now, given its frames, innermost first."""
     if state.failure.error is None or state.failure.delivered or state.forked:
         return False
-    for each in frames.outwards(frame):
+    for each in stack:
         if each.f_code.co_name == "__del__":  # Python would discard the exception
             return False
         if each.f_code in _shields:
@@ -75,9 +76,17 @@ def _unwinding(frame: FrameType | None) -> bool:
 
 
 def _handling_a_symptom() -> bool:
-    """Whether a broken connection has got there first. Its `finally` clauses must run too."""
-    error = sys.exc_info()[1]
-    return error is not None and reports.is_symptom(error)
+    """Whether a broken connection has got there first. Its `finally` clauses must run too.
+
+    What such a clause calls may be handling an error of its own, so earlier ones count as well.
+    """
+    error, seen = sys.exc_info()[1], set()
+    while error is not None and id(error) not in seen:
+        if reports.is_symptom(error):
+            return True
+        seen.add(id(error))
+        error = error.__context__
+    return False
 
 
 def send(state: RankState) -> None:
@@ -86,7 +95,7 @@ def send(state: RankState) -> None:
         return
     if state.thread == threading.main_thread().ident:
         signal.pthread_kill(state.thread, _SIGNAL)  # only a signal also ends a sleep
-    elif _due(state, sys._current_frames().get(state.thread)):
+    elif _due(state, stack_of(state.thread)):
         state.failure.mark_delivered()
         thread = ctypes.c_ulong(state.thread)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupt))
@@ -118,7 +127,8 @@ def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Itera
         return
 
     def raise_interrupt(number: int, frame: FrameType | None) -> None:
-        if _due(state, frame) and not _unwinding(frame) and not _handling_a_symptom():
+        is_due = _due(state, frames.outwards(frame))
+        if is_due and not _unwinding(frame) and not _handling_a_symptom():
             state.failure.mark_delivered()
             raise Interrupt(str(state.failure.error))
 

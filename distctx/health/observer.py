@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 import os
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 from distctx._internal import frames
+from distctx._internal.other_threads import Stack, stack_of
 from distctx.health import activity
 from distctx.health.activity import RawWait
 from distctx.health.device_probe import DeviceProbe
@@ -53,23 +53,23 @@ class Observer:
 
     def look(self, now: float, neighbours: Sequence[Heartbeat]) -> Heartbeat:
         """Return this rank's heartbeat, from what it is doing and its neighbours' latest."""
-        state, frame = self._state, activity.frame_of(self._state)
+        state, stack = self._state, stack_of(self._state.thread)
         counts, operations = dict(state.progress.counts), activity.operations()
         ahead = any(self._is_ahead_of(each, counts, operations) for each in neighbours)
-        self.wait = self._current_wait(frame, ahead)
+        self.wait = self._current_wait(stack, ahead)
         progress = (state.progress.total(), operations)
-        self.is_newly_stuck = self.stillness.observe(frame, progress, now, self.wait is not None)
+        self.is_newly_stuck = self.stillness.observe(stack, progress, now, self.wait is not None)
         if now - self._readings[-1][0] > _RECENT:
             self._readings.append((now, state.progress.stopwatch.read()))
 
         # Only a guard that spans two ticks counts, or a short one in every step would excuse all.
         previous_guard, self._guard = self._guard, state.guards.outermost
         in_long_guard = self._guard is not None and self._guard is previous_guard
-        if (in_long_guard and not self.wait) or activity.in_debugger(frame):
+        if (in_long_guard and not self.wait) or activity.in_debugger(stack):
             busy = self._diameter
         else:
             busy = max([0, *(each.busy - 1 for each in neighbours)])
-        return Heartbeat(counts, operations, busy, frames.user_line(frame) if frame else "")
+        return Heartbeat(counts, operations, busy, frames.user_line_in(stack) if stack else "")
 
     def answer(self, question: Question) -> RankStatus:
         """This rank's answer to a census."""
@@ -87,11 +87,11 @@ class Observer:
     def row(self, stacks: bool, waited: float) -> dict[str, Any]:
         """This rank's row for `distctx status`. `waited` is how long it has been in `wait`."""
         state, progress = self._state, self._state.progress
-        wait, raw, frame = progress.wait, self.raw_wait, activity.frame_of(state)
+        wait, raw, stack = progress.wait, self.raw_wait, stack_of(state.thread)
         status = activity.own_status(state, True, raw.what if raw else None)
         recent = progress.stopwatch.read().since(self._readings[0][1])
-        at_rest = "in a debugger" if activity.in_debugger(frame) else None
-        at_rest = at_rest or ("at a prompt" if activity.at_a_prompt(frame) else None)
+        at_rest = "in a debugger" if activity.in_debugger(stack) else None
+        at_rest = at_rest or ("at a prompt" if activity.at_a_prompt(stack) else None)
         return {
             "rank": state.rank,
             "host": state.host,
@@ -108,14 +108,14 @@ class Observer:
             "counts": dict(progress.counts),
         }
 
-    def _current_wait(self, frame: FrameType | None, ahead: bool) -> Wait | RawWait | None:
+    def _current_wait(self, stack: Stack, ahead: bool) -> Wait | RawWait | None:
         """A wait of the device comes first: it began earlier, and holds up all that follows."""
         own = self._state.progress.wait
         if self.probe and not (own and own.limit):
             on_device = activity.device_wait(self.probe.overdue)
             if on_device:
                 return on_device
-        return own or activity.raw_wait(frame, ahead, on_gpu=self.probe is not None)
+        return own or activity.raw_wait(stack, ahead, on_gpu=self.probe is not None)
 
     def _is_ahead_of(
         self, theirs: Heartbeat, counts: dict[str, int], operations: dict[str, int]

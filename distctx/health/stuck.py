@@ -6,9 +6,7 @@ looks just like a long download or compilation, so such a rank is reported and n
 
 from __future__ import annotations
 
-from types import FrameType
-
-from distctx._internal import frames
+from distctx._internal.other_threads import Stack
 from distctx.health import activity
 from distctx.health.state import RankState
 
@@ -27,21 +25,20 @@ class Stillness:
         """How long they have stayed the same, as of the last `observe`."""
         return self._now - self._since
 
-    def observe(self, frame: FrameType | None, counters: object, now: float, waiting: bool) -> bool:
+    def observe(self, stack: Stack, counters: object, now: float, waiting: bool) -> bool:
         """Look at the rank, and say whether it has just come to count as stuck.
 
         Args:
-            frame: The innermost frame of its thread.
+            stack: That of its thread.
             counters: Changes whenever it communicates.
             now: The watchdog's clock.
             waiting: Whether it waits for other ranks, which is timed elsewhere.
         """
-        stack = [(each.f_code, each.f_lasti) for each in frames.outwards(frame)]
-        picture = (stack, counters)
+        picture = ([(frame.f_code, frame.f_lasti) for frame in stack], counters)
         if waiting or picture != self._picture:
             self._picture, self._since, self._reported = picture, now, False
         self._now = now
         if self._reported or self.seconds < self._state.timeouts.stuck:
             return False
         self._reported = True
-        return not (activity.in_debugger(frame) or activity.at_a_prompt(frame))
+        return not (activity.in_debugger(stack) or activity.at_a_prompt(stack))

@@ -16,7 +16,7 @@ def test_assert_same_reads_past_four_gibibytes():
         with pytest.raises(CollectiveMismatch):
             ctx.assert_same(tensor)
 
-    jobs.run(rank, 2)
+    jobs.values(jobs.outcomes_of(jobs.in_block(rank), 2, deadline=2 * jobs.DEADLINE))
 
 
 def test_the_bytes_of_a_tensor_over_two_gibibytes_are_all_there():

@@ -378,6 +378,10 @@ def test_cleaning_up_after_a_broken_connection_is_not_interrupted():
             jobs.announce("cleaning")
             jobs.until(lambda: ctx._session.state.failure.error)
             signal.raise_signal(signal.SIGURG)  # as the watchdog does, again and again
+            try:
+                raise FileNotFoundError("handled by the cleaning code itself")
+            except FileNotFoundError:
+                signal.raise_signal(signal.SIGURG)
             print("cleaned up")
 
     leader, _ = jobs.outcomes_of(jobs.in_block(rank), 2)
