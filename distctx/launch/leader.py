@@ -1,5 +1,6 @@
 """What resolvers share when they look for the leader."""
 
+import logging
 from pathlib import Path
 
 import attrs
@@ -7,6 +8,7 @@ import attrs
 from distctx.errors import LaunchError
 from distctx.launch.info import LaunchInfo
 
+logger = logging.getLogger("distctx")
 _TORCH_PORT = 29500
 
 
@@ -33,9 +35,13 @@ def with_torchs_port(info: LaunchInfo) -> LaunchInfo:
 
 
 def hosts_in_file(path: str | None) -> list[str]:
-    """The hosts in a scheduler's node file, or none if it cannot be read."""
+    """The hosts in a scheduler's node file, or none if it cannot be read.
+
+    That is only a warning, since the resolver may have another way to find the leader.
+    """
     try:
         text = Path(path.strip()).read_text(encoding="utf-8-sig") if path else ""
-    except (OSError, UnicodeError):
+    except (OSError, UnicodeError) as error:
+        logger.warning("cannot read the scheduler's node file %s: %s", path, error)
         return []
     return [words[0] for line in text.splitlines() if (words := line.partition("#")[0].split())]

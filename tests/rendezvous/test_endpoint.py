@@ -18,6 +18,18 @@ def test_the_leader_is_read_from_a_schedulers_host_list(tmp_path):
     assert find_endpoint(lsf, {"LSB_HOSTS": "h1 h2 h3 h4"}, 1).host == "h1"
 
 
+@pytest.mark.parametrize(
+    ("launcher", "variable"), [("pals", "PBS_NODEFILE"), ("lsf", "LSB_DJOB_RANKFILE")]
+)
+def test_a_node_file_that_is_needed_and_unreadable_is_named(launcher, variable, tmp_path, caplog):
+    info, environ = LaunchInfo(launcher, 3, 4, job_id="1"), {variable: str(tmp_path / "gone")}
+    assert find_endpoint(attrs.evolve(info, master_addr="h1"), environ, 1).host == "h1"
+    assert not caplog.text
+    with pytest.raises(LaunchError, match="MASTER_ADDR is not set"):
+        find_endpoint(info, environ, 1)
+    assert f"node file {tmp_path / 'gone'}: [Errno 2] No such file" in caplog.text
+
+
 def test_where_the_leader_cannot_be_found_the_error_says_what_to_export():
     with pytest.raises(LaunchError, match="mpirun -x MASTER_ADDR="):
         find_endpoint(LaunchInfo("openmpi", 1, 2, job_id="1"), {}, 1)

@@ -27,5 +27,7 @@ class PalsResolver(TableResolver):
         self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
     ) -> LaunchInfo:
         """Rank 0 runs on the first host of PBS's node file."""
+        if info.master_addr:
+            return info
         first = next(iter(leader.hosts_in_file(environ.get("PBS_NODEFILE"))), None)
-        return attrs.evolve(info, master_addr=info.master_addr or first)
+        return attrs.evolve(info, master_addr=first)
