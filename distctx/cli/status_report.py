@@ -14,10 +14,12 @@ _SHARES = ("compute", "data", "waiting")
 _MOST_ROWS, _MOST_STACKS = 12, 4
 #: Seconds from which a wait, or standing still, is more than part of a step.
 _LONG_WAIT, _LONG_STILL = 1.0, 10.0
+#: Seconds that the shares must cover. In less, whichever rank began last would look slow.
+_ENOUGH_TIME = 3.0
 #: Shares of the time from which waiting for one rank, loading, or waiting at all is worth a word.
 _UNEVEN, _MUCH_DATA, _MUCH_WAITING = 0.10, 0.25, 0.50
 #: The fields of a row that only the rank itself can fill in.
-_OWN_FIELDS = ("updates", *_SHARES, "waited", "still_for", "stack")
+_OWN_FIELDS = ("updates", *_SHARES, "timed_for", "waited", "still_for", "stack")
 _FIELDS = ("rank", "host", "pid", "doing", "line", *_OWN_FIELDS)
 
 
@@ -119,6 +121,8 @@ def _diagnose(ranks: list[Rank]) -> tuple[int | None, str]:
 
 
 def _diagnose_pace(ranks: list[Rank]) -> tuple[int | None, str]:
+    if min(rank["timed_for"] for rank in ranks) < _ENOUGH_TIME:
+        return None, "The job has only just begun, so its pace is not known yet."
     slowest = min(ranks, key=lambda rank: rank["waiting"])
     others = [rank for rank in ranks if rank is not slowest] or ranks
     usual = {share: fmean(rank[share] for rank in others) for share in _SHARES}

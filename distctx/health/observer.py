@@ -100,6 +100,7 @@ class Observer:
             "line": status.line,
             "updates": progress.updates,
             **{name: value / (sum(recent) or 1) for name, value in recent._asdict().items()},
+            "timed_for": sum(recent),
             "waited": waited if (wait or raw) is self.wait else 0.0,
             "still_for": self.stillness.seconds,
             "stack": status.stack if stacks else None,

@@ -40,12 +40,14 @@ class Stopwatch:
         self._begun: Any = None
         self._event_pairs: collections.deque[tuple[Any, Any]] = collections.deque()
         self._activity = COMPUTE
-        self.restart(torch.device("cpu"))
+        self._totals, self._since = [0.0, 0.0, 0.0], perf_counter()
+        self._is_started = False
 
-    def restart(self, device: torch.device) -> None:
+    def start(self, device: torch.device) -> None:
         """Count from zero, for a rank that computes on `device`."""
         self._totals, self._since = [0.0, 0.0, 0.0], perf_counter()
         self._device = None if device.type == "cpu" else torch.get_device_module(device)
+        self._is_started = True
 
     def switch(self, activity: int) -> int:
         """Count from now on as `activity`, and return the one before."""
@@ -55,7 +57,9 @@ class Stopwatch:
         return before
 
     def read(self) -> Seconds:
-        """The totals up to now."""
+        """The totals up to now. They are zero until `start`, so that connecting does not count."""
+        if not self._is_started:
+            return Seconds()
         totals = list(self._totals)
         totals[self._activity] += max(perf_counter() - self._since, 0.0)
         return Seconds(*totals)

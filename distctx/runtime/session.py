@@ -90,7 +90,7 @@ class Session(ABC):
         self._groups["", everyone.channel] = self.world
         #: How often each set of ranks has been disconnected, which keeps the store's keys apart.
         self._disconnections: Counter[str] = Counter()
-        state.progress.stopwatch.restart(placement.device)
+        state.progress.stopwatch.start(placement.device)
         resources.callback(self._disconnect)
         resources.callback(self.exit_hooks.close)
 

@@ -123,6 +123,28 @@ def test_it_says_where_a_slow_ranks_time_goes():
     assert found["culprit"] == 1
 
 
+@pytest.mark.parametrize(("seconds", "culprit"), [(0.0, None), (0.04, None), (10.0, 0)])
+def test_no_rank_is_blamed_for_the_first_moments_of_a_job(seconds, culprit):
+    def row(rank, waiting):
+        return {
+            "rank": rank,
+            "host": "node",
+            "neighbours": [],
+            "operation": None,
+            "is_waiting": False,
+            "waited": 0.0,
+            "still_for": 0.0,
+            "compute": 1 - waiting,
+            "data": 0.0,
+            "waiting": waiting,
+            "timed_for": seconds,
+        }
+
+    job = status_report.job("a", {"world_size": 2, "rows": [row(0, 0.0), row(1, 0.9)]})
+    assert job["culprit"] == culprit
+    assert ("only just begun" in job["summary"]) == (culprit is None)
+
+
 def test_a_thousand_ranks_fit_a_screen():
     def row(rank):
         waits = rank != 617
@@ -142,6 +164,7 @@ def test_a_thousand_ranks_fit_a_screen():
             "compute": 0.5,
             "data": 0.1,
             "waiting": 0.4,
+            "timed_for": 45.0,
             "stack": None,
         }
 
