@@ -8,6 +8,7 @@ native code holds the GIL, and would lose the last words of a process that crash
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from distctx.errors import LaunchError
 from distctx.health.state import RankState
@@ -48,7 +50,8 @@ def redirected(directory: str | os.PathLike[str], state: RankState) -> Iterator[
                         target = stack.enter_context(_tee(path, descriptor))
                     stack.enter_context(_pointing(descriptor, target))
                 stack.callback(_flush)
-                stack.enter_context(_line_by_line())
+                for stream in (sys.stdout, sys.stderr):
+                    stack.enter_context(_line_by_line(stream))
                 yield
         finally:
             if failure := state.failure.error:
@@ -88,18 +91,23 @@ def _tee(path: Path, descriptor: int) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _line_by_line() -> Iterator[None]:
-    """Otherwise a rank that is killed takes its last 8 KiB of prints with it."""
-    stream = sys.stdout
-    if getattr(stream, "line_buffering", True) or not hasattr(stream, "reconfigure"):
+def _line_by_line(stream: TextIO) -> Iterator[None]:
+    """Make `stream` write each line at once, and in one piece.
+
+    Buffered, a rank that is killed takes its last 8 KiB of prints with it. Unbuffered, as under
+    torchrun, `print` writes the newline apart from the text, and the other stream's `tee` can get
+    between the two.
+    """
+    if not isinstance(stream, io.TextIOWrapper):
         yield
         return
-    stream.reconfigure(line_buffering=True)
+    line_buffering, write_through = stream.line_buffering, stream.write_through
+    stream.reconfigure(line_buffering=True, write_through=False)
     try:
         yield
     finally:
         with contextlib.suppress(OSError, ValueError):
-            stream.reconfigure(line_buffering=False)
+            stream.reconfigure(line_buffering=line_buffering, write_through=write_through)
 
 
 def _flush() -> None:

@@ -2,6 +2,8 @@ import logging
 import os
 import sys
 
+import pytest
+
 import distctx
 from distctx import LaunchError, RankFailure
 from tests import jobs
@@ -31,6 +33,26 @@ def test_each_rank_has_a_file_and_the_leader_keeps_the_terminal(tmp_path):
             assert log.count(f"{kind} {rank}\n") == 2
             assert outcome.output.count(f"{kind} {rank}\n") == (2 if rank == 0 else 0)
         assert "afterwards" in outcome.output and "afterwards" not in log
+
+
+@pytest.mark.parametrize(("name", "other"), [("stdout", 2), ("stderr", 1)])
+def test_an_unbuffered_line_is_not_torn_by_the_other_stream(tmp_path, name, other):
+    log = tmp_path / "rank-0.log"
+
+    def rank(ctx):
+        print("first half,", end=" ", file=getattr(sys, name))
+        os.write(other, b"native\n")
+        assert jobs.until(lambda: "native" in log.read_text())
+        print("second half", file=getattr(sys, name))
+
+    def main():
+        stream = getattr(sys, name)
+        stream.reconfigure(line_buffering=False, write_through=True)  # as `python -u` has it
+        jobs.in_block(rank, log_dir=tmp_path)()
+        return stream.line_buffering, stream.write_through
+
+    assert jobs.values(jobs.outcomes_of(main, 1)) == [(False, True)]
+    assert log.read_text().splitlines()[1:] == ["native", "first half, second half"]
 
 
 def test_every_file_has_the_failure_report(tmp_path):
