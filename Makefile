@@ -4,7 +4,13 @@ INSTALL := -m pip install --quiet --constraint .pins.txt
 TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets submitit hatchling mypy \
 	s3fs 'moto[s3]' flask flask-cors accelerate hydra-core lightning torchmetrics
 
-.PHONY: demo test test-gpu lint docs bench test-oldest
+UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --editable '.[test,examples]' \
+	$(TESTING) pip types-tqdm
+SUITE := -m pytest -q -n 3 --dist worksteal
+# The torch of `make test-torch`.
+TORCH ?= 2.16.0
+
+.PHONY: demo test test-gpu lint docs bench test-oldest test-newest test-torch
 
 demo: .venv/.demo
 	rm -rf runs/demo
@@ -13,7 +19,7 @@ demo: .venv/.demo
 # Hundreds of processes import the package, and under PYTHONDONTWRITEBYTECODE each would compile it.
 test: .venv/.test
 	$(BIN)/python -m compileall -q distctx tests
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal $(ARGS)
+	$(BIN)/python $(SUITE) $(ARGS)
 
 # With the torch and pytest that $(PYTHON) already has. It installs and fetches nothing.
 test-gpu:
@@ -32,7 +38,22 @@ bench: .venv/.bench
 
 # The oldest Python and torch that the package claims. Needs micromamba.
 test-oldest: .venv-oldest/.test
-	.venv-oldest/bin/python -m pytest -q -n 3 --dist worksteal $(ARGS)
+	.venv-oldest/bin/python $(SUITE) $(ARGS)
+
+# The newest release of torch and of everything else, looked up anew each time.
+test-newest: .venv/.test
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
+	$(UV_INSTALL) --python .venv-newest --upgrade
+	.venv-newest/bin/python -m compileall -q distctx tests
+	.venv-newest/bin/python $(SUITE) $(ARGS)
+
+# One release of torch, with everything else as pinned.
+test-torch: .venv/.test
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$(TORCH)
+	sed 's/^torch==.*/torch==$(TORCH)/' .pins.txt >.venv-$(TORCH)/pins.txt
+	$(UV_INSTALL) --python .venv-$(TORCH) --constraint .venv-$(TORCH)/pins.txt
+	.venv-$(TORCH)/bin/python -m compileall -q distctx tests
+	.venv-$(TORCH)/bin/python $(SUITE) $(ARGS)
 
 .venv/.demo: pyproject.toml .pins.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -41,7 +62,7 @@ test-oldest: .venv-oldest/.test
 
 # After .demo, so that DeepSpeed's build finds torch installed.
 .venv/.test: .venv/.demo
-	$(BIN)/python $(INSTALL) --editable '.[test,examples]' $(TESTING) ruff types-tqdm
+	$(BIN)/python $(INSTALL) --editable '.[test,examples]' $(TESTING) ruff types-tqdm uv
 	touch $@
 
 .venv/.bench: .venv/.test

@@ -14,6 +14,7 @@ NAMES = [
     "engine",
     "fsdp",
     "perplexity",
+    "profiled",
     "programs",
     "data",
     "pipelines",

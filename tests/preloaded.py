@@ -1,6 +1,7 @@
 """What the server of `jobs` imports once, so that no rank has to."""
 
 import gc
+import glob
 import importlib
 
 import pytest  # noqa: F401
@@ -11,9 +12,10 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel
 
 import distctx.context  # noqa: F401
-from distctx._internal import deepspeed_private
+from distctx._adapters import deepspeed_private
 
-if not torch.backends.cuda.is_built():  # DeepSpeed's import may start CUDA, which forks cannot use
+# DeepSpeed's import may start CUDA, which forks cannot use.
+if not (torch.backends.cuda.is_built() and glob.glob("/dev/nvidia*") + glob.glob("/dev/kfd")):
     deepspeed_private.load(torch.device("cpu"))
     # Every start of ZeRO imports this, and with it torch's compiler, which takes three seconds.
     importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")

@@ -28,6 +28,7 @@ LAYERS = [
     {"health"},
     {"rendezvous"},
     {"launch"},
+    {"_adapters"},
     {"_internal"},
     {"errors", "timeouts"},
 ]
@@ -96,9 +97,8 @@ def test_the_tests_mirror_the_package():
 
 def test_private_torch_names_are_kept_apart():
     private = re.compile(r"\b(torch|dist|nn|dcp)(\.\w+)*\._[A-Za-z]")
-    assert {path.name for path in SOURCES if private.search(path.read_text())} == {
-        "torch_private.py",
-        "fsdp_private.py",
+    assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {
+        "_adapters"
     }
 
 

@@ -39,7 +39,7 @@ def each(wanted):
 
 def need_fsdp():
     if not training.HAS_FSDP:
-        pytest.skip("FSDP on the CPU needs torch 2.7")
+        pytest.skip("FSDP needs torch 2.7")
 
 
 def execute(block, **names):
@@ -83,6 +83,7 @@ def test_the_debugging_pages_output_is_what_a_job_with_a_slow_loader_gives():
     assert shown[1].split() == expected[1].split() and sentence(shown[-1]) == sentence(expected[-1])
 
 
+@pytest.mark.quick
 def test_the_tutorial_resumes_under_fsdp_and_its_model_can_be_exported(tmp_path):
     need_fsdp()
 

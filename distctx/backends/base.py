@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,8 @@ import torch.distributed as dist
 import torch.distributed.nn
 from torch import nn
 
-from distctx._internal import accelerator, torch_private
+from distctx._adapters import autograd_private, c10d_private
+from distctx._internal import accelerator
 from distctx._internal.abandonable import call_abandonably
 from distctx.errors import LaunchError, UsageError
 from distctx.health import release
@@ -73,7 +73,7 @@ class Backend:
             store: Where the members can swap addresses, under keys that start with `name`.
             timeout: What to give torch. It is long, since the watchdog keeps the real deadline.
         """
-        return torch_private.new_subgroup(name, ranks, store, timeout)
+        return c10d_private.new_subgroup(name, ranks, store, timeout)
 
     def stop(self) -> None:
         """Undo `start`. Called at every exit, also after `abort` or a start that failed."""
@@ -99,6 +99,7 @@ class Backend:
             **options: The other arguments of `ctx.prepare`. `scheduler`, `nonfinite` and `init` are
                 dealt with here, and the rest go to the strategy.
         """
+        autograd_private.check()
         group, optimizers = ctx._open("prepare"), as_list(optimizer)
         scheduler, nonfinite = options.pop("scheduler", None), options.pop("nonfinite", None)
         options = {"clip_norm": None, "precision": DEFAULT_PRECISION, **options}
@@ -160,9 +161,7 @@ class TorchBackend(Backend):
     ) -> dist.ProcessGroup:
         """Create a further group with the same `pg_options`. See `Backend.new_group`."""
         options = self._options.get("pg_options")
-        if hasattr(options, "__copy__"):  # torch writes the group's name and ranks into them
-            options = copy.copy(options)
-        return torch_private.new_subgroup(name, ranks, store, timeout, options)
+        return c10d_private.new_subgroup(name, ranks, store, timeout, options)
 
 
 def _init_process_group(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from distctx._internal import deepspeed_private
+from distctx._adapters import deepspeed_private
 from distctx.backends.base import Backend
 from distctx.launch.info import LaunchInfo
 from distctx.training.engine import Engine

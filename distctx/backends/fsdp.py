@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import nn
 
-from distctx._internal import dtensors, fsdp_private, torch_private
+from distctx._adapters import dtensor_private, dtensors, fsdp_private
 from distctx.backends.base import Backend
 from distctx.errors import UsageError
 from distctx.training.fsdp import blocks
@@ -56,8 +56,7 @@ class FSDPBackend(Backend):
         optimizers: list[Any],
         options: dict[str, Any],
     ) -> Strategy:
-        if not fsdp_private.is_supported(ctx.device):
-            raise UsageError("FSDP on the CPU needs torch 2.7. Upgrade, or use backend='torch'.")
+        fsdp_private.check()
         if not fsdp_private.sharded_modules(model):
             options["shard"] = functools.partial(self._shard, ctx)
         return self.strategy(ctx, model, optimizers, **options)
@@ -96,7 +95,7 @@ class FSDPBackend(Backend):
 
     def _data_parallel_axis(self, ctx: DistributedContext, parallel_mesh: Any) -> Any:
         """FSDP and tensor parallelism combine only on axes of one mesh."""
-        root, members = torch_private.root_mesh(parallel_mesh), set(ctx._open("prepare").members)
+        root, members = dtensor_private.root_mesh(parallel_mesh), set(ctx._open("prepare").members)
         for name, line in zip(root.mesh_dim_names or (), dtensors.lines(root), strict=False):
             is_free = name not in parallel_mesh.mesh_dim_names
             if is_free and set(line) == members and self._shard_size is None:

@@ -17,8 +17,9 @@ from typing import Any, BinaryIO
 
 import torch
 
-from distctx._internal import nested, torch_private
-from distctx._internal.dtensors import Box
+from distctx._adapters import save_private
+from distctx._adapters.dtensors import Box
+from distctx._internal import nested
 from distctx.checkpoint import files
 from distctx.checkpoint.manifest import STATE, Damaged
 from distctx.checkpoint.storage import PIECE
@@ -46,7 +47,7 @@ class Archive:
         except (zipfile.BadZipFile, LookupError) as error:
             raise Damaged(f"{STATE} cannot be read ({error})") from None
         with files.allowing_plain_data():
-            self.content = torch_private.unpickle_saved(pickled, self._memory_for)
+            self.content = save_private.unpickle_saved(pickled, self._memory_for)
         self._records = {memory.data_ptr(): record for record, memory in self._memory.items()}
 
     def load(self, part: Any, defers: Callable[[nested.Path], bool]) -> Any:
@@ -112,7 +113,7 @@ def _storages_in(value: Any) -> set[int]:
         def persistent_id(self, obj: Any) -> int | None:
             if not torch.is_storage(obj):
                 return None
-            found.add(torch_private.address_of(obj))
+            found.add(save_private.address_of(obj))
             return 0
 
     if not isinstance(value, (int, float, str, bytes, type(None))):

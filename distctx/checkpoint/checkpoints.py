@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 
+from distctx._adapters import tracing
 from distctx._internal import random_state
 from distctx._internal.stateful import Stateful
 from distctx.checkpoint import files, snapshot, stateful
 from distctx.checkpoint.background import InFlight, check_on_this_thread, warn_of_nan
+from distctx.checkpoint.buffers import Buffers
 from distctx.checkpoint.choice import check_step
 from distctx.checkpoint.directory import Directory
 from distctx.checkpoint.locations import Location, open_storage
 from distctx.checkpoint.restore import RESTORE, Found, Search, need_shared
 from distctx.checkpoint.save import Retention, Save
-from distctx.checkpoint.snapshot import SAVE, Buffers, Snapshot
+from distctx.checkpoint.snapshot import SAVE, Snapshot
 from distctx.checkpoint.stateful import statefuls
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
@@ -77,7 +79,8 @@ class Checkpoints:
             raise UsageError(f"pin={pin!r} would be taken for a step. Give a name, such as 'best'.")
         how = ", background" if background else ""
         self._begin(f"checkpoints.save({step}{how}) of {self._names()}")
-        with files.reporting(f"save step {step} in {self._directory.storage.locate()}"):
+        action = f"save step {step} in {self._directory.storage.locate()}"
+        with tracing.named_range("save"), files.reporting(action):
             taken = self._snapshot(step, self._buffers if background else None)
             save = Save(self._directory, self._retention, step, pin, group.rank, group.size, taken)
             try:

@@ -22,7 +22,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from distctx._internal import dtensors, nested, torch_private
+from distctx._adapters import dtensors, save_private, tracing
+from distctx._internal import nested
 from distctx.checkpoint import locations
 from distctx.checkpoint.local import sync_directory
 from distctx.checkpoint.locations import Location
@@ -85,7 +86,8 @@ def save(obj: object, location: Location, options: Options, state: RankState | N
         if state:
             state.failure.check()
 
-    write_whole(location, options, state, produce)
+    with tracing.named_range("save"):
+        write_whole(location, options, state, produce)
 
 
 def write_whole(
@@ -150,7 +152,7 @@ def allowing_plain_data() -> Iterator[None]:
     with _allowing:
         allowed = torch.serialization.get_safe_globals()
         extra = [
-            each for each in (*_HARMLESS, *torch_private.numpy_globals()) if each not in allowed
+            each for each in (*_HARMLESS, *save_private.numpy_globals()) if each not in allowed
         ]
         try:
             with torch.serialization.safe_globals(extra):

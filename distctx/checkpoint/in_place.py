@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import dtensors, nested
+from distctx._adapters import dtensors
+from distctx._internal import nested
 from distctx.errors import CheckpointError
 
 

@@ -16,10 +16,10 @@ from typing import BinaryIO, NamedTuple
 import attrs
 import torch
 
-from distctx.checkpoint import files, sharded
+from distctx.checkpoint import files, shard_index, sharded
 from distctx.checkpoint.directory import Directory, Entry, pin_holders
 from distctx.checkpoint.manifest import SHARDS, STATE, Manifest
-from distctx.checkpoint.sharded import Place
+from distctx.checkpoint.shard_index import Place
 from distctx.checkpoint.snapshot import Snapshot
 from distctx.checkpoint.storage import Fingerprint
 from distctx.errors import CheckpointError
@@ -140,7 +140,7 @@ class Save:
         nan = next((receipt.nan for receipt in receipts if receipt.nan), None)
         if self.snapshot.sharded:
             places = (place for receipt in receipts for place in receipt.places)
-            index = sharded.index(self.snapshot.sharded, places)
+            index = shard_index.dumps(self.snapshot.sharded, places)
             written[sharded.INDEX] = directory.storage.write(
                 entry.file(sharded.INDEX), lambda file: file.write(index), lambda: None
             )

@@ -9,34 +9,21 @@ from __future__ import annotations
 
 import functools
 import io
-import pickle
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Iterable
+from typing import BinaryIO
 
 import torch
 
-from distctx._internal import torch_private
-from distctx._internal.dtensors import Box
-from distctx.checkpoint import files
+from distctx._adapters.dtensors import Box
+from distctx.checkpoint import files, shard_index
 from distctx.checkpoint.manifest import SHARDS, Damaged
+from distctx.checkpoint.shard_index import Place, Stored
 from distctx.checkpoint.snapshot import Chunk
 from distctx.checkpoint.storage import Storage
-from distctx.errors import CheckpointError
 from distctx.training.deferred import Deferred
 
 INDEX = f"{SHARDS}/.metadata"
-
-
-class Place(NamedTuple):
-    """Where a chunk is: in which file of the shards' folder, from which byte, and how long."""
-
-    key: str
-    offsets: Sequence[int]
-    sizes: Sequence[int]
-    file: str
-    start: int
-    length: int
 
 
 def file_of(rank: int) -> str:
@@ -55,35 +42,6 @@ def write_chunks(rank: int, chunks: Iterable[Chunk], file: BinaryIO) -> list[Pla
     return places
 
 
-def index(tensors: Mapping[str, tuple[torch.Size, torch.dtype]], places: Iterable[Place]) -> bytes:
-    """The content of the index."""
-    from torch.distributed.checkpoint import metadata
-
-    stored: dict[str, Any] = {
-        key: metadata.TensorStorageMetadata(metadata.TensorProperties(dtype), shape, [])
-        for key, (shape, dtype) in tensors.items()
-    }
-    whereabouts = {}
-    for place in places:
-        chunks, offsets = stored[place.key].chunks, torch.Size(place.offsets)
-        name = metadata.MetadataIndex(place.key, offsets, len(chunks))
-        chunks.append(metadata.ChunkStorageMetadata(offsets, torch.Size(place.sizes)))
-        whereabouts[name] = torch_private.dcp_storage_info(place.file, place.start, place.length)
-    return pickle.dumps(metadata.Metadata(stored, storage_data=whereabouts))
-
-
-class _IndexUnpickler(pickle.Unpickler):
-    """torch reads its index with plain pickle, which would run whatever is in it."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        """Only what an index is made of."""
-        if not torch_private.belongs_in_dcp_metadata(module, name):
-            raise CheckpointError(
-                f"the index of its shards names {module}.{name}, which could run code"
-            )
-        return super().find_class(module, name)
-
-
 def read(storage: Storage, folder: str, verify: bool = False) -> dict[str, Deferred]:
     """Each stored tensor by key. Asked for a box of itself, it reads just the chunks that overlap.
 
@@ -92,33 +50,28 @@ def read(storage: Storage, folder: str, verify: bool = False) -> dict[str, Defer
         folder: The checkpoint.
         verify: Check each chunk by its own checksum, since the files have not been verified.
     """
-    from torch.distributed.checkpoint.metadata import MetadataIndex
 
-    metadata = _IndexUnpickler(io.BytesIO(storage.read(f"{folder}/{INDEX}"))).load()
-
-    def read_chunk(key: str, offsets: torch.Size) -> torch.Tensor:
-        where = metadata.storage_data[MetadataIndex(key, offsets)]
-        name = f"{folder}/{SHARDS}/{where.relative_path}"
-        data = io.BytesIO(storage.read(name, where.offset, where.length))
+    def read_chunk(place: Place) -> torch.Tensor:
+        name = f"{folder}/{SHARDS}/{place.file}"
+        data = io.BytesIO(storage.read(name, place.start, place.length))
         if verify and (not zipfile.is_zipfile(data) or zipfile.ZipFile(data).testzip()):
-            raise Damaged(f"{key} has the wrong checksum")
+            raise Damaged(f"{place.key} has the wrong checksum")
         data.seek(0)
         chunk: torch.Tensor = torch.load(data, map_location="cpu", weights_only=True)
         return chunk
 
-    def read_box(key: str, stored: Any, box: Box) -> torch.Tensor:
-        chunks = {Box(tuple(c.offsets), tuple(c.sizes)): c.offsets for c in stored.chunks}
-        if box in chunks and all(box.sizes):
-            return read_chunk(key, chunks[box])
-        result = torch.empty(box.sizes, dtype=stored.properties.dtype, device="cpu")
-        for held, offsets in chunks.items():
+    def read_box(stored: Stored, box: Box) -> torch.Tensor:
+        if box in stored.chunks and all(box.sizes):
+            return read_chunk(stored.chunks[box])
+        result = torch.empty(box.sizes, dtype=stored.dtype, device="cpu")
+        for held, place in stored.chunks.items():
             if common := box.overlap(held):
-                common.of(result, box).copy_(common.of(read_chunk(key, offsets), held))
+                common.of(result, box).copy_(common.of(read_chunk(place), held))
         return result
 
     tensors = {}
-    for key, stored in metadata.state_dict_metadata.items():
-        part = functools.partial(read_box, key, stored)
-        fetch = functools.partial(part, Box.whole(stored.size))
-        tensors[key] = Deferred(stored.size, stored.properties.dtype, fetch, part)
+    for key, stored in shard_index.loads(storage.read(f"{folder}/{INDEX}")).items():
+        part = functools.partial(read_box, stored)
+        fetch = functools.partial(part, Box.whole(stored.shape))
+        tensors[key] = Deferred(stored.shape, stored.dtype, fetch, part)
     return tensors

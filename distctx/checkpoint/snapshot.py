@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from distctx._internal import accelerator, dtensors, nested
-from distctx._internal.dtensors import Box
+from distctx._adapters import dtensors
+from distctx._adapters.dtensors import Box
+from distctx._internal import nested
+from distctx.checkpoint.buffers import Buffers
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.objects import gather_objects, scatter_objects
@@ -48,35 +50,6 @@ class Snapshot(NamedTuple):
     parameters: list[tuple[str, torch.Tensor]]
 
 
-class Buffers:
-    """Host memory that is kept from one background save to the next.
-
-    Fresh memory costs more than the copy into it, and pinned memory far more.
-    """
-
-    def __init__(self) -> None:
-        self._kept: list[torch.Tensor] = []
-        self._used = 0
-
-    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy in the next buffer. One from a device has landed only after `finish`."""
-        index, self._used = self._used, self._used + 1
-        kept = self._kept[index] if index < len(self._kept) else None
-        if kept is None or (kept.shape, kept.dtype) != (tensor.shape, tensor.dtype):
-            del kept
-            self._kept[index : index + 1] = [torch.empty(0)]  # the old one goes first
-            with torch.inference_mode(False):
-                fresh = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                self._kept[index] = fresh if tensor.is_cpu else fresh.pin_memory()
-        return self._kept[index].copy_(tensor.detach(), non_blocking=True)
-
-    def finish(self, device: torch.device) -> None:
-        """Wait for the copies, drop the buffers that were not needed, and start from the first."""
-        accelerator.synchronize(device)
-        del self._kept[self._used :]
-        self._used = 0
-
-
 def take(
     group: Group,
     writer: int,
@@ -101,6 +74,9 @@ def take(
     }
     keys = once_for_tied(lambda path, _: _name(path), sharded)
     tensors = {keys[path]: leaf for path, leaf in sharded.items()}
+    if buffers:
+        whole = [leaf for path, leaf in leaves.items() if path not in keys]
+        buffers.expect(_bytes_on_device(group, tensors.values(), whole * (group.rank == writer)))
     chunks = _own_shards(group, writer, tensors, buffers.copy if buffers else torch.Tensor.detach)
     chunks += _own_rows(group, tensors, buffers.copy if buffers else _copy_to_host)
     of_parameters = {keys[path] for path in keys.keys() & parameters}
@@ -114,9 +90,21 @@ def take(
         state = nested.map_leaves(lambda path, leaf: None if path in keys else leaf, state)
     if buffers:
         state = _copy_of(state, buffers)
-    whole = ((path, leaf) for path, leaf in nested.leaves(state) if path in parameters)
-    named += [(_name(path), leaf) for path, leaf in whole if leaf is not None]
+    copies = ((path, leaf) for path, leaf in nested.leaves(state) if path in parameters)
+    named += [(_name(path), leaf) for path, leaf in copies if leaf is not None]
     return Snapshot({**content, "state": state, "sharded": keys}, chunks, shapes, named)
+
+
+def _bytes_on_device(group: Group, sharded: Iterable[Any], whole: list[Any]) -> list[int]:
+    """About how much of each tensor this rank will copy from its device."""
+    if group.device.type == "cpu":
+        return []
+    tensors = {id(leaf): leaf for leaf in whole if isinstance(leaf, torch.Tensor)}.values()
+    sizes = [each.numel() * each.element_size() for each in tensors if not each.is_cpu]
+    for each in sharded:
+        if isinstance(each, Deferred) or not dtensors.local(each).is_cpu:
+            sizes.append(each.shape.numel() * each.dtype.itemsize // group.size)
+    return sizes
 
 
 def _name(path: nested.Path) -> str:

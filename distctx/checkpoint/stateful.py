@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import dtensors, fsdp_private, nested
+from distctx._adapters import dtensors, fsdp_private
+from distctx._internal import nested
 from distctx._internal.stateful import OffersStateful, Stateful
 from distctx.checkpoint import in_place
 from distctx.errors import CheckpointError, UsageError

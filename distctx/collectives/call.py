@@ -15,7 +15,8 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
-from distctx._internal import frames, torch_private
+from distctx._adapters import module_private
+from distctx._internal import frames
 from distctx.collectives import envelope, passes
 from distctx.collectives.claims import ClaimsByKey
 from distctx.collectives.envelope import Envelope
@@ -42,7 +43,7 @@ def eager(fn: F) -> F:
 
     @functools.wraps(fn)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not torch_private.compiler_loaded():
+        if not module_private.compiler_loaded():
             return fn(*args, **kwargs)
         if not disabled:
             disabled.append(torch.compiler.disable(fn))

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distctx._internal import dtensors, nested
+from distctx._adapters import dtensors
+from distctx._internal import nested
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.objects import describe_tensor

@@ -8,8 +8,9 @@ from typing import Any
 
 import attrs
 
-from distctx._internal import random_state, torch_private
-from distctx._internal.torch_private import PlannedLoader
+from distctx._adapters import loader_private
+from distctx._adapters.loader_private import PlannedLoader
+from distctx._internal import random_state
 from distctx.collectives.group import Group
 from distctx.data import worker_signals
 from distctx.data.defaults import DataDefaults
@@ -85,7 +86,7 @@ class Feed(ABC):
         with worker_signals.blocked(signals):
             iterator = loader._start_with(new_workers, **replaced)
         if worker_signals.END:
-            torch_private.redirect_termination(iterator, worker_signals.END)
+            loader_private.redirect_termination(iterator, worker_signals.END)
         return iterator
 
 

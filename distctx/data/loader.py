@@ -14,13 +14,14 @@ import attrs
 import torch
 from torch.utils.data import IterableDataset
 
-from distctx._internal import frames, random_state, torch_private
+from distctx._adapters import datasets_private, loader_private
+from distctx._internal import frames, random_state
 from distctx._internal.read_ahead import when_handed_out
 from distctx._internal.stateful import Stateful
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.objects import gather_objects
-from distctx.data import hugging_face, uneven
+from distctx.data import uneven
 from distctx.data.defaults import DataDefaults
 from distctx.data.epochs import Epochs, Pass
 from distctx.data.feed import Feed, Settings
@@ -33,7 +34,7 @@ from distctx.data.workers import Delivery
 from distctx.errors import CheckpointError, UsageError
 
 
-class Loader(torch_private.PlannedLoader):
+class Loader(loader_private.PlannedLoader):
     """A `DataLoader` that shards, reshuffles each epoch, and can resume. `ctx.loader` makes one.
 
     Its methods communicate nothing, so one rank may call them alone.
@@ -421,7 +422,7 @@ class Loader(torch_private.PlannedLoader):
 
     def _keep_users_state(self) -> Callable[[], None]:
         """A function that puts the dataset and the samplers back as they are now."""
-        parts = [p for p in self._parts() if is_stateful(p) and not hugging_face.is_stream(p)]
+        parts = [p for p in self._parts() if is_stateful(p) and not datasets_private.is_stream(p)]
         states = [copy.deepcopy(part.state_dict()) for part in parts]
 
         def put_back() -> None:

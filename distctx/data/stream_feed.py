@@ -10,9 +10,10 @@ import attrs
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
+from distctx._adapters import datasets_private
 from distctx._internal import frames, random_state
 from distctx.collectives.same import fingerprint
-from distctx.data import hugging_face, shard
+from distctx.data import shard
 from distctx.data.feed import Feed, Settings
 from distctx.data.position import Position
 from distctx.data.reader import Reader, Share, ending_at, is_stateful
@@ -83,10 +84,10 @@ class _Batches(IterableDataset[Delivery]):
         epoch, shared_seed, ranks_seed, _ = self.seeds.tolist()
         watch = shard.Watch(shared_seed, random_state.derive_seed(ranks_seed, worker))
         keeper, slices = stream, self.shards
-        if hugging_face.is_stream(stream):
+        if datasets_private.is_stream(stream):
             size = self.size if self.shards else 1
-            stream, slices = hugging_face.for_rank(stream, self.rank, size, self.train), False
-            keeper = stream if hugging_face.state_is_whole(stream) else None
+            stream, slices = datasets_private.for_rank(stream, self.rank, size, self.train), False
+            keeper = stream if datasets_private.state_is_whole(stream) else None
         if hasattr(stream, "set_epoch") and (info or stream is not self.users_stream):
             stream.set_epoch(epoch)
         if info:  # a persistent worker would else keep the seed of its first pass
@@ -105,7 +106,7 @@ class _Batches(IterableDataset[Delivery]):
 
         first_seed = shared_seed if slices else watch.own_seed
         self.reader = Reader(
-            stream, keeper, first_seed, share, mark, hugging_face.is_stream(stream)
+            stream, keeper, first_seed, share, mark, datasets_private.is_stream(stream)
         )
         return self.reader, watch, sliced
 
@@ -170,7 +171,7 @@ class StreamFeed(Feed):
 
     def why_inexact(self, loader: Any, in_a_pass: bool) -> str | None:
         """See `Feed.why_inexact`."""
-        keeps_state = is_stateful(loader.dataset) and not hugging_face.is_stream(loader.dataset)
+        keeps_state = is_stateful(loader.dataset) and not datasets_private.is_stream(loader.dataset)
         if loader.persistent_workers and keeps_state:
             return "persistent workers keep the stream's state from one epoch to the next"
         return None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import attrs
 from torch.utils.data import get_worker_info
 
-from distctx._internal import torch_private
+from distctx._adapters import loader_private
 from distctx._internal.random_state import seed_host
 from distctx.data import worker_signals
 
@@ -80,7 +80,7 @@ class WorkerStart:
         number = (worker + self.first) % info.num_workers
         dataset: Any = getattr(info.dataset, "users_stream", info.dataset)
         seed = info.seed - worker + number
-        torch_private.set_worker_info(WorkerInfo(number, info.num_workers, seed, dataset))
+        loader_private.set_worker_info(WorkerInfo(number, info.num_workers, seed, dataset))
         if self.users_init:
             self.users_init(number)
         if worker_key(number) in self.states:

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from distctx._internal import frames, torch_private
+from distctx._adapters import c10d_private
+from distctx._internal import frames
 from distctx._internal.other_threads import Stack, locals_of, stack_of
 from distctx.health import reports
 from distctx.health.reports import RankStatus
@@ -68,8 +69,8 @@ def operations() -> dict[str, int]:
     receives, which ranks count differently.
     """
     return {
-        name: torch_private.operations(group) or 0
-        for group, name in torch_private.group_names().items()
+        name: c10d_private.operations(group) or 0
+        for group, name in c10d_private.group_names().items()
         if group is dist.group.WORLD or name.startswith("distctx-")
     }
 
@@ -97,7 +98,7 @@ def raw_wait(stack: Stack, ahead: bool, on_gpu: bool) -> RawWait | None:
             return None
     elif not (ahead and on_gpu) and not _waits_on_work(frame, ahead):
         return None
-    started = sum(torch_private.operations(group) or 0 for group in torch_private.all_groups())
+    started = sum(c10d_private.operations(group) or 0 for group in c10d_private.all_groups())
     return RawWait((filename, frame.f_lasti), started, members, RAW_CALL, fsdp_group)
 
 

@@ -19,6 +19,8 @@ from collections.abc import Iterator
 
 import torch
 
+from distctx._adapters import c10d_private
+
 _INTERVAL = 1.0
 _POLL = 0.1
 
@@ -38,6 +40,16 @@ class DeviceProbe:
     def overdue(self) -> int | None:
         """The number of a probe that the device is holding up, or None if it keeps pace."""
         return None if self._landed.item() else self._number
+
+    def marked_group(self) -> tuple[str, str] | None:
+        """The name of a process group that torch has marked with an error, and that error.
+
+        We keep torch from ending the process over a NCCL error, so all it does is to mark it.
+        """
+        for name, backend in c10d_private.device_backends().items():
+            if error := c10d_private.error_of(backend):
+                return name, error
+        return None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

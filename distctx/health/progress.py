@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
+from distctx._adapters import tracing
 from distctx.health.stopwatch import COMPUTE, WAITING, Stopwatch
 
 
@@ -48,12 +50,14 @@ class Progress:
     """
 
     def __init__(self) -> None:
+        tracing.check()
         self.members: dict[str, Sequence[int]] = {}
         self.counts: dict[str, int] = {}
         self.wait: Wait | None = None
         self.updates = 0
         self.stopwatch = Stopwatch()
         self._before_wait = COMPUTE
+        self._range: AbstractContextManager[object] = nullcontext()
 
     def open_channel(self, channel: str, members: Sequence[int]) -> None:
         """Start counting on `channel`. Opening it again keeps its count."""
@@ -61,11 +65,13 @@ class Progress:
         self.counts.setdefault(channel, 0)
 
     def begin(self, wait: Wait) -> None:
-        """Say "I am waiting here", until `end`."""
+        """Say "I am waiting here", until `end`. A profile shows that as a named range."""
         wait.number = self.counts[wait.channel] = self.counts[wait.channel] + 1
         if self.wait is not None:
             self.end()
         self.wait = wait
+        self._range = tracing.named_range(wait.what)
+        self._range.__enter__()
         if not wait.is_transfer:
             self._before_wait = self.stopwatch.switch(WAITING)
         elif not wait.includes_work:
@@ -74,7 +80,10 @@ class Progress:
     def end(self) -> None:
         """Say that the wait is over."""
         wait, self.wait = self.wait, None
-        if wait is not None and not wait.includes_work:
+        if wait is None:
+            return
+        self._range.__exit__(None, None, None)
+        if not wait.includes_work:
             self.stopwatch.end_transfer(self._before_wait)
 
     def total(self) -> int:

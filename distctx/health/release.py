@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distctx._internal import torch_private
+from distctx._adapters import c10d_private
 from distctx.health import output, reports
 
 # Gloo keeps a set of connections for each interface, and a tag picks among them.
@@ -20,17 +20,26 @@ def close_gloo(gloo: Any) -> None:
     """Gloo's `abort` frees nothing, but a wait that times out closes all of its connections."""
     if gloo.size() == 1:
         return
-    for tag in _UNUSED_TAGS[: len(torch_private.gloo_devices(gloo))]:
+    for tag in _UNUSED_TAGS[: len(c10d_private.gloo_devices(gloo))]:
         with contextlib.suppress(RuntimeError):
             gloo.recv_anysource([torch.empty(1)], tag).wait(timedelta(milliseconds=1))
 
 
 def abort_groups() -> None:
     """Break every group that torch knows, the user's own included."""
-    for group in torch_private.all_groups():
-        if gloo := torch_private.gloo_behind(group):
+    for group in c10d_private.all_groups():
+        if gloo := c10d_private.gloo_behind(group):
             close_gloo(gloo)
-    torch_private.abort_device_groups()
+    backends = list(c10d_private.device_backends().values())
+    is_nccl = bool(backends) and "nccl" in dist.get_backend_config()
+    if is_nccl and not any(map(c10d_private.is_second_nccl, backends)):
+        c10d_private.abort_in_one_step()
+        return
+    # One abort may wait for a kernel that only another group's abort ends, so none goes first.
+    aborts = [backend.abort for backend in backends if hasattr(backend, "abort")]
+    threads = [_start_or_call(abort, "distctx-abort") for abort in aborts]
+    for thread in filter(None, threads):
+        thread.join()
 
 
 def release_in_background(release: Callable[[], None], then: Callable[[], None]) -> threading.Event:
@@ -71,7 +80,7 @@ def dropping_backends_last() -> Iterator[None]:
     On torch 2.6 a group's destructor keeps the GIL while it joins a Gloo thread that may need it.
     That of the Gloo backend lets the GIL go, so the backends are kept until the groups are gone.
     """
-    gloos = list(map(torch_private.gloo_behind, torch_private.all_groups()))
+    gloos = list(map(c10d_private.gloo_behind, c10d_private.all_groups()))
     try:
         yield
     finally:
@@ -92,6 +101,6 @@ def dropping_meanwhile(gloos: list[Any]) -> Iterator[None]:
 def destroy(group: dist.ProcessGroup | None = None) -> None:
     """Destroy `group` if it still exists, or with None every group."""
     with dropping_backends_last():
-        if dist.is_initialized() and (group is None or group in torch_private.all_groups()):
+        if dist.is_initialized() and (group is None or group in c10d_private.all_groups()):
             dist.destroy_process_group(group)
         del group

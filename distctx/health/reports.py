@@ -124,6 +124,20 @@ def died(rank: int, host: str, line: str, unreachable: bool) -> RankFailure:
     return RankFailure(f"rank {rank} ({host}) died: {how}{seen}\n{advice}", rank, host, "died")
 
 
+def broken_group(rank: int, host: str, group: str, error: str) -> DistctxError:
+    """The failure for a process group that torch has marked with `error` on this rank."""
+    if error == "TIMEOUT":
+        return CollectiveTimeout(
+            f"a collective of process group {group!r} on rank {rank} ({host}) has outlasted that "
+            "group's own timeout. Look for a late rank, or give the group a longer timeout=."
+        )
+    text = (
+        f"rank {rank} ({host}) has lost a connection of process group {group!r}: NCCL reports "
+        f"{error}.\nCheck the network between the hosts, and set NCCL_DEBUG=WARN for the cause."
+    )
+    return RankFailure(text, rank, host, "exception")
+
+
 def silent(rank: int, host: str, line: str, seconds: float) -> str:
     """The warning about a rank that has sent no heartbeat for `seconds`."""
     seen = f", last seen at {line}" if line else ""

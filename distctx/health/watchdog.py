@@ -2,13 +2,14 @@
 
 A rank that is blocked in Gloo or NCCL can notice nothing, so each has a second thread with
 connections of its own. Four times a second it looks at its rank, and at the heartbeats of a few
-neighbours. It finds four kinds of failure:
+neighbours. It finds five kinds of failure:
 
 - A connection that closes without a goodbye is a death.
 - No heartbeat for `Timeouts.unresponsive` is a frozen rank.
 - Counts that prove that two ranks took different paths are a mismatch (see `proof`).
 - A wait of this rank that outlasts `Timeouts.collective` is a timeout (see `lateness`). That
   includes its GPU's wait in a collective (see `device_probe`).
+- A NCCL group that torch has marked with an error is a broken network, or that group's timeout.
 
 It also warns of ranks that are late, silent or stuck (see `stuck`), and answers
 `distctx status` (see `survey`).
@@ -111,7 +112,7 @@ class Watchdog:
         self._sent: tuple[Heartbeat | None, float] = (None, 0.0)
         self._disputes = 0
         self._next_dispute = 0.0
-        self._ctrl_c_at = math.inf
+        self._ctrl_c_at = self._group_marked_at = math.inf
         state.failure.subscribe(lambda error: self.network.wake())
 
     @contextlib.contextmanager
@@ -252,6 +253,7 @@ class Watchdog:
             self._compare_counts(heartbeat, now)
         for neighbour in self._neighbours.values():
             self._check_alive(neighbour, now)
+        self._check_device_groups(now)
         self._check_ctrl_c(now)
 
     def _beat(self, heartbeat: Heartbeat, now: float) -> None:
@@ -314,6 +316,14 @@ class Watchdog:
 
         question = Question(channel, f"mismatch {self._disputes}", ANY_OPERATION)
         self._census.ask(question, now, conclude)
+
+    def _check_device_groups(self, now: float) -> None:
+        """A rank that dies breaks NCCL's connections too, so the news of that gets a head start."""
+        probe, state = self._observer.probe, self._state
+        if marked := probe and probe.marked_group():
+            self._group_marked_at = min(self._group_marked_at, now)
+            if now - self._group_marked_at >= 2 * _LINGER:
+                state.failure.record(reports.broken_group(state.rank, state.host, *marked))
 
     def _check_ctrl_c(self, now: float) -> None:
         """Python cannot raise KeyboardInterrupt in a blocked rank until its call is freed."""

@@ -12,7 +12,8 @@ import attrs
 import torch.distributed as dist
 from torch.torch_version import __version__ as TORCH_VERSION
 
-from distctx._internal import forks, torch_private
+from distctx._adapters import c10d_private
+from distctx._internal import forks
 from distctx._internal.abandonable import Check, call_abandonably
 from distctx._internal.clock import polls
 from distctx.errors import LaunchError
@@ -110,7 +111,7 @@ def dial(host: str, port: int, patience: float) -> Connection | None:
                 return None
         if not answer:
             return None
-        if answer != torch_private.STORE_PONG:
+        if answer != c10d_private.STORE_PONG:
             raise NotAStore
         # This timeout also bounds the retries, should the store have gone since the ping.
         store = dist.TCPStore(ip, port, timeout=timedelta(seconds=patience))
@@ -120,7 +121,7 @@ def dial(host: str, port: int, patience: float) -> Connection | None:
 
 
 def _ping(link: socket.socket) -> bytes:
-    link.sendall(torch_private.STORE_PING)
+    link.sendall(c10d_private.STORE_PING)
     try:
         return link.recv(16)
     except TimeoutError:

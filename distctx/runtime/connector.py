@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distctx._internal import torch_private
+from distctx._adapters import c10d_private
 from distctx._internal.abandonable import call_abandonably
 from distctx.backends.base import Backend
 from distctx.health import grace, release
@@ -65,8 +65,9 @@ class Connector:
         """Start the backend, or adopt the group that exists."""
         if self._adopting:
             assert dist.group.WORLD
+            self._lengthen_timeout(dist.group.WORLD)
             return dist.group.WORLD
-        self._undo.callback(torch_private.forget_failed_start)
+        self._undo.callback(c10d_private.forget_failed_start)
         self._undo.callback(self._backend.stop)
         store = dist.PrefixStore("backend", self._store_for(device))
         hook = sys.excepthook
@@ -104,7 +105,7 @@ class Connector:
     ) -> Links:
         """Bundle an exchange and a process group with the means to make what they lack."""
         rank, size = members.index(self._state.rank), len(members)
-        if torch_private.gloo_behind(group) is None:
+        if c10d_private.gloo_behind(group) is None:
             cpu_group = functools.cache(lambda: self._new_gloo(name, "bulk", rank, size))
             return Links(rank, size, device, exchange, group, cpu_group=cpu_group)
         lane_group = functools.cache(lambda lane: self.new_group(name, members, device, lane))
@@ -125,6 +126,11 @@ class Connector:
             release.close_gloo(gloo)
         self._backend.abort()
 
+    def abort_before_closing(self) -> None:
+        """Abort on this thread, within `grace`, when other ranks may have aborted already."""
+        with grace.limiting(self._state, "is still aborting its groups"):
+            self.abort()
+
     def close(self) -> None:
         """Destroy every group, and stop the backend if this block started it."""
         self._own_gloos.clear()
@@ -138,17 +144,24 @@ class Connector:
             self._own_groups.clear()  # stopping the backend destroys them all at once
             self._undo.close()
 
+    def _lengthen_timeout(self, adopted: dist.ProcessGroup) -> None:
+        """Keep torch from ending the process at an adopted NCCL group's timeout, until `close`."""
+        if "nccl" in dist.get_backend_config(adopted):
+            backend = c10d_private.device_backend(adopted)
+            timeout = backstop(self._state.timeouts)
+            self._undo.enter_context(c10d_private.timeout_replaced(backend, timeout))
+
     def _store_for(self, device: torch.device) -> dist.Store:
         # NCCL's threads use their store to the end, when Python may no longer run.
         return self._polling_store if device.type == "cpu" else self._plain_store
 
     def _new_gloo(self, prefix: str, name: str, rank: int, size: int) -> Any:
         if self._gloos:  # they all share one device, and so one network thread
-            (device,) = torch_private.gloo_devices(self._gloos[0])
+            (device,) = c10d_private.gloo_devices(self._gloos[0])
         else:
             device = new_device(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0])
         store = dist.PrefixStore(f"{prefix}/{name}", self._polling_store)
-        make = functools.partial(torch_private.new_gloo, store, rank, size, device, FOREVER)
+        make = functools.partial(c10d_private.new_gloo, store, rank, size, device, FOREVER)
         gloo = call_abandonably(make, self._state.check_while_waiting)
         self._gloos.append(gloo)
         self._own_gloos[prefix].append(gloo)

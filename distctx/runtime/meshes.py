@@ -9,14 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distctx._internal import torch_private
+from distctx._adapters import c10d_private
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
 
 
 def need_real_groups(group: Group, what: str) -> None:
     """torch looks a mesh's groups up in a table, of which a process has only one."""
-    if group.links.process_group not in torch_private.all_groups():
+    if group.links.process_group not in c10d_private.all_groups():
         raise UsageError(
             f"{what} needs real processes. Use @pytest.mark.ranks(..., processes=True) or "
             "distctx.spawn."

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.torch_version import __version__ as TORCH_VERSION
 
-from distctx._internal import accelerator, forks, torch_private
+from distctx._adapters import c10d_private
+from distctx._internal import accelerator, forks
 from distctx._internal.environment import exported
 from distctx.backends.base import Backend
 from distctx.collectives.call import Call
@@ -45,6 +46,7 @@ logger = logging.getLogger("distctx")
 
 # Set for the length of the block, in capitals, so that other libraries find the job.
 _EXPORTED = ("rank", "world_size", "local_rank", "local_world_size", "master_addr", "master_port")
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 def enter(
@@ -55,6 +57,7 @@ def enter(
     log_dir: str | os.PathLike[str],
 ) -> ProcessSession:
     """Join the job that `resolver` describes. `device` is the user's choice, if any."""
+    c10d_private.check()
     info = _read_launch(resolver)
     state, resources = RankState(info.rank, socket.gethostname(), timeouts), contextlib.ExitStack()
     try:
@@ -109,8 +112,8 @@ def _start(
         torch.get_device_module(device).set_device(device)
         if meeting:
             resources.enter_context(watchdog.watching_device(device))
-    if accelerator.transport_for(device.type) == "nccl":
-        resources.enter_context(exported(_nccl_settings(info)))
+    if "nccl" in accelerator.transport_for(device.type):
+        resources.enter_context(exported(_nccl_settings(info, state.timeouts)))
     variables = {name.upper(): str(getattr(placement.info, name)) for name in _EXPORTED}
     resources.enter_context(exported(variables))
 
@@ -152,7 +155,7 @@ def _meet(
     if adopting:
         known = addresses.look_up(info.master_addr) if info.master_addr else []
         ip = known[0] if known else addresses.own_address()
-        return meet(info, Endpoint(), limit, Connection(torch_private.default_store(), ip)), info
+        return meet(info, Endpoint(), limit, Connection(c10d_private.default_store(), ip)), info
     endpoint = find_endpoint(info, os.environ, limit, resolver)
     meeting = meet(info, endpoint, limit, None)
     if port := meeting.connection.port:
@@ -160,23 +163,26 @@ def _meet(
     return meeting, info
 
 
-def _nccl_settings(info: LaunchInfo) -> dict[str, str]:
+def _nccl_settings(info: LaunchInfo, timeouts: Timeouts) -> dict[str, str]:
     """What torch should read as it makes NCCL groups, where the user has not said otherwise."""
-    settings = {}
     # Or torch's watchdog would race ours, and end the process before it can name the cause.
-    handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING")
-    if not handling or (handling == "1" and info.launcher == "torchrun"):  # its default
-        settings["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    settings = {_ERROR_HANDLING: "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+    # After an error that watchdog sleeps for four times this, and destroying the group joins it.
+    pause = min(timeouts.grace / 8, 15.0)
+    settings["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = str(round(1000 * pause))
     # Older torch makes a group with a bound device non-blocking, which can hang.
-    if TORCH_VERSION < "2.7.1" and "TORCH_NCCL_USE_COMM_NONBLOCKING" not in os.environ:
+    if TORCH_VERSION < "2.7.1":
         settings["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "0"
-    return settings
+    users = {name for name in settings if os.environ.get(name)}
+    if info.launcher == "torchrun" and os.environ.get(_ERROR_HANDLING) == "1":  # its own default
+        users.remove(_ERROR_HANDLING)
+    return {name: value for name, value in settings.items() if name not in users}
 
 
 def _disown(state: RankState, resources: contextlib.ExitStack) -> None:
     """A forked child must never use or close what is still its parent's."""
     state.mark_forked()
-    forks.abandon(resources, *torch_private.all_groups())
+    forks.abandon(resources, *c10d_private.all_groups())
 
 
 def _summary(placement: Placement, host: str, backend: Backend, adopting: bool) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 
-from distctx._internal import torch_private
+from distctx._adapters import loader_private
 from distctx.errors import UsageError
 from distctx.health import interrupt
 from distctx.health.state import RankState
@@ -36,7 +36,7 @@ class ProcessSession(Session):
         super().__init__(state, placement, world_links, resources)
         self.watchdog = watchdog
         self._connector = connector
-        self.exit_hooks.hold(torch_private.timing_loaders(state.progress.stopwatch.load))
+        self.exit_hooks.hold(loader_private.timing_loaders(state.progress.stopwatch.load))
 
     def connect(self, name: str, members: Sequence[int]) -> Links:
         """Watch the members first, so that a death among them ends the connecting."""
@@ -49,6 +49,11 @@ class ProcessSession(Session):
     def disconnect(self, name: str) -> None:
         """The watchdog keeps its neighbours, of which there are never more than ranks."""
         self._connector.disconnect(name)
+
+    def note_unfinished_exit(self) -> None:
+        """Abort, as that rank has: destroying a NCCL group that another has aborted can hang."""
+        if self.world.device.type != "cpu":
+            self._connector.abort_before_closing()
 
     def catch_signals(self, numbers: Collection[int], note: Callable[[], None]) -> None:
         """Install a handler for each, which only the main thread may do."""

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from distctx._internal import accelerator, dtensors, torch_private
+from distctx._adapters import dtensor_private, dtensors
+from distctx._internal import accelerator
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.checkpoint.background import InFlight
 from distctx.checkpoint.preemption import Notice
@@ -110,6 +111,9 @@ class Session(ABC):
     def until_program_end(self, leave: Leave) -> AbstractContextManager[object]:
         """While the result is entered, the end of the program calls `leave`."""
 
+    def note_unfinished_exit(self) -> None:  # noqa: B027
+        """React to a rank that has gone during the very last exchange. By default, do nothing."""
+
     def node_of(self, group: Group) -> Group:
         """The members of `group` that are on this rank's node. The first call may connect."""
         nodes = self._placement.nodes
@@ -200,7 +204,7 @@ class Session(ABC):
         mesh = DeviceMesh.from_group(
             process_groups, parent.device.type, layout, mesh_dim_names=names
         )
-        self.exit_hooks.on_any_exit(torch_private.release_mesh, mesh)
+        self.exit_hooks.hold(dtensor_private.releasing(mesh))
         return mesh
 
     @shielded
@@ -262,8 +266,10 @@ class Session(ABC):
             self._run_collective_hooks()
             # Gloo drops unread data when it closes, so nobody goes until all are through. By
             # then the job is done, and a broken connection no longer matters.
-            with contextlib.suppress(RuntimeError, DistctxError):
+            try:
                 self.world.links.exchange.merge_all(0, max)
+            except (RuntimeError, DistctxError):
+                self.note_unfinished_exit()
 
     @exposed
     def _run_collective_hooks(self) -> None:

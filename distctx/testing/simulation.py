@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from distctx._internal import random_state, torch_private
+from distctx._adapters import loader_private
+from distctx._internal import random_state
 from distctx._internal.ranks import spread
 from distctx.backends.base import Backend
 from distctx.context import DistributedContext
@@ -100,7 +101,9 @@ class _Job:
         with self.turns.lifetime(state):
             try:
                 session = StandInSession("simulate", state, self._nodes, self._network.connect)
-                session.exit_hooks.hold(torch_private.timing_loaders(state.progress.stopwatch.load))
+                session.exit_hooks.hold(
+                    loader_private.timing_loaders(state.progress.stopwatch.load)
+                )
                 with StandInContext(session, self._backend) as ctx:
                     self.results[rank] = fn(ctx)
             except BaseException as error:

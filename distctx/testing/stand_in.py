@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distctx._internal import torch_private
+from distctx._adapters import c10d_private
 from distctx.backends import choose_backend
 from distctx.backends.base import Backend, TorchBackend
 from distctx.collectives.communicator import channel_name
@@ -120,7 +120,7 @@ class StandInContext(DistributedContext):
         return twin
 
 
-class PythonGroup(torch_private.CountedGroup):
+class PythonGroup(c10d_private.CountedGroup):
     """The process group that DDP and the bulk transfers see. Each operation is done on return."""
 
     def getBackendName(self) -> str:
@@ -134,7 +134,7 @@ class PythonGroup(torch_private.CountedGroup):
     def _run(self, name: str, outputs: Any, *arguments: Any) -> Any:
         self.started += 1
         self.perform(name, outputs, arguments)
-        return torch_private.finished_work(outputs)
+        return c10d_private.finished_work(outputs)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
         """As `ProcessGroup.allreduce`."""

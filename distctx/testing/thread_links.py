@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from distctx._internal import nested, torch_private
+from distctx._adapters import c10d_private
+from distctx._internal import nested
 from distctx.health import release, reports
 from distctx.health.state import RankState
 from distctx.rendezvous import addresses
@@ -71,7 +72,7 @@ class _Gloos:
         if name not in self._made:
             store = dist.PrefixStore(f"{self._name}/{name}", self._network.store)
             device = self._network.device
-            self._made[name] = torch_private.new_gloo(store, rank, size, device, FOREVER)
+            self._made[name] = c10d_private.new_gloo(store, rank, size, device, FOREVER)
         return self._made[name]
 
     def together(self, key: Hashable, what: str, operation: Callable[[], T]) -> T:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from distctx._internal import dtensors
-from distctx._internal.dtensors import Box
+from distctx._adapters import dtensors
+from distctx._adapters.dtensors import Box
 
 
 class Deferred:
@@ -33,7 +33,7 @@ class Deferred:
 def whole(value: Any) -> Any:
     """`value` in this rank's memory, if it is deferred or a DTensor. That may be collective."""
     if dtensors.is_dtensor(value):
-        return value.detach().full_tensor()
+        return dtensors.gathered(value)
     return value.fetch() if isinstance(value, Deferred) else value
 
 

@@ -13,8 +13,9 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from distctx._internal import deepspeed_private, frames
-from distctx._internal.dtensors import is_dtensor
+from distctx._adapters import deepspeed_private
+from distctx._adapters.dtensors import is_dtensor
+from distctx._internal import frames
 from distctx._internal.ranks import name_ranks
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distctx._internal import dtensors, frames, torch_private
+from distctx._adapters import autograd_private, dtensors
+from distctx._internal import frames
 from distctx.errors import UsageError
 from distctx.training import gradient_hooks
 from distctx.training.optimizers import parameters_of
@@ -37,7 +38,7 @@ class GradientStore:
     @property
     def were_changed(self) -> bool:
         """Whether anything but the engine has written to the gradients of an unfinished window."""
-        return any(torch_private.version(gradient) != old for _, gradient, old in self._held)
+        return any(autograd_private.version(gradient) != old for _, gradient, old in self._held)
 
     def after_local_backward(self) -> None:
         """A batch in the middle of a window has added its gradients."""
@@ -97,7 +98,7 @@ class GradientStore:
     def _remember(self) -> None:
         parameters = self._strategy._parameters()
         self._held = [
-            (p, p.grad, torch_private.version(p.grad)) for p in parameters if p.grad is not None
+            (p, p.grad, autograd_private.version(p.grad)) for p in parameters if p.grad is not None
         ]
 
     def _stop_watching(self) -> None:

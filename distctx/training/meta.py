@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import dtensors, torch_private
+from distctx._adapters import dtensors, module_private
 from distctx.errors import UsageError
 from distctx.training.replacement import Replacement
 
@@ -39,7 +39,7 @@ def allocate(model: nn.Module, device: torch.device) -> None:
         own.fill_(marker)
         return fresh
 
-    torch_private.convert_tensors(model, convert)
+    module_private.convert_tensors(model, convert)
 
 
 def fill_whole(

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from distctx._internal import frames, nested, torch_private
+from distctx._adapters import ddp_private, module_private
+from distctx._internal import frames, nested
 from distctx.errors import UsageError
 
 T = TypeVar("T")
-_RECOMPUTED = torch_private.CHECKPOINT_WRAPPER_STEP
+_RECOMPUTED = module_private.CHECKPOINT_WRAPPER_STEP
 # By name, so that none of them has to be imported.
 _WRAPPERS = {
     "torch.nn.parallel.distributed.DistributedDataParallel",
@@ -25,7 +26,7 @@ _WRAPPERS = {
 def _inside(model: Any) -> nn.Module | None:
     if any(f"{kind.__module__}.{kind.__name__}" in _WRAPPERS for kind in type(model).__mro__):
         return cast(nn.Module, model.module)
-    return torch_private.behind_compile(model)
+    return module_private.behind_compile(model)
 
 
 def refuse_save_pretrained(module: nn.Module, *hook_arguments: Any) -> None:
@@ -52,9 +53,9 @@ def plain_name(model: nn.Module, name: str) -> str:
     kept: list[str] = []
     module: nn.Module | None = model
     for part in without_recomputation(name).split("."):
-        while (inner := torch_private.child_of(module, _RECOMPUTED)) is not None:
+        while (inner := module_private.child_of(module, _RECOMPUTED)) is not None:
             module = inner
-        child = torch_private.child_of(module, part)
+        child = module_private.child_of(module, part)
         if child is None or child is not _inside(module):
             kept.append(part)
         module = child
@@ -68,13 +69,13 @@ def without_recomputation(name: str) -> str:
 
 def shared_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """By name, all parameters but those that the user has marked as each rank's own."""
-    own = torch_private.ignored_by_ddp(model)
+    own = ddp_private.ignored_by_ddp(model)
     return {name: parameter for name, parameter in model.named_parameters() if name not in own}
 
 
 def shared_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """By name, all buffers but those that the user has marked as each rank's own."""
-    own = torch_private.ignored_by_ddp(model)
+    own = ddp_private.ignored_by_ddp(model)
     return {name: buffer for name, buffer in model.named_buffers() if name not in own}
 
 

@@ -10,7 +10,8 @@ import attrs
 import torch
 from torch import nn
 
-from distctx._internal import deepspeed_private, nested
+from distctx._adapters import deepspeed_private
+from distctx._internal import nested
 from distctx.errors import CheckpointError
 from distctx.training.deferred import Deferred, laid_out_like
 from distctx.training.models import plain_name, without_recomputation

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._internal import torch_private
+from distctx._adapters import autograd_private
 from distctx.errors import UsageError
 from distctx.training.deferred import laid_out_like
 
@@ -71,9 +71,9 @@ class Replacement:
 def _inherit(new: nn.Parameter, old: nn.Parameter) -> None:
     """Take over the user's own attributes and hooks."""
     vars(new).update({**vars(old), **vars(new)})
-    for hook in torch_private.tensor_hooks(old) if new.requires_grad else ():
+    for hook in autograd_private.tensor_hooks(old) if new.requires_grad else ():
         new.register_hook(hook)
-    for hook in (torch_private.post_accumulate_hooks(old) or {}).values():
+    for hook in (autograd_private.post_accumulate_hooks(old) or {}).values():
         new.register_post_accumulate_grad_hook(hook)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import torch_private
+from distctx._adapters import module_private
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.training.intercept import Intercept, keep_out_of_copies
 
@@ -29,7 +29,7 @@ class RunningStatistics:
         self.remember()
         # Not a hook, which a copy or a pickle of the model would take along.
         for module in {module for module, _ in self._places}:
-            Intercept(module, torch_private.LOAD_OWN_STATE, self._on_load, exit_hooks)
+            Intercept(module, module_private.LOAD_OWN_STATE, self._on_load, exit_hooks)
             keep_out_of_copies(module, exit_hooks)
 
     def remember(self, only: nn.Module | None = None) -> None:

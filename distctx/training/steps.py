@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch.optim import Optimizer
 
+from distctx._adapters import tracing
 from distctx._internal import frames
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.collectives import lane, objects
@@ -86,7 +87,7 @@ class Steps:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._crosstalk.during_backward())
             if role.factor:
-                self._losses.append(loss.detach())
+                self._losses.append(loss.detach().clone())  # a CUDA graph uses its memory again
             else:  # the pass still runs, as the other ranks may need this one's part in it
                 stack.enter_context(gradient_hooks.zeroing(self.strategy._receivers()))
                 loss = loss if loss.requires_grad else loss.detach().float().requires_grad_()
@@ -228,7 +229,8 @@ class Steps:
             self.share()
             self.is_updating = True
             try:
-                update = strategy.update(skip_nonfinite=self._nonfinite.policy is not None)
+                with tracing.named_range("update"):
+                    update = strategy.update(skip_nonfinite=self._nonfinite.policy is not None)
             finally:
                 self.is_updating = False
             self.norm, self._applied = update.norm, update.applied

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._internal import dtensors, torch_private
+from distctx._adapters import autograd_private, dtensors
 from distctx.training import named_state
 from distctx.training.batch_norm import sync_over_group
 from distctx.training.named_state import NamedOptimizer
@@ -152,23 +152,26 @@ class Strategy(ABC):
         parameters: list[torch.Tensor] = list(named.values())
         if not parameters:
             return Update(True, torch.zeros(()))
-        norms, combined = self._measure(parameters)
+        norms = self._norms(parameters)
         norm, names = torch.linalg.vector_norm(norms), list(named)
+        factor, stepper = None, CombinedOptimizer(self.optimizers, [_carrier(norm)])
+        if self.scaler:
+            self.scaler.unscale_(stepper)
+            norm, factor = stepper.param_groups[0]["params"][0].grad
         if self.clip_norm:
-            _scale_gradients(parameters, (self.clip_norm / (norm + 1e-6)).clamp(max=1.0))
+            clipping = (self.clip_norm / (norm + 1e-6)).clamp(max=1.0)
+            factor = clipping if factor is None else clipping * factor
+        if factor is not None:
+            _scale_gradients(parameters, factor)
 
-        applied, overflow = True, False
-        if combined:
-            self.scaler.step(combined)
-            applied = combined.has_stepped
-            overflow = not applied and self.scaler.get_scale() > 1
+        overflow = False
+        if self.scaler:
+            self.scaler.step(stepper)
+            overflow = not stepper.has_stepped and self.scaler.get_scale() > 1
             self.scaler.update()
-        elif skip_nonfinite and not norm.isfinite():
-            applied = False
-        else:
-            for optimizer in self.optimizers:
-                optimizer.step()
-        return Update(applied, norm, overflow, lambda: first_nonfinite(names, norms))
+        elif not skip_nonfinite or norm.isfinite():
+            stepper.step()
+        return Update(stepper.has_stepped, norm, overflow, lambda: first_nonfinite(names, norms))
 
     def has_gradients(self) -> bool:
         """Whether any backward pass has left gradients since the last `discard`."""
@@ -234,14 +237,9 @@ class Strategy(ABC):
         """The tensors that a backward pass gives gradients to."""
         return self.model.parameters()
 
-    def _measure(
-        self, parameters: list[torch.Tensor]
-    ) -> tuple[torch.Tensor, CombinedOptimizer | None]:
-        """Unscale the gradients. Returns their norms, and what the scaler must step, if any."""
-        combined = CombinedOptimizer(self.optimizers, parameters) if self.scaler else None
-        if combined:
-            self.scaler.unscale_(combined)
-        return gradient_norms(parameters), combined
+    def _norms(self, parameters: list[torch.Tensor]) -> torch.Tensor:
+        """The norm of each one's whole gradient."""
+        return gradient_norms(parameters)
 
     def _named_optimizers(self) -> list[NamedOptimizer]:
         names = named_state.parameter_names(self.model)
@@ -251,7 +249,14 @@ class Strategy(ABC):
 def gradient_norms(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
     """The norm of each one's gradient, as one tensor on their device."""
     gradients = [p.grad for p in parameters if p.grad is not None]
-    return torch_private.norms([g.coalesce().values() if g.is_sparse else g for g in gradients])
+    return autograd_private.norms([g.coalesce().values() if g.is_sparse else g for g in gradients])
+
+
+def _carrier(norm: torch.Tensor) -> torch.Tensor:
+    """A stand-in parameter whose gradient is `norm` and 1, for a loss scaler to unscale."""
+    carrier = norm.new_zeros(2, dtype=torch.float32)
+    carrier.grad = torch.stack([norm, torch.ones_like(norm)]).float()
+    return carrier
 
 
 def first_nonfinite(names: Sequence[str], norms: torch.Tensor) -> str | None:
@@ -264,7 +269,7 @@ def _scale_gradients(parameters: Sequence[torch.Tensor], factor: torch.Tensor) -
     gradients = [dtensors.local(p.grad) for p in parameters if p.grad is not None]
     if any(gradient.device != factor.device for gradient in gradients):
         factor = factor.cpu()  # some are offloaded, and one number on the CPU suits any device
-    torch_private.scale_all([g for g in gradients if not g.is_sparse], factor)
+    autograd_private.scale_all([g for g in gradients if not g.is_sparse], factor)
     for gradient in gradients:
         if gradient.is_sparse:
             gradient.mul_(factor)

@@ -20,7 +20,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from distctx._internal import torch_private
+from distctx._adapters import c10d_private
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ def new_device(interface: str | None) -> Any:
                 usual = os.sched_param(0)
                 os.sched_setscheduler(0, os.SCHED_BATCH, usual)  # which a new thread inherits
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, usual)
-        return torch_private.gloo_device(interface)
+        return c10d_private.gloo_device(interface)
 
 
 class _Pair:
@@ -136,6 +136,10 @@ class GlooExchange:
 
     def merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
         """See `Exchange`."""
+        with c10d_private.Unrecorded():  # the receive that is posted early outlives any profile
+            return self._merge_in_rounds(message, merge)
+
+    def _merge_in_rounds(self, message: T, merge: Callable[[T, T], T]) -> T:
         rank, twin, pairs = self._rank, self._twin, self.pairs
         if twin is not None:
             if twin < rank:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distctx._internal import dtensors
+from distctx._adapters import dtensors
 
 
 class Spec(NamedTuple):

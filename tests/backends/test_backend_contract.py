@@ -42,6 +42,7 @@ def make(request):
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.quick
 def test_it_starts_trains_and_stops_twice(make, size):
     def rank(ctx):
         assert ctx.process_group is dist.group.WORLD and isinstance(ctx.backend.name, str)
@@ -102,6 +103,7 @@ def test_the_contract_fails_a_strategy_that_shares_nothing():
         torch.testing.assert_close(weights, expected, rtol=0, atol=2e-3)
 
 
+@pytest.mark.quick
 def test_it_resumes_a_checkpoint_of_another_backend(make, tmp_path):
     def rank(ctx, stop, folder):
         return training.resumable(ctx, folder, stop, dropout=0.0)

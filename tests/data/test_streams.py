@@ -28,6 +28,7 @@ def test_a_stream_is_split_once_however_it_splits_or_shuffles_itself(kind):
     assert jobs.run(rank, 2)[0] == [list(range(40))] * 2
 
 
+@pytest.mark.quick
 def test_no_rank_reads_anothers_hugging_face_shards():
     def rank(ctx):
         from datasets.distributed import split_dataset_by_node

@@ -13,6 +13,7 @@ from tests.data import datasets
 
 
 @pytest.mark.parametrize("kind", [datasets.TableByEpoch, datasets.ShufflesByEpoch])
+@pytest.mark.quick
 def test_persistent_workers_see_each_epoch(kind):
     def rank(ctx):
         def epochs(**options):
@@ -56,6 +57,7 @@ class Hangs(datasets.Table):
         return index
 
 
+@pytest.mark.quick
 def test_a_worker_that_is_stuck_still_ends_with_its_pass():
     def rank(ctx):
         next(iter(ctx.loader(Hangs(2), train=False, num_workers=1)))

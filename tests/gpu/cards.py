@@ -6,9 +6,12 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests import jobs
 from tests.gpu import pretend
+
+_spare_groups, _hanging = [], []
 
 
 class Card:
@@ -28,9 +31,12 @@ class Card:
 class Pretend(Card):
     name, transport = pretend.NAME, pretend.TRANSPORT
 
+    def __init__(self, group_class):
+        self.group_class = group_class
+
     def outcomes(self, main, size=2, **hardware):
         def with_a_card():
-            pretend.install(**hardware)
+            pretend.install(**hardware, group_class=self.group_class)
             return main()
 
         return jobs.outcomes_of(with_a_card, size)
@@ -45,6 +51,10 @@ class Pretend(Card):
     @staticmethod
     def hang():
         pretend.queue.hang_at_next_collective()
+
+    @staticmethod
+    def prepare_to_hang():
+        pass
 
 
 class Real(Card):
@@ -65,7 +75,17 @@ class Real(Card):
 
     @staticmethod
     def hang():
-        torch.cuda._sleep(30 * 10**9)  # clock cycles: about 15 s
+        """Queue a collective that no other rank joins, so that nothing but an abort ends it."""
+        _hanging.append(torch.ones(1, device="cuda"))
+        dist.all_reduce(_hanging[-1], group=_spare_groups[dist.get_rank() % 2])
+
+    @staticmethod
+    def prepare_to_hang():
+        """Connect a group for each of two ranks to hang in. Collective."""
+        for _ in range(2):
+            _spare_groups.append(dist.new_group())
+            dist.all_reduce(torch.ones(1, device="cuda"), group=_spare_groups[-1])
+        torch.cuda.synchronize()
 
 
 def first_gpu():
@@ -86,7 +106,7 @@ def real():
     return Real()
 
 
-def pretended():
+def pretended(group_class=pretend.SecondGroup):
     if not pretend.AVAILABLE:
         pytest.skip("this torch cannot register a device from Python")
-    return Pretend()
+    return Pretend(group_class)

@@ -2,11 +2,16 @@
 
 import os
 import time
+from datetime import timedelta
 
+import psutil
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.fsdp
 from torch import nn
 
+from distctx import CollectiveTimeout, FSDPBackend, RankFailure, Timeouts
 from tests import jobs, training
 from tests.training import test_fsdp
 
@@ -76,3 +81,94 @@ def test_torchs_own_watchdog_is_off_for_the_block_only(real_card):
         return jobs.in_block(read)(), read()
 
     assert jobs.values(real_card.outcomes(main, 1)) == [("0", None)]
+
+
+def test_an_error_from_nccl_itself_ends_the_job_with_its_name(real_card):
+    def rank(ctx):
+        group = dist.new_group(timeout=timedelta(seconds=8))
+        value = torch.ones(1, device=ctx.device)
+        dist.all_reduce(value, group=group)
+        value.item()
+        if ctx.rank == 0:
+            dist.all_reduce(value, group=group)
+            value.item()
+        ctx.barrier()
+
+    for outcome in real_card.block(rank, timeouts=Timeouts(collective=60)):
+        assert isinstance(outcome.error, CollectiveTimeout), outcome
+        assert "that group's own timeout" in str(outcome.error)
+
+
+def test_a_cuda_error_on_one_rank_is_reported_to_the_other(real_card):
+    def rank(ctx):
+        values = torch.ones(1, device=ctx.device)
+        dist.all_reduce(values)
+        if ctx.rank == 1:
+            values[torch.tensor([9], device=ctx.device)].item()
+        ctx.barrier()
+
+    error = real_card.block(rank)[0].error
+    assert isinstance(error, RankFailure) and (error.rank, error.kind) == (1, "exception"), error
+    assert "CUDA error" in str(error)
+
+
+@pytest.mark.parametrize("kind", ["fsdp", 2])
+def test_an_offloaded_model_trains_saves_and_resumes(real_card, kind, tmp_path):
+    if kind == 2:
+        pytest.importorskip("deepspeed")
+        zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+        backend = training.backend(2, zero_optimization=zero)
+    else:
+        backend = FSDPBackend(offload_policy=torch.distributed.fsdp.CPUOffloadPolicy())
+
+    def rank(ctx):
+        half = training.with_an_engine(ctx, "SGD", 0.2, 3, precision="fp16").full_state_dict()
+        whole, _ = training.resumable(ctx, tmp_path / "whole")
+        training.resumable(ctx, tmp_path / "broken", stop=2)
+        return half, whole, training.resumable(ctx, tmp_path / "broken")[0]
+
+    half, whole, resumed = real_card.run(rank, backend=backend)[0]
+    torch.testing.assert_close(half, training.in_one_process("SGD", 0.2, 3)[0], rtol=0, atol=1e-2)
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=1e-6)
+
+
+def test_hybrid_sharding_agrees_with_one_process(real_card):
+    def rank(ctx):
+        return training.with_an_engine(ctx, "SGD", 0.2, 3).full_state_dict()
+
+    weights = real_card.run(rank, 4, backend=FSDPBackend(shard_size=2))[0]
+    torch.testing.assert_close(
+        weights, training.in_one_process("SGD", 0.2, 3)[0], rtol=0, atol=1e-4
+    )
+
+
+def test_a_model_in_cuda_graphs_has_its_nan_batch_named(real_card):
+    def rank(ctx):
+        model = nn.Linear(8, 1)
+        loss_of = torch.compile(lambda x: model(x).pow(2).mean(), mode="reduce-overhead")
+        engine = ctx.prepare(model, torch.optim.SGD(model.parameters()), nonfinite="raise")
+        batches = [torch.ones(4, 8)] * 8 + [torch.ones(4, 8) * (torch.nan if ctx.rank else 1)]
+        with pytest.raises(FloatingPointError, match="the loss was not finite on rank 1"):
+            for batch in batches:
+                engine.backward(loss_of(ctx.to_device(batch)))
+                engine.step()
+        return engine.updates
+
+    assert real_card.run(rank) == [8, 8]
+
+
+def test_sharding_divides_the_memory_and_a_background_save_pins_one_copy(real_card, tmp_path):
+    def rank(ctx):
+        model = nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(24)))
+        whole = sum(parameter.nbytes for parameter in model.parameters())
+        engine = ctx.prepare(model, torch.optim.SGD(model.parameters()))
+        held = torch.cuda.memory_allocated()
+        checkpoints = ctx.checkpoints(tmp_path, {"engine": engine})
+        checkpoints.save(1)  # so that all is imported
+        before = psutil.Process().memory_info().rss
+        checkpoints.save(2, background=True)
+        checkpoints.wait()
+        return held / whole, (psutil.Process().memory_info().rss - before) / held
+
+    for share, copies in real_card.run(rank, backend="fsdp"):
+        assert share < 0.6 and copies < 1.4

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import distctx
 from distctx import CollectiveMismatch, CollectiveTimeout, LaunchError, RankFailure, Timeouts
 from distctx.cli import doctor
 from tests import faults, jobs, training
@@ -62,6 +63,7 @@ def test_reductions_give_on_the_card_what_they_give_on_the_cpu(card):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "flat"])
+@pytest.mark.quick
 def test_an_engine_agrees_with_one_process(card, kind):
     def rank(ctx):
         return training.with_an_engine(ctx, "SGD", 0.2, 3).full_state_dict()
@@ -157,6 +159,7 @@ def test_a_collective_that_hangs_on_every_rank_is_warned_of_and_times_out(card, 
     def rank(ctx):
         call, one = collective(ctx), torch.ones(1, device=ctx.device)
         call(), call(), call()
+        card.prepare_to_hang()
         ctx.barrier()
         with type(ctx).auto(timeouts=Timeouts(stall=1, collective=3)):
             card.hang()
@@ -167,7 +170,7 @@ def test_a_collective_that_hangs_on_every_rank_is_warned_of_and_times_out(card, 
     for outcome in outcomes:
         assert isinstance(outcome.error, CollectiveTimeout) and outcome.error.missing == [], outcome
         assert "a link or a device has stopped" in str(outcome.error)
-        assert "saw" not in outcome.output
+        assert "saw" not in outcome.output and "ends its process" not in outcome.output
     warning = r"a collective on the device has waited [12] s"
     assert any(re.search(warning, outcome.output) for outcome in outcomes)
 
@@ -176,6 +179,7 @@ def test_a_late_rank_is_named_by_those_that_wait_for_the_card(card):
     def rank(ctx):
         call, one = raw_call(ctx), torch.ones(1, device=ctx.device)
         call()
+        card.prepare_to_hang()
         ctx.barrier()
         with type(ctx).auto(timeouts=Timeouts(collective=4)):
             if ctx.rank == 1:
@@ -190,7 +194,9 @@ def test_a_late_rank_is_named_by_those_that_wait_for_the_card(card):
 
 
 @pytest.mark.parametrize("fault", [faults.die, faults.raise_key_error])
-def test_no_wrong_value_is_seen_after_an_abort_and_the_cause_is_printed_first(card, fault):
+def test_no_wrong_value_is_seen_after_an_abort_and_the_cause_is_printed_first(any_nccl, fault):
+    card = any_nccl
+
     def rank(ctx):
         total = torch.ones(1, device=ctx.device)
         if ctx.rank == 1:
@@ -218,3 +224,44 @@ def test_uneven_batches_are_a_mismatch_at_the_users_line(card):
     for outcome in card.block(rank):
         assert isinstance(outcome.error, CollectiveMismatch), outcome
         assert "the end of the program" not in str(outcome.error)
+
+
+def test_two_stuck_groups_are_both_freed(any_nccl):
+    def rank(ctx):
+        groups, value = [dist.new_group() for _ in range(2)], torch.ones(1, device=ctx.device)
+        for group in groups:
+            dist.all_reduce(value, group=group)
+        value.item()
+        if ctx.rank == 1:
+            jobs.wait_for("stuck")
+            faults.raise_key_error()
+        if any_nccl.name != "cuda":  # a real one hangs by itself, for want of the other rank
+            any_nccl.hang()
+        for group in groups:
+            dist.all_reduce(value, group=group, async_op=True)
+        jobs.announce("stuck")
+        torch.get_device_module(ctx.device).synchronize()
+
+    survivor = any_nccl.block(rank, timeouts=Timeouts(grace=15))[0]
+    assert isinstance(survivor.error, RankFailure) and survivor.error.rank == 1, survivor
+
+
+def test_a_restart_after_an_abort_trains_to_the_unbroken_runs_weights(any_nccl, tmp_path):
+    def main():
+        attempts, device = [], f"{any_nccl.name}:0"
+
+        def train(ctx):
+            attempts.append(ctx.rank)
+            if len(attempts) == 1:
+                training.resumable(ctx, tmp_path / "broken", stop=2)
+                if ctx.rank == 1:
+                    raise ConnectionError("the data store hung up")
+                ctx.barrier()
+            whole, _ = training.resumable(ctx, tmp_path / "whole")
+            return whole, *training.resumable(ctx, tmp_path / "broken")
+
+        return distctx.run(train, max_restarts=1, device=device)
+
+    whole, resumed, step = jobs.values(any_nccl.outcomes(main))[0]
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+    assert step == 2

@@ -6,7 +6,7 @@ from torch import nn
 from distctx import DeepSpeedBackend
 from tests import manual
 
-HAS_FSDP = torch.__version__ >= "2.7"  # before, it needs a GPU
+HAS_FSDP = torch.__version__ >= "2.7"
 FSDP = ["fsdp"] if HAS_FSDP else []
 # Small models stay gathered under ZeRO-3's defaults, which would hide its traps.
 NOTHING_CACHED = {

@@ -7,6 +7,7 @@ from tests import jobs, training
 
 
 @pytest.mark.parametrize("kind", training.KINDS)
+@pytest.mark.quick
 def test_it_trains_lowers_its_scale_and_resumes_it(kind, tmp_path):
     def overflowing(ctx):
         model = training.net()

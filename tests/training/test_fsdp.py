@@ -19,7 +19,7 @@ from distctx import (
     Timeouts,
     UsageError,
 )
-from distctx._internal import fsdp_private
+from distctx._adapters import fsdp_private
 from distctx.checkpoint.local import LocalStorage
 from distctx.testing import simulate
 from distctx.training.fsdp import blocks
@@ -124,6 +124,7 @@ def test_shards_can_stay_within_a_node_however_ranks_are_placed():
 @pytest.mark.parametrize(
     ("backend", "own_fully_shard"), [("fsdp", False), ("torch", True), ("torch", False)]
 )
+@pytest.mark.quick
 def test_tensor_parallelism_trains_evaluates_and_resumes(backend, own_fully_shard, tmp_path):
     def rank(ctx):
         dp, model = tensor_parallel(ctx, own_fully_shard)
@@ -179,6 +180,7 @@ def test_replicas_of_a_model_that_the_user_has_sharded_start_alike():
 
 
 @pytest.mark.parametrize("how", ["recomputed", "compiled", "in bf16", "with Muon"])
+@pytest.mark.quick
 def test_it_works_with(how):
     def build(ctx):
         from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -330,6 +332,7 @@ def test_a_rank_that_is_late_inside_a_forward_pass_is_named(parallel):
         )
 
 
+@pytest.mark.quick
 def test_the_model_is_plain_inside_evaluating_and_after_the_block_and_leaves_no_trace():
     def rank(ctx):
         engine = prepared(ctx, Blocks())
@@ -420,6 +423,7 @@ def test_a_model_that_the_user_has_sharded_can_be_saved_straight_after_an_evalua
 
 
 @pytest.mark.parametrize("kind", ["ddp", 3, "fsdp"])
+@pytest.mark.quick
 def test_recomputation_leaves_no_mark_on_a_checkpoint(kind, tmp_path):
     def rank(ctx):
         model = training.net()

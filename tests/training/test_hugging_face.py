@@ -6,6 +6,7 @@ from tests import jobs, training
 
 
 @pytest.mark.parametrize("kind", [3, *training.FSDP])
+@pytest.mark.quick
 def test_the_leader_alone_generates_and_saves_a_sharded_model_only_in_evaluating(kind, tmp_path):
     def rank(ctx):
         from transformers import GPT2Config, GPT2LMHeadModel

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import torch_private
+from distctx._adapters import autograd_private, ddp_private
 from distctx.errors import UsageError
 
 
@@ -86,7 +86,7 @@ class Reducer:
         self.parameters = list(parameters)
         self._holder = _Holder(parameters)
         with _unfrozen(parameters):
-            self.ddp = torch_private.ddp_without_first_sync(self._holder, options)
+            self.ddp = ddp_private.ddp_without_first_sync(self._holder, options)
             # The same nodes that DDP hooks. It keeps them alive, so every graph ends in them.
             nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters]
         if comm_hook is not None:
@@ -136,12 +136,12 @@ class Reducer:
 
     def rebuild_buckets(self) -> None:
         """Do that now. It is a broadcast."""
-        torch_private.rebuild_buckets(self.ddp)
+        ddp_private.rebuild_buckets(self.ddp)
         self._rebuilt = True
 
     def close(self) -> None:
         """Take the hooks off the parameters."""
-        torch_private.remove_ddp_hooks(self.ddp)
+        ddp_private.remove_ddp_hooks(self.ddp)
         for handle in self._handles:
             handle.remove()
 
@@ -174,7 +174,7 @@ class Reducer:
         self._syncs += 1
 
     def _touch(self, parameters: Sequence[nn.Parameter], flags: torch.Tensor | None) -> None:
-        with _unfrozen(parameters), torch_private.tensor_hooks_muted(parameters):
+        with _unfrozen(parameters), autograd_private.tensor_hooks_muted(parameters):
             _Touch.apply(flags, *parameters).backward()
 
 

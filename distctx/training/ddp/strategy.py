@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import torch_private
+from distctx._adapters import autograd_private, ddp_private
 from distctx.collectives import lane, objects
 from distctx.collectives.call import Call, collective, eager
 from distctx.collectives.lane import GRADIENT_SYNC, Lane
@@ -91,7 +91,7 @@ class DDPStrategy(Strategy):
         """Also hook the outputs, so that a plain `loss.backward()` is shared, as under DDP."""
         if self._reducer is None or not torch.is_grad_enabled():
             return super().forward(*args, **kwargs)
-        with torch_private.compiling_for_ddp(self._reducer.ddp):
+        with ddp_private.compiling_for_ddp(self._reducer.ddp):
             output = super().forward(*args, **kwargs)
         self._follow(output)
         return output
@@ -178,11 +178,11 @@ class DDPStrategy(Strategy):
         hook_outputs(output, self._backward_began)
 
     def _backward_began(self, gradient: torch.Tensor) -> None:
-        backward_id = torch_private.backward_id()
+        backward_id = autograd_private.backward_id()
         if not self._in_own_backward and backward_id != self._backward_id:
             self._backward_id = backward_id
-            if self._reducer and torch_private.accumulates_into(self._reducer.parameters):
-                torch_private.after_backward(self._share_plain_backward)
+            if self._reducer and autograd_private.accumulates_into(self._reducer.parameters):
+                autograd_private.after_backward(self._share_plain_backward)
 
     def _share_plain_backward(self) -> None:
         if self._reducer and self._reducer.has_unshared_gradients:

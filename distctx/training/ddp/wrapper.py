@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from distctx._internal import dtensors, torch_private
+from distctx._adapters import autograd_private, c10d_private, ddp_private, dtensors
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.collectives.call import Call, collective, eager
 from distctx.collectives.group import Group
@@ -32,6 +32,8 @@ def wrap(
 ) -> WatchedDDP:
     """`ctx.wrap_ddp`."""
     group.check_open("wrap_ddp")
+    autograd_private.check()
+    ddp_private.check()
     if not isinstance(model, nn.Module) or isinstance(model, DistributedDataParallel):
         raise UsageError(f"wrap_ddp got {type(model).__name__}. Pass a plain nn.Module, once.")
     check_trainable(model)
@@ -54,7 +56,7 @@ def broadcast_buffers(process_group: Any, buffers: Iterable[torch.Tensor]) -> No
     """Overwrite `buffers` with the leader's."""
     # Through `.data`, so that a graph which saved a buffer can still run backward.
     if tensors := [buffer.data for buffer in buffers]:
-        torch_private.broadcast_coalesced(process_group, tensors)
+        c10d_private.broadcast_coalesced(process_group, tensors)
 
 
 def _average_gradients(process_group: Any, parameters: Sequence[nn.Parameter]) -> None:
@@ -149,36 +151,38 @@ class WatchedDDP(DistributedDataParallel):
         if not self._lane.group.blocking_guard():
             self._rebuild_due = False
             with self._lane.syncing("the forward pass after a first gradient sync"):
-                torch_private.rebuild_buckets(self)
+                ddp_private.rebuild_buckets(self)
 
     @eager
     def _follow(self, output: Any) -> None:
         self._followed = hook_outputs(output, self._backward_began)
 
     def _backward_began(self, gradient: torch.Tensor) -> None:
-        lane, backward_id = self._lane, torch_private.backward_id()
+        lane, backward_id = self._lane, autograd_private.backward_id()
         if lane is None or backward_id == self._backward_id:
             return
         self._backward_id = backward_id
         lane.group.check_open("backward()")
-        if lane.group.state.guards and torch_private.accumulates_into(self.module.parameters()):
+        if lane.group.state.guards and autograd_private.accumulates_into(self.module.parameters()):
             lane.group.refuse_in_guard("backward() through a wrapped model")
-        before = torch_private.operations(self.process_group)
-        torch_private.after_backward(functools.partial(self._backward_computed, lane, before))
+        before = c10d_private.operations(self.process_group)
+        autograd_private.after_backward(functools.partial(self._backward_computed, lane, before))
 
     def _sent_since(self, before: int | None) -> bool:
         """False for `autograd.grad`, a frozen model, or a hook that keeps to another group."""
-        return before is None or torch_private.operations(self.process_group) != before
+        return before is None or c10d_private.operations(self.process_group) != before
 
     def _backward_computed(self, lane: Lane, before: int | None) -> None:
         # DDP's own callback, which waits for the other ranks, runs between these two.
         if counted := self._sent_since(before):
             lane.begin_sync(GRADIENT_SYNC)
-        torch_private.after_backward(functools.partial(self._backward_done, lane, before, counted))
+        autograd_private.after_backward(
+            functools.partial(self._backward_done, lane, before, counted)
+        )
 
     def _backward_done(self, lane: Lane, before: int | None, counted: bool) -> None:
         if not counted and not self._sent_since(before):
-            self._followed = not torch_private.has_comm_hook(self)
+            self._followed = not ddp_private.has_comm_hook(self)
             return
         if not counted:  # a static graph's first pass sends only now
             lane.begin_sync(GRADIENT_SYNC)
@@ -198,7 +202,7 @@ class WatchedDDP(DistributedDataParallel):
         """With no communication, so the leader alone may keep an averaged copy."""
         shared = (self._lane, self._exit_hooks)
         memo.update({id(each): each for each in shared})
-        twin: WatchedDDP = torch_private.copy_ddp(self, memo)
+        twin: WatchedDDP = ddp_private.copy_ddp(self, memo)
         twin._synced = twin._rebuild_due = False
         twin._released = twin.reducer is None
         if self._lane is not None and not twin._released:
@@ -217,7 +221,7 @@ class WatchedDDP(DistributedDataParallel):
 def _release(reference: weakref.ref[WatchedDDP]) -> None:
     """After the block the wrapper just calls its module, and holds no group, thread or hook."""
     if (ddp := reference()) is not None:
-        torch_private.remove_ddp_hooks(ddp)
+        ddp_private.remove_ddp_hooks(ddp)
         vars(ddp).update(process_group=None, reducer=None, logger=None)
         vars(ddp).update(_released=True, _lane=None, _exit_hooks=None)
 

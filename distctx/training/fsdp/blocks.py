@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import dtensors, nested, torch_private
+from distctx._adapters import autograd_private, ddp_private, dtensors
+from distctx._internal import nested
 from distctx.collectives import objects
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
@@ -60,7 +61,7 @@ def shard(
     """
     from torch.distributed.fsdp import fully_shard
 
-    own = torch_private.ignored_by_ddp(model)
+    own = ddp_private.ignored_by_ddp(model)
     local = {p for name, p in model.named_parameters() if name in own}
     # FSDP can shard none of these, so every rank keeps them whole.
     left_whole: set[torch.Tensor] = {
@@ -84,7 +85,7 @@ def copy_views(module: nn.Module, inputs: Any, output: Any) -> Any:
 
     def copy(path: nested.Path, leaf: Any) -> Any:
         is_tracked = isinstance(leaf, torch.Tensor) and leaf.requires_grad
-        return leaf.clone() if is_tracked and torch_private.is_view(leaf) else leaf
+        return leaf.clone() if is_tracked and autograd_private.is_view(leaf) else leaf
 
     return nested.map_leaves(copy, output)
 

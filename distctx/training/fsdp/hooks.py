@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from distctx._internal import dtensors, fsdp_private, torch_private
-from distctx._internal.fsdp_private import Unit
+from distctx._adapters import dtensors, fsdp_private, module_private
+from distctx._adapters.fsdp_private import Unit
 from distctx.collectives.call import eager
 from distctx.errors import UsageError
 from distctx.training.deferred import laid_out_like
@@ -53,7 +53,7 @@ class ModelHooks:
         ours = {handle.id for handle in self._handles}
         self._allow_copies()
         try:
-            with torch_private.hooks_hidden(self._model, lambda key, hook: key in ours):
+            with module_private.hooks_hidden(self._model, lambda key, hook: key in ours):
                 yield
         finally:
             self._refuse_copies()

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import dtensors, torch_private
-from distctx._internal.fsdp_private import Unit
+from distctx._adapters import autograd_private, dtensors
+from distctx._adapters.fsdp_private import Unit
 from distctx.training.fsdp import whole
 from distctx.training.fsdp.layout import Layout
 from distctx.training.meta import Init
@@ -62,4 +62,4 @@ def _drawing_whole() -> contextlib.AbstractContextManager[Any]:
         own.copy_(dtensors.box_of(target).of(drawn))
         return target
 
-    return torch_private.dispatching(dispatch)
+    return autograd_private.dispatching(dispatch)

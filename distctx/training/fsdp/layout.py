@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distctx._internal import dtensors, torch_private
-from distctx._internal.fsdp_private import Unit
+from distctx._adapters import autograd_private, dtensors
+from distctx._adapters.fsdp_private import Unit
 from distctx._internal.ranks import name_ranks
 from distctx.collectives import objects
 from distctx.collectives.group import Group
@@ -65,7 +65,7 @@ class Layout:
         shard, divided by the number of ranks that have that same shard.
         """
         shards = [g.coalesce().values() if g.is_sparse else dtensors.local(g) for g in gradients]
-        squares = torch_private.norms(shards).float().square()
+        squares = autograd_private.norms(shards).float().square()
         copies = [self._size // _number_of_shards(gradient) for gradient in gradients]
         if len(set(copies)) == 1:
             squares /= copies[0]

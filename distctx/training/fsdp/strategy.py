@@ -13,19 +13,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distctx._internal import dtensors, fsdp_private, torch_private
+from distctx._adapters import dtensors, fsdp_private, module_private
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
-from distctx.training import deferred, meta
+from distctx.training import meta
 from distctx.training.fsdp import blocks, whole
 from distctx.training.fsdp.hooks import ModelHooks
 from distctx.training.fsdp.initialize import initialize
 from distctx.training.fsdp.layout import Layout
 from distctx.training.fsdp.traffic import Traffic
 from distctx.training.models import shared_buffers, shared_parameters, unwrap
-from distctx.training.optimizers import CombinedOptimizer
 from distctx.training.options import DDP_TUNING, check_optimizers, check_trainable
 from distctx.training.replacement import Replacement
 from distctx.training.sparse import average_sparse_gradients, sparse_parameters
@@ -186,21 +185,10 @@ class FSDPStrategy(Strategy):
         known = self._in_units.union(gathered)
         yield from (p for p in self._plain.parameters() if id(p) not in known)
 
-    def _measure(
-        self, parameters: list[torch.Tensor]
-    ) -> tuple[torch.Tensor, CombinedOptimizer | None]:
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        with self._traffic.step("the gradient's norm (FSDP)"):
-            norms = self._layout.norms(gradients)
+    def _norms(self, parameters: list[torch.Tensor]) -> torch.Tensor:
         _one_at_a_time_if_mixed(self.optimizers)
-        if not self.scaler:
-            return norms, None
-        # The scaler sees only this rank's shards. It is given the norms as one more gradient, so
-        # that it unscales them too, and sees an overflow in any rank's shard.
-        carriers = [_carrying(dtensors.local(each)) for each in (*gradients, norms)]
-        combined = CombinedOptimizer(self.optimizers, carriers)
-        self.scaler.unscale_(combined)
-        return norms, combined
+        with self._traffic.step("the gradient's norm (FSDP)"):
+            return self._layout.norms([p.grad for p in parameters if p.grad is not None])
 
     def _give_memory(self) -> None:
         """Shards that FSDP has offloaded stay on the CPU."""
@@ -269,13 +257,6 @@ def _one_at_a_time_if_mixed(optimizers: Sequence[torch.optim.Optimizer]) -> None
             group["foreach"] = False
 
 
-def _carrying(gradient: torch.Tensor) -> torch.Tensor:
-    """A stand-in parameter that has `gradient`, and no memory of its own."""
-    carrier = torch.empty((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
-    carrier.grad = gradient
-    return carrier
-
-
 def _detach(reference: weakref.ref[nn.Module]) -> None:
     model = reference()
     units = [] if model is None else fsdp_private.units(model)
@@ -302,11 +283,13 @@ def _give_back(group: Group, reference: weakref.ref[nn.Module]) -> None:
     _detach(reference)
     places = whole.places_in(model)
     for shard in [shard for unit in fsdp_private.units(model) for shard in unit.shards]:
-        value = deferred.whole(shard.detach().to(group.device)).to("cpu", copy=True)
+        value = dtensors.gathered(shard).to("cpu", copy=True)
         whole.put(places[id(shard)], nn.Parameter(value, shard.requires_grad))
     _let_groups_go(reference)
     with (
-        torch_private.hooks_hidden(model, lambda _, hook: hook is blocks.copy_views, for_good=True),
+        module_private.hooks_hidden(
+            model, lambda _, hook: hook is blocks.copy_views, for_good=True
+        ),
         fsdp_private.hidden(model, for_good=True),
     ):
         pass  # entering has removed them

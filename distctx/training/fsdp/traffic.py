@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from distctx._internal import fsdp_private
-from distctx._internal.fsdp_private import Unit
+from distctx._adapters import fsdp_private
+from distctx._adapters.fsdp_private import Unit
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.lane import Lane

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import dtensors, torch_private
-from distctx._internal.fsdp_private import Unit
-from distctx.training import deferred
+from distctx._adapters import autograd_private, dtensors
+from distctx._adapters.fsdp_private import Unit
 
 #: By a parameter's `id`, each module and attribute that holds it. A tied one has several.
 Places = dict[int, list[tuple[nn.Module, str]]]
@@ -75,7 +74,7 @@ class LeftGathered:
     def note_forward(self) -> None:
         """Remember how the copies are now, to notice a write."""
         copies = (copy for unit in self._units if unit.is_gathered for copy in unit.gathered)
-        self._versions = {id(copy): torch_private.version(copy) for copy in copies}
+        self._versions = {id(copy): autograd_private.version(copy) for copy in copies}
 
     def reshard(self) -> None:
         """Put the shards back, with whatever was done to the copies."""
@@ -85,7 +84,7 @@ class LeftGathered:
             for shard, copy in zip(unit.shards, unit.gathered, strict=True):
                 if id(copy) in self._versions:
                     shard.requires_grad_(copy.requires_grad)
-                    if self._versions[id(copy)] != torch_private.version(copy):
+                    if self._versions[id(copy)] != autograd_private.version(copy):
                         keep_writes(shard, copy)
             unit.reshard()
         self._versions = {}
@@ -94,8 +93,7 @@ class LeftGathered:
 def _gather(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
-    device_type = shard.device_mesh.device_type  # an offloaded shard is elsewhere
-    value: torch.Tensor = deferred.whole(shard.detach().to(device_type)).clone()
+    value = dtensors.gathered(shard).clone()
     if layout is None:
         return value
     mesh, placements = layout

@@ -18,8 +18,9 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from distctx._internal import frames, torch_private
-from distctx._internal.deepspeed_private import EngineInternals
+from distctx._adapters import autograd_private
+from distctx._adapters.deepspeed_engine import EngineInternals, PartitionedParameters
+from distctx._internal import frames
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.collectives import objects
 from distctx.collectives.group import Group
@@ -71,7 +72,7 @@ class Attachment:
         self.had_other_backward = False
         self.is_attached = True
         self._other_backward_id = -1
-        self._deepspeeds_hooks = internals.take_gradient_hooks() if stage else {}
+        self._deepspeeds_hooks = internals.take_gradient_hooks()
         this = weakref.ref(self)
         self._handles = [
             parameter.register_post_accumulate_grad_hook(functools.partial(_arrive, this, index))
@@ -81,7 +82,7 @@ class Attachment:
 
         self.partitioned: PartitionedModel | None = None
         self._gives_back = stage == 3 and own_attributes is not None
-        if stage == 3:
+        if isinstance(internals, PartitionedParameters):
             attributes = own_attributes or {id(p): set() for p in parameters}
             self.partitioned = PartitionedModel(model, attributes, internals, self.shards)
             vars(parameters[0])["_distctx_attachment"] = self
@@ -97,9 +98,9 @@ class Attachment:
         if not self.in_backward:
             if self.partitioned is None or self.partitioned.is_whole:
                 return
-            if (backward_id := torch_private.backward_id()) != self._other_backward_id:
+            if (backward_id := autograd_private.backward_id()) != self._other_backward_id:
                 self._other_backward_id = backward_id
-                self.internals.begin_other_backward()
+                self.partitioned.internals.begin_other_backward()
         self.arrivals.append(index)
         if hook := self._deepspeeds_hooks.get(id(parameter)):
             hook(parameter)

@@ -9,8 +9,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from distctx._internal import deepspeed_private, torch_private
-from distctx._internal.deepspeed_private import EngineInternals
+from distctx._adapters import c10d_private, ddp_private, deepspeed_private
+from distctx._adapters.deepspeed_engine import EngineInternals, internals_of
 from distctx._internal.environment import exported
 from distctx.collectives.call import Call, collective
 from distctx.collectives.lane import Lane
@@ -52,7 +52,7 @@ class DeepSpeedStrategy(Strategy):
                 "DeepSpeed trains on all ranks of real processes. Call ctx.prepare there."
             )
         trainable = {name for name, each in model.named_parameters() if each.requires_grad}
-        if own := trainable & torch_private.ignored_by_ddp(model):
+        if own := trainable & ddp_private.ignored_by_ddp(model):
             raise UsageError(
                 f"{min(own)} is marked as each rank's own, but DeepSpeed averages the gradients of "
                 "all parameters. Use backend='torch' or backend='fsdp'."
@@ -90,7 +90,7 @@ class DeepSpeedStrategy(Strategy):
             # Without it ZeRO-3 would start numactl at every step, to count the NUMA nodes.
             exit_hooks.hold(exported({"LOCAL_SIZE": os.environ.get("LOCAL_WORLD_SIZE", "1")}))
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        known = set(torch_private.all_groups())
+        known = set(c10d_private.all_groups())
         with (
             exported(agreeing),
             deepspeed_private.vouching_for(PiecewiseOptimizer),
@@ -103,10 +103,10 @@ class DeepSpeedStrategy(Strategy):
                 config=config,
                 dist_init_required=False,
             )
-        for made in set(torch_private.all_groups()) - known:  # these would wait 30 minutes
-            torch_private.set_timeout(made, backstop(group.state.timeouts))
+        for made in set(c10d_private.all_groups()) - known:  # these would wait 30 minutes
+            c10d_private.set_timeout(made, backstop(group.state.timeouts))
 
-        internals = EngineInternals(engine, self._plan.stage)
+        internals = internals_of(engine, self._plan.stage)
         if optimizer is None:
             self.optimizers = [internals.inner_optimizer]
             self.schedulers = as_list(internals.take_scheduler())

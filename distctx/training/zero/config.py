@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from distctx._internal import deepspeed_private
+from distctx._adapters import deepspeed_private
 from distctx.errors import UsageError
 from distctx.training.options import DEFAULT_PRECISION
 
@@ -56,7 +56,9 @@ def _parse(path: Path) -> Any:
             raise UsageError(f"{path} has the key {twice[0]!r} twice. Keep one.")
         return dict(pairs)
 
-    hjson = deepspeed_private.require("hjson")  # DeepSpeed's parser: comments, trailing commas
+    hjson = deepspeed_private.import_package(
+        "hjson"
+    )  # DeepSpeed's parser: comments, trailing commas
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))

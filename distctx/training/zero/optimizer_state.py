@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal.deepspeed_private import Piece
+from distctx._adapters.deepspeed_private import Piece
 from distctx.training.deferred import flat_part, whole
 from distctx.training.named_state import NamedOptimizer, renamed_as_now
 from distctx.training.zero.shards import Shards

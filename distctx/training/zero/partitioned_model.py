@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import deepspeed_private, frames, torch_private
-from distctx._internal.deepspeed_private import EngineInternals
+from distctx._adapters import deepspeed_private, module_private
+from distctx._adapters.deepspeed_engine import PartitionedParameters
+from distctx._internal import frames
 from distctx.training.deferred import whole
 from distctx.training.models import refuse_save_pretrained
 from distctx.training.zero.placeholders import EmptyParameters, refuse_empty
@@ -38,11 +39,11 @@ class PartitionedModel:
         self,
         model: nn.Module,
         own_attributes: Mapping[int, set[str]],
-        internals: EngineInternals,
+        internals: PartitionedParameters,
         shards: Shards,
     ) -> None:
         self._model, self._own_attributes = model, own_attributes
-        self._internals, self._shards = internals, shards
+        self.internals, self._shards = internals, shards
         self._parameters = list(model.parameters())
         self.empty = EmptyParameters(self._parameters)
         self.is_whole = False
@@ -57,7 +58,7 @@ class PartitionedModel:
         if self.is_whole:
             yield
             return
-        self._internals.finish_prefetching()
+        self.internals.finish_prefetching()
         values = self._gather(self._parameters[0].device)
         before = [parameter.data for parameter in self._parameters]
         with self._without_hooks(), self._without_attributes():
@@ -83,7 +84,7 @@ class PartitionedModel:
         """Leave a plain model for good, on the CPU if it does not fit the device. Collective."""
         values = self._gather(torch.device("cpu"))  # it may not fit beside the shards
         self.remove_hooks()
-        self._internals.destroy()
+        self.internals.destroy()
         self._take_attributes()
         for parameter, value in zip(self._parameters, values, strict=True):
             parameter.data, parameter.grad = value, None
@@ -102,8 +103,8 @@ class PartitionedModel:
         return [whole(self._shards.weight(p)).to(device, p.dtype) for p in self._parameters]
 
     def _without_hooks(self) -> contextlib.AbstractContextManager[None]:
-        hidden = {handle.id for handle in (*self._hooks, *self._internals.module_hooks())}
-        return torch_private.hooks_hidden(self._model, lambda key, hook: key in hidden)
+        hidden = {handle.id for handle in (*self._hooks, *self.internals.module_hooks())}
+        return module_private.hooks_hidden(self._model, lambda key, hook: key in hidden)
 
     @contextlib.contextmanager
     def _without_attributes(self) -> Iterator[None]:

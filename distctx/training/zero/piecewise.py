@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from distctx._internal.deepspeed_private import Piece
+from distctx._adapters.deepspeed_private import Piece
 
 
 class _View(NamedTuple):

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from distctx._internal import deepspeed_private, nested, torch_private
+from distctx._adapters import autograd_private, deepspeed_private
+from distctx._internal import nested
 from distctx.errors import UsageError
 
 _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
@@ -37,7 +38,7 @@ def _writes(name: str) -> bool:
 
 def _on_empty(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     name = getattr(func, "__name__", "")
-    with torch_private.without_subclass_dispatch():
+    with autograd_private.without_subclass_dispatch():
         leaves = (leaf for _, leaf in nested.leaves((args, kwargs)))
         empty = any(isinstance(x, (_EmptyParameter, _EmptyAlias)) and not x.numel() for x in leaves)
         if not empty or name in _HARMLESS:
@@ -115,7 +116,7 @@ class _AbsentGradient(torch.Tensor):
                 "gradients into its shards. To clip, give prepare clip_norm=. For anything else, "
                 "use backend='torch'."
             )
-        with torch_private.without_subclass_dispatch():
+        with autograd_private.without_subclass_dispatch():
             result = func(*args, **(kwargs or {}))
         return result.as_subclass(cls) if func in _ALIASES else result
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._internal import deepspeed_private, frames, torch_private
+from distctx._adapters import deepspeed_private, module_private
+from distctx._internal import frames
 from distctx.collectives.call import Call, collective
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
@@ -34,7 +35,7 @@ class ShardedStrategy(DeepSpeedStrategy):
     def setup(self) -> None:
         """Hand the model and the optimizers to DeepSpeed."""
         model, plan = unwrap(self.model), self._plan
-        if plan.stage == 3 and torch_private.behind_compile(self.model) is not None:
+        if plan.stage == 3 and module_private.behind_compile(self.model) is not None:
             raise UsageError(
                 "ZeRO-3 cannot take what torch.compile(model) returns. Call model.compile() and "
                 "pass the model itself, or use ZeRO 2 or backend='torch'."
@@ -75,7 +76,7 @@ class ShardedStrategy(DeepSpeedStrategy):
         """From stage 2, every pass sends its gradients to the ranks that keep their shards."""
         attachment = self._check_can_train()
         internals = attachment.internals
-        communicates = last or self._plan.stage == 3 or internals.reduces_in_arrival_order
+        communicates = last or internals.reduces_every_pass
         with self._working():
             self._optimizers.check_unchanged()
             self._note_arrivals()
@@ -89,7 +90,7 @@ class ShardedStrategy(DeepSpeedStrategy):
                 finally:
                     attachment.in_backward = attachment.had_other_backward = False
             self._note_arrivals()
-            if last and self._plan.stage:
+            if last and internals.holds_gradients:
                 placeholders.mark_gradient_absent(attachment.trained[0])
 
     def share_gradients(self) -> None:
@@ -113,6 +114,7 @@ class ShardedStrategy(DeepSpeedStrategy):
         with self._working(), self._lane.syncing("engine.step()"):
             self._adopt_writes()
             culprit = internals.step(check_finite=skip_nonfinite)
+            attachment.shards.note_update()
         applied, name = bool(internals.engine.was_step_applied()), self._names.get(culprit or 0)
         norm = internals.engine.get_global_grad_norm() if applied else math.inf
         if norm is not None:
@@ -161,12 +163,12 @@ class ShardedStrategy(DeepSpeedStrategy):
             return
         with self._working():
             if attachment.partitioned and not attachment.partitioned.is_whole:
-                attachment.internals.finish_prefetching()
+                attachment.partitioned.internals.finish_prefetching()
             for name, current in model.state_dict(keep_vars=True).items():
                 value = weights[plain_name(model, name)]
                 if isinstance(current, nn.Parameter):
                     attachment.shards.load_weight(current, value)
-                elif name.endswith(torch_private.EXTRA_STATE):
+                elif name.endswith(module_private.EXTRA_STATE):
                     model.get_submodule(name.rpartition(".")[0]).set_extra_state(whole(value))
                 else:
                     current.copy_(whole(value))
@@ -234,8 +236,7 @@ class ShardedStrategy(DeepSpeedStrategy):
         for index, parameter in enumerate(attachment.trained):
             if index not in reached and parameter.grad is not None:  # from another backward pass
                 attachment.arrivals.append(index)
-                if self._plan.stage:
-                    internals.take_in_gradient(parameter)
+                internals.take_in_gradient(parameter)
             elif index not in reached and last and not internals.reduces_in_arrival_order:
                 parameter.grad = torch.zeros_like(parameter)
         if internals.reduces_in_arrival_order:

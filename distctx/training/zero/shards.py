@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import nn
 
-from distctx._internal import deepspeed_private
-from distctx._internal.deepspeed_private import Piece
+from distctx._adapters import autograd_private, deepspeed_private
+from distctx._adapters.deepspeed_private import Piece
 from distctx.collectives.group import Group
 from distctx.collectives.reduce import reduce
 from distctx.training.deferred import Deferred, flat_part, whole
@@ -50,6 +51,14 @@ class Shards:
                     parameter, group.rank
                 )
             self._staying_whole = list(filter(deepspeed_private.stays_whole, parameters))
+        self._with_pieces = [p for p in parameters if id(p) in masters and masters[id(p)].length]
+        self._is_offloaded = any(
+            masters[id(p)].buffer.device != self._source_of(p).device for p in self._with_pieces
+        )
+        self._checksums: torch.Tensor | None = None
+        #: What `_masters_and_currents` returns, and the addresses for which that holds.
+        self._views: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
+        self._views_made_at: list[int] | None = None
 
     def shape(self, parameter: torch.Tensor) -> torch.Size:
         """The parameter's shape when it is whole."""
@@ -66,6 +75,7 @@ class Shards:
 
     def load_weight(self, parameter: nn.Parameter, value: torch.Tensor | Deferred) -> None:
         """Overwrite every copy of the parameter that this rank has."""
+        self._checksums = None
         if parameter.shape == value.shape:
             value = whole(value)
             parameter.data.copy_(value)
@@ -85,19 +95,51 @@ class Shards:
     def adopt_writes(self) -> None:
         """Bring the masters up to date with the model, or the next update would undo any write.
 
-        A write through `.data` leaves no trace, so this copies whether or not there was one.
+        A write through `.data` leaves no trace, so this copies whether or not there was one. Only
+        where the masters are offloaded would that cost too much, and there checksums are compared.
         """
         self.keep_whole_values(self._staying_whole)
-        for parameter in self._parameters:
-            piece = self.masters.get(id(parameter))
-            if piece is None or not piece.length:
-                continue
-            partition, master = self._partitions.get(id(parameter)), piece.within(piece.buffer)
-            current = partition.within(partition.buffer) if partition else piece.of(parameter)
-            if current.dtype != master.dtype:  # keep the master's precision where nothing changed
+        masters, currents = self._masters_and_currents()
+        if self._checksums is not None:
+            changed = (_checksums(currents) != self._checksums).tolist()
+            masters, currents = (list(compress(each, changed)) for each in (masters, currents))
+        alike = [
+            (master.dtype, master.device) == (current.dtype, current.device)
+            for master, current in zip(masters, currents, strict=True)
+        ]
+        autograd_private.copy_all(list(compress(masters, alike)), list(compress(currents, alike)))
+        for master, current, is_copied in zip(masters, currents, alike, strict=True):
+            if not is_copied:  # keep the master's precision where nothing has changed
                 current = current.to(master.device)
-                current = torch.where(master.to(current.dtype) == current, master, current)
-            master.copy_(current)
+                master.copy_(torch.where(master.to(current.dtype) == current, master, current))
+
+    def note_update(self) -> None:
+        """Remember the weights as an update has left them, if the masters are offloaded."""
+        if self._is_offloaded:
+            self._checksums = _checksums(self._masters_and_currents()[1])
+
+    def _masters_and_currents(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Each master piece of this rank, and the same elements as the model has them."""
+        sources = [self._source_of(parameter) for parameter in self._with_pieces]
+        addresses = [source.data_ptr() for source in sources]
+        if addresses != self._views_made_at:  # making views takes longer than the copy does
+            pieces = [self.masters[id(parameter)] for parameter in self._with_pieces]
+            self._views = (
+                [piece.within(piece.buffer) for piece in pieces],
+                [
+                    source.detach().view(-1)[: piece.length]
+                    if self._partitions
+                    else piece.of(source)
+                    for piece, source in zip(pieces, sources, strict=True)
+                ],
+            )
+            are_views = all(source.is_contiguous() for source in sources)
+            self._views_made_at = addresses if are_views else None
+        return self._views
+
+    def _source_of(self, parameter: nn.Parameter) -> torch.Tensor:
+        """The tensor that the model's forward pass takes this rank's piece from."""
+        return self._partitions[id(parameter)].buffer if self._partitions else parameter
 
     def deferred(self, parameter: torch.Tensor, piece: Piece, source: torch.Tensor) -> Deferred:
         """The whole of a tensor of the parameter's shape, whose `piece` is in `source`."""
@@ -110,3 +152,10 @@ class Shards:
             return full.view(shape)
 
         return Deferred(shape, source.dtype, fetch)
+
+
+def _checksums(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A number for each, left on their device. A sum of running sums also shows a reordering."""
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+    bits = (tensor.view(integers[tensor.element_size()]) for tensor in tensors)
+    return torch.stack([each.cumsum(0, dtype=torch.int32).sum() for each in bits])

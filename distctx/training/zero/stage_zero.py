@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from distctx._internal import torch_private
-from distctx._internal.deepspeed_private import EngineInternals
+from distctx._adapters import autograd_private
+from distctx._adapters.deepspeed_engine import EngineInternals, Unsharded
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
 from distctx.training.optimizers import CombinedOptimizer
@@ -63,7 +63,7 @@ class StageZeroStrategy(DeepSpeedStrategy):
 
     def share_gradients(self) -> None:
         """Have DeepSpeed average the dense gradients that any rank has, and no others."""
-        assert self._internals
+        assert isinstance(self._internals, Unsharded)
         if self._averaged == self._gradient_versions():
             return
         sparse = set(map(id, self._sparse))
@@ -92,7 +92,7 @@ class StageZeroStrategy(DeepSpeedStrategy):
 
     def _gradient_versions(self) -> list[tuple[int, int]]:
         gradients = (p.grad for p in self.model.parameters() if p.grad is not None)
-        return [(id(gradient), torch_private.version(gradient)) for gradient in gradients]
+        return [(id(gradient), autograd_private.version(gradient)) for gradient in gradients]
 
     def release(self) -> None:
         """Let DeepSpeed's engine go, and with it the process groups."""

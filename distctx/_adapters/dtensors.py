@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distctx._internal import torch_private
+from distctx._adapters import dtensor_private
 
 ADVICE = "Pass its .full_tensor() for the whole value, or .to_local() for this rank's part."
 
@@ -58,7 +58,7 @@ def is_split(value: Any) -> bool:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """What this rank has of `tensor`, not copied: its shard, or all of a plain tensor."""
-    return torch_private.local_tensor(tensor) if is_dtensor(tensor) else tensor
+    return dtensor_private.local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 def box_of(tensor: Any) -> Box:
@@ -71,13 +71,17 @@ def box_of(tensor: Any) -> Box:
 
 def from_shard(shard: torch.Tensor, like: Any) -> torch.Tensor:
     """A DTensor that is laid out as `like`, with a copy of `shard` as this rank's part."""
-    from torch.distributed.tensor import DTensor
+    # Not `DTensor.from_local`, which would move the shard of an offloaded parameter to the GPU.
+    result = torch.empty_like(like.detach(), dtype=shard.dtype)
+    if local(result).numel():
+        local(result).copy_(shard.detach())
+    return result
 
-    own = torch.empty_like(local(like), dtype=shard.dtype, requires_grad=False)
-    if own.numel():
-        own.copy_(shard.detach())
-    mesh, placements = like.device_mesh, like.placements
-    return DTensor.from_local(own, mesh, placements, shape=like.shape, stride=like.stride())
+
+def gathered(tensor: Any) -> torch.Tensor:
+    """All of a DTensor, on its mesh's device, where an offloaded shard is not. Collective."""
+    whole: torch.Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return whole
 
 
 def lines(mesh: Any) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Every use of a private part of FSDP2. The FSDP tests fail when torch changes one."""
+"""The private names of FSDP2."""
 
 from __future__ import annotations
 
@@ -8,15 +8,40 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
+import torch.distributed as dist
 from torch import nn
+from torch.torch_version import __version__ as TORCH_VERSION
 
-from distctx._internal import torch_private
+from distctx._adapters import autograd_private, module_private
+from distctx._adapters.versions import require, require_in_source, require_of
+from distctx.errors import UsageError
 
 #: Called in place of one of FSDP's steps, with the unit and a function that takes the step.
 Around = Callable[["Unit", Callable[[], None]], None]
 _COMPOSABLE_ATTRIBUTES = "__composable_api_"
+#: Where a tensor-parallel parameter keeps the layout that it has once it is gathered.
+_TP_LAYOUT = ("_unsharded_dtensor_spec", "_tp_spec")
 _MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
+
+
+_FULLY_SHARD = "torch.distributed.fsdp._fully_shard"
+
+
+@functools.cache
+def check() -> None:
+    """Refuse a torch that lacks what this module needs of FSDP's classes."""
+    if TORCH_VERSION < "2.7":  # its `fully_shard` cannot leave a parameter whole
+        raise UsageError(
+            f"FSDP needs torch 2.7, and this is {TORCH_VERSION}. Upgrade, or use backend='torch'."
+        )
+    require(
+        "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
+        "torch.distributed._composable_state:_module_state_mapping",
+        f"{_FULLY_SHARD}._fsdp_state:FSDPState._lazy_init",
+        f"{_FULLY_SHARD}._fsdp_state:FSDPState._root_post_backward_final_callback",
+    )
+    require_in_source("torch.distributed._composable.contract", _COMPOSABLE_ATTRIBUTES)
+    require_in_source(f"{_FULLY_SHARD}._fsdp_param", "self._unsharded_param", "|".join(_TP_LAYOUT))
 
 
 def sharded_modules(model: nn.Module) -> list[tuple[str, Any]]:
@@ -31,7 +56,10 @@ def units(model: nn.Module) -> list[Unit]:
     """The model's units, outer ones first."""
     found: dict[int, Unit] = {}
     for name, module in sharded_modules(model):
+        check()
         state = module._get_fsdp_state()
+        require_of("torch", state, "_fsdp_param_groups|_fsdp_param_group", "_is_root", "_state_ctx")
+        require_of("torch", module, "|".join(_MARKS))
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
             if group is not None:
                 found.setdefault(id(group), Unit(name or "the model's root", module, group))
@@ -47,6 +75,21 @@ class Unit:
     """
 
     def __init__(self, name: str, module: nn.Module, group: Any) -> None:
+        require_of(
+            "torch",
+            group,
+            "_all_gather_result",
+            "_init_mp_dtypes",
+            "_to_sharded",
+            "fsdp_params",
+            "is_unsharded",
+            "mesh_info.mesh",
+            "post_backward",
+            "post_forward_mesh_info",
+            "unshard",
+            "wait_for_unshard",
+        )
+        require_of("torch", group.fsdp_params[0], "offload_to_cpu", "sharded_param")
         self.name, self.module, self._group = name, module, group
 
     @property
@@ -92,7 +135,7 @@ class Unit:
         """By the `id` of a shard, the mesh and placements that it has once it is gathered."""
         layouts = {}
         for each in self._group.fsdp_params:
-            spec = getattr(each, "_unsharded_dtensor_spec", None) or getattr(each, "_tp_spec", None)
+            spec = next(filter(None, (getattr(each, name, None) for name in _TP_LAYOUT)), None)
             if spec is not None:
                 layouts[id(each.sharded_param)] = (spec.mesh, spec.placements)
         return layouts
@@ -100,6 +143,8 @@ class Unit:
     def intercept(self, gathering: Around, awaiting: Around, reducing: Around) -> None:
         """Route each all-gather, each wait for one, and each end of a backward pass."""
         group, kind = self._group, type(self._group)
+        # FSDP takes the gradients' dtypes from what it trains at its start, which may be nothing.
+        knows_dtypes = False
 
         def unshard(*args: Any, **kwargs: Any) -> None:
             if group._all_gather_result is None and not group.is_unsharded:
@@ -110,8 +155,10 @@ class Unit:
                 awaiting(self, functools.partial(kind.wait_for_unshard, group))
 
         def post_backward(*unused: Any) -> None:
-            if group._orig_dtype is None:  # all was frozen at the start, and may not be now
+            nonlocal knows_dtypes
+            if not knows_dtypes and any(shard.requires_grad for shard in self.shards):
                 group._init_mp_dtypes()
+                knows_dtypes = True
             reducing(self, functools.partial(kind.post_backward, group))
 
         vars(group).update(
@@ -126,15 +173,15 @@ class Unit:
     def run_tensor_hooks(self) -> None:
         """Give each waiting gradient to the hooks of its shard, which autograd never reaches."""
         for shard, copy in zip(self.shards, self.gathered, strict=False):
-            for hook in torch_private.tensor_hooks(shard) if copy.grad is not None else ():
+            for hook in autograd_private.tensor_hooks(shard) if copy.grad is not None else ():
                 if (changed := hook(copy.grad)) is not None:
                     copy.grad = changed
 
     def let_groups_go(self) -> None:
         """Stop keeping process groups alive, once they have been destroyed."""
         for info in (self._group.mesh_info, self._group.post_forward_mesh_info):
-            for name in ("shard_process_group", "replicate_process_group"):
-                if hasattr(info, name):
+            for name, value in list(vars(info).items()) if info else ():
+                if isinstance(value, dist.ProcessGroup):
                     setattr(info, name, None)
 
     @property
@@ -155,6 +202,9 @@ def finish_backward(model: nn.Module) -> None:
     for _, module in sharded_modules(model):
         state = module._get_fsdp_state()
         if state._is_root:
+            # From torch 2.16 a backward pass decides this as it begins, and the callback needs it.
+            if getattr(state._state_ctx, "manual_backward_finalization_active", False) is None:
+                state._state_ctx.manual_backward_finalization_active = False
             state._root_post_backward_final_callback()
 
 
@@ -170,7 +220,7 @@ def hidden(model: nn.Module, for_good: bool = False) -> Iterator[None]:
         return inside or id(getattr(hook, "__self__", None)) in states
 
     with contextlib.ExitStack() as undo:
-        undo.enter_context(torch_private.hooks_hidden(model, lambda _, h: is_fsdps(h), for_good))
+        undo.enter_context(module_private.hooks_hidden(model, lambda _, h: is_fsdps(h), for_good))
         for module in modules:
             names = [name for name in vars(module) if name.startswith(_COMPOSABLE_ATTRIBUTES)]
             taken = {name: vars(module).pop(name) for name in names}
@@ -189,9 +239,4 @@ def hidden(model: nn.Module, for_good: bool = False) -> Iterator[None]:
 
 def is_in_backward() -> bool:
     """Whether the calling thread is running a backward pass."""
-    return torch_private.backward_id() != -1
-
-
-def is_supported(device: torch.device) -> bool:
-    """FSDP2 runs on the CPU from torch 2.7."""
-    return device.type != "cpu" or torch.torch_version.__version__ >= "2.7"
+    return autograd_private.backward_id() != -1

@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-import inspect
 import sys
 from typing import Any
+
+from distctx._adapters.versions import require_in_source, require_of
+
+
+@functools.cache
+def _check_steps() -> None:
+    """Refuse a release of `datasets` whose streams are built in another way."""
+    require_in_source(
+        "datasets.iterable_dataset",
+        "class BufferShuffledExamplesIterable",
+        "self.ex_iterable ",
+        "self.ex_iterables ",
+    )
 
 
 def is_stream(dataset: object) -> bool:
@@ -20,23 +33,26 @@ def for_rank(stream: Any, rank: int, size: int, train: bool) -> Any:
     Ranks that train must stop together. If they cannot have equally many files, taking every n-th
     row loses fewer rows than that stop would.
     """
+    _check_steps()
+    require_of("datasets", stream, "_distributed", "_ex_iterable")
     if size == 1 or stream._distributed:
         twin = object.__new__(type(stream))  # `copy.copy` would share its very attributes
         vars(twin).update(vars(stream))
         return twin
     split = importlib.import_module("datasets.distributed").split_dataset_by_node
-    can_choose = "strategy" in inspect.signature(split).parameters
-    if not train and stream.num_shards >= size and can_choose:
+    if not train and stream.num_shards >= size:
+        require_in_source("datasets.distributed", "strategy")
         return split(stream, rank, size, strategy="shards")
     return split(stream, rank, size)
 
 
 def state_is_whole(stream: Any) -> bool:
     """False if it shuffles through a buffer, whose rows its `state_dict` leaves out."""
+    shuffling = sys.modules["datasets.iterable_dataset"].BufferShuffledExamplesIterable
     steps = [stream._ex_iterable]
     while steps:
         step = steps.pop()
-        if "Shuffled" in type(step).__name__ and hasattr(step, "buffer_size"):
+        if isinstance(step, shuffling):
             return False
         steps += getattr(step, "ex_iterables", ())
         steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []

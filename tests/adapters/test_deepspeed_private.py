@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from distctx._internal import deepspeed_private
-from distctx._internal.deepspeed_private import EngineInternals
+from distctx._adapters import deepspeed_engine, deepspeed_private
 from tests import jobs, training
+
+pytestmark = pytest.mark.quick
 
 
 def internals_of(model, stage):
@@ -13,7 +14,7 @@ def internals_of(model, stage):
     zero = {"stage": stage, **training.SMALL_BUCKETS, **training.NOTHING_CACHED}
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
     optimizer = torch.optim.AdamW(model.parameters())
-    return EngineInternals(
+    return deepspeed_engine.internals_of(
         deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], stage
     )
 

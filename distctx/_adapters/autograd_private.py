@@ -1,0 +1,119 @@
+"""The private names of torch's tensors and of its backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
+
+import torch
+
+from distctx._adapters.versions import require
+
+
+@functools.cache
+def check() -> None:
+    """Refuse a torch that lacks what this module needs."""
+    require(
+        "torch:Tensor._backward_hooks",
+        "torch:Tensor._base",
+        "torch:Tensor._post_accumulate_grad_hooks",
+        "torch:Tensor._version",
+        "torch:_foreach_copy_",
+        "torch:_foreach_mul_",
+        "torch:_foreach_norm",
+        "torch._C:DisableTorchFunctionSubclass",
+        "torch._C:_current_graph_task_id",
+        "torch._C:_will_engine_execute_node",
+        "torch.autograd:Variable._execution_engine.queue_callback",
+        "torch.utils._python_dispatch:TorchDispatchMode",
+    )
+
+
+def backward_id() -> int:
+    """A number that tells the running backward pass from any other."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Callbacks run in the order queued, once the running backward pass has computed everything."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:
+    """Whether the running backward pass will set the `grad` of any of these."""
+    with contextlib.suppress(RuntimeError), torch.enable_grad():  # raised under autograd.grad
+        nodes = (
+            torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad
+        )
+        return any(map(torch._C._will_engine_execute_node, nodes))
+    return False
+
+
+@contextlib.contextmanager
+def tensor_hooks_muted(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Keep the hooks of `Tensor.register_hook` from being called."""
+    saved = [(t._backward_hooks, dict(t._backward_hooks)) for t in tensors if t._backward_hooks]
+    for table, _ in saved:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """What `Tensor.register_hook` was given."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the in-place changes to `tensor`."""
+    return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd tracks `tensor` as a view of another."""
+    return tensor._base is not None
+
+
+def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The 2-norm of each, in one kernel where the device has one."""
+    return torch.stack([norm.to(tensors[0].device) for norm in torch._foreach_norm(tensors)])
+
+
+def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    """Multiply each in place, in one kernel where the device has one."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy each source into its target, in one kernel where the device has one."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:
+    """Inside this, tensor subclasses behave as plain tensors."""
+    return cast("contextlib.AbstractContextManager[Any]", torch._C.DisableTorchFunctionSubclass())
+
+
+def dispatching(handle: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Inside this, each operator goes to `handle`, with its arguments and keyword arguments."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handle(func, args, kwargs or {})
+
+    return Mode()  # type: ignore[no-untyped-call]
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> Any:
+    """The table that the handles of `register_post_accumulate_grad_hook` refer to."""
+    return tensor._post_accumulate_grad_hooks

@@ -1,0 +1,99 @@
+"""The private names of `DataLoader` and its workers."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import importlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from distctx._adapters.versions import require, require_in_source
+
+
+@functools.cache
+def check() -> None:
+    """Refuse a torch that lacks what this module needs."""
+    require(
+        "torch.utils.data:DataLoader._index_sampler",
+        "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
+        "torch.utils.data._utils.worker:_worker_info",
+    )
+    require_in_source(
+        "torch.utils.data.dataloader", "self._iterator", "self._workers", "loader._index_sampler"
+    )
+
+
+class PlannedLoader(DataLoader[Any]):
+    """A DataLoader whose subclass chooses which indices each pass fetches."""
+
+    def _plan(self, indices: Iterable[Any]) -> Iterable[Any]:
+        return indices
+
+    @property
+    def _index_sampler(self) -> Iterable[Any]:
+        return self._plan(super()._index_sampler)
+
+    def _start_with(self, new_workers: bool, **replaced: Any) -> Iterator[Any]:
+        """torch's own iterator, as if some attributes had other values."""
+        check()
+        if new_workers:
+            self._iterator = None
+        twin = copy.copy(self)
+        vars(twin).update(replaced)
+        iterator = DataLoader.__iter__(twin)
+        self._iterator = twin._iterator
+        return iterator
+
+
+class _LoaderTimers(threading.local):
+    timer: Callable[..., Any] | None = None
+
+
+_loader_timers, _timed_threads = _LoaderTimers(), list[int]()
+_BatchIterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+_plain_next = _BatchIterator.__next__
+
+
+def _timed_next(iterator: Any) -> Any:
+    timer = _loader_timers.timer
+    return timer(_plain_next, iterator) if timer else _plain_next(iterator)
+
+
+@contextlib.contextmanager
+def timing_loaders(timer: Callable[..., Any]) -> Iterator[None]:
+    """Have each batch that this thread takes from any `DataLoader` come by `timer(fetch, it)`."""
+    _loader_timers.timer = timer
+    _timed_threads.append(threading.get_ident())
+    _BatchIterator.__next__ = _timed_next
+    try:
+        yield
+    finally:
+        _loader_timers.timer = None
+        _timed_threads.pop()
+        if not _timed_threads:
+            _BatchIterator.__next__ = _plain_next
+
+
+def redirect_termination(iterator: Any, number: int) -> None:
+    """Have torch and multiprocessing end an iterator's workers with this signal, not SIGTERM."""
+    for worker in getattr(iterator, "_workers", ()):
+        worker._popen.terminate = functools.partial(
+            _signal_worker, weakref.ref(worker._popen), number
+        )
+
+
+def _signal_worker(reference: weakref.ref[Any], number: int) -> None:
+    if process := reference():
+        process._send_signal(number)
+
+
+def set_worker_info(info: object) -> None:
+    """In a loader worker, have `get_worker_info` return `info`."""
+    importlib.import_module("torch.utils.data._utils.worker")._worker_info = info  # type: ignore[attr-defined]

@@ -1,0 +1,63 @@
+"""The private names behind the files of `torch.save` and `torch.distributed.checkpoint`."""
+
+from __future__ import annotations
+
+import importlib
+import io
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from distctx._adapters.versions import require, require_in_source
+
+
+def dcp_storage_info(file: str, start: int, length: int) -> Any:
+    """What the index of a distributed checkpoint holds to say where a chunk is."""
+    require("torch.distributed.checkpoint.filesystem:_StorageInfo")
+    filesystem = importlib.import_module("torch.distributed.checkpoint.filesystem")
+    return filesystem._StorageInfo(file, start, length)
+
+
+def unpickle_saved(data: bytes, memory_for: Callable[[str, int], torch.Tensor]) -> Any:
+    """Load the pickle of a `torch.save` archive, as `weights_only` would, but no tensor's data.
+
+    `memory_for` is given the name and size of each record of data, and returns bytes for it.
+    """
+    require(
+        "torch._weights_only_unpickler:Unpickler",
+        "torch.storage:TypedStorage",
+    )
+    require_in_source("torch._weights_only_unpickler", "self.persistent_load")
+    require_in_source("torch.storage", "self._untyped_storage", "_internal=")
+    unpickler = torch._weights_only_unpickler.Unpickler(io.BytesIO(data), encoding="utf-8")
+
+    def storage_for(saved: tuple[Any, ...]) -> Any:
+        _, kind, record, _, count = saved
+        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+        memory = memory_for(record, count * dtype.itemsize).untyped_storage()
+        return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
+
+    unpickler.persistent_load = storage_for  # type: ignore[method-assign]
+    return unpickler.load()
+
+
+def address_of(storage: Any) -> int:
+    """Where a storage's memory is. Asking a typed one in public gives a warning."""
+    return int(getattr(storage, "_untyped_storage", storage).data_ptr())
+
+
+def numpy_globals() -> list[Any]:
+    """What a pickled NumPy array or scalar names, under NumPy 1 and 2."""
+    try:
+        import numpy
+    except ImportError:
+        return []
+    builders = [numpy.zeros(1).__reduce__()[0], numpy.float32(0).__reduce__()[0]]
+    renamed = [
+        (builder, f"numpy.{core}.multiarray.{builder.__name__}")  # type: ignore[union-attr]
+        for builder in builders
+        for core in ("core", "_core")
+    ]
+    dtypes = {type(numpy.dtype(code)) for code in "?bhilqBHILQefdFDSUMm"}
+    return [*renamed, numpy.ndarray, numpy.dtype, *dtypes]
