@@ -1,13 +1,16 @@
-"""An `Engine` step beside a hand-written one, and each stage's peak memory."""
+"""An `Engine` step beside a hand-written one that clips too, and each stage's peak memory."""
 
 import torch
 from torch import nn
 
-from benchmarks.overhead import mlp, stepper
+from benchmarks.overhead import mlp
 from benchmarks.timing import across_jobs, medians, peak_growth
 from distctx import DeepSpeedBackend
 from tests import jobs
 
+CLIP = 1.0
+JOBS = 3
+NAMES = {"ddp": "DDP", 1: "ZeRO 1", 2: "ZeRO 2", 3: "ZeRO 3", "fsdp": "FSDP"}
 BUCKETS = {"reduce_bucket_size": 2_000_000, "allgather_bucket_size": 2_000_000}
 
 
@@ -26,27 +29,57 @@ def engine_stepper(engine, inputs):
 
 
 def prepared(ctx, model):
-    return ctx.prepare(model, torch.optim.AdamW(model.parameters()), nonfinite="skip")
+    return ctx.prepare(model, torch.optim.AdamW(model.parameters()), clip_norm=CLIP)
 
 
-def by_hand(stage, inputs):
-    if stage is None:
-        return stepper(nn.parallel.DistributedDataParallel(mlp()))
+def transformer():
+    """288 parameter tensors."""
+    layers = (nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(24))
+    return nn.Sequential(*layers)
+
+
+#: Each model, the shape of a rank's batch, and the number of steps that are timed.
+MODELS = {"MLP": (mlp, (256, 512), 40), "transformer": (transformer, (4, 32, 128), 12)}
+
+
+def by_hand(kind, model, inputs):
+    if kind in ("ddp", "fsdp"):
+        model = nn.parallel.DistributedDataParallel(model) if kind == "ddp" else sharded(model)
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step():
+            model(inputs).pow(2).mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
     import deepspeed
 
-    model = mlp()
-    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0}
-    config["zero_optimization"] = zero_section(stage)
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": CLIP}
+    config["zero_optimization"] = zero_section(kind)
     optimizer = torch.optim.AdamW(model.parameters())
     return engine_stepper(
         deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], inputs
     )
 
 
-def speed(ctx, stage):
-    inputs = torch.randn(256, 512)
-    ours = engine_stepper(prepared(ctx, mlp()), inputs)
-    return medians({"ours": ours, "theirs": by_hand(stage, inputs)}, 50, 1)
+def sharded(model):
+    from torch.distributed.fsdp import fully_shard
+
+    for block in model:
+        if list(block.parameters()):
+            fully_shard(block)
+    return fully_shard(model)
+
+
+def speeds(ctx, kind):
+    times = {}
+    for name, (make, shape, rounds) in MODELS.items():
+        inputs = torch.randn(shape)
+        ours = engine_stepper(prepared(ctx, make()), inputs)
+        times[name] = medians({"ours": ours, "theirs": by_hand(kind, make(), inputs)}, rounds, 1)
+    return times
 
 
 def peak_memory(ctx):
@@ -58,18 +91,22 @@ def peak_memory(ctx):
     return growth[0] / 2**20
 
 
-def measure(stage):
-    name, peer, backend = "DDP", "by hand", "torch"
-    if stage is not None:
-        name, peer = f"ZeRO {stage}", "bare DeepSpeed"
-        backend = DeepSpeedBackend({"zero_optimization": zero_section(stage)})
+def backend_of(kind):
+    if kind in ("ddp", "fsdp"):
+        return {"ddp": "torch", "fsdp": "fsdp"}[kind]
+    return DeepSpeedBackend({"zero_optimization": zero_section(kind)})
 
-    def job():
-        return jobs.run(lambda ctx: speed(ctx, stage), 2, backend=backend)[0]
 
-    peak = max(jobs.run(peak_memory, 2, backend=backend))
-    return {**across_jobs(name, peer, job, 1.03), "peak MiB a rank": f"{peak:.0f}"}
+def measure(kind):
+    backend = backend_of(kind)
+    peer = {"ddp": "by hand", "fsdp": "FSDP2 by hand"}.get(kind, "bare DeepSpeed")
+    runs = [jobs.run(lambda ctx: speeds(ctx, kind), 2, backend=backend)[0] for _ in range(JOBS)]
+    peak = {"peak MiB a rank": f"{max(jobs.run(peak_memory, 2, backend=backend)):.0f}"}
+    for name in MODELS:
+        times = iter([run[name] for run in runs])
+        yield {**across_jobs(f"{NAMES[kind]}, {name}", peer, times.__next__, 1.03, JOBS), **peak}
+        peak = {}
 
 
 def run():
-    return [measure(stage) for stage in (None, 1, 2, 3)]
+    return [row for kind in NAMES for row in measure(kind)]

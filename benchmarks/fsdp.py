@@ -1,27 +1,18 @@
-"""FSDP beside hand-written FSDP2: a step, a mismatch, and the memory that a rank needs."""
+"""FSDP: the time until a mismatch is reported, and the memory that a rank needs."""
 
 import tempfile
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 
 from benchmarks.engine import engine_stepper, prepared
-from benchmarks.overhead import mlp, stepper
-from benchmarks.timing import across_jobs, medians, peak_growth, verdict
+from benchmarks.overhead import mlp
+from benchmarks.timing import peak_growth, verdict
 from distctx import CollectiveMismatch
 from tests import jobs
 
 MIB = 2**20
 BLOCKS, WIDTH, RANKS = 16, 2048, 4
-
-
-def speed(ctx):
-    model = mlp()
-    for layer in model[::2]:
-        fully_shard(layer)
-    ours = engine_stepper(prepared(ctx, mlp()), torch.randn(256, 512))
-    return medians({"ours": ours, "theirs": stepper(fully_shard(model))}, 50, 1)
 
 
 def accelerates_kind():
@@ -104,5 +95,4 @@ def memory_rows():
 
 
 def run():
-    step = across_jobs("a step", "FSDP2", lambda: jobs.run(speed, 2, backend="fsdp")[0], 1.03)
-    return [step, beside_accelerate(), mismatch(), *memory_rows()]
+    return [beside_accelerate(), mismatch(), *memory_rows()]

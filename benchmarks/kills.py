@@ -13,7 +13,7 @@ import torch
 from distctx import CheckpointError, Timeouts
 from distctx.checkpoint.locations import open_storage
 from distctx.testing import fake_context
-from distctx.training.deferred import Deferred
+from distctx.training.state.deferred import Deferred
 from tests import jobs, s3
 
 SIZE = 200_000

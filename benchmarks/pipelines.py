@@ -14,9 +14,4 @@ def run():
         counts.update(cases.outcomes(range(first, first + EACH_RUN), deadline=3600))
         print(f"pipelines {first} to {first + EACH_RUN - 1} done: {dict(counts)}", flush=True)
     wrong = [outcome for outcome in counts if outcome.startswith("WRONG")]
-    return {
-        "cases": COUNT,
-        "equal": counts["equal"],
-        "differed, as the save had warned": sum(counts[reason] for reason in cases.INEXACT),
-        "wrong": len(wrong),
-    }
+    return {"cases": COUNT, "equal": counts["equal"], "wrong": len(wrong)}

@@ -2,7 +2,7 @@
 
 import time
 
-from distctx.health.network import neighbours
+from distctx.health.watching.network import neighbours
 from distctx.transport.exchange import FRAME, route
 from tests import jobs
 

@@ -19,7 +19,7 @@ from distctx.launch.chain import resolve
 from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import EnvResolver
 from distctx.launch.resolvers.explicit import ExplicitResolver
-from distctx.running.spawn import spawn
+from distctx.supervision.spawn import spawn
 from distctx.timeouts import Timeouts
 
 moved.register()
@@ -38,7 +38,7 @@ _LAZY = {
     "TorchBackend": "distctx.backends.base",
     "Update": "distctx.training.strategy",
     "RankTimings": "distctx.collectives.timings",
-    "run": "distctx.running.restarts",
+    "run": "distctx.supervision.restarts",
     "read_weights": "distctx.checkpoint.weights",
 }
 
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from distctx.collectives.timings import RankTimings
     from distctx.context import DistributedContext
     from distctx.data.loader import Loader
-    from distctx.running.restarts import run
+    from distctx.supervision.restarts import run
     from distctx.training.engine import Engine
     from distctx.training.strategy import Strategy, Update
 else:

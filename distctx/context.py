@@ -22,7 +22,6 @@ from torch.utils.data import DistributedSampler
 
 from distctx import guards
 from distctx._internal import random_state
-from distctx._internal.exit_hooks import ExitHooks
 from distctx.backends import choose_backend
 from distctx.backends.base import Backend
 from distctx.checkpoint import files
@@ -39,20 +38,21 @@ from distctx.data.sampler import ShardSampler, Tail
 from distctx.data.shard import shard_items
 from distctx.errors import UsageError
 from distctx.guards import Decorator, SharingDecorator
-from distctx.health.interrupt import shielded
+from distctx.health.recovery.interrupt import shielded
 from distctx.launch.chain import AutoResolver, check_resolver
 from distctx.launch.info import LaunchInfo, check_init_method
 from distctx.launch.reading import clean
 from distctx.launch.resolver import EnvResolver
-from distctx.rendezvous.placement import parse_device
+from distctx.rendezvous.hardware import parse_device
 from distctx.runtime import meshes, open_contexts, process
 from distctx.runtime.placement import RankInfo
 from distctx.runtime.session import Session
 from distctx.timeouts import Timeouts, check_timeouts
-from distctx.training import models
 from distctx.training.ddp import wrapper
 from distctx.training.engine import Engine
+from distctx.training.model import wrappers
 from distctx.training.options import DEFAULT_PRECISION
+from distctx.training.scope import Scope
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -267,10 +267,9 @@ class DistributedContext:
         assert self._session
         return self._session
 
-    @property
-    def _exit_hooks(self) -> ExitHooks:
-        assert self._session
-        return self._session.exit_hooks
+    def _scope(self, what: str) -> Scope:
+        """All that models and strategies need of the block, for a call of `what`."""
+        return self._open_session(what).scope_of(self._open(what))
 
     @property
     def _data_defaults(self) -> DataDefaults:
@@ -288,7 +287,8 @@ class DistributedContext:
         return 0
 
     def _guarding(self, name: str) -> AbstractContextManager[None]:
-        return self._group.guarding(name) if self._group else contextlib.nullcontext()
+        group = self._group
+        return group.guarding(name, is_exclusive=True) if group else contextlib.nullcontext()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DistributedContext:
         return self
@@ -663,7 +663,8 @@ class DistributedContext:
             model: A plain module, with the same parameter names and shapes on every rank.
             **ddp_options: Passed to `DistributedDataParallel`.
         """
-        return wrapper.wrap(self._open("wrap_ddp"), self._exit_hooks, model, ddp_options)
+        session = self._open_session("wrap_ddp")
+        return wrapper.wrap(self._open("wrap_ddp"), session.exit_hooks, model, ddp_options)
 
     def unwrap(self, model: nn.Module | Engine) -> nn.Module:
         """The plain module, whose state dict has the usual names.
@@ -671,7 +672,7 @@ class DistributedContext:
         Args:
             model: A module, perhaps wrapped by DDP or `torch.compile`, or an engine.
         """
-        return models.unwrap(model)
+        return wrappers.unwrap(model)
 
     def to_device(self, batch: T) -> T:
         """A batch with every tensor on this rank's device.
@@ -679,7 +680,7 @@ class DistributedContext:
         Args:
             batch: A tensor, or dicts, lists, tuples and dataclasses with tensors in them.
         """
-        return models.to_device(batch, self.device)
+        return wrappers.to_device(batch, self.device)
 
     def seed(self, seed: int, *, per_rank: bool = False) -> None:
         """Seed `random`, NumPy and torch, and the samplers and loaders that are made from now on.
@@ -701,8 +702,10 @@ class DistributedContext:
         scheduler: Any = None,
         clip_norm: float | None = None,
         precision: str = DEFAULT_PRECISION,
-        nonfinite: Literal["skip", "raise"] | None = None,
+        nonfinite: Literal["skip", "raise", "apply"] | None = "skip",
         init: Callable[[nn.Module], object] | None = None,
+        compare_weights: bool = True,
+        outside_gradients: Literal["keep", "drop"] | None = None,
         **options: Any,
     ) -> Engine:
         """Make an engine that trains a model with this context's backend. Collective.
@@ -719,18 +722,23 @@ class DistributedContext:
             clip_norm: Scale the gradient of all optimizers together down to at most this norm.
             precision: "fp32", or "bf16" or "fp16" for autocast. fp16 also scales the loss.
             nonfinite: What all ranks do when an update's gradient is NaN or infinite. "skip" warns
-                and leaves the weights alone, and "raise" gives `FloatingPointError`. With None
-                there is a warning, and ZeRO 1 to 3 skip the update while the rest apply it.
+                and leaves the weights alone, and "raise" gives `FloatingPointError`. "apply" never
+                waits for a GPU, and lets DDP and FSDP ruin the weights. None means "skip".
             init: Called on each submodule once it has memory, as by `Module.apply`. It gives a
                 model from the `meta` device its first values.
+            compare_weights: Whether to check now and then that the ranks' copies of the weights
+                are equal. Pass False where they differ on purpose, as in local SGD.
+            outside_gradients: Whether to "keep" or "drop" the gradient that another engine's
+                backward pass brings to this model. With None, a GAN's discriminator drops it, and
+                any other case is an error.
             **options: The backend's own: `comm_hook` and DDP's options, or DeepSpeed's `config`.
         """
         self._open_session("prepare")
         options.update(scheduler=scheduler, clip_norm=clip_norm, precision=precision)
         if init is not None and not callable(init):
             raise UsageError(f"init={init!r:.80} is not a function. Give one that takes a module.")
-        newer = {"nonfinite": nonfinite, "init": init}  # a backend for 0.1.0 may not know of these
-        options.update({name: value for name, value in newer.items() if value is not None})
+        options.update(nonfinite=nonfinite, init=init, compare_weights=compare_weights)
+        options.update(outside_gradients=outside_gradients)
         return self._backend.prepare(self, model, optimizer, **options)
 
     # Data
@@ -757,7 +765,8 @@ class DistributedContext:
         train: bool,
         batch_size: int | None = 1,
         seed: int | None = None,
-        shard: bool | Literal["sampler"] = True,
+        shard: bool | Literal["sampler", "items", "ranks"] = True,
+        tail: Literal["pad", "drop"] | None = None,
         **dataloader_options: Any,
     ) -> Loader:
         """A `DataLoader` over this rank's share of a dataset, which a checkpoint can resume.
@@ -769,13 +778,18 @@ class DistributedContext:
             batch_size: The number of samples in each rank's batch.
             seed: Decides the order and the workers' noise. The default is that of `ctx.seed`, or 0.
             shard: If false, the data is not shared out. A `sampler` or `batch_sampler` of your own
-                is taken to be this rank's already, unless this is "sampler".
+                is taken to be this rank's already, unless this is "sampler". For a stream, "items"
+                slices it although its items differ by rank, as with private noise, and "ranks"
+                slices it only among ranks, since it splits itself among workers.
+            tail: How a pass for training ends if the ranks do not divide the data. With "pad",
+                the default, all of it is seen and the last step repeats some. With "drop", it ends
+                when the first rank runs out. A stream with `shard=False` ends on each rank by
+                itself, unless this is given.
             **dataloader_options: Passed to `DataLoader`.
         """
         group = self._open("loader")
-        return Loader(
-            group, self._data_defaults, dataset, train, batch_size, seed, shard, dataloader_options
-        )
+        defaults, options = self._data_defaults, dataloader_options
+        return Loader(group, defaults, dataset, train, batch_size, seed, shard, tail, options)
 
     def shard(self, iterable: Iterable[T]) -> Iterator[T]:
         """This rank's share of a stream, or inside a loader worker that worker's share of it.

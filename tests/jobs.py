@@ -22,7 +22,7 @@ import cloudpickle
 import psutil
 
 from distctx.errors import RankFailure
-from distctx.running import shipping
+from distctx.supervision import shipping
 
 DEADLINE = int(os.environ.get("DISTCTX_TEST_DEADLINE", 120))
 ROOT = Path(__file__).parent.parent

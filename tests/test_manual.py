@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from distctx.cli import status_report
 from tests import jobs, manual, training
 from tests.cli import test_status
-from tests.collectives.test_pace import Slow
+from tests.collectives.test_stragglers import Slow
 from tests.launchers import test_slurm
 from tests.launchers.conftest import need
 

@@ -225,7 +225,8 @@ def new_subgroup(
 
 def broadcast_coalesced(group: dist.ProcessGroup, tensors: list[torch.Tensor]) -> None:
     """Overwrite `tensors` with rank 0's, in few transfers."""
-    _native._broadcast_coalesced(group, tensors, 250 * 2**20, 0)
+    # Through `.data`, so that a graph which has saved one of them can still run backward.
+    _native._broadcast_coalesced(group, [each.data for each in tensors], 250 * 2**20, 0)
 
 
 class Unrecorded:

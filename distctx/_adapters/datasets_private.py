@@ -16,6 +16,7 @@ def _check_steps() -> None:
     require_in_source(
         "datasets.iterable_dataset",
         "class BufferShuffledExamplesIterable",
+        "self.generator ",
         "self.ex_iterable ",
         "self.ex_iterables ",
     )
@@ -46,14 +47,20 @@ def for_rank(stream: Any, rank: int, size: int, train: bool) -> Any:
     return split(stream, rank, size)
 
 
-def state_is_whole(stream: Any) -> bool:
-    """False if it shuffles through a buffer, whose rows its `state_dict` leaves out."""
+def is_split(stream: Any) -> bool:
+    """Whether the user has split it by node."""
+    return bool(stream._distributed and stream._distributed.world_size > 1)
+
+
+def shuffle_seeds(stream: Any) -> list[str]:
+    """The state of the generator of each `shuffle()` in it, which also orders its files."""
+    _check_steps()
     shuffling = sys.modules["datasets.iterable_dataset"].BufferShuffledExamplesIterable
-    steps = [stream._ex_iterable]
+    steps, states = [stream._ex_iterable], []
     while steps:
         step = steps.pop()
         if isinstance(step, shuffling):
-            return False
+            states.append(repr(step.generator.bit_generator.state))
         steps += getattr(step, "ex_iterables", ())
         steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
-    return True
+    return states

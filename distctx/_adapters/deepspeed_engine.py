@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import importlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,6 +18,11 @@ from distctx._adapters.versions import require, require_in_source, require_of
 from distctx.errors import UsageError
 
 _SCALE_WINDOW = 2000
+_AROUND_MODULES = (
+    "pre_sub_module_forward_function",
+    "post_sub_module_forward_function",
+    "pre_sub_module_backward_function",
+)
 
 
 def internals_of(engine: Any, stage: int) -> EngineInternals:
@@ -38,12 +44,14 @@ class EngineInternals:
         engine: DeepSpeed's engine.
         wrapper: DeepSpeed's optimizer, which wraps the one that does the arithmetic.
         holds_gradients: Whether DeepSpeed takes the gradients off the parameters.
+        partitions_parameters: Whether it also divides the parameters among the ranks.
         reduces_every_pass: Whether every backward pass communicates, and not only a window's last.
         reduces_in_arrival_order: Whether gradients are packed as they come, so that all ranks must
             agree on that order.
     """
 
-    holds_gradients = reduces_every_pass = reduces_in_arrival_order = False
+    holds_gradients = partitions_parameters = False
+    reduces_every_pass = reduces_in_arrival_order = False
 
     def __init__(self, engine: Any) -> None:
         self.engine, self.wrapper = engine, engine.optimizer
@@ -159,6 +167,10 @@ class EngineInternals:
     def loss_scale(self) -> LossScale | None:
         """ZeRO's dynamic loss scaler, if it has one."""
         return None
+
+    def scales_loss(self) -> bool:
+        """Whether DeepSpeed multiplies the loss by a scale, fixed or not."""
+        return bool(self.engine.fp16_enabled() or self.loss_scale())
 
     def can_lower_scale(self) -> bool:
         """Whether an overflow would be answered with a lower loss scale."""
@@ -373,7 +385,7 @@ class FlatPartitions(_Zero):
 class PartitionedParameters(_Zero):
     """Stage 3. Each parameter is divided among the ranks, and gathered while its module runs."""
 
-    reduces_every_pass = True
+    partitions_parameters = reduces_every_pass = True
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
@@ -389,7 +401,7 @@ class PartitionedParameters(_Zero):
             "parameter_offload.backward_hooks",
             "parameter_offload.forward_hooks",
             "parameter_offload.fwd_pre_hook",
-            "parameter_offload.pre_sub_module_backward_function",
+            *(f"parameter_offload.{name}" for name in _AROUND_MODULES),
         )
         require("deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK")
         _hold_weakly(_running_modules(), engine.module)
@@ -404,16 +416,15 @@ class PartitionedParameters(_Zero):
         self.engine._manual_backward_expected = True
         self.engine._backward_prologue()
 
-    def on_backward_through_a_module(self, notice: Callable[[], None]) -> None:
-        """Call `notice` whenever any backward pass gathers a module's weights."""
+    def around_modules(self, *notices: Callable[[nn.Module], None]) -> None:
+        """Call each of three functions with a module, just before ZeRO-3 turns to its weights.
+
+        They are for gathering them in a forward pass, freeing them after it, and gathering them in
+        a backward pass.
+        """
         offload = self.wrapper.parameter_offload
-        gather = offload.pre_sub_module_backward_function
-
-        def notice_and_gather(module: nn.Module) -> None:
-            notice()
-            gather(module)
-
-        offload.pre_sub_module_backward_function = notice_and_gather
+        for name, notice in zip(_AROUND_MODULES, notices, strict=True):
+            setattr(offload, name, functools.partial(_both, notice, getattr(offload, name)))
 
     def master_pieces(self, rank: int) -> dict[int, Piece]:
         """Each covers the same elements as the partition that the parameter is gathered from."""
@@ -476,6 +487,11 @@ class LossScale:
         scaler = self._scaler
         scaler.cur_scale = state["scale"]
         scaler.cur_iter, scaler.last_overflow_iter = state["_growth_tracker"], -1
+
+
+def _both(first: Callable[..., None], second: Callable[..., None], module: nn.Module) -> None:
+    first(module)
+    second(module)
 
 
 def _running_modules() -> list[Any]:

@@ -53,6 +53,9 @@ def check() -> None:
         "INFLIGHT",
     )
     require_in_source("deepspeed.runtime.zero.parameter_offload", "pre_bwd_fn", "post_bwd_fn")
+    require_in_source(
+        "deepspeed.runtime.zero.partition_parameters", "_external_params", "_parameters"
+    )
     require_in_source("deepspeed.moe.experts", "param.allreduce", "param.group_name")
     require_in_source("deepspeed.utils.tensor_fragment", "_hp_grad", "_z3_optimizer")
 
@@ -176,6 +179,12 @@ def is_released(parameter: Any) -> bool:
 def is_whole(parameter: Any) -> bool:
     """Whether this rank has all of the parameter's data: it is neither released nor on its way."""
     return not is_partitioned(parameter) or parameter.ds_status.name == "AVAILABLE"
+
+
+def gathered_for(module: Any) -> list[nn.Parameter]:
+    """The parameters that ZeRO-3 gathers for a module's forward pass: its own, and any it uses."""
+    external = vars(module).get("_external_params", {})
+    return [p for p in (*dict.values(module._parameters), *external.values()) if p is not None]
 
 
 def stays_whole(parameter: Any) -> bool:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.torch_version import __version__ as TORCH_VERSION
+from torch.utils._pytree import tree_leaves
 
 from distctx._adapters import autograd_private, module_private
 from distctx._adapters.versions import require, require_in_source, require_of
+from distctx._internal.patches import Patches, take_out_of
 from distctx.errors import UsageError
 
 #: Called in place of one of FSDP's steps, with the unit and a function that takes the step.
@@ -38,8 +40,10 @@ def check() -> None:
         "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
         "torch.distributed._composable_state:_module_state_mapping",
         f"{_FULLY_SHARD}._fsdp_state:FSDPState._lazy_init",
+        f"{_FULLY_SHARD}._fsdp_state:FSDPState._register_pre_backward_hook",
         f"{_FULLY_SHARD}._fsdp_state:FSDPState._root_post_backward_final_callback",
     )
+    require_in_source(f"{_FULLY_SHARD}._fully_shard", *_MARKS)
     require_in_source("torch.distributed._composable.contract", _COMPOSABLE_ATTRIBUTES)
     require_in_source(f"{_FULLY_SHARD}._fsdp_param", "self._unsharded_param", "|".join(_TP_LAYOUT))
 
@@ -59,7 +63,6 @@ def units(model: nn.Module) -> list[Unit]:
         check()
         state = module._get_fsdp_state()
         require_of("torch", state, "_fsdp_param_groups|_fsdp_param_group", "_is_root", "_state_ctx")
-        require_of("torch", module, "|".join(_MARKS))
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
             if group is not None:
                 found.setdefault(id(group), Unit(name or "the model's root", module, group))
@@ -85,6 +88,7 @@ class Unit:
             "is_unsharded",
             "mesh_info.mesh",
             "post_backward",
+            "post_forward",
             "post_forward_mesh_info",
             "unshard",
             "wait_for_unshard",
@@ -140,35 +144,44 @@ class Unit:
                 layouts[id(each.sharded_param)] = (spec.mesh, spec.placements)
         return layouts
 
-    def intercept(self, gathering: Around, awaiting: Around, reducing: Around) -> None:
+    @property
+    def reduces_unused(self) -> bool:
+        """Whether the user has had FSDP take zeros for a gradient that this rank lacks."""
+        return bool(getattr(self._group, "reduce_scatter_unused_params", False))
+
+    def intercept(
+        self, patches: Patches, gathering: Around, awaiting: Around, reducing: Around
+    ) -> None:
         """Route each all-gather, each wait for one, and each end of a backward pass."""
-        group, kind = self._group, type(self._group)
         # FSDP takes the gradients' dtypes from what it trains at its start, which may be nothing.
         knows_dtypes = False
 
-        def unshard(*args: Any, **kwargs: Any) -> None:
+        def unshard(group: Any, original: Any, *args: Any, **kwargs: Any) -> None:
             if group._all_gather_result is None and not group.is_unsharded:
-                gathering(self, functools.partial(kind.unshard, group, *args, **kwargs))
+                gathering(self, functools.partial(original, *args, **kwargs))
 
-        def wait_for_unshard() -> None:
+        def wait_for_unshard(group: Any, original: Any) -> None:
             if group._all_gather_result is not None:
-                awaiting(self, functools.partial(kind.wait_for_unshard, group))
+                awaiting(self, original)
 
-        def post_backward(*unused: Any) -> None:
+        def post_backward(group: Any, original: Any, *unused: Any) -> None:
             nonlocal knows_dtypes
             if not knows_dtypes and any(shard.requires_grad for shard in self.shards):
                 group._init_mp_dtypes()
                 knows_dtypes = True
-            reducing(self, functools.partial(kind.post_backward, group))
+            reducing(self, original)
 
-        vars(group).update(
-            unshard=unshard, wait_for_unshard=wait_for_unshard, post_backward=post_backward
-        )
+        for handler in (unshard, wait_for_unshard, post_backward):
+            patches.intercept(self._group, handler.__name__, handler)
 
-    def stop_intercepting(self) -> None:
-        """Undo `intercept`."""
-        for name in ("unshard", "wait_for_unshard", "post_backward"):
-            vars(self._group).pop(name, None)
+    def before_resharding(self, patches: Patches, notice: Callable[[], None]) -> None:
+        """Call `notice` at the end of each forward pass, before the parameters are freed."""
+
+        def post_forward(group: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+            notice()
+            return original(*args, **kwargs)
+
+        patches.intercept(self._group, "post_forward", post_forward)
 
     def run_tensor_hooks(self) -> None:
         """Give each waiting gradient to the hooks of its shard, which autograd never reaches."""
@@ -197,6 +210,26 @@ def initialize(model: nn.Module) -> None:
         module._get_fsdp_state()._lazy_init()
 
 
+def hook_hidden_outputs(module: Any, inputs: Any, output: Any) -> None:
+    """A forward hook that shows FSDP the tensors in objects which it cannot see into.
+
+    It gathers a block again when a gradient reaches the block's outputs, and looks for those only
+    in lists, dicts and the like.
+    """
+    if not isinstance(output, torch.Tensor) and (hidden := _tensors_in_objects(output, depth=3)):
+        module._get_fsdp_state()._register_pre_backward_hook(hidden)
+
+
+def _tensors_in_objects(value: Any, depth: int) -> list[torch.Tensor]:
+    found = []
+    for leaf in tree_leaves(value) if depth else ():
+        if hasattr(leaf, "__dict__") and not isinstance(leaf, (torch.Tensor, nn.Module, type)):
+            inside = list(vars(leaf).values())
+            found += [each for each in tree_leaves(inside) if getattr(each, "grad_fn", None)]
+            found += _tensors_in_objects(inside, depth - 1)
+    return found
+
+
 def finish_backward(model: nn.Module) -> None:
     """Reduce whatever gradients are left, and reshard, as at the end of a backward pass."""
     for _, module in sharded_modules(model):
@@ -208,9 +241,8 @@ def finish_backward(model: nn.Module) -> None:
             state._root_post_backward_final_callback()
 
 
-@contextlib.contextmanager
-def hidden(model: nn.Module, for_good: bool = False) -> Iterator[None]:
-    """Take FSDP's classes, attributes and hooks off the modules. Parameters stay as they are."""
+def record_changes(model: nn.Module, patches: Patches) -> None:
+    """Record the classes, attributes and hooks that FSDP has given the modules."""
     modules = [module for _, module in sharded_modules(model)]
     states = {id(module._get_fsdp_state()) for module in modules}
 
@@ -219,22 +251,23 @@ def hidden(model: nn.Module, for_good: bool = False) -> Iterator[None]:
         inside = getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
         return inside or id(getattr(hook, "__self__", None)) in states
 
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(module_private.hooks_hidden(model, lambda _, h: is_fsdps(h), for_good))
-        for module in modules:
-            names = [name for name in vars(module) if name.startswith(_COMPOSABLE_ATTRIBUTES)]
-            taken = {name: vars(module).pop(name) for name in names}
-            if for_good:  # or it could never be sharded again
-                sys.modules["torch.distributed._composable_state"]._module_state_mapping.pop(module)
-            sharded_class, module.__class__ = type(module), type(module).__mro__[2]
-            if not for_good:
-                undo.callback(vars(module).update, taken)
-                undo.callback(setattr, module, "__class__", sharded_class)
-        for module in model.modules():  # given these, transformers' `generate` waits for all ranks
-            marks = {name: vars(module).pop(name) for name in _MARKS if name in vars(module)}
-            if not for_good:
-                undo.callback(vars(module).update, marks)
-        yield
+    registry = sys.modules["torch.distributed._composable_state"]._module_state_mapping
+    for module in model.modules():
+        for table in module_private.hook_tables(module):
+            for key in [key for key, hook in table.items() if is_fsdps(hook)]:
+                patches.add(functools.partial(take_out_of, table, key))
+        # Given the marks, transformers' `generate` would wait for all ranks.
+        for name in vars(module):
+            if name in _MARKS or name.startswith(_COMPOSABLE_ATTRIBUTES):
+                patches.add(functools.partial(take_out_of, vars(module), name))
+    for module in modules:
+        patches.add_class(module, type(module).__mro__[2])
+        patches.add(functools.partial(_unregister, registry, module))
+
+
+def _unregister(registry: Any, module: nn.Module) -> Callable[[], None]:
+    """Take a module out of torch's table of those that are sharded, so it can be sharded again."""
+    return functools.partial(registry.__setitem__, module, registry.pop(module))
 
 
 def is_in_backward() -> bool:

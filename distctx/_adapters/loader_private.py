@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import importlib
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from distctx._adapters.versions import require, require_in_source
+from distctx._internal.patches import Patches
 
 
 @functools.cache
@@ -40,11 +39,9 @@ class PlannedLoader(DataLoader[Any]):
     def _index_sampler(self) -> Iterable[Any]:
         return self._plan(super()._index_sampler)
 
-    def _start_with(self, new_workers: bool, **replaced: Any) -> Iterator[Any]:
+    def _start_with(self, **replaced: Any) -> Iterator[Any]:
         """torch's own iterator, as if some attributes had other values."""
         check()
-        if new_workers:
-            self._iterator = None
         twin = copy.copy(self)
         vars(twin).update(replaced)
         iterator = DataLoader.__iter__(twin)
@@ -52,33 +49,11 @@ class PlannedLoader(DataLoader[Any]):
         return iterator
 
 
-class _LoaderTimers(threading.local):
-    timer: Callable[..., Any] | None = None
-
-
-_loader_timers, _timed_threads = _LoaderTimers(), list[int]()
-_BatchIterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
-_plain_next = _BatchIterator.__next__
-
-
-def _timed_next(iterator: Any) -> Any:
-    timer = _loader_timers.timer
-    return timer(_plain_next, iterator) if timer else _plain_next(iterator)
-
-
-@contextlib.contextmanager
-def timing_loaders(timer: Callable[..., Any]) -> Iterator[None]:
-    """Have each batch that this thread takes from any `DataLoader` come by `timer(fetch, it)`."""
-    _loader_timers.timer = timer
-    _timed_threads.append(threading.get_ident())
-    _BatchIterator.__next__ = _timed_next
-    try:
-        yield
-    finally:
-        _loader_timers.timer = None
-        _timed_threads.pop()
-        if not _timed_threads:
-            _BatchIterator.__next__ = _plain_next
+def time_all_loaders(patches: Patches, timer: Callable[..., Any]) -> None:
+    """Have each batch that is taken from any `DataLoader` come by `timer(fetch, iterator)`."""
+    check()
+    iterators = torch.utils.data.dataloader._BaseDataLoaderIter
+    patches.intercept(iterators, "__next__", lambda _, fetch, iterator: timer(fetch, iterator))
 
 
 def redirect_termination(iterator: Any, number: int) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from operator import is_, methodcaller
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ CHECKPOINT_WRAPPER_STEP = "_checkpoint_wrapped_module"
 EXTRA_STATE = "_extra_state"
 #: The method that `load_state_dict` calls on each module, for that module's own tensors.
 LOAD_OWN_STATE = "_load_from_state_dict"
+#: The method through which `to`, `half` and the like apply a function to every tensor.
+CONVERT = "_apply"
 
 
 @functools.cache
@@ -27,6 +30,7 @@ def check() -> None:
         "torch",
         torch.nn.Module(),
         "_apply",
+        "_buffers",
         "_forward_hooks",
         "_forward_pre_hooks",
         "_load_state_dict_post_hooks",
@@ -51,25 +55,36 @@ def hook_tables(module: Any) -> list[dict[int, Any]]:
     return [*on_forward, module._state_dict_pre_hooks, *on_loading]
 
 
-@contextlib.contextmanager
-def hooks_hidden(
-    model: torch.nn.Module, hides: Callable[[int, Any], bool], for_good: bool = False
-) -> Iterator[None]:
-    """Take some hooks off all modules. `hides` is given the id of a hook's handle, and the hook."""
-    tables = [table for module in model.modules() for table in hook_tables(module)]
-    before = [dict(table) for table in tables]
-    hidden = {key for table in before for key, hook in table.items() if hides(key, hook)}
-    for table in tables:
-        for key in hidden.intersection(table):
-            del table[key]
-    try:
-        yield
-    finally:  # in their old order, with any that the user has added or removed meanwhile
-        for table, old in () if for_good else zip(tables, before, strict=True):
-            hooks = {key: hook for key, hook in old.items() if key in hidden or key in table}
-            hooks.update(table)
-            table.clear()
-            table.update(hooks)
+class TensorCache:
+    """A model's parameters or buffers by name, found anew only when the model has changed.
+
+    `named_parameters` takes milliseconds for a model of a few hundred modules. Seeing that each
+    module's own tables still hold the same objects takes a twentieth of that.
+
+    Args:
+        model: The model.
+        kind: "parameters" or "buffers".
+    """
+
+    def __init__(self, model: torch.nn.Module, kind: str) -> None:
+        self._model, self._kind = model, kind
+        self._tables: list[Any] = []
+        self._contents: list[Any] | None = None
+        self._named: dict[str, Any] = {}
+
+    def named(self) -> dict[str, Any]:
+        """What `named_parameters` or `named_buffers` gives: the same dict until that changes."""
+        contents, before = self._read_tables(), self._contents
+        if before is None or len(contents) != len(before) or not all(map(is_, contents, before)):
+            modules = list(self._model.modules())
+            own = [m._parameters if self._kind == "parameters" else m._buffers for m in modules]
+            self._tables = [*own, *(module._modules for module in modules)]
+            self._contents = self._read_tables()
+            self._named = dict(getattr(self._model, f"named_{self._kind}")())
+        return self._named
+
+    def _read_tables(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(map(methodcaller("values"), self._tables)))
 
 
 def convert_tensors(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:

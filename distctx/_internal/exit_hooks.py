@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from distctx._internal.patches import Patches
+
 
 class ExitHooks:
     """Lets whatever changes a model or the process inside a block undo that at its end."""
@@ -19,6 +21,12 @@ class ExitHooks:
     def on_any_exit(self, hook: Callable[..., object], *args: Any) -> None:
         """Run `hook(*args)` however the block ends. It must not communicate."""
         self._local.callback(hook, *args)
+
+    def new_patches(self) -> Patches:
+        """A record of changes, which is undone however the block ends."""
+        patches = Patches()
+        self._local.callback(patches.undo)
+        return patches
 
     def hold(self, resource: contextlib.AbstractContextManager[Any]) -> None:
         """Enter `resource` now, and leave it however the block ends."""

@@ -9,12 +9,14 @@ import sys
 from types import ModuleType
 from typing import Any
 
+_BATCH_NORM = {
+    name: f"training.model.batch_norm.{name}"
+    for name in ("CpuSyncBatchNorm", "SplitSyncBatchNorm", "_Ranks")
+}
 #: For each former module, the present module and name of each of its classes.
 _MOVED = {
-    "backends.batch_norm": {
-        "CpuSyncBatchNorm": "training.batch_norm.CpuSyncBatchNorm",
-        "_Ranks": "training.batch_norm._Ranks",
-    },
+    "backends.batch_norm": _BATCH_NORM,
+    "training.batch_norm": _BATCH_NORM,
     "backends.ddp": {"WatchedDDP": "training.ddp.wrapper.WatchedDDP"},
     "backends.deepspeed.backend": {"DeepSpeedBackend": "backends.deepspeed.DeepSpeedBackend"},
     "launch_info": {"LaunchInfo": "launch.info.LaunchInfo"},

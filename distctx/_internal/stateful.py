@@ -1,6 +1,6 @@
 """The one form in which anything offers its state to a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import nn
@@ -18,6 +18,8 @@ class Stateful(NamedTuple):
         check: Raises `CheckpointError` for a saved state that `load` could not take.
         load: Takes a saved state.
         model: A module in it, whose parameters a save compares across ranks.
+        is_sharded: Whether ZeRO has divided its state, which its model's parameters may not show.
+        peer_groups: The process groups along which ranks compute that model together.
     """
 
     kind: str
@@ -25,6 +27,8 @@ class Stateful(NamedTuple):
     check: Callable[[Any], None]
     load: Callable[[Any], None]
     model: nn.Module | None = None
+    is_sharded: bool = False
+    peer_groups: Sequence[Any] = ()
 
 
 @runtime_checkable

@@ -18,14 +18,20 @@ from distctx._adapters import autograd_private, c10d_private
 from distctx._internal import accelerator
 from distctx._internal.abandonable import call_abandonably
 from distctx.errors import LaunchError, UsageError
-from distctx.health import release
+from distctx.health.recovery import release
 from distctx.launch.info import LaunchInfo
-from distctx.training import meta
 from distctx.training.ddp.strategy import DDPStrategy
 from distctx.training.engine import Engine
 from distctx.training.fsdp.strategy import FSDPStrategy, is_sharded
-from distctx.training.models import unwrap
-from distctx.training.options import DEFAULT_PRECISION, as_list, check_options, check_schedulers
+from distctx.training.model import meta
+from distctx.training.model.wrappers import unwrap
+from distctx.training.options import (
+    DEFAULT_PRECISION,
+    LoopOptions,
+    as_list,
+    check_options,
+    check_schedulers,
+)
 from distctx.training.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -96,17 +102,17 @@ class Backend:
             ctx: The ranks that train together.
             model: The user's model.
             optimizer: The user's optimizer, or a list of them, or None.
-            **options: The other arguments of `ctx.prepare`. `scheduler`, `nonfinite` and `init` are
-                dealt with here, and the rest go to the strategy.
+            **options: The other arguments of `ctx.prepare`. The strategy gets `precision`,
+                `clip_norm`, and any that are its own.
         """
         autograd_private.check()
-        group, optimizers = ctx._open("prepare"), as_list(optimizer)
-        scheduler, nonfinite = options.pop("scheduler", None), options.pop("nonfinite", None)
+        scope, optimizers = ctx._scope("prepare"), as_list(optimizer)
         options = {"clip_norm": None, "precision": DEFAULT_PRECISION, **options}
-        check_options(model, options["clip_norm"], options["precision"], nonfinite)
-        check_schedulers(as_list(scheduler), optimizers)
+        loop_options = LoopOptions.taken_from(options)
+        check_options(model, options["clip_norm"], options["precision"])
+        check_schedulers(as_list(loop_options.scheduler), optimizers)
         strategy = self._make_strategy(ctx, model, optimizers, options)
-        return Engine(group, ctx._exit_hooks, strategy, optimizer, scheduler, nonfinite)
+        return Engine(scope, strategy, optimizer, loop_options)
 
     def _make_strategy(
         self,

@@ -11,6 +11,7 @@ from torch import nn
 
 from distctx._adapters import dtensor_private, dtensors, fsdp_private
 from distctx.backends.base import Backend
+from distctx.collectives.group import Group
 from distctx.errors import UsageError
 from distctx.training.fsdp import blocks
 from distctx.training.fsdp.strategy import FSDPStrategy
@@ -64,26 +65,26 @@ class FSDPBackend(Backend):
     def _shard(self, ctx: DistributedContext, model: nn.Module) -> None:
         chosen = blocks.choose(model, blocks.as_predicate(self._wrap))
         options = {**self._options, "mesh": self._options.get("mesh") or self._mesh(ctx, model)}
-        blocks.shard(ctx._open("prepare"), model, chosen, options)
+        blocks.shard(ctx._scope("prepare").group, model, chosen, options)
 
     def _mesh(self, ctx: DistributedContext, model: nn.Module) -> Any:
-        group, session = ctx._open("prepare"), ctx._open_session("prepare")
+        scope = ctx._scope("prepare")
         parallel: Any = next(filter(dtensors.is_dtensor, model.parameters()), None)
         if parallel is not None:
-            return self._data_parallel_axis(ctx, parallel.device_mesh)
+            return self._data_parallel_axis(scope.group, parallel.device_mesh)
         if self._shard_size is None:
-            return session.mesh(group, torch.tensor(group.members, device="cpu"), ("shard",))
-        rows = self._rows(ctx)
-        return session.mesh(group, torch.tensor(rows, device="cpu"), ("replicate", "shard"))
+            return scope.new_mesh(torch.tensor(scope.group.members, device="cpu"), ("shard",))
+        rows = self._rows(ctx, scope.group)
+        return scope.new_mesh(torch.tensor(rows, device="cpu"), ("replicate", "shard"))
 
-    def _rows(self, ctx: DistributedContext) -> list[list[int]]:
+    def _rows(self, ctx: DistributedContext, group: Group) -> list[list[int]]:
         """The sets of ranks that each hold the model once."""
         if isinstance(self._shard_size, int):
             homes = [index // self._shard_size for index in range(ctx.world_size)]
         else:
             homes = ctx.all_gather(ctx.node_rank, tag="shard_size")
         rows: dict[int, list[int]] = {}
-        for rank, home in zip(ctx._open("prepare").members, homes, strict=True):
+        for rank, home in zip(group.members, homes, strict=True):
             rows.setdefault(home, []).append(rank)
         sizes = [len(row) for row in rows.values()]
         if len(set(sizes)) > 1 or self._shard_size not in ("node", sizes[0]):
@@ -93,9 +94,9 @@ class FSDPBackend(Backend):
             )
         return list(rows.values())
 
-    def _data_parallel_axis(self, ctx: DistributedContext, parallel_mesh: Any) -> Any:
+    def _data_parallel_axis(self, group: Group, parallel_mesh: Any) -> Any:
         """FSDP and tensor parallelism combine only on axes of one mesh."""
-        root, members = dtensor_private.root_mesh(parallel_mesh), set(ctx._open("prepare").members)
+        root, members = dtensor_private.root_mesh(parallel_mesh), set(group.members)
         for name, line in zip(root.mesh_dim_names or (), dtensors.lines(root), strict=False):
             is_free = name not in parallel_mesh.mesh_dim_names
             if is_free and set(line) == members and self._shard_size is None:

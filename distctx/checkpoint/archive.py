@@ -1,8 +1,8 @@
-"""Reading only some tensors of a file that `torch.save` wrote, wherever that file is.
+"""Reading a checkpoint's state file, or only some of its tensors, wherever that file is.
 
-Such a file is a zip archive of one pickle and a record for each tensor's data. `torch.load` reads
-every record, unless it can map a local file. Here the pickle is loaded over memory that is not yet
-filled, which costs nothing, and a record is read when its tensor is asked for.
+`torch.save` writes a zip archive of one pickle and a record for each tensor's data. `torch.load`
+reads every record, unless it can map a local file. Here the pickle is loaded over memory that is
+not yet filled, which costs nothing, and a record is read when its tensor is asked for.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from distctx._internal import nested
 from distctx.checkpoint import files
 from distctx.checkpoint.manifest import STATE, Damaged
 from distctx.checkpoint.storage import PIECE
-from distctx.training.deferred import Deferred
+from distctx.training.state.deferred import Deferred
 from distctx.transport.packing import raw_view
 
 # The fixed part of the header before a record ends with the lengths of the two that follow it.
@@ -40,17 +40,18 @@ class Archive:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._memory: dict[str, torch.Tensor] = {}
+        self._filled: set[str] = set()
         try:
             self._zip = zipfile.ZipFile(file)
             self._folder = self._zip.namelist()[0].partition("/")[0]
             pickled = self._zip.read(f"{self._folder}/data.pkl")
         except (zipfile.BadZipFile, LookupError) as error:
             raise Damaged(f"{STATE} cannot be read ({error})") from None
-        with files.allowing_plain_data():
+        with files.allowing_plain_data(file):
             self.content = save_private.unpickle_saved(pickled, self._memory_for)
         self._records = {memory.data_ptr(): record for record, memory in self._memory.items()}
 
-    def load(self, part: Any, defers: Callable[[nested.Path], bool]) -> Any:
+    def load(self, part: Any, defers: Callable[[nested.Path], bool] = lambda path: False) -> Any:
         """A part of `content` with its values, less the tensors that `defers` puts off."""
         deferred: dict[object, Deferred] = {}
 
@@ -74,7 +75,8 @@ class Archive:
     def _fill(self, value: Any) -> None:
         """Read the data of every tensor that is anywhere in `value`, as pickling finds them."""
         for address in _storages_in(value):
-            if address and (record := self._records.get(address)):
+            if address and (record := self._records.get(address)) and record not in self._filled:
+                self._filled.add(record)
                 self._read_record(record, self._memory[record])
 
     def _read_record(self, record: str, memory: torch.Tensor) -> None:

@@ -37,7 +37,7 @@ class BackgroundSave(threading.Thread):
         self.written, self.ended = threading.Event(), threading.Event()
         self.error: Exception | None = None
         self.nan: str | None = None
-        self._barred = threading.Event()
+        self._called_off = threading.Event()
         self._committing = threading.Lock()
 
     def run(self) -> None:
@@ -54,7 +54,7 @@ class BackgroundSave(threading.Thread):
                     self.nan = save.commit(receipts, self.check)
         except Exception as error:
             self.error = error
-            if not self._barred.is_set():  # training may go on for long before anyone asks
+            if not self._called_off.is_set():  # training may go on for long before anyone asks
                 output.warn(f"cannot {save.action}: {type(error).__name__}: {error}")
         finally:
             self.written.set()
@@ -62,12 +62,12 @@ class BackgroundSave(threading.Thread):
 
     def check(self) -> None:
         """Raise if the save may no longer commit."""
-        if self._barred.is_set():
+        if self._called_off.is_set():
             raise CheckpointError("the save was called off")
 
-    def bar(self) -> None:
+    def call_off(self) -> None:
         """Keep the save from committing, unless it is doing so already."""
-        self._barred.set()
+        self._called_off.set()
         if self._committing.acquire(timeout=_LONGEST_POLL):
             self._committing.release()
 
@@ -75,7 +75,7 @@ class BackgroundSave(threading.Thread):
         save, clock = self.save, Clock()
         taken = {save.rank: own}
         while save.snapshot.sharded and len(taken) < save.world_size:
-            self._barred.wait(min(clock.now() / 10, _LONGEST_POLL))
+            self._called_off.wait(min(clock.now() / 10, _LONGEST_POLL))
             self.check()
             save.take_receipts(taken)
         return list(taken.values())
@@ -121,7 +121,7 @@ class InFlight:
             except Exception as error:
                 if group.state.failure.error is None:
                     self._current = None
-                    thread.bar()
+                    thread.call_off()
                     thread.join()
                     thread.save.abandon(error)
                 raise
@@ -138,7 +138,7 @@ class InFlight:
         if not (thread.save.snapshot.sharded and lacks_a_rank):
             thread.join(min(group.state.timeouts.grace / 2, threading.TIMEOUT_MAX))
         if thread.is_alive():
-            thread.bar()
+            thread.call_off()
             thread.join(_LONGEST_POLL)
         if thread.save.is_writer and (thread.save.entry or thread.error or thread.is_alive()):
             output.warn(

@@ -13,22 +13,21 @@ import torch
 from distctx._adapters import tracing
 from distctx._internal import random_state
 from distctx._internal.stateful import Stateful
-from distctx.checkpoint import files, snapshot, stateful
+from distctx.checkpoint import files, kinds, peers, snapshot
 from distctx.checkpoint.background import InFlight, check_on_this_thread, warn_of_nan
 from distctx.checkpoint.buffers import Buffers
-from distctx.checkpoint.choice import check_step
+from distctx.checkpoint.candidates import check_step
 from distctx.checkpoint.directory import Directory
+from distctx.checkpoint.kinds import statefuls
 from distctx.checkpoint.locations import Location, open_storage
 from distctx.checkpoint.restore import RESTORE, Found, Search, need_shared
 from distctx.checkpoint.save import Retention, Save
 from distctx.checkpoint.snapshot import SAVE, Snapshot
-from distctx.checkpoint.stateful import statefuls
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank
 from distctx.errors import CheckpointError, UsageError
-from distctx.training import divergence
 from distctx.transport.packing import raw_bytes
 
 
@@ -141,14 +140,15 @@ class Checkpoints:
         self._begin(f"checkpoints.restore({step}) of {self._names()}")
         with contextlib.ExitStack() as resources:
             search = Search(group, self._writer, self._directory, step, resources)
-            resources.callback(self._retention.damaged.update, search.choice.damaged)
+            resources.callback(self._retention.damaged.update, search.candidates.damaged)
             with files.reporting(f"restore from {self._directory.storage.locate()}"):
-                found = search.find(stateful.holds_shards(statefuls(self._state)))
+                found = search.find(kinds.holds_shards(statefuls(self._state)))
             if found is None:
                 return None
             with files.reporting(f"restore {found.where}"):
                 loads = on_every_rank(group, RESTORE, lambda: self._fit(found, optional))
-                on_every_rank(group, RESTORE, lambda: [load() for load in loads], alone=False)
+                with peers.keeping_draws_alike(group, statefuls(self._state)):
+                    on_every_rank(group, RESTORE, lambda: [load() for load in loads], alone=False)
         return found.manifest.step
 
     def _names(self) -> str:
@@ -167,12 +167,12 @@ class Checkpoints:
         group, held = self._group, statefuls(self._state)
         state, own = on_every_rank(group, SAVE, lambda: self._capture(held), alone=False)
         if buffers is None:
-            self._compare_weights(held, step)
+            peers.warn_of_differences(group, held, step)
         ranks = objects.gather_objects(Call(group, SAVE, patient=True), own, self._writer)
 
         def take() -> Snapshot:
             content = {"state": state, "ranks": ranks}
-            parameters = stateful.parameter_paths(held, state)
+            parameters = kinds.parameter_paths(held, state)
             try:
                 return snapshot.take(group, self._writer, content, parameters, buffers)
             finally:
@@ -185,20 +185,12 @@ class Checkpoints:
 
     def _capture(self, held: Mapping[str, Stateful]) -> tuple[dict[str, Any], torch.Tensor]:
         """The shared state, and the bytes of this rank's random state and `per_rank` state."""
-        own, per_rank = io.BytesIO(), stateful.capture(statefuls(self._per_rank))
+        own, per_rank = io.BytesIO(), kinds.capture(statefuls(self._per_rank))
         if per_rank:
             files.check_loadable(per_rank)
         torch.save({"random": random_state.capture(self._group.device), "state": per_rank}, own)
         data = torch.frombuffer(bytearray(own.getbuffer()), dtype=torch.uint8)
-        return stateful.capture(held), data
-
-    def _compare_weights(self, held: Mapping[str, Stateful], step: int) -> None:
-        """Only the leader's weights are saved, so say so if the others have different ones."""
-        for name, each in held.items():
-            if each.model is not None and self._group.size > 1:
-                names, sums = divergence.checksums(each.model)
-                when = f"at the save of {name!r} in step {step}"
-                divergence.compare(self._group, each.model, when, names, sums)
+        return kinds.capture(held), data
 
     def _open_folder(self, save: Save) -> None:
         """If all ranks write, they must learn the folder's name. Else the writer finds it alone."""
@@ -229,7 +221,7 @@ class Checkpoints:
 
         def plan(wanted: Mapping[str, Any], saved: Mapping[str, Any]) -> list[Callable[[], None]]:
             return [
-                functools.partial(each.load, stateful.pick(name, each, saved, group.device))
+                functools.partial(each.load, kinds.pick(name, each, saved, group.device))
                 for name, each in statefuls(wanted).items()
                 if name in saved or name not in optional
             ]

@@ -10,12 +10,12 @@ import io
 import os
 import pathlib
 import pickle
-import re
 import secrets
 import shutil
 import stat
 import sys
 import threading
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -32,8 +32,8 @@ from distctx.checkpoint.storage import Storage
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank
 from distctx.errors import CheckpointError, DistctxError, UsageError
-from distctx.health.interrupt import shielded
-from distctx.health.state import RankState
+from distctx.health.rank.state import RankState
+from distctx.health.recovery.interrupt import shielded
 
 Options = Mapping[str, Any] | None
 _CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP)
@@ -147,29 +147,32 @@ def _replace(target: Path, produce: Callable[[BinaryIO], None]) -> None:
 
 
 @contextlib.contextmanager
-def allowing_plain_data() -> Iterator[None]:
-    """Let torch's safe loading take a few harmless classes, and name any that it refuses."""
+def allowing_plain_data(source: Path | BinaryIO) -> Iterator[None]:
+    """Let torch's safe loading take a few harmless classes, and name any others in `source`."""
     with _allowing:
         allowed = torch.serialization.get_safe_globals()
         extra = [
             each for each in (*_HARMLESS, *save_private.numpy_globals()) if each not in allowed
         ]
-        try:
-            with torch.serialization.safe_globals(extra):
+        with torch.serialization.safe_globals(extra):
+            try:
                 yield
-        except pickle.UnpicklingError as error:
-            found = re.search(r"GLOBAL (\S+)|but got <class '(.*?)'>", str(error))
-            if found is None:
-                raise
-            raise CheckpointError(
-                f"it holds {found[1] or found[2]}, and loading that could run code. Store plain "
-                "data, or allow the class with torch.serialization.add_safe_globals"
-            ) from None
+            except pickle.UnpicklingError as error:
+                if not zipfile.is_zipfile(source):
+                    raise
+                if not isinstance(source, Path):
+                    source.seek(0)
+                refused = torch.serialization.get_unsafe_globals_in_checkpoint(source)
+                raise CheckpointError(
+                    f"it holds {', '.join(sorted(refused)) or 'an object that torch refuses'}, and "
+                    "loading that could run code. Store plain data, or allow the class with "
+                    "torch.serialization.add_safe_globals"
+                ) from (None if refused else error)
 
 
 def load(source: Path | BinaryIO, **options: Any) -> Any:
     """`torch.load` of plain data only."""
-    with allowing_plain_data():
+    with allowing_plain_data(source):
         return torch.load(source, **{"weights_only": True, **options})
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+import fsspec
+from fsspec.core import split_protocol
 
 from distctx.checkpoint.local import LocalStorage
 from distctx.checkpoint.remote import RemoteStorage
@@ -15,24 +17,19 @@ from distctx.errors import UsageError
 from distctx.timeouts import Timeouts
 
 Location = str | os.PathLike[str]
-_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
-# What `pathlib` makes of a URL.
-_MANGLED_URL = re.compile(r"([A-Za-z][\w+.-]+):/")
 
 
 def local_path(location: Location) -> Path | None:
     """The absolute path that `location` means, or None if it is a URL of somewhere else."""
     text = _text(location).removeprefix("file://")
-    if _URL.match(text):
+    if _is_url(text):
         return None
-    if mangled := _MANGLED_URL.match(text):
-        import fsspec
-
-        if mangled[1] in fsspec.available_protocols():
-            raise UsageError(
-                f"{text} looks like a URL that has lost a slash, as it does in pathlib.Path. Pass "
-                f"it as a string. For a folder of that name, write ./{text}"
-            )
+    scheme, colon, _ = text.partition(":/")
+    if colon and scheme in fsspec.available_protocols():
+        raise UsageError(
+            f"{text} looks like a URL that has lost a slash, as it does in pathlib.Path. Pass it "
+            f"as a string. For a folder of that name, write ./{text}"
+        )
     return Path(text).expanduser().absolute()
 
 
@@ -57,4 +54,8 @@ def split(location: Location) -> tuple[str, str]:
 
 def _text(location: Location) -> str:
     """A path object for object stores shows its URL as a string, and may download on `fspath`."""
-    return str(location) if _URL.match(str(location)) else os.fspath(location)
+    return str(location) if _is_url(str(location)) else os.fspath(location)
+
+
+def _is_url(text: str) -> bool:
+    return split_protocol(text)[0] is not None

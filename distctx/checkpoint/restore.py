@@ -10,9 +10,9 @@ import torch
 
 from distctx._internal import nested
 from distctx._internal.clock import polls
-from distctx.checkpoint import choice, files, sharded
+from distctx.checkpoint import candidates, sharded
 from distctx.checkpoint.archive import Archive
-from distctx.checkpoint.choice import Choice
+from distctx.checkpoint.candidates import Candidates
 from distctx.checkpoint.directory import Directory, Entry
 from distctx.checkpoint.manifest import MANIFEST, STATE, Damaged, Manifest
 from distctx.checkpoint.storage import Storage
@@ -79,7 +79,7 @@ class Search:
     ) -> None:
         self._group, self._reader, self._directory = group, reader, directory
         self._resources = resources
-        self.choice = Choice(directory, wanted)
+        self.candidates = Candidates(directory, wanted)
 
     def find(self, into_shards: bool) -> Found | None:
         """The best checkpoint that is whole, or None if there is none at all.
@@ -87,7 +87,7 @@ class Search:
         Args:
             into_shards: Whether the state that it is for is sharded, and so may not fit one rank.
         """
-        while candidate := self._on_reader(self.choice.next):
+        while candidate := self._on_reader(self.candidates.next):
             entry, manifest = candidate
             try:
                 self._verify_shards(entry, manifest)
@@ -96,10 +96,10 @@ class Search:
                 content, own = read(entry, manifest)
             except Damaged as damage:
                 if self._group.rank == self._reader:
-                    self.choice.reject(entry, damage)
+                    self.candidates.reject(entry, damage)
                 continue
             state = self._on_every_rank(lambda e=entry, c=content: self._with_shards(e, c))
-            choice.warn(self._on_reader(lambda m=manifest: self.choice.about_nan(m)))
+            candidates.warn(self._on_reader(lambda m=manifest: self.candidates.about_nan(m)))
             return Found(manifest, self._directory.locate(entry), state, own)
         return None
 
@@ -130,7 +130,8 @@ class Search:
 
         def read() -> Any:
             with self._directory.verified(entry, manifest, STATE) as file:
-                content = files.load(file, map_location="cpu")
+                archive = Archive(file)
+                content = archive.load(archive.content)
             ranks.extend(content.pop("ranks"))
             return content
 
@@ -153,17 +154,15 @@ class Search:
                 return (path[2] if kind == "engine" else kind) in ("model", "optimizer")
 
             ranks = content["ranks"]
-            own = archive.load(ranks[rank], lambda path: False) if rank < len(ranks) else None
+            own = archive.load(ranks[rank]) if rank < len(ranks) else None
             return {**content, "state": archive.load(saved, is_model_or_optimizer)}, own
 
         result: tuple[Any, Any] = self._on_every_rank(read)
         return result
 
     def _with_shards(self, entry: Entry, content: Any) -> Any:
-        if not (keys := content["sharded"]):
-            return content["state"]
-        stored = sharded.read(self._directory.storage, entry.name)
-        return nested.map_leaves(lambda p, v: stored[keys[p]] if p in keys else v, content["state"])
+        storage = self._directory.storage
+        return sharded.put_in(content["state"], content["sharded"], storage, entry.name)
 
     def _on_reader(self, work: Callable[..., Any]) -> Any:
         return from_rank(self._group, self._reader, RESTORE, work)

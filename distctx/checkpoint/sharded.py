@@ -10,18 +10,19 @@ from __future__ import annotations
 import functools
 import io
 import zipfile
-from collections.abc import Iterable
-from typing import BinaryIO
+from collections.abc import Iterable, Mapping
+from typing import Any, BinaryIO
 
 import torch
 
 from distctx._adapters.dtensors import Box
+from distctx._internal import nested
 from distctx.checkpoint import files, shard_index
 from distctx.checkpoint.manifest import SHARDS, Damaged
 from distctx.checkpoint.shard_index import Place, Stored
 from distctx.checkpoint.snapshot import Chunk
 from distctx.checkpoint.storage import Storage
-from distctx.training.deferred import Deferred
+from distctx.training.state.deferred import Deferred
 
 INDEX = f"{SHARDS}/.metadata"
 
@@ -75,3 +76,18 @@ def read(storage: Storage, folder: str, verify: bool = False) -> dict[str, Defer
         fetch = functools.partial(part, Box.whole(stored.shape))
         tensors[key] = Deferred(stored.shape, stored.dtype, fetch, part)
     return tensors
+
+
+def put_in(
+    state: Any,
+    keys: Mapping[nested.Path, str],
+    storage: Storage,
+    folder: str,
+    path: nested.Path = (),
+    verify: bool = False,
+) -> Any:
+    """`state`, which is at `path` in the state file, with a reader for each sharded tensor."""
+    if not keys:
+        return state
+    stored = read(storage, folder, verify=verify)
+    return nested.map_leaves(lambda p, leaf: stored[keys[p]] if p in keys else leaf, state, path)

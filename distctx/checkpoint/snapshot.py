@@ -18,8 +18,8 @@ from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.objects import gather_objects, scatter_objects
 from distctx.errors import CheckpointError
-from distctx.training.deferred import Deferred
-from distctx.training.named_state import once_for_tied
+from distctx.training.state.deferred import Deferred
+from distctx.training.state.named_state import once_for_tied
 
 SAVE = "checkpoints.save()"
 # A smaller tensor is not worth dividing among the ranks.

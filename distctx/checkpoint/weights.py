@@ -8,15 +8,15 @@ from typing import Any
 from tqdm import tqdm
 
 from distctx._internal import nested
-from distctx.checkpoint import choice, files, locations, sharded
+from distctx.checkpoint import files, locations, sharded
 from distctx.checkpoint.archive import Archive
-from distctx.checkpoint.choice import Choice
+from distctx.checkpoint.candidates import Candidates, check_step, warn
 from distctx.checkpoint.directory import Directory, Entry, entry_named
 from distctx.checkpoint.locations import Location
 from distctx.checkpoint.manifest import STATE, Damaged, Manifest
 from distctx.errors import CheckpointError
-from distctx.training.deferred import Deferred, whole
-from distctx.training.named_state import once_for_tied
+from distctx.training.state.deferred import Deferred, whole
+from distctx.training.state.named_state import once_for_tied
 
 #: Work that is over sooner than this, in seconds, shows no progress bar.
 PROGRESS_DELAY = 2.0
@@ -44,20 +44,20 @@ def read_weights(
     """
     wanted: int | str | Entry | None = step
     if step is not None and not isinstance(step, str):
-        wanted = choice.check_step(step)
+        wanted = check_step(step)
     location, (parent, last) = directory_or_url, locations.split(directory_or_url)
     if step is None and (entry := entry_named(last)):
         location, wanted = parent, entry
     with files.reporting(f"read weights from {directory_or_url}"):
         directory = Directory(locations.open_storage(location, storage_options))
-        candidates = Choice(directory, wanted)
+        candidates = Candidates(directory, wanted)
         while candidate := candidates.next():
             try:
                 weights = _read(directory, *candidate, name)
             except Damaged as damage:
                 candidates.reject(candidate[0], damage)
                 continue
-            choice.warn(candidates.about_nan(candidate[1]))
+            warn(candidates.about_nan(candidate[1]))
             return weights
         raise CheckpointError("there is no checkpoint")
 
@@ -74,10 +74,7 @@ def _read(
         keys = archive.content["sharded"]
         if keys:
             directory.verify(entry, manifest, [sharded.INDEX])
-            stored = sharded.read(directory.storage, entry.name, verify=True)
-            weights = nested.map_leaves(
-                lambda p, leaf: stored[keys[p]] if p in keys else leaf, weights, path
-            )
+        weights = sharded.put_in(weights, keys, directory.storage, entry.name, path, verify=True)
         sizes = {id(value): _size(value) for value in weights.values()}
         total = sum(sizes.values())
         with tqdm(total=total, unit="B", unit_scale=True, delay=PROGRESS_DELAY) as progress:

@@ -13,7 +13,7 @@ from typing import Any
 
 from distctx.cli import status_report
 from distctx.errors import UsageError
-from distctx.health import status_socket
+from distctx.health.watching import status_socket
 
 #: Seconds to wait for the first rank to name its job, and then for the other ranks.
 _FIRST_RANK_TIMEOUT, _OTHER_RANKS_TIMEOUT = 0.7, 0.15

@@ -8,7 +8,6 @@ ride in the same message, so for most calls the check is all the communication t
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar, cast
@@ -17,24 +16,19 @@ import torch
 
 from distctx._adapters import module_private
 from distctx._internal import frames
-from distctx.collectives import envelope, passes
-from distctx.collectives.claims import ClaimsByKey
+from distctx.collectives import claims, envelope, passes
 from distctx.collectives.envelope import Envelope
 from distctx.collectives.group import Group
 from distctx.collectives.passes import Passes
 from distctx.errors import DistctxError, DivergenceWarning, UsageError
-from distctx.health import activity, reports
-from distctx.health.interrupt import shielded
-from distctx.health.progress import Wait
+from distctx.health import reports
+from distctx.health.rank.progress import Wait
+from distctx.health.recovery.interrupt import shielded
 from distctx.health.reports import RankStatus
+from distctx.health.watching import activity
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-
-_SAME_DATA = (
-    "Every rank must give a sampler or loader the same dataset, seed and epoch; it shards them\n"
-    "by itself."
-)
 
 
 def eager(fn: F) -> F:
@@ -96,7 +90,6 @@ class Call(Wait):
         self.patient, self.limit = patient, limit
         self._compares_lines = one_line and tag is None
         self._compares_passes = one_pass and tag is None
-        self._claims: ClaimsByKey = {}
         self._different_lines: tuple[tuple[str, int], ...] = ()
 
     def __enter__(self) -> Call:
@@ -124,8 +117,6 @@ class Call(Wait):
                 state.failure.blame_self(error)  # the others are left in the middle of the call
         finally:
             state.progress.end()
-        if self._claims and error is None:  # only now, since a warning may be set to raise
-            self.group.communicator.claims.settle_doubts(self._claims, self.group.size)
         if self._different_lines and error is None:
             self._warn_of_lines()
 
@@ -147,7 +138,7 @@ class Call(Wait):
         mine = Envelope(
             (self.what, communicator.lanes.order),
             ((self.line, rank),) if self._compares_lines else (),
-            communicator.claims.take(),
+            communicator.claims.take(rank),
             communicator.passes.current if self._compares_passes else None,
             problem and f"{self.what} at {self.line} failed on rank {rank}: {problem}",
             payload,
@@ -158,12 +149,9 @@ class Call(Wait):
         if merged.signature is None:
             self._report_calls()
         if merged.passes and merged.passes.are_uneven:
-            self._check_same_loop(merged.passes)
-        if merged.claims:
-            firm = communicator.claims.without_doubts(merged.claims)
-            if None in firm.values():
-                self._report_claims(mine.claims, firm)
-            self._claims.update(merged.claims)
+            self._report_loops(merged.passes)
+        if merged.claims and (broken := claims.first_broken(merged.claims)):
+            self._report_claims(broken)
         if len(merged.lines) > 1:
             self._different_lines = merged.lines
         return merged.payload
@@ -182,22 +170,20 @@ class Call(Wait):
         advice = passes.ADVICE if every.are_uneven else self._advice
         self._fail(f"ranks disagree on collective {self.number}", [status], advice)
 
-    def _check_same_loop(self, merged: Passes) -> None:
+    def _report_loops(self, merged: Passes) -> NoReturn:
         state, own = self.group.state, self.group.communicator.passes.current or Passes()
-        stack = " ".join(map(frames.user_line, frames.user_frames(sys._getframe())))
-        every = self._merge_all({(own, stack)}, lambda low, high: low | high)
-        if passes.are_different_loops(list(every)):
-            where = "past the loop" if set(own.ended) & set(merged.running) else "still in the loop"
-            status = RankStatus(1 << state.rank, state.host, f"{self.what}, {where}", self.line)
-            self._fail(
-                f"ranks are in different loops at collective {self.number}", [status], passes.ADVICE
-            )
+        where = "past the loop" if set(own.ended) & set(merged.running) else "still in the loop"
+        status = RankStatus(1 << state.rank, state.host, f"{self.what}, {where}", self.line)
+        title = f"ranks are in different loops at collective {self.number}"
+        self._fail(title, [status], passes.ADVICE)
 
-    def _report_claims(self, mine: ClaimsByKey, merged: ClaimsByKey) -> NoReturn:
-        state = self.group.state
-        claim = mine.get(min(key for key, each in merged.items() if each is None))
-        own = [RankStatus(1 << state.rank, state.host, claim.text, claim.line)] if claim else []
-        self._fail("ranks disagree on how the data is shared out", own, _SAME_DATA)
+    def _report_claims(self, rule: claims.Rule) -> NoReturn:
+        state, own = self.group.state, self.group.communicator.claims.taken(rule)
+        line = own[-1][1] if own else self.line
+        if not rule.is_mismatch:
+            raise UsageError(f"{rule.problem} (the loader of {line}). {rule.advice}")
+        said = "; ".join(dict.fromkeys(claim.text for claim, _ in own)) or "no such pass"
+        self._fail(rule.problem, [RankStatus(1 << state.rank, state.host, said, line)], rule.advice)
 
     def _fail(self, title: str, own: list[RankStatus], advice: str) -> NoReturn:
         """Every rank has seen the disagreement, so one more exchange can say who is where."""

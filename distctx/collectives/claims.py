@@ -1,93 +1,122 @@
-"""Things that ranks must agree on, compared without a round trip of their own.
+"""Things about the data that ranks must compare, without a round trip of their own.
 
 Every rank must give a sampler the same dataset, seed and epoch. Comparing them on the spot would
-make building or iterating a sampler a collective call, which would hang a leader that peeks at a
-batch. So a sampler only leaves a *claim*, and the next exchange carries it along. Claims with the
-same key must be equal; a rank that has made none under a key does not take part.
+make iterating a sampler a collective call, which would hang a leader that peeks at a batch. So a
+pass only leaves a *claim*, and the next exchange carries it along.
 
-A claim may instead be a *doubt*, about something that is only probably wrong. Its maker is then
-told whether all ranks agreed, and decides itself whether to warn.
+Nothing names a loader alike on all ranks, since one rank may make a loader that the others do not.
+So what is compared is the set of claims that each rank has made since the last exchange.
 """
 
-from collections import Counter
+from __future__ import annotations
+
+import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
-_DOUBT = "?"
+
+class Must(enum.Enum):
+    """What a rule asks of the ranks' claims."""
+
+    AGREE = "no two ranks say different things, though some may say more than others"
+    DIFFER = "nothing is said by all ranks"
+    BE_SHARED = "what is binding on one rank is said by all"
+
+
+class Rule(NamedTuple):
+    """What some claims are about.
+
+    Attributes:
+        must: What is asked of them.
+        problem: What it means if that fails.
+        advice: What to do then.
+        is_mismatch: Whether the ranks have then gone different ways, rather than been given an
+            argument that does not fit.
+        part: Keeps apart claims that are compared separately, as those of each worker are.
+    """
+
+    must: Must
+    problem: str
+    advice: str
+    is_mismatch: bool = False
+    part: int = 0
 
 
 class Claim(NamedTuple):
-    """What a rank says about its data, and the user's line that it comes from.
-
-    For a doubt, `ranks` counts those that have said the same.
-    """
+    """What a rank says about its data. See `Must.BE_SHARED` for `is_binding`."""
 
     text: str
-    line: str
-    ranks: int = 0
+    is_binding: bool = False
 
 
-#: Claims by key. In a merged message, None marks a key on which ranks differ.
-ClaimsByKey = dict[str, Claim | None]
+class Said(NamedTuple):
+    """The different sets of claims that some ranks have made, and a bit for each that made any."""
+
+    sets: frozenset[frozenset[Claim]]
+    ranks: int
+
+
+ClaimsByRule = dict[Rule, Said]
+_NOTHING = Said(frozenset([frozenset()]), 0)
 
 
 class PendingClaims:
     """The claims that the next exchange among a set of ranks will compare."""
 
     def __init__(self) -> None:
-        self._pending: ClaimsByKey = {}
-        self._doubts: dict[str, Callable[[bool], None]] = {}
-        self._keys_made: Counter[str] = Counter()
+        self._pending: dict[tuple[Rule, object], tuple[Claim, str]] = {}
+        self._taken: dict[tuple[Rule, object], tuple[Claim, str]] = {}
 
-    def new_key(self, site: str) -> str:
-        """A key for the next claimant made at `site`, which names a place in the program."""
-        number = self._keys_made[site]
-        self._keys_made[site] += 1
-        return f"{site}{number}"
+    def put(self, rule: Rule, claim: Claim, line: str, owner: object = None) -> Callable[[], None]:
+        """Make a claim about what the user's `line` made, in place of any by the same `owner`.
 
-    def get(self, key: str) -> Claim | None:
-        """The claim under `key`, unless an exchange has taken it."""
-        return self._pending.get(key)
+        Returns:
+            A function that takes it back, if no exchange has taken it by then.
+        """
+        key, entry, pending = (rule, owner or claim), (claim, line), self._pending
+        earlier, pending[key] = pending.get(key), entry
 
-    def put(self, key: str, claim: Claim) -> None:
-        """Make a claim, in place of any that is still pending under `key`."""
-        self._pending[key] = claim
+        def withdraw() -> None:
+            if pending is self._pending and pending.get(key) is entry:
+                del pending[key]
+                if earlier:
+                    pending[key] = earlier
 
-    def doubt(self, key: str, text: str, conclude: Callable[[bool], None]) -> None:
-        """Have `conclude` called with whether all ranks said `text`, if the others say anything."""
-        self._pending[_DOUBT + key] = Claim(text, "", 1)
-        self._doubts[_DOUBT + key] = conclude
+        return withdraw
 
-    def settle_doubts(self, merged: ClaimsByKey, size: int) -> None:
-        """Answer the doubts among the `merged` claims of `size` ranks."""
-        for key, claim in merged.items():
-            conclude = self._doubts.pop(key, None)
-            if conclude and (claim is None or claim.ranks == size):
-                conclude(claim is not None)
-
-    @staticmethod
-    def without_doubts(merged: ClaimsByKey) -> ClaimsByKey:
-        """The claims that ranks must agree on."""
-        return {key: claim for key, claim in merged.items() if not key.startswith(_DOUBT)}
-
-    def withdraw(self, key: str, earlier: Claim | None) -> None:
-        """Take a claim back if it is still pending, and bring back the one that it replaced."""
-        if self._pending.pop(key, None) and earlier:
-            self._pending[key] = earlier
-
-    def take(self) -> ClaimsByKey:
+    def take(self, rank: int) -> ClaimsByRule:
         """All pending claims, which are then pending no more."""
-        taken, self._pending = self._pending, {}
-        return taken
+        self._taken, self._pending = self._pending, {}
+        by_rule: dict[Rule, set[Claim]] = {}
+        for (rule, _), (claim, _) in list(self._taken.items()):
+            by_rule.setdefault(rule, set()).add(claim)
+        return {rule: Said(frozenset([frozenset(own)]), 1 << rank) for rule, own in by_rule.items()}
+
+    def taken(self, rule: Rule) -> list[tuple[Claim, str]]:
+        """The claims under `rule` that the last exchange took, each with its line."""
+        return [entry for (each, _), entry in self._taken.items() if each == rule]
 
 
-def merge(low: ClaimsByKey, high: ClaimsByKey) -> ClaimsByKey:
-    """The claims of two sets of ranks, with None wherever they differ."""
-    merged = dict(low)
-    for key, claim in high.items():
-        other = low.get(key, claim)
-        if other is None or claim is None or (other.text, other.line) != (claim.text, claim.line):
-            merged[key] = None
-        else:
-            merged[key] = claim._replace(ranks=claim.ranks + other.ranks) if key in low else claim
+def merge(low: ClaimsByRule, high: ClaimsByRule) -> ClaimsByRule:
+    """The claims of two sets of ranks."""
+    merged = {}
+    for rule in {**low, **high}:
+        first, second = low.get(rule, _NOTHING), high.get(rule, _NOTHING)
+        merged[rule] = Said(first.sets | second.sets, first.ranks | second.ranks)
     return merged
+
+
+def first_broken(merged: ClaimsByRule) -> Rule | None:
+    """A rule that the claims of all ranks together break. Every rank finds the same one."""
+    return next((rule for rule, said in merged.items() if not _holds(rule.must, said)), None)
+
+
+def _holds(must: Must, said: Said) -> bool:
+    texts = [{claim.text for claim in claims} for claims in said.sets]
+    if must is Must.AGREE:
+        return set().union(*texts) in texts
+    said_by_all = set.intersection(*texts)
+    if must is Must.DIFFER:
+        return said.ranks.bit_count() < 2 or not said_by_all
+    binding = {claim.text for claims in said.sets for claim in claims if claim.is_binding}
+    return binding <= said_by_all

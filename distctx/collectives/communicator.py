@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from distctx.collectives.claims import PendingClaims
 from distctx.collectives.lane_table import LaneTable
-from distctx.collectives.pace import Pace
 from distctx.collectives.passes import PassLog
-from distctx.health.progress import Progress
+from distctx.collectives.stragglers import StragglerDetector
+from distctx.health.rank.progress import Progress
 from distctx.transport.links import Links
 
 
@@ -39,7 +39,7 @@ class Communicator:
         self.links: Links | None = links
         self.lanes = LaneTable(self.channel, members, progress)
         self.claims = PendingClaims()
-        self.pace = Pace()
+        self.pace = StragglerDetector()
         self.passes = PassLog()
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         self._pinned = False

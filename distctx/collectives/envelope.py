@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from distctx.collectives import claims
-from distctx.collectives.claims import ClaimsByKey
+from distctx.collectives.claims import ClaimsByRule
 from distctx.collectives.passes import Passes
 
 
@@ -29,7 +29,7 @@ class Envelope(NamedTuple):
 
     signature: tuple[str, int] | None
     lines: tuple[tuple[str, int], ...]
-    claims: ClaimsByKey
+    claims: ClaimsByRule
     passes: Passes | None
     problem: str | None
     payload: Any
@@ -44,7 +44,7 @@ def merge(merge_payloads: Callable[[Any, Any], Any], low: Envelope, high: Envelo
     if len(lines) == 1 and high.lines:
         same_line = lines[0][0] == high.lines[0][0]
         lines += high.lines[1:] if same_line else high.lines[:1]
-    all_claims = claims.merge(low.claims, high.claims) if high.claims else low.claims
+    all_claims = claims.merge(low.claims, high.claims) if low.claims or high.claims else {}
     passes = (
         low.passes.merged(high.passes) if low.passes and high.passes else low.passes or high.passes
     )

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from distctx._internal.ranks import name_ranks
 from distctx.collectives.communicator import Communicator
 from distctx.errors import UsageError
-from distctx.health.guard_stack import Guard
-from distctx.health.state import RankState
+from distctx.health.rank.guard_stack import Guard
+from distctx.health.rank.state import RankState
 from distctx.transport.links import Links
 
 
@@ -67,10 +67,13 @@ class Group:
             )
         return int(rank)
 
-    def guarding(self, name: str, alone: int = 0) -> AbstractContextManager[None]:
+    def guarding(
+        self, name: str, alone: int = 0, is_exclusive: bool = False
+    ) -> AbstractContextManager[None]:
         """Mark code that rank `alone` runs without the rest, or the rest without it.
 
         Neither side is late while it lasts, and a collective call that needs both is refused.
+        `is_exclusive` says that the other side does not run the same code at another time.
         """
         members, lone_member = self.members, self.members[alone]
 
@@ -79,11 +82,15 @@ class Group:
                 return rank != lone_member and rank in members
             return rank == lone_member
 
-        return self.state.guards.inside(Guard(name, self, excludes))
+        return self.state.guards.inside(Guard(name, self, excludes, is_exclusive))
 
     def blocking_guard(self) -> Guard | None:
         """A guard that this rank is inside, and that keeps a member of this group out."""
         return self.state.guards.blocking(self, self.members)
+
+    def is_alone(self) -> bool:
+        """Whether this rank is in code that other members of this group never run."""
+        return self.state.guards.keeps_out_for_good(self.members)
 
     def refuse_in_guard(self, what: str) -> None:
         """Raise `UsageError` if `what`, which needs every member, could only hang here."""

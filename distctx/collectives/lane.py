@@ -22,7 +22,7 @@ from typing import Any
 from distctx._internal import frames
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
-from distctx.health.progress import Wait
+from distctx.health.rank.progress import Wait
 
 logger = logging.getLogger("distctx")
 
@@ -50,6 +50,13 @@ class Lane:
         """Within an entered `call`, take the lowest lane that is free on every rank."""
         free = call.exchange(call.group.communicator.lanes.free(), operator.and_)
         return cls(call.group, min(free))
+
+    @classmethod
+    @collective
+    def open(cls, group: Group, what: str) -> Lane:
+        """Take a lane in a collective call of its own, which ranks must all describe as `what`."""
+        with Call(group, what) as call:
+            return cls.agree_on(call)
 
     def process_group(self) -> Any:
         """The group for this model's gradients. It may have to connect, so use it in a call."""
@@ -95,6 +102,16 @@ class Lane:
         if not self._table.was_expected((self._number, what)):
             self._meet(what, advice)
         return self.syncing(what)
+
+    def check_within_sync(self, what: str, advice: str) -> None:
+        """Count and check a step as `syncing_checked` does, without ending the current sync."""
+        progress = self.group.state.progress
+        if not self._table.was_expected((self._number, what)):
+            outer = progress.wait
+            self._meet(what, advice)
+            if outer:
+                progress.begin(outer)
+        progress.counts[self._table.channel(self._number)] += 1
 
     @collective
     def _meet(self, what: str, advice: str) -> None:

@@ -4,7 +4,7 @@ import gc
 import weakref
 from collections.abc import Hashable, Sequence
 
-from distctx.health.progress import Progress
+from distctx.health.rank.progress import Progress
 
 # With this many lanes in use, it is worth a garbage collection to find one that is free.
 _FEW = 4

@@ -24,7 +24,7 @@ def from_rank(group: Group, src: int, name: str, work: Callable[[], Any]) -> Any
     result = None
     if group.rank == src:
         try:
-            with group.guarding(name, src):
+            with group.guarding(name, src, is_exclusive=True):
                 result = work()
         except Exception as error:
             if _is_news(group, error):

@@ -8,16 +8,16 @@ which it has run out of.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-#: A loader's place in the program, and the number of collective calls made before the pass.
-PassId = tuple[str, int]
+#: The number of collective calls that were made before the pass, which is alike on all ranks.
+PassId = int
 _REMEMBERED = 4
 
 ADVICE = (
     "Ranks had different numbers of batches, so a call inside the loop has no partner on some.\n"
-    "Iterate over ctx.padded(loader), or gather once after the loop."
+    "Iterate over ctx.padded(loader), or gather once after the loop. If a rank that has run out\n"
+    "goes on calling on purpose, give the calls the same tag=."
 )
 
 
@@ -69,17 +69,3 @@ class PassLog:
     def _publish(self) -> None:
         running = tuple(each for each, ended in self._has_ended.items() if not ended)
         self.current = Passes(running, tuple(filter(self._has_ended.get, self._has_ended)))
-
-
-def are_different_loops(ranks: Sequence[tuple[Passes, str]]) -> bool:
-    """Whether calls met by accident, given each rank's passes and the stack that it called from.
-
-    A rank that has run out may go on calling on purpose, with nothing to add. It then calls from
-    the same place as the rest, and has not begun a new pass.
-    """
-    return any(
-        stack != other_stack or not set(passes.running) <= set(other.running)
-        for passes, stack in set(ranks)
-        for other, other_stack in set(ranks)
-        if set(passes.ended) & set(other.running)
-    )

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
-from distctx._adapters import loader_private
+from distctx._adapters import datasets_private, loader_private
 from distctx._adapters.loader_private import PlannedLoader
 from distctx._internal import random_state
 from distctx.collectives.group import Group
 from distctx.data import worker_signals
+from distctx.data.agreement import Agreement
 from distctx.data.defaults import DataDefaults
 from distctx.data.position import Position
+from distctx.data.reader import is_stateful
 from distctx.data.workers import WorkerStart
 
 
@@ -23,16 +25,20 @@ class Settings:
     """The arguments of `ctx.loader` that are not the `DataLoader`'s own.
 
     Attributes:
+        tail: How a stream's uneven end is dealt with, or None if each rank ends on its own.
         seed: A restored state replaces it.
         seeds_workers: False if the user has given a `generator`, and so wants torch's seeding.
+        agreement: Compares the loader with the other ranks'.
     """
 
     group: Group
     defaults: DataDefaults
     train: bool
     shard: bool | str
+    tail: str | None
     seed: int
     seeds_workers: bool
+    agreement: Agreement
 
     def own_seed(self, epoch: int, *more: int) -> int:
         """A seed by the rank in this context, so tensor-parallel peers draw the same noise."""
@@ -40,15 +46,32 @@ class Settings:
 
 
 class Feed(ABC):
-    """Produces the batches of one pass, each as itself or as a `Delivery`."""
+    """Produces the batches of one pass, each as itself or as a `Delivery`.
+
+    Persistent workers would keep a dataset's state from one pass to the next, with whatever they
+    had prefetched, where no checkpoint could get at it. So for a dataset that has a state, each
+    pass has new workers, and the feed carries the state that the last pass's batches brought.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._workers_were_resumed = False
+        self._carried: dict[str, Any] = {}
 
     @abstractmethod
-    def start(self, loader: Any, start: Position, site: str) -> tuple[Iterator[Any], int | None]:
-        """The batches from `start`, and their number if it is known. `site` names the loader."""
+    def start(
+        self, loader: Any, start: Position, is_aside: bool
+    ) -> tuple[Iterator[Any], int | None]:
+        """The batches from `start`, and their number if it is known.
+
+        Args:
+            loader: Has the dataset and the options.
+            start: Where to begin.
+            is_aside: Whether the pass must leave the persistent workers to another.
+        """
+
+    @abstractmethod
+    def end(self, loader: Any, place: Position, ran_out: bool) -> None:
+        """Keep what persistent workers would have kept of a counted pass that ended at `place`."""
 
     @abstractmethod
     def length(self, loader: Any) -> int:
@@ -67,11 +90,20 @@ class Feed(ABC):
         """Leave a source with state of its own, that is read in this process, at `place`."""
 
     @abstractmethod
-    def why_inexact(self, loader: Any, in_a_pass: bool) -> str | None:
-        """Why a run that is saved now would resume with other samples, if it would."""
+    def remember(self) -> Callable[[], None]:
+        """A function that makes the feed as it is now, after a pass that is to move nothing."""
+
+    @abstractmethod
+    def is_split_by_user(self, loader: Any) -> bool:
+        """Whether the data is known to be only this rank's part, in a way that cannot be undone."""
 
     def _start_torchs_iterator(
-        self, loader: PlannedLoader, start: Position, states: Mapping[str, Any], **replaced: Any
+        self,
+        loader: PlannedLoader,
+        start: Position,
+        states: Mapping[str, Any],
+        is_aside: bool,
+        **replaced: Any,
     ) -> Iterator[Any]:
         settings = self._settings
         if settings.seeds_workers:
@@ -79,17 +111,25 @@ class Feed(ABC):
             loader.generator.manual_seed(settings.own_seed(start.epoch))
         signals = tuple(settings.defaults.warning_signals) if loader.num_workers else ()
         first = _first_worker(start, loader.num_workers)
-        replaced["worker_init_fn"] = WorkerStart(signals, loader.worker_init_fn, first, states)
+        replaced["worker_init_fn"] = WorkerStart(
+            signals, loader.worker_init_fn, first, states, settings.shard == "items"
+        )
         # Workers learn where to resume as they start, so persistent ones cannot serve.
-        resumes = "last" in start.own
-        new_workers, self._workers_were_resumed = resumes or self._workers_were_resumed, resumes
+        if is_aside or "last" in start.sources or carries_state(loader):
+            replaced["persistent_workers"] = False
         with worker_signals.blocked(signals):
-            iterator = loader._start_with(new_workers, **replaced)
+            iterator = loader._start_with(**replaced)
         if worker_signals.END:
             loader_private.redirect_termination(iterator, worker_signals.END)
         return iterator
 
 
+def carries_state(loader: Any) -> bool:
+    """Whether the dataset has a state that the user expects workers to keep between passes."""
+    keeps_state = is_stateful(loader.dataset) and not datasets_private.is_stream(loader.dataset)
+    return bool(loader.persistent_workers and keeps_state)
+
+
 def _first_worker(start: Position, workers: int) -> int:
     """The worker whose turn it is."""
-    return int(start.own.get("last", -1) + 1) % max(workers, 1)
+    return int(start.sources.get("last", -1) + 1) % max(workers, 1)

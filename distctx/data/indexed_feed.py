@@ -5,22 +5,33 @@ from __future__ import annotations
 import collections
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
-from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
-from distctx._internal import frames, random_state
-from distctx.data.feed import Feed, Settings
+from distctx._internal import random_state
+from distctx.collectives.same import fingerprint
+from distctx.data import agreement
+from distctx.data.feed import Feed, Settings, carries_state
 from distctx.data.position import Position
 from distctx.data.reader import Mark, Reader, Share, ending_at, is_stateful
 from distctx.data.sampler import ShardSampler
-from distctx.data.workers import CollateWithState, Delivery, Fetch
+from distctx.data.workers import CollateWithState, Delivery, Fetch, worker_key
 from distctx.errors import UsageError
 
 # Enough indices that ranks do not draw the same ones by chance.
 _COMPARED = 8
+_DRAW_NOTHING = (list, tuple, range, SequentialSampler, DistributedSampler)
 
 
 @attrs.define
@@ -58,22 +69,25 @@ class IndexedFeed(Feed):
         self._shares_out = settings.shard == "sampler"
         self._reader: Reader | None = None
         self._reader_epoch = 0
-        self._compared = False
+        self._reader_seed: int | None = None
         if self._shares_out and any(isinstance(p, DistributedSampler) for p in self._parts):
             raise UsageError(
                 "shard='sampler' shares out a sampler that is the same on every rank, but a "
                 "DistributedSampler is already one rank's. Leave shard= out."
             )
 
-    def start(self, loader: Any, start: Position, site: str) -> tuple[Iterator[Any], int | None]:
+    def start(
+        self, loader: Any, start: Position, is_aside: bool
+    ) -> tuple[Iterator[Any], int | None]:
         """See `Feed.start`."""
         marks: collections.deque[Mark] = collections.deque()
         fetches: Iterable[Any]
         if isinstance(self._sampler, ShardSampler):
-            fetches, length = self._our_fetches(loader, self._sampler, start)
+            fetches, length = self._our_fetches(loader, self._sampler.for_here(), start)
         else:
-            fetches = self._users_fetches(loader, start, marks)
-            fetches = self._compared_with_other_ranks(fetches, site)
+            chance = self._chance_of(start)
+            fetches = self._users_fetches(loader, start, chance["seed"], marks)
+            fetches = self._compared_with_other_ranks(fetches)
             try:
                 length = self.length(loader) - start.batches
             except TypeError:
@@ -82,17 +96,24 @@ class IndexedFeed(Feed):
         if loader.num_workers:
             fetches = self._for_workers(loader, fetches, start)
             if is_stateful(loader.dataset):
-                replaced, states = {"collate_fn": CollateWithState(loader.collate_fn)}, start.own
+                replaced = {"collate_fn": CollateWithState(loader.collate_fn)}
+                states = {**self._carried, **start.sources}
         self._fetches.remaining = fetches
-        batches = self._start_torchs_iterator(loader, start, states, **replaced)
+        batches = self._start_torchs_iterator(loader, start, states, is_aside, **replaced)
         if not isinstance(self._sampler, ShardSampler):
-            batches = _marked(batches, marks)
+            batches = _marked(batches, marks, chance)
         return batches, length
+
+    def end(self, loader: Any, place: Position, ran_out: bool) -> None:
+        """See `Feed.end`."""
+        for key in map(worker_key, range(loader.num_workers) if carries_state(loader) else ()):
+            if key in place.sources:
+                self._carried[key] = place.sources[key]
 
     def length(self, loader: Any) -> int:
         """See `Feed.length`."""
         count, group = len(self._sampler), self._settings.group
-        if self._shares_out:
+        if self._shares_out and not group.is_alone():
             count, extra = divmod(count, group.size)
             if self._settings.train:
                 count += bool(extra) and not self._drops_tail(loader)
@@ -106,46 +127,68 @@ class IndexedFeed(Feed):
 
     def lasting_state(self, loader: Any, in_a_pass: bool) -> dict[str, Any]:
         """The dataset's state in this process, and between passes the sampler's."""
-        own = {}
+        own: dict[str, Any] = {"carried": dict(self._carried)} if self._carried else {}
         if is_stateful(loader.dataset):
             own["dataset"] = copy.deepcopy(loader.dataset.state_dict())
+        if not in_a_pass and self._generators():
+            own["generators"] = [each.get_state() for each in self._generators()]
         if self._reader and self._reader.ending and not in_a_pass:
-            own["ending"] = (self._reader_epoch, self._reader.ending)
+            own["ending"] = (self._reader_epoch, self._reader.ending, self._reader_seed)
         return own
 
     def load_lasting_state(self, loader: Any, own: Mapping[str, Any]) -> None:
         """See `Feed.load_lasting_state`."""
+        self._carried = dict(own.get("carried", {}))
         if "dataset" in own and is_stateful(loader.dataset):
             loader.dataset.load_state_dict(copy.deepcopy(own["dataset"]))
         if "ending" in own:
-            self._read_sampler(loader, *own["ending"]).repeat_ending()
+            self._repeat_ending(loader, *own["ending"])
+        self._set_generators(own)
 
     def go_to(self, loader: Any, place: Position) -> None:
         """See `Feed.go_to`."""
-        if ending := ending_at(place.own.get("sampler")):
-            self.load_lasting_state(loader, {"ending": (place.epoch, ending)})
+        if ending := ending_at(place.sources.get("sampler")):
+            self._repeat_ending(loader, place.epoch, ending, place.sources.get("seed"))
 
-    def why_inexact(self, loader: Any, in_a_pass: bool) -> str | None:
-        """See `Feed.why_inexact`."""
-        if in_a_pass and loader.num_workers > 1 and not getattr(loader, "in_order", True):
-            return "in_order=False leaves unknown which batches were consumed"
-        if loader.persistent_workers and is_stateful(loader.dataset):
-            return "persistent workers keep the dataset's state from one epoch to the next"
-        if self._order_can_be_repeated(loader):
-            return None
-        if any(getattr(part, "generator", None) is not None for part in self._parts):
-            return "its sampler has a generator of its own, and no set_epoch or state_dict"
-        if in_a_pass and not self._shares_out:
-            return "its sampler has no set_epoch or state_dict, and may shuffle"
-        return None
+    def remember(self) -> Callable[[], None]:
+        """See `Feed.remember`."""
+        reader = self._reader, self._reader_epoch, self._reader_seed
+        generators = {"generators": [each.get_state() for each in self._generators()]}
 
-    def _order_can_be_repeated(self, loader: Any) -> bool:
-        if isinstance(self._parts[-1], (list, tuple, range, SequentialSampler)):
-            return True
-        if self._reader and self._reader.has_state():
-            return True
-        parts = (*self._parts, loader.dataset)
-        return is_stateful(self._keeper) or any(hasattr(part, "set_epoch") for part in parts)
+        def put_back() -> None:
+            self._reader, self._reader_epoch, self._reader_seed = reader
+            self._set_generators(generators)
+
+        return put_back
+
+    def is_split_by_user(self, loader: Any) -> bool:
+        """See `Feed.is_split_by_user`."""
+        theirs = [part for part in self._parts if not isinstance(part, ShardSampler)]
+        return any(isinstance(p, DistributedSampler) and p.num_replicas > 1 for p in theirs)
+
+    def _repeat_ending(self, loader: Any, epoch: int, mark: Mark, seed: int | None = None) -> None:
+        self._read_sampler(loader, epoch, seed, mark).repeat_ending()
+
+    def _generators(self) -> list[torch.Generator]:
+        """Those that the user has given to torch's samplers."""
+        found = (getattr(part, "generator", None) for part in self._parts)
+        return [each for each in found if isinstance(each, torch.Generator)]
+
+    def _set_generators(self, saved: Mapping[str, Any]) -> None:
+        for generator, state in zip(self._generators(), saved.get("generators", ()), strict=False):
+            generator.set_state(state)
+
+    def _chance_of(self, start: Position) -> dict[str, Any]:
+        """What decides the draws of the user's sampler in this pass, for a resume to draw again.
+
+        The seed comes from the global generators, so whether ranks draw the same is still for the
+        user's own seeds to say.
+        """
+        self._set_generators(start.sources)
+        seed = start.sources.get("seed")
+        if not (start.batches or seed or isinstance(self._parts[-1], _DRAW_NOTHING)):
+            seed = random_state.derive_seed(random_state.fingerprint(), start.epoch)
+        return {"seed": seed, "generators": [each.get_state() for each in self._generators()]}
 
     def _our_fetches(self, loader: Any, sampler: ShardSampler, start: Position) -> tuple[Any, int]:
         fetches: Any = Fetches(
@@ -157,29 +200,32 @@ class IndexedFeed(Feed):
         return itertools.islice(fetches, skip, None), len(fetches) - skip
 
     def _users_fetches(
-        self, loader: Any, start: Position, marks: collections.deque[Mark]
+        self, loader: Any, start: Position, seed: int | None, marks: collections.deque[Mark]
     ) -> Iterator[Any]:
         """Each fetch leaves in `marks` the sampler's place after it, which runs ahead of ours."""
-        mark = start.own.get("sampler") or (
+        mark = start.sources.get("sampler") or (
             {"rounds": start.batches, "state": None, "initial": None} if start.batches else None
         )
-        reader = self._read_sampler(loader, start.epoch, mark)
+        reader = self._read_sampler(loader, start.epoch, seed, mark)
+        shares_out = self._shares_out and not self._settings.group.is_alone()
         unbatched = self._gives_batches or loader.batch_size is None
-        for items in reader:
-            own = self._own_part(loader, items) if self._shares_out else items
+        for number, items in enumerate(reader):
+            if shares_out and not number:
+                self._settings.agreement.claim(agreement.SAME_INDICES, fingerprint(items))
+            own = self._own_part(loader, items) if shares_out else items
             is_dropped = loader.drop_last and not unbatched and len(own) < loader.batch_size
             if own and not is_dropped:
                 marks.append(reader.mark)
                 yield own[0] if unbatched else own
 
-    def _read_sampler(self, loader: Any, epoch: int, mark: Mark | None) -> Reader:
-        size = 1 if self._gives_batches else loader.batch_size or 1
-        share = Share(size)
+    def _read_sampler(self, loader: Any, epoch: int, seed: int | None, mark: Mark | None) -> Reader:
+        size, group = 1 if self._gives_batches else loader.batch_size or 1, self._settings.group
+        share = Share(size, seed=seed)
         if self._shares_out:
-            seed = random_state.derive_seed(self._settings.seed, epoch)
-            share = Share(size * self._settings.group.size, seed=seed)
+            shared_seed = random_state.derive_seed(self._settings.seed, epoch)
+            share = Share(size * (1 if group.is_alone() else group.size), seed=shared_seed)
         self._reader = Reader(self._sampler, self._keeper, share.seed, lambda: share, mark)
-        self._reader_epoch = epoch
+        self._reader_epoch, self._reader_seed = epoch, seed
         return self._reader
 
     def _own_part(self, loader: Any, items: list[Any]) -> list[Any]:
@@ -195,32 +241,29 @@ class IndexedFeed(Feed):
     def _drops_tail(self, loader: Any) -> bool:
         return bool(loader.drop_last or getattr(self._sampler, "drop_last", False))
 
-    def _compared_with_other_ranks(self, fetches: Iterable[Any], site: str) -> Iterator[Any]:
-        """Warn if a sampler that was taken to be this rank's own gives all ranks the same."""
-        group = self._settings.group
+    def _compared_with_other_ranks(self, fetches: Iterable[Any]) -> Iterator[Any]:
+        """Have ranks check that a sampler which was taken to be each one's own is so."""
+        settings, fetches = self._settings, iter(fetches)
+        is_split = any(
+            isinstance(p, DistributedSampler) and p.num_replicas > 1 for p in self._parts
+        )
+        if settings.shard is not True or settings.group.size == 1 or is_split:
+            yield from fetches
+            return
+        population = _whole_population(self._parts[-1])
+        if population is not None:
+            settings.agreement.claim(agreement.OWN_INDICES, fingerprint(population))
         first: list[Any] = []
-        comparing = self._settings.shard is True and group.size > 1 and not self._compared
         for fetch in fetches:
-            if comparing:
-                first += fetch if isinstance(fetch, list) else [fetch]
-                if len(first) >= _COMPARED:
-                    self._compare(first, site)
-                    comparing = False
+            first += fetch if isinstance(fetch, list) else [fetch]
+            if len(first) >= _COMPARED:
+                settings.agreement.claim(agreement.OWN_INDICES, repr(first[:_COMPARED]))
+                yield fetch
+                yield from fetches
+                return
             yield fetch
-        if comparing and first:
-            self._compare(first, site)
-
-    def _compare(self, indices: list[Any], site: str) -> None:
-        def conclude(same: bool) -> None:
-            if same and not self._compared:
-                frames.warn(
-                    f"the {type(self._sampler).__name__} that was given to ctx.loader yields the "
-                    "same indices on every rank, so each sample is used once a rank. To share "
-                    'them out, pass shard="sampler". If this is meant, pass shard=False.'
-                )
-            self._compared = True
-
-        self._settings.group.communicator.claims.doubt(site, repr(indices[:_COMPARED]), conclude)
+        if first and not self._reader_seed:  # so few draws could be equal by chance
+            settings.agreement.claim(agreement.OWN_INDICES, repr(first))
 
     def _for_workers(self, loader: Any, fetches: Iterable[Any], start: Position) -> Iterator[Fetch]:
         settings = self._settings
@@ -230,8 +273,20 @@ class IndexedFeed(Feed):
             yield Fetch(indices, seed, start.epoch if tells_epoch else None)
 
 
-def _marked(batches: Iterator[Any], marks: collections.deque[Mark]) -> Iterator[Delivery]:
+def _whole_population(sampler: Any) -> Any:
+    """For a sampler of torch's that yields all of some indices, in whichever order, those."""
+    if isinstance(sampler, SubsetRandomSampler):
+        return torch.as_tensor(sampler.indices, device="cpu").sort().values
+    if isinstance(sampler, (RandomSampler, WeightedRandomSampler)) and not sampler.replacement:
+        count = len(sampler.data_source if isinstance(sampler, RandomSampler) else sampler.weights)
+        return count if len(sampler) >= count else None
+    return len(sampler) if isinstance(sampler, SequentialSampler) else None
+
+
+def _marked(
+    batches: Iterator[Any], marks: collections.deque[Mark], chance: Mapping[str, Any]
+) -> Iterator[Delivery]:
     for batch in batches:
         delivery = batch if type(batch) is Delivery else Delivery(batch, {})
-        delivery.own["sampler"] = marks.popleft()
+        delivery.sources.update(chance, sampler=marks.popleft())
         yield delivery

@@ -5,33 +5,34 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-import attrs
 import torch
 from torch.utils.data import IterableDataset
 
 from distctx._adapters import datasets_private, loader_private
 from distctx._internal import frames, random_state
-from distctx._internal.read_ahead import when_handed_out
 from distctx._internal.stateful import Stateful
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.objects import gather_objects
-from distctx.data import uneven
+from distctx.data import hand_over, saved, uneven
+from distctx.data.agreement import Agreement
+from distctx.data.cursor import Cursor
 from distctx.data.defaults import DataDefaults
-from distctx.data.epochs import Epochs, Pass
 from distctx.data.feed import Feed, Settings
 from distctx.data.indexed_feed import Fetches, IndexedFeed
-from distctx.data.position import Position, Reading, Tracker
+from distctx.data.position import Pass, Position, Role
+from distctx.data.read_ahead import when_handed_out
 from distctx.data.reader import is_stateful
 from distctx.data.sampler import ShardSampler, Tail
 from distctx.data.stream_feed import StreamFeed
 from distctx.data.workers import Delivery
-from distctx.errors import CheckpointError, UsageError
+from distctx.errors import UsageError
 
 
 class Loader(loader_private.PlannedLoader):
@@ -49,49 +50,50 @@ class Loader(loader_private.PlannedLoader):
         batch_size: int | None,
         seed: int | None,
         shard: bool | str,
+        tail: Tail | None,
         options: dict[str, Any],
     ) -> None:
         self._is_stream = isinstance(dataset, IterableDataset)
         given = options.get("sampler") is not None or options.get("batch_sampler") is not None
         shuffle = options.pop("shuffle", None)
         _check_arguments(shard, shuffle, given, self._is_stream)
-        shard = shard if shard == "sampler" else bool(shard)
-        seeds_workers = options.get("generator") is None
-        self._settings = Settings(
-            group, defaults, train, shard, defaults.seed_or(seed), seeds_workers
-        )
+        _check_tail(tail, train, given)
+        shard = shard if isinstance(shard, str) else bool(shard)
+        seeds_workers, seed = options.get("generator") is None, defaults.seed_or(seed)
         if not self._is_stream and not given:
-            tail: Tail = "drop" if options.get("drop_last") else "pad"
+            tail = tail or ("drop" if options.get("drop_last") else "pad")
+            shuffle = train if shuffle is None else shuffle
             options["sampler"] = ShardSampler(
-                group,
-                dataset,
-                train if shuffle is None else shuffle,
-                self._settings.seed,
-                tail if train or not shard else "exact",
-                bool(shard),
+                group, dataset, shuffle, seed, tail if train or not shard else "exact", bool(shard)
             )
         if seeds_workers:  # else every pass would draw from torch's global generator
             options["generator"] = torch.Generator()
         self._group, self._fetches = group, Fetches()
         super().__init__(dataset, batch_size=batch_size, **options)
 
-        self._ours = self.sampler if isinstance(self.sampler, ShardSampler) else None
-        self._feed: Feed = StreamFeed(self._settings)
-        if not self._is_stream:
+        ours = self._ours = self.sampler if isinstance(self.sampler, ShardSampler) else None
+        self._cursor = ours.cursor if ours else Cursor()
+        self._cursor.is_for_training = train
+        group.state.progress.update_listeners.add(self._cursor)
+        tail = (tail or ("pad" if train and shard else None)) if self._is_stream else None
+        agreement = ours.agreement if ours else Agreement(group)
+        self._settings = Settings(
+            group, defaults, train, shard, tail, seed, seeds_workers, agreement
+        )
+        self._feed: Feed
+        if self._is_stream:
+            self._feed = StreamFeed(self._settings, dataset)
+        else:
             gives_batches = options.get("batch_sampler") is not None
             sampler = self.batch_sampler if gives_batches else self.sampler
             self._feed = IndexedFeed(self._settings, self._fetches, sampler, gives_batches)
-        sharded = bool(shard) and group.size > 1
-        self._epochs = self._ours.epochs if self._ours else Epochs(group, sharded, None)
-        self._tracker = Tracker(self._epochs)
-        self._in_lockstep = self._is_stream and train and bool(shard)
-        self._may_be_uneven = group.size > 1 and not (self._samples_a_step or self._in_lockstep)
-        self._order_is_unknown = given and not (self._ours or self._parts_with_epochs())
+        self._may_be_uneven = group.size > 1 and not (self._samples_a_step or tail)
         #: The user's sampler's or dataset's epoch when last seen, to notice their own `set_epoch`.
         self._last_users_epoch = self._users_epoch()
         #: Inside `epochs`, the most batches that a pass may have.
         self._limit: int | None = None
-        self._warned_of_inexact = False
+        #: How many passes are reading just now. Persistent workers can serve only one.
+        self._readers = 0
         #: Under `forever`, a rank with fewer batches gets to the next epoch before the others.
         self._has_own_epoch = False
 
@@ -102,12 +104,12 @@ class Loader(loader_private.PlannedLoader):
     @property
     def epoch(self) -> int:
         """The epoch of the running pass, or else of the next."""
-        return self._epochs.next
+        return self._cursor.epoch
 
     @property
     def position(self) -> int:
         """How many batches of this epoch have been consumed, as a progress bar's starting point."""
-        return self._tracker.consumed
+        return self._cursor.consumed
 
     def epochs(self, n: int, batches: int | None = None) -> Iterator[int]:
         """Yield the epochs below `n`, from the one that was restored. Iterate the loader inside.
@@ -128,18 +130,18 @@ class Loader(loader_private.PlannedLoader):
 
     def forever(self) -> Iterator[Any]:
         """Yield the batches of one epoch after another, for a loop that counts steps."""
-        tracker = self._tracker
-        tracker.hold_epoch()
+        cursor = self._cursor
+        cursor.set_explicit(True)
         self._has_own_epoch = self._may_be_uneven
         try:
-            start = tracker.position()
+            start = cursor.position()
             while True:
-                generation, was_empty = tracker.generation, True
+                generation, was_empty = cursor.generation, True
                 for batch in self._pass_of_forever(start):
                     was_empty = False
                     yield batch
-                    if tracker.generation != generation:  # a checkpoint was restored
-                        start = tracker.position()
+                    if cursor.generation != generation:  # a checkpoint was restored
+                        start = cursor.position()
                         break
                 else:
                     if was_empty and not start.batches:
@@ -147,9 +149,9 @@ class Loader(loader_private.PlannedLoader):
                             "loader.forever() would never yield: a whole pass had no batch. Give "
                             "it more data, or a smaller batch_size."
                         )
-                    start = Position(start.epoch + 1, peeks=0)
+                    start = Position(start.epoch + 1, earlier=())
         finally:
-            tracker.release_epoch()
+            cursor.set_explicit(False)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Without this, each pass has the next epoch's.
@@ -157,25 +159,18 @@ class Loader(loader_private.PlannedLoader):
         Args:
             epoch: A whole number from 0. Naming a restored epoch keeps the place in it.
         """
-        if not (self._tracker.is_explicit and epoch == self.epoch):
-            self._tracker.move_to(epoch)
+        self._cursor.set_epoch(epoch)
         self._last_users_epoch = self._users_epoch()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the next batch is, counting batches consumed and not those prefetched."""
-        position = self._tracker.position()
-        self._tracker.note_save()
-        own = {**position.own, **self._feed.lasting_state(self, position.batches > 0)}
-        if self._has_own_epoch:
-            own["place"] = (position.epoch, position.batches)
-        return {
-            **attrs.asdict(position, filter=lambda field, _: field.name != "own"),
-            "seed": self._ours.seed if self._ours else self._settings.seed,
-            "skips_closing_code": self._tracker.skips_closing_code,
-            "workers": self.num_workers,
-            "ranks": {self._group.rank: own},
-            **self._layout(),
-        }
+        cursor = self._cursor
+        position = cursor.position()
+        cursor.note_save()
+        lasting = self._feed.lasting_state(self, position.batches > 0)
+        place = saved.Place(position, lasting, cursor.trains, cursor.opening, self._has_own_epoch)
+        seed = self._ours.seed if self._ours else self._settings.seed
+        return {**saved.write(place, self._group.rank), "seed": seed, **self._layout()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from a saved place.
@@ -190,83 +185,62 @@ class Loader(loader_private.PlannedLoader):
         self._settings.seed = state["seed"]
         if self._ours:
             self._ours.seed = state["seed"]
-        same_readers = (state["world_size"], state.get("workers")) == (
-            self._group.size,
-            self.num_workers,
-        )
-        own = dict(state["ranks"].get(self._group.rank, {})) if same_readers else {}
-        self._feed.load_lasting_state(self, own)
-        self._has_own_epoch = "place" in own
-        epoch, batches = own.pop("place", (state["epoch"], state["batches"]))
-        own = {key: value for key, value in own.items() if key not in ("dataset", "ending")}
-        place = Position(
-            epoch,
-            batches,
-            state["samples"],
-            state.get("passes", 0),
-            state.get("peeks"),
-            own,
-        )
-        self._tracker.move_to(place.epoch, place)
-        self._feed.go_to(self, place)  # in case the rest of this pass is never asked for
+        place = saved.read(state, self._group.rank, self._layout())
+        self._has_own_epoch = place.has_own_epoch
+        self._feed.load_lasting_state(self, place.lasting)
+        self._cursor.restore(place.position, place.trains, place.opening)
+        self._feed.go_to(self, place.position)  # in case the rest of this pass is never asked for
         self._last_users_epoch = self._users_epoch()
-        if state.get("skips_closing_code"):
-            frames.warn(
-                f"the loader was saved at the last batch of epoch {place.epoch - 1}, and resumes "
-                "at the next, so any code that closes an epoch is skipped once. To have it run, "
-                "write the loop as `for epoch in loader.epochs(n):`."
-            )
-        if (
-            place.batches
-            and self._order_is_unknown
-            and self._feed.why_inexact(self, in_a_pass=True)
-        ):
-            frames.warn(
-                "resuming in mid-epoch with a sampler that has no set_epoch. If it shuffles, the "
-                "rest of this epoch has a new order, in which samples may repeat or be missed."
-            )
 
     def __distctx_stateful__(self) -> Stateful:
         return Stateful("loader", self._state_of_all_ranks, self._check, self.load_state_dict)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._pass_in_epochs() if self._tracker.is_explicit else self._plain_pass()
+        if self._group.blocking_guard():
+            yield from self._pass_in_a_guard()
+            return
+        cursor = self._cursor
+        if not cursor.is_explicit and (asked := self._users_epoch()) != self._last_users_epoch:
+            self.set_epoch(asked)  # the user has called that on their own sampler
+        this = cursor.begin()
+        this.undo += [self._feed.remember(), self._remember_parts()]
+        try:
+            # The random state that was restored has the draws of a repeated pass already.
+            with random_state.preserved() if this.role is Role.REPEATED_READ else nullcontext():
+                yield from self._read(this)
+        finally:
+            self._last_users_epoch = self._users_epoch()
+            when_handed_out(functools.partial(self._end, this))
 
     # Saving
 
     def _state_of_all_ranks(self) -> dict[str, Any]:
         """A checkpoint keeps only the leader's, so that must hold every rank's own part."""
         state = self.state_dict()
-        reason = self._feed.why_inexact(self, state["batches"] > 0)
-        if reason and not self._warned_of_inexact:
-            self._warned_of_inexact = True
+        if state["batches"] and self.num_workers > 1 and not getattr(self, "in_order", True):
             frames.warn(
-                f"a run that resumes from this save may repeat or miss samples, because {reason}."
+                "a run that resumes from this save may repeat or miss samples, because "
+                "in_order=False leaves unknown which batches were consumed."
             )
-        if self._ours is None or self._has_own_epoch or hasattr(self.dataset, "state_dict"):
-            call = Call(self._group, "saving a loader", patient=True)
-            for part in gather_objects(call, state["ranks"]):
-                state["ranks"].update(part)
+        call = Call(self._group, "saving a loader", patient=True)
+        for part in gather_objects(call, state["ranks"]):
+            state["ranks"].update(part)
         return state
 
     def _check(self, state: Mapping[str, Any]) -> None:
-        layout = self._layout()
-        matters = ["items", "in_turns"] if self._samples_a_step else list(layout)
-        for key in matters if state["batches"] else ():
-            if state[key] != layout[key]:
-                raise CheckpointError(
-                    f"the loader stopped in mid-epoch with {key}={state[key]}, and now has "
-                    f"{key}={layout[key]}, so the samples already seen are unknown. Resume as "
-                    "it was saved, or leave the loader out of the state to start an epoch"
-                )
+        saved.check(state, self._layout())
 
     def _layout(self) -> dict[str, Any]:
+        """What decides which samples a number of batches stands for."""
+        dataset, is_stream = self.dataset, self._is_stream
         return {
-            "items": None if self._is_stream else len(self.dataset),  # type: ignore[arg-type]
+            "items": None if is_stream else len(dataset),  # type: ignore[arg-type]
             "in_turns": bool(self._samples_a_step),
             "world_size": self._group.size,
             "batch_size": self.batch_size,
-            "stream_workers": self.num_workers if self._is_stream else None,
+            "workers": self.num_workers,
+            "stream_workers": self.num_workers if is_stream else None,
+            "shuffle_seed": saved.shuffle_seed(dataset) if self._settings.shard else None,
         }
 
     @property
@@ -276,140 +250,163 @@ class Loader(loader_private.PlannedLoader):
             return 0
         return (self.batch_size or 1) * self._ours.num_replicas
 
-    # The three kinds of loop
+    # Passes
 
     def _count_epochs(self, n: int, batches: int | None) -> Iterator[int]:
-        tracker = self._tracker
-        tracker.hold_epoch()
+        cursor = self._cursor
+        cursor.set_explicit(True)
         self._limit = batches
         try:
             while self.epoch < n:
-                generation = tracker.generation
+                generation = cursor.generation
                 yield self.epoch
-                if tracker.generation == generation:  # else a checkpoint was restored
-                    if self.epoch + 1 < n:
-                        tracker.warn_if_saved_after_break()
-                    tracker.move_to(self.epoch + 1, Position())
+                if cursor.generation == generation:  # else a checkpoint was restored
+                    cursor.next_epoch()
         finally:
             self._limit = None
-            tracker.release_epoch()
-
-    def _pass_in_epochs(self) -> Iterator[Any]:
-        tracker = self._tracker
-        tracker.end_open_peek()
-        nested = tracker.is_inside_a_pass
-        with self._epochs.passing() as this:
-            if nested or this.guarded:
-                with tracker.not_following():
-                    yield from self._read(self._reading(Position(this.epoch), this))
-                return
-            start = tracker.next_explicit_start()
-            reading = self._reading(start or Position(this.epoch), this)
-            reading.undo = self._keep_users_state()
-            tracker.begin(reading)
-            batches = self._read(reading) if start else iter(())
-            try:
-                # The random state that was restored already has the draws of earlier peeks.
-                with random_state.preserved() if tracker.expects_a_peek else nullcontext():
-                    first = list(itertools.islice(batches, 1))
-                if not first and tracker.expects_a_peek:
-                    this.continued = False
-                    yield from self._peek_again(reading)
-                    return
-                reading.ran_out |= start is None
-                yield from first
-                yield from batches
-            finally:
-                when_handed_out(functools.partial(tracker.end_explicit, reading))
-
-    def _peek_again(self, reading: Reading) -> Iterator[Any]:
-        """The resumed pass is empty, but the run that was saved had peeked at a batch here."""
-        reading.ran_out = False
-        fresh = self._reading(Position(reading.start.epoch), reading.this)
-        with random_state.preserved():
-            first = list(itertools.islice(self._read(fresh), 1))
-        yield from first
-        raise UsageError(
-            "the run that was saved peeked at a batch before this epoch's pass, and this one does "
-            "not. Peek in every epoch or in none, or before the loop over loader.epochs()."
-        )
+            cursor.set_explicit(False)
 
     def _pass_of_forever(self, start: Position) -> Iterator[Any]:
-        tracker = self._tracker
-        with self._epochs.passing(start.epoch) as this:
-            reading = self._reading(start, this)
-            when_handed_out(functools.partial(tracker.follow_forever, reading))
-            yield from self._read(reading)
+        this = Pass(start)
+        when_handed_out(functools.partial(self._cursor.follow, this))
+        yield from self._read(this, is_one_of_many=True)
+        self._feed.end(self, this.position, ran_out=True)
 
-    def _plain_pass(self) -> Iterator[Any]:
-        tracker = self._tracker
-        asked = self._users_epoch()
-        if asked != self._last_users_epoch:  # set_epoch on the user's own sampler
-            self.set_epoch(asked)
-        with self._epochs.passing() as this:
-            start, generation = tracker.start_of(this.epoch), tracker.generation
-            reading = self._reading(attrs.evolve(start, peeks=None), this)
-            tracker.begin(reading)
-            try:
-                yield from self._read(reading)
-                if start.peeks is not None and start.batches and not reading.taken:
-                    # `epochs` has yet to close this epoch, so this is a peek before that loop.
-                    this.continued = reading.ran_out = False
-                    yield from self._read(self._reading(Position(this.epoch), this))
-            finally:
-                when_handed_out(functools.partial(tracker.end_plain, reading, generation))
+    def _pass_in_a_guard(self) -> Iterator[Any]:
+        """A pass that the other ranks do not make now, and that therefore moves nothing."""
+        this = Pass(Position(self.epoch), undo=[self._feed.remember(), self._remember_parts()])
+        try:
+            for number, batch in enumerate(self._read(this)):
+                if number == 1 and self._settings.shard and self._group.is_alone():
+                    self._refuse_part_of_the_data()
+                yield batch
+        finally:
+            this.take_back()
 
-    def _reading(self, start: Position, this: Pass) -> Reading:
-        return Reading(start, self._samples_a_step, this)
+    def _refuse_part_of_the_data(self) -> None:
+        advice = "Run the pass on every rank, or give this one a loader over all of the data."
+        if self._feed.is_split_by_user(self):
+            raise UsageError(
+                "only one rank makes this pass, and its sampler or stream has been split among all "
+                f"of them, so it would see a part of the data. {advice}"
+            )
+        if not (self._ours or self._is_stream or self._settings.shard == "sampler"):
+            frames.warn(
+                "only one rank makes this pass, with a sampler that is taken to be its share of "
+                f"the data. If the sampler is for all of it, pass shard=False. {advice}"
+            )
 
-    def _read(self, reading: Reading) -> Iterator[Any]:
-        """The batches of one pass, which `reading` counts."""
-        start, this = reading.start, reading.this
+    def _end(self, this: Pass) -> None:
+        if self._cursor.end(this) and this.role is not Role.DONE:
+            is_whole = this.ran_out and this.position.batches != self._limit
+            self._feed.end(self, this.position, is_whole)
+
+    def _read(self, this: Pass, is_one_of_many: bool = False) -> Iterator[Any]:
+        """Hand out the batches of one pass, and tell the cursor and the other ranks of them."""
+        cursor, group = self._cursor, self._group
+        this.samples_a_step = self._samples_a_step
+        note_whole = self._announce(this)
+        passes, number = (
+            group.communicator.passes,
+            group.state.progress.counts[group.communicator.channel],
+        )
+        # When a thread that prefetches runs out says nothing of where the user's loop is.
+        is_logged = self._may_be_uneven and threading.get_ident() == group.state.thread
+        if is_logged:
+            passes.begin(number)
+
+        def run_out() -> None:
+            cursor.note_second_batch(this)
+            this.ran_out = True
+            if this.start.batches + this.taken == self._limit:
+                self._feed.go_to(self, this.position)  # back over what was prefetched
+            if is_logged:
+                passes.end(number, ran_out=True)
+            if not is_one_of_many and this.taken:
+                note_whole()
+
+        take = functools.partial(cursor.note_batch, this)
+        self._readers += 1
+        try:
+            for count, batch in enumerate(self._batches(this)):
+                if type(batch) is Delivery:
+                    when_handed_out(functools.partial(this.sources.update, batch.sources))
+                    batch = batch.batch
+                when_handed_out(take, run_out)
+                yield batch
+                if not count:
+                    cursor.note_second_batch(this)
+        except BaseException:
+            if is_logged:
+                passes.end(number, ran_out=False)
+            raise
+        finally:
+            self._readers -= 1
+        when_handed_out(run_out)
+
+    def _announce(self, this: Pass) -> Callable[[], None]:
+        """Make this pass's claims. Returns what to call if it runs out."""
+        settings, ours = self._settings, self._ours
+        if ours and ours.num_replicas > 1:
+            this.undo.append(settings.agreement.claim_order(ours.describe(this.start.epoch)))
+            return settings.agreement.begin_sharded_pass(f"a pass over {len(ours.dataset)} items")
+        is_split = (
+            self._is_stream or settings.shard == "sampler" or self._feed.is_split_by_user(self)
+        )
+        if settings.shard and is_split:
+            return settings.agreement.begin_sharded_pass("a pass over a stream or sampler")
+        return lambda: None
+
+    def _batches(self, this: Pass) -> Iterator[Any]:
+        """The batches of a pass, each as itself or as a `Delivery`."""
+        if this.role is Role.DONE:
+            return iter(())
+        if not this.expects_a_peek or this.role is Role.REPEATED_READ:
+            return self._start(this)
+        # The random state that was restored has the draws of that peek already.
+        with random_state.preserved():
+            batches = self._start(this)
+            first = list(itertools.islice(batches, 1))
+            if not first and this.start.batches:
+                this.role, this.start = Role.REPEATED_PEEK, Position(this.start.epoch)
+                first = list(itertools.islice(self._start(this), 1))
+        return itertools.chain(first, batches)
+
+    def _start(self, this: Pass) -> Iterator[Any]:
+        start, group = this.start, self._group
         for part in self._parts_with_epochs():
             part.set_epoch(start.epoch)
         self._last_users_epoch = self._users_epoch()
         # A cycle through the feed's generators would keep a dropped loader's workers alive.
-        stopwatch, proxy = self._group.state.progress.stopwatch, weakref.proxy(self)
-        batches, reading.length = stopwatch.load(self._feed.start, proxy, start, self._epochs.site)
-        if self._in_lockstep and not this.guarded:
-            # An epoch's first batch needs no vote, so that one rank may peek.
-            free = itertools.islice(batches, 0 if start.batches else 1)
-            batches = itertools.chain(free, uneven.lockstep(self._group, batches))
+        stopwatch, proxy = group.state.progress.stopwatch, weakref.proxy(self)
+        is_aside = self._readers > 1 or group.is_alone()
+        batches: Iterator[Any]
+        batches, this.length = stopwatch.load(self._feed.start, proxy, start, is_aside)
+        if self._settings.tail and not group.blocking_guard():
+            batches = Loader._ending_together(proxy, batches, this)
         if self._limit is not None:
             batches = itertools.islice(batches, max(self._limit - start.batches, 0))
+        return batches
 
-        communicator, take = self._group.communicator, reading.take
-        identity = (self._epochs.site, self._group.state.progress.counts[communicator.channel])
-        if self._may_be_uneven:
-            communicator.passes.begin(identity)
+    def _ending_together(self, batches: Iterator[Delivery], this: Pass) -> Iterator[Delivery]:
+        """A training stream's batches, of which all ranks get equally many."""
+        group, feed = self._group, self._feed
+        assert isinstance(feed, StreamFeed)
+        if not this.start.batches or this.expects_a_peek:  # no vote, so that one rank may peek
+            first = list(itertools.islice(batches, 1))
+            if not first and this.start.batches:
+                return
+            if not first and group.size > 1:
+                first = [Delivery(batch, {}) for batch in feed.first_of_all(self, this.start.epoch)]
+            yield from first
+        if group.size == 1:
+            yield from batches
+        elif self._settings.tail == "drop":
+            yield from uneven.lockstep(group, batches)
+        else:
+            yield from hand_over.until_all_run_out(group, batches)
 
-        def end(ran_out: bool) -> None:
-            if ran_out:
-                reading.ran_out = this.continued = True
-                if start.batches + reading.taken == self._limit:
-                    self._feed.go_to(self, reading.position)  # back over what was prefetched
-            if self._may_be_uneven:
-                communicator.passes.end(identity, ran_out)
-
-        run_out = functools.partial(end, ran_out=True)
-        try:
-            for batch in batches:
-                if type(batch) is Delivery:
-                    when_handed_out(functools.partial(reading.own.update, batch.own))
-                    batch = batch.batch
-                if not this.continued:
-                    self._epochs.ignore_traffic_so_far(this)
-                when_handed_out(take, run_out)
-                yield batch
-                if not this.continued:
-                    self._epochs.go_on(this)
-                    if not (this.guarded or self._tracker.is_explicit):
-                        self._tracker.warn_if_saved_after_break()
-        except BaseException:
-            end(ran_out=False)
-            raise
-        this.continued = True
-        when_handed_out(run_out)
+    # The user's dataset and samplers
 
     def _parts(self) -> list[Any]:
         """The dataset, and any samplers that the user has made."""
@@ -420,14 +417,19 @@ class Loader(loader_private.PlannedLoader):
     def _parts_with_epochs(self) -> list[Any]:
         return [part for part in self._parts() if hasattr(part, "set_epoch")]
 
-    def _keep_users_state(self) -> Callable[[], None]:
+    def _remember_parts(self) -> Callable[[], None]:
         """A function that puts the dataset and the samplers back as they are now."""
         parts = [p for p in self._parts() if is_stateful(p) and not datasets_private.is_stream(p)]
         states = [copy.deepcopy(part.state_dict()) for part in parts]
+        epoch, loader = self._users_epoch(), weakref.ref(self)
 
         def put_back() -> None:
             for part, state in zip(parts, states, strict=True):
                 part.load_state_dict(state)
+            if epoch is not None and (alive := loader()) is not None:
+                for part in alive._parts_with_epochs():
+                    part.set_epoch(epoch)
+                alive._last_users_epoch = alive._users_epoch()
 
         return put_back
 
@@ -448,7 +450,21 @@ def _check_count(name: str, value: int, least: int) -> None:
 def _check_arguments(shard: Any, shuffle: Any, has_sampler: bool, is_stream: bool) -> None:
     if shuffle and (has_sampler or is_stream):
         raise UsageError("shuffle=True needs the loader's own sampler. Shuffle in yours instead.")
-    if isinstance(shard, str) and shard != "sampler":
-        raise UsageError(f"shard={shard!r} is unknown. Use True, False or 'sampler'.")
+    if isinstance(shard, str) and shard not in ("sampler", "items", "ranks"):
+        raise UsageError(
+            f"shard={shard!r} is unknown. Use True, False, 'sampler', 'items' or 'ranks'."
+        )
+    if shard in ("items", "ranks") and not is_stream:
+        raise UsageError(f"shard={shard!r} is for an IterableDataset. Leave it out.")
     if shard == "sampler" and not has_sampler:
         raise UsageError("shard='sampler' needs a sampler= or a batch_sampler= to share out.")
+
+
+def _check_tail(tail: Any, train: bool, has_sampler: bool) -> None:
+    if tail not in (None, "pad", "drop"):
+        raise UsageError(f"tail={tail!r} is unknown. Use 'pad' or 'drop'.")
+    if tail and (has_sampler or not train):
+        raise UsageError(
+            "tail= says how a pass for training ends, and needs train=True and no sampler of your "
+            "own. Leave it out."
+        )

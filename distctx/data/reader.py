@@ -11,15 +11,18 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from distctx._internal import random_state
+from distctx._internal import frames, random_state
+from distctx.collectives.same import fingerprint
 
 #: A reader's place, as plain data: its "rounds", the source's "state" after them if that is
 #: enough to go on from, its "initial" state, and whether it is "exhausted". It is "final"
-#: if the pass was cut short there.
+#: if the pass was cut short there. "first" is a fingerprint of the pass's first item.
 Mark = dict[str, Any]
 
 
@@ -38,12 +41,41 @@ class Share(NamedTuple):
 
 def is_stateful(value: Any) -> bool:
     """Whether `value` follows torch's protocol for saving its state."""
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+        return False
+    method = getattr(value.state_dict, "__func__", None)
+    return method is None or _takes_only_self(method)
+
+
+@functools.cache
+def _takes_only_self(method: Callable[..., Any]) -> bool:
+    """False for litdata's `state_dict`, which only its own loader can call."""
+    try:
+        inspect.signature(method).bind(None)
+    except TypeError:
+        return False
+    return True
 
 
 def ending_at(mark: Mark | None) -> Mark | None:
     """The `Reader.ending` of a pass that is cut short at `mark`."""
     return {**mark, "final": True} if mark and mark["initial"] else None
+
+
+def rewound(sources: dict[str, Any]) -> dict[str, Any]:
+    """`Position.sources` from within a pass, as they were when that pass began."""
+    kept = {key: sources[key] for key in ("seed", "generators") if key in sources}
+    for key, mark in sources.items():
+        if isinstance(mark, dict) and mark.keys() >= {"rounds", "initial"}:
+            kept[key] = {"rounds": 0, "state": None, "initial": mark["initial"]}
+    return kept
+
+
+def _without_restarting(items: Iterator[Any]) -> Iterator[Any]:
+    """An iterator that is its own stream, as litdata's is, starts again at each `iter()` of it."""
+    with contextlib.suppress(StopIteration):
+        while True:
+            yield next(items)
 
 
 class Reader:
@@ -59,7 +91,7 @@ class Reader:
         starts_afresh: Whether every pass begins alike, whatever state the last one left.
 
     Attributes:
-        first: The first item that was read, in a list.
+        beginning: A fingerprint of the first item of the pass, if that was read and pickles.
         exhausted: Whether the source has run out.
     """
 
@@ -72,12 +104,13 @@ class Reader:
         mark: Mark | None = None,
         starts_afresh: bool = False,
     ) -> None:
-        self.first: list[Any] = []
+        self.beginning: str | None = mark.get("first") if mark else None
         self.exhausted = bool(mark and mark.get("exhausted"))
         self._source, self._keeper = source, keeper
         self._first_seed, self._ask_share = first_seed, share
         self._share: Share | None = None
         self._items: Iterator[Any] = iter(())
+        self._rest = self._items
         self._state_suffices = keeper is not None
         self._saved = mark["state"] if mark else None
         self._rounds = mark["rounds"] if mark and self._saved else 0
@@ -130,7 +163,7 @@ class Reader:
             watches = share.seed is not None and self._rounds and self.has_state()
             before = random_state.fingerprint() if watches else None
             wanted, count, own = share.size * share.readers, 0, []
-            items = itertools.islice(itertools.chain(head, self._items), wanted)
+            items = itertools.islice(itertools.chain(head, self._rest), wanted)
             for count, item in enumerate(items, 1):
                 if (count - 1) % share.readers == share.offset:
                     own.append(item)
@@ -143,6 +176,7 @@ class Reader:
             "rounds": self._rounds,
             "state": self._state(),
             "initial": self._initial,
+            "first": self.beginning,
             "exhausted": self.exhausted,  # its state may then say that it is back at the start
         }
         return own
@@ -151,16 +185,27 @@ class Reader:
         if self._first_seed is not None:
             random_state.seed_host(self._first_seed)
         self._items = iter(self._source)
+        self._rest = _without_restarting(self._items)
         if self._saved and "iterator" in self._saved:
             self._items.load_state_dict(copy.deepcopy(self._saved["iterator"]))  # type: ignore[attr-defined]
-        self.first = list(itertools.islice(self._items, 1))
+        first = list(itertools.islice(self._rest, 1))
+        if not self._saved:
+            self._note_beginning(first)
         self._share = self._ask_share()
-        return self.first
+        return first
 
-    def rewind(self) -> None:
-        """Leave a source that has state as it was before this pass."""
-        if self._initial:
-            self._keeper.load_state_dict(copy.deepcopy(self._initial["source"]))
+    def _note_beginning(self, first: list[Any]) -> None:
+        saved = self.beginning
+        try:
+            self.beginning = fingerprint(first)
+        except Exception:  # an item that does not pickle can still be used, only not compared
+            return
+        if saved and saved != self.beginning:
+            frames.warn(
+                f"{type(self._source).__name__} begins with another item than in the run that was "
+                "saved. If its order has changed too, samples of this epoch may repeat or be "
+                "missed. Give its generator a seed, or give it state_dict and load_state_dict."
+            )
 
     def has_state(self) -> bool:
         """Whether the source can be told its place, with no need to read up to it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import copy
 from collections.abc import Iterator, Sized
 from typing import Any, Literal, get_args
 
@@ -10,7 +10,9 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from distctx.collectives.group import Group
-from distctx.data.epochs import Epochs
+from distctx.data.agreement import Agreement
+from distctx.data.cursor import Cursor
+from distctx.data.position import Use
 from distctx.errors import UsageError
 
 Tail = Literal["pad", "drop", "exact"]
@@ -21,7 +23,8 @@ class ShardSampler(DistributedSampler[Any]):
     """What `ctx.sampler` returns, which explains the arguments. Without `shard`, all of the data.
 
     Attributes:
-        epochs: Counts the passes. A loader over this sampler shares it.
+        cursor: Follows the passes. A loader over this sampler shares it.
+        agreement: Compares them with the other ranks'.
     """
 
     def __init__(
@@ -44,12 +47,20 @@ class ShardSampler(DistributedSampler[Any]):
         self.shuffle, self.tail, self.drop_last = shuffle, tail, tail == "drop"
         self.rank, self.num_replicas = (group.rank, group.size) if shard else (0, 1)
         self.seed = seed
-        self.epochs = Epochs(group, self.num_replicas > 1, self._describe if shard else None)
+        self._group: Group | None = group
+        self.cursor, self.agreement = Cursor(), Agreement(group)
+        group.state.progress.update_listeners.add(self.cursor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy yields the same indices, and knows no other rank."""
+        cursor = Cursor()
+        cursor.set_epoch(self.epoch)
+        return {**vars(self), "_group": None, "agreement": None, "cursor": cursor}
 
     @property
     def epoch(self) -> int:  # type: ignore[override]
         """The epoch of the running pass, or else of the next."""
-        return self.epochs.next
+        return self.cursor.epoch
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -63,26 +74,36 @@ class ShardSampler(DistributedSampler[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Without this, each pass has the next epoch's."""
-        self.epochs.set(epoch)
+        self.cursor.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self.positions(0))
+        return len(self.for_here().positions(0))
 
     def __iter__(self) -> Iterator[int]:
-        # A DataLoader takes many indices for one batch, so a second index proves nothing there.
-        batched = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.utils.data")
-        return self._run(batched)
+        """A pass counts if it runs out or sees an update.
 
-    def _run(self, batched: bool) -> Iterator[int]:
-        with self.epochs.passing() as this:
-            indices = self.indices(this.epoch, 0)
-            for index in indices:
-                yield index
-                if not batched:
-                    self.epochs.go_on(this)
-                    yield from indices
-            if not this.continued:
-                self.epochs.go_on(this)
+        A `DataLoader` takes many indices for one batch, so a second index proves nothing here. It
+        may also take the last ones before the first update, so every whole pass has to count.
+        """
+        if self._group and self._group.blocking_guard():
+            yield from self.for_here().indices(self.epoch, 0)
+            return
+        this = self.cursor.begin()
+        if self.agreement and self.num_replicas > 1:
+            this.undo.append(self.agreement.claim_order(self.describe(this.start.epoch)))
+        try:
+            yield from self.indices(this.start.epoch, 0)
+            this.use, this.ran_out = Use.TRAINED, True
+        finally:
+            self.cursor.end(this)
+
+    def for_here(self) -> ShardSampler:
+        """This sampler, or in a guard that the other ranks never run, one of all of the data."""
+        if self._group is None or not self._group.is_alone():
+            return self
+        whole = copy.copy(self)
+        whole.rank, whole.num_replicas = 0, 1
+        return whole
 
     def positions(self, done: int) -> range:
         """This rank's places in the epoch's order, when all ranks together have used `done`."""
@@ -106,6 +127,7 @@ class ShardSampler(DistributedSampler[Any]):
             chunk = torch.arange(part[0], part[-1] + 1, part.step, device="cpu") % length
             yield from (chunk if order is None else order[chunk]).tolist()
 
-    def _describe(self, epoch: int) -> str:
+    def describe(self, epoch: int) -> str:
+        """All that decides the order of `epoch`, and how it is shared out."""
         order = f"seed {self.seed}, epoch {epoch}" if self.shuffle else "in order"
         return f"{len(self.dataset)} items, {order}, tail={self.tail!r}"

@@ -12,6 +12,7 @@ import attrs
 from torch.utils.data import get_worker_info
 
 from distctx._internal import frames, random_state
+from distctx.data.workers import WorkerInfo
 from distctx.errors import UsageError
 
 T = TypeVar("T")
@@ -24,11 +25,13 @@ class Watch:
     Attributes:
         shared_seed: The same for all readers, for the code that feeds `ctx.shard`.
         own_seed: This reader's, for the code that takes its items.
+        reads_all: Whether this rank is to get the other ranks' items too.
         was_called: Whether the stream shards itself.
     """
 
     shared_seed: int
     own_seed: int
+    reads_all: bool = False
     was_called: bool = False
 
 
@@ -54,8 +57,13 @@ def shard_items(iterable: Iterable[T], rank: int, size: int) -> Iterator[T]:
 
 def _shard(iterable: Iterable[T], rank: int, size: int) -> Iterator[T]:
     worker, watch = get_worker_info(), getattr(_starting, "watch", None)
-    index = rank + size * (worker.id if worker else 0)
-    readers = size * (worker.num_workers if worker else 1)
+    if watch and watch.reads_all:
+        rank, size = 0, 1
+    index, readers = rank, size
+    if isinstance(worker, WorkerInfo):
+        index, readers = rank + size * worker.number, size * worker.count
+    elif worker:
+        index, readers = rank + size * worker.id, size * worker.num_workers
     if watch:
         watch.was_called = True
     if not watch or isinstance(iterable, Sequence):

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
 import torch
+import torch.distributed as dist
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
-from distctx._adapters import datasets_private
-from distctx._internal import frames, random_state
-from distctx.collectives.same import fingerprint
-from distctx.data import shard
-from distctx.data.feed import Feed, Settings
+from distctx._adapters import datasets_private, streams
+from distctx._internal import random_state
+from distctx.data import agreement
+from distctx.data.feed import Feed, Settings, carries_state
 from distctx.data.position import Position
-from distctx.data.reader import Reader, Share, ending_at, is_stateful
+from distctx.data.reader import Reader, Share, ending_at
+from distctx.data.shard import Watch, watching
 from distctx.data.workers import Delivery, worker_key
+from distctx.errors import UsageError
 
-_SPLIT_IT = "Have it yield from ctx.shard(items), or split it yourself and pass shard=False."
+_DIFFERS_BY_WORKER = (
+    "the stream differs from worker to worker, so slicing it would lose or repeat items. If it "
+    "splits itself among workers, pass shard='ranks', or shard=False if among ranks too. If all "
+    "read the same samples in the same order, with private noise or timestamps, pass shard='items'."
+)
+_ALIKE_IN_WORKERS = (
+    "the stream reads num_workers, yet begins alike in two workers, so each item would come once a "
+    "worker. If it does not split itself, pass shard='items'. If it does, pass shard='ranks'."
+)
 
 
 @attrs.define(eq=False)
@@ -29,49 +40,59 @@ class _Batches(IterableDataset[Delivery]):
     Attributes:
         users_stream: The dataset.
         rank: This rank, among `size` that share the stream out.
-        seeds: The pass's epoch, a seed that all readers share, this rank's own, and how many passes
-            of the epoch have run out. It is in shared memory, which is the only way to tell a
-            persistent worker of a new pass.
+        shard: The loader's argument.
+        reads_all: Whether this rank gets the other ranks' items too.
+        seeds: The pass's epoch, a seed that all readers share, and this rank's own. It is in shared
+            memory, which is the only way to tell a persistent worker of a new pass.
         marks: Where each reader goes on from.
+        endings: For a worker that has no mark, the seeds and the last mark of its previous pass.
     """
 
     users_stream: Any
     rank: int
     size: int
-    shards: bool
+    shard: bool | str
+    reads_all: bool
     train: bool
     batch_size: int | None
     drop_last: bool
     collate: Callable[[Any], Any]
     seeds: torch.Tensor
     marks: Mapping[str, Any]
+    endings: Mapping[str, Any]
     #: The latest pass in this process.
     reader: Reader | None = None
-    _read_under: list[int] | None = None
 
     def __iter__(self) -> Iterator[Delivery]:
         info: Any = get_worker_info()
-        worker = info.id if info else 0
-        if info and self.reader and self._read_under == self.seeds.tolist():
-            self.reader.rewind()  # the last pass was a peek, which took each worker elsewhere
-        self._read_under = self.seeds.tolist()
-        reader, watch, sliced = self.read(worker, self.marks.get(worker_key(worker)))
+        worker = info.number if info else 0
+        mark = self.marks.get(worker_key(worker))
+        if not mark and worker_key(worker) in self.endings:
+            self.repeat_ending(worker, *self.endings[worker_key(worker)])
+        reader, watch, sliced = self.read(worker, self.seeds.tolist(), mark)
         resumed, rounds = reader.mark["rounds"] > 0, iter(reader)
-        with shard.watching(watch):
-            first = list(itertools.islice(rounds, 1))
-        for items in itertools.chain(first, rounds):
-            if self.batch_size and self.drop_last and len(items) < self.batch_size:
+        for number in itertools.count():
+            is_watched = number == 0 or self.reads_all
+            with watching(watch) if is_watched else contextlib.nullcontext():
+                items = next(rounds, None)
+            if not items or (self.batch_size and self.drop_last and len(items) < self.batch_size):
                 return
             if info:  # for the noise of `collate`
                 random_state.seed_host(
                     random_state.derive_seed(watch.own_seed, reader.mark["rounds"], 2)
                 )
-            own = {worker_key(worker): reader.mark, "last": worker}
-            if sliced and not resumed and reader.mark["rounds"] == 1:
-                own["beginning"] = (_fingerprint(reader.first), sliced[0])
-            yield Delivery(self.collate(items if self.batch_size else items[0]), own)
+            sources = {worker_key(worker): reader.mark, "last": worker}
+            if sliced and self.shard is True and not resumed and reader.mark["rounds"] == 1:
+                sources["beginning"] = (reader.beginning, sliced[0])
+            yield Delivery(self.collate(items if self.batch_size else items[0]), sources)
 
-    def read(self, worker: int, mark: Any) -> tuple[Reader, shard.Watch, list[bool]]:
+    def repeat_ending(self, worker: int, seeds: list[int], mark: Any) -> None:
+        """Leave a stream that has state as an earlier pass, with these seeds, left it."""
+        reader, watch, _ = self.read(worker, seeds, mark)
+        with watching(watch):
+            reader.repeat_ending()
+
+    def read(self, worker: int, seeds: list[int], mark: Any) -> tuple[Reader, Watch, list[bool]]:
         """Begin one worker's pass, from `mark`.
 
         Returns:
@@ -81,30 +102,34 @@ class _Batches(IterableDataset[Delivery]):
         """
         info: Any = get_worker_info()
         stream, sliced = self.users_stream, list[bool]()
-        epoch, shared_seed, ranks_seed, _ = self.seeds.tolist()
-        watch = shard.Watch(shared_seed, random_state.derive_seed(ranks_seed, worker))
-        keeper, slices = stream, self.shards
+        epoch, shared_seed, ranks_seed = seeds
+        own_seed = random_state.derive_seed(ranks_seed, worker)
+        watch = Watch(shared_seed, own_seed, self.reads_all)
+        slices = bool(self.shard) and not streams.splits_itself(stream)
+        keeper = stream
         if datasets_private.is_stream(stream):
-            size = self.size if self.shards else 1
+            size = self.size if self.shard else 1
             stream, slices = datasets_private.for_rank(stream, self.rank, size, self.train), False
-            keeper = stream if datasets_private.state_is_whole(stream) else None
+            # Its state leaves out the rows that are in a shuffle's buffer.
+            keeper = None if datasets_private.shuffle_seeds(stream) else stream
         if hasattr(stream, "set_epoch") and (info or stream is not self.users_stream):
             stream.set_epoch(epoch)
+        stream = streams.with_repeatable_order(stream, shared_seed, epoch)
         if info:  # a persistent worker would else keep the seed of its first pass
-            info.seed = shared_seed if slices else watch.own_seed
+            info.seed = shared_seed if slices else own_seed
 
         def share() -> Share:
             size = self.batch_size or 1
             if watch.was_called or not slices:
-                return Share(size, seed=watch.own_seed)
-            sliced.append(bool(info) and not info.was_asked_count)
+                return Share(size, seed=own_seed)
+            sliced.append(bool(info) and not info.was_asked_count and self.shard != "ranks")
             if sliced[0]:
                 return Share(
                     size, worker * self.size + self.rank, self.size * info.count, shared_seed
                 )
             return Share(size, self.rank, self.size, random_state.derive_seed(shared_seed, worker))
 
-        first_seed = shared_seed if slices else watch.own_seed
+        first_seed = shared_seed if slices else own_seed
         self.reader = Reader(
             stream, keeper, first_seed, share, mark, datasets_private.is_stream(stream)
         )
@@ -114,67 +139,117 @@ class _Batches(IterableDataset[Delivery]):
 class StreamFeed(Feed):
     """Shares a stream out among ranks and workers, as far as it does not do so itself."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, stream: Any) -> None:
         super().__init__(settings)
-        self._seeds = torch.zeros(4, dtype=torch.int64, device="cpu")
+        self._seeds = torch.zeros(3, dtype=torch.int64, device="cpu")
         self._latest: _Batches | None = None
-        self._warned = False
+        is_a_split = dist.is_initialized() and dist.get_world_size() != settings.group.size
+        if settings.shard and is_a_split and streams.splits_itself(stream):
+            raise UsageError(
+                f"{type(stream).__name__} splits itself among all ranks of the job, and this "
+                "context has only some of them. Split it by ctx.rank, and pass shard=False."
+            )
 
-    def start(self, loader: Any, start: Position, site: str) -> tuple[Iterator[Any], int | None]:
+    def start(
+        self, loader: Any, start: Position, is_aside: bool
+    ) -> tuple[Iterator[Any], int | None]:
         """See `Feed.start`."""
-        if isinstance(loader.dataset, IterDataPipe) and not self._settings.shard:
-            batches = self._start_torchs_iterator(loader, start, {})  # torch splits it by itself
-            return itertools.islice(batches, start.batches, None), None
-        seed = start.own.get("seed") or self._ranks_seed(loader, start.epoch)
-        self._latest = self._batches(loader, start, seed)
-        replaced = {"dataset": self._latest, "batch_sampler": None, "collate_fn": _as_it_is}
-        batches = self._start_torchs_iterator(loader, start, {}, **replaced)
-        deliveries = self._checked(batches, seed, f"{site} {start.epoch}")
+        settings = self._settings
+        if isinstance(loader.dataset, IterDataPipe) and not settings.shard:
+            batches = self._start_torchs_iterator(loader, start, {}, is_aside)  # torch splits it
+            skipped = itertools.islice(batches, start.batches, None)
+            return (Delivery(batch, {}) for batch in skipped), None
+        if settings.shard and datasets_private.is_stream(loader.dataset):
+            for seed in datasets_private.shuffle_seeds(loader.dataset):
+                settings.agreement.claim(agreement.SAME_SHUFFLE, seed)
+        self._latest, deliveries = self._read(loader, start, is_aside, settings.group.is_alone())
         # A state that was saved by another rank, or by 0.1.0, has only the count.
-        return itertools.islice(deliveries, 0 if "last" in start.own else start.batches, None), None
+        skip = 0 if "last" in start.sources else start.batches
+        return itertools.islice(deliveries, skip, None), None
+
+    def first_of_all(self, loader: Any, epoch: int) -> Any:
+        """The whole stream's first batch, in a list, for a rank that has none of its own."""
+        if self.is_split_by_user(loader) or not self._settings.shard:
+            raise UsageError(
+                f"rank {self._settings.group.rank}'s part of the stream has no batch at all, so it "
+                "cannot make the first step with the others. Give it a file for each rank at least."
+            )
+        put_back = self.remember()
+        _, deliveries = self._read(loader, Position(epoch), is_aside=True, reads_all=True)
+        put_back()
+        return [delivery.batch for delivery in itertools.islice(deliveries, 1)]
+
+    def end(self, loader: Any, place: Position, ran_out: bool) -> None:
+        """See `Feed.end`."""
+        for key in map(worker_key, range(loader.num_workers) if carries_state(loader) else ()):
+            if key in place.sources:
+                mark = place.sources[key] if ran_out else ending_at(place.sources[key])
+                self._carried[key] = (self._seeds_of(place.epoch, place.sources["seed"]), mark)
+
+    def remember(self) -> Callable[[], None]:
+        """See `Feed.remember`."""
+        latest = self._latest
+        return lambda: setattr(self, "_latest", latest)
+
+    def is_split_by_user(self, loader: Any) -> bool:
+        """See `Feed.is_split_by_user`."""
+        if datasets_private.is_stream(loader.dataset):
+            return datasets_private.is_split(loader.dataset)
+        return streams.splits_itself(loader.dataset)
 
     def length(self, loader: Any) -> int:
         """Exact for a stream that we slice, and as good as torch's own guess for any other."""
         items, settings = len(loader.dataset), self._settings
-        size, workers = settings.group.size if settings.shard else 1, max(loader.num_workers, 1)
-        rank = size - 1 if settings.train or not settings.shard else settings.group.rank
-        counts = [
-            len(range(worker * size + rank, items, size * workers)) for worker in range(workers)
-        ]
-        batch = loader.batch_size or 1
-        return sum(count // batch if loader.drop_last else -(-count // batch) for count in counts)
+        group, workers, batch = settings.group, max(loader.num_workers, 1), loader.batch_size or 1
+        is_sliced = settings.shard and not group.is_alone()
+        size = group.size if is_sliced and not streams.splits_itself(loader.dataset) else 1
+
+        def batches_of(rank: int) -> int:
+            firsts = range(rank, size * workers, size)
+            counts = [len(range(first, items, size * workers)) for first in firsts]
+            return sum(n // batch if loader.drop_last else -(-n // batch) for n in counts)
+
+        if settings.tail == "pad":
+            return -(-sum(map(batches_of, range(size))) // size)
+        return batches_of(size - 1 if settings.tail == "drop" else group.rank % size)
 
     def lasting_state(self, loader: Any, in_a_pass: bool) -> dict[str, Any]:
-        """Between passes, what a stream that is read in this process has kept of the last."""
+        """What workers carry, and between passes what a stream in this process has kept."""
+        own: dict[str, Any] = {"carried": dict(self._carried)} if self._carried else {}
         latest = self._latest
-        if in_a_pass or not (latest and latest.reader):
-            return {}
-        epoch, _, seed, _ = latest.seeds.tolist()
-        return {"ending": (epoch, seed, latest.reader.ending)} if latest.reader.ending else {}
+        if not in_a_pass and latest and latest.reader and latest.reader.ending:
+            epoch, _, seed = latest.seeds.tolist()
+            own["ending"] = (epoch, seed, latest.reader.ending)
+        return own
 
     def load_lasting_state(self, loader: Any, own: Mapping[str, Any]) -> None:
         """See `Feed.load_lasting_state`."""
+        self._carried = dict(own.get("carried", {}))
         if "ending" in own:
-            epoch, seed, mark = own["ending"]
-            if hasattr(loader.dataset, "set_epoch"):
-                loader.dataset.set_epoch(epoch)
-            self._latest = self._batches(loader, Position(epoch), seed)
-            reader, watch, _ = self._latest.read(0, mark)
-            with shard.watching(watch):
-                reader.repeat_ending()
+            self._repeat_ending(loader, *own["ending"])
 
     def go_to(self, loader: Any, place: Position) -> None:
         """See `Feed.go_to`."""
-        ending = ending_at(place.own.get(worker_key(0)))
+        ending = ending_at(place.sources.get(worker_key(0)))
         if ending and not loader.num_workers:
-            self.load_lasting_state(loader, {"ending": (place.epoch, place.own["seed"], ending)})
+            self._repeat_ending(loader, place.epoch, place.sources["seed"], ending)
 
-    def why_inexact(self, loader: Any, in_a_pass: bool) -> str | None:
-        """See `Feed.why_inexact`."""
-        keeps_state = is_stateful(loader.dataset) and not datasets_private.is_stream(loader.dataset)
-        if loader.persistent_workers and keeps_state:
-            return "persistent workers keep the stream's state from one epoch to the next"
-        return None
+    def _repeat_ending(self, loader: Any, epoch: int, seed: int, mark: Any) -> None:
+        if hasattr(loader.dataset, "set_epoch"):
+            loader.dataset.set_epoch(epoch)
+        self._latest = self._batches(loader, Position(epoch), seed, reads_all=False)
+        self._latest.repeat_ending(0, self._seeds_of(epoch, seed), mark)
+
+    def _read(
+        self, loader: Any, start: Position, is_aside: bool, reads_all: bool
+    ) -> tuple[_Batches, Iterator[Delivery]]:
+        seed = start.sources.get("seed") or self._ranks_seed(loader, start.epoch)
+        source = self._batches(loader, start, seed, reads_all)
+        if loader.persistent_workers and not is_aside:
+            source.seeds = self._seeds.share_memory_().copy_(source.seeds)
+        replaced = {"dataset": source, "batch_sampler": None, "collate_fn": _as_it_is}
+        batches = self._start_torchs_iterator(loader, start, {}, is_aside, **replaced)
+        return source, self._checked(batches, seed, compares_ranks=not reads_all)
 
     def _ranks_seed(self, loader: Any, epoch: int) -> int:
         if self._settings.shard or (loader.num_workers and self._settings.seeds_workers):
@@ -184,68 +259,44 @@ class StreamFeed(Feed):
             return int(torch.randint(1, 2**56, (), generator=loader.generator))
         return random_state.derive_seed(random_state.fingerprint(), epoch)
 
-    def _batches(self, loader: Any, start: Position, seed: int) -> _Batches:
+    def _seeds_of(self, epoch: int, ranks_seed: int) -> list[int]:
+        return [epoch, random_state.derive_seed(self._settings.seed, epoch), ranks_seed]
+
+    def _batches(self, loader: Any, start: Position, seed: int, reads_all: bool) -> _Batches:
         settings = self._settings
-        seeds = [
-            start.epoch,
-            random_state.derive_seed(settings.seed, start.epoch),
-            seed,
-            start.passes,
-        ]
-        shared = torch.tensor(seeds, device="cpu")
-        if loader.persistent_workers:
-            shared = self._seeds.share_memory_().copy_(shared)
         return _Batches(
             loader.dataset,
-            settings.group.rank,
-            settings.group.size,
-            bool(settings.shard),
+            0 if reads_all else settings.group.rank,
+            1 if reads_all else settings.group.size,
+            settings.shard,
+            reads_all,
             settings.train,
             loader.batch_size,
             loader.drop_last,
             loader.collate_fn,
-            shared,
-            start.own,
+            torch.tensor(self._seeds_of(start.epoch, seed), device="cpu"),
+            start.sources,
+            dict(self._carried),
         )
 
-    def _checked(self, batches: Iterator[Delivery], seed: int, key: str) -> Iterator[Delivery]:
+    def _checked(
+        self, batches: Iterator[Delivery], seed: int, compares_ranks: bool
+    ) -> Iterator[Delivery]:
         """Slicing is right only if all readers see the same stream, so compare how it begins."""
-        beginnings = []
+        beginnings, claims = [], contextlib.ExitStack()
         for delivery in batches:
-            delivery.own["seed"] = seed
-            beginning, among_workers = delivery.own.pop("beginning", (None, False))
+            delivery.sources["seed"] = seed
+            beginning, among_workers = delivery.sources.pop("beginning", (None, False))
             if beginning:
-                self._compare_with_other_ranks(f"{key} {delivery.own['last']}", beginning)
                 beginnings.append(beginning)
-                if among_workers and len(set(beginnings)) > 1:
-                    self._warn("differs from worker to worker", _SPLIT_IT)
-                elif not among_workers and len(set(beginnings)) < len(beginnings):
-                    self._warn("reads num_workers, yet begins alike in two workers", _SPLIT_IT)
+                if len(set(beginnings)) != (1 if among_workers else len(beginnings)):
+                    claims.close()  # so that the same fault is not reported again
+                    raise UsageError(_DIFFERS_BY_WORKER if among_workers else _ALIKE_IN_WORKERS)
+                if compares_ranks:
+                    rule = agreement.SAME_ITEMS._replace(part=delivery.sources["last"])
+                    claims.callback(self._settings.agreement.claim(rule, beginning))
             yield delivery
-
-    def _compare_with_other_ranks(self, key: str, beginning: str) -> None:
-        def conclude(same: bool) -> None:
-            if not same:
-                advice = "If it splits itself by rank, pass shard=False."
-                self._warn("differs from rank to rank", advice)
-
-        self._settings.group.communicator.claims.doubt(key, beginning, conclude)
-
-    def _warn(self, problem: str, advice: str) -> None:
-        if not self._warned:
-            self._warned = True
-            frames.warn(
-                f"the stream {problem}, so the loader cannot slice it: items would be lost or "
-                f"repeated. {advice}"
-            )
 
 
 def _as_it_is(delivery: Delivery) -> Delivery:
     return delivery
-
-
-def _fingerprint(first: list[Any]) -> str | None:
-    try:
-        return fingerprint(first)
-    except Exception:  # an item that does not pickle can still be used, only not compared
-        return None

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from distctx._internal import read_ahead
-from distctx._internal.read_ahead import END
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
+from distctx.data import read_ahead
+from distctx.data.read_ahead import END
 
 T = TypeVar("T")
 

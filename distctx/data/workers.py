@@ -19,11 +19,11 @@ class Delivery(NamedTuple):
 
     Attributes:
         batch: What the user gets.
-        own: Entries for the rank's own part of the loader's state.
+        sources: Entries for `Position.sources`.
     """
 
     batch: Any
-    own: dict[str, Any]
+    sources: dict[str, Any]
 
 
 def worker_key(number: int) -> str:
@@ -38,19 +38,24 @@ class WorkerInfo:
     resumed at another's turn, they therefore trade numbers.
 
     Attributes:
+        number: This worker's, among `count`.
+        poses_as_only_one: Whether the dataset is told that it has one worker, so that it does not
+            split itself before the loader slices it.
         was_asked_count: Whether anything has read `num_workers`, as a stream must to split itself.
     """
 
-    def __init__(self, number: int, count: int, seed: int, dataset: Any) -> None:
-        self.id, self.seed, self.dataset = number, seed, dataset
-        self.was_asked_count = False
-        self.count = count
+    def __init__(
+        self, number: int, count: int, seed: int, dataset: Any, poses_as_only_one: bool
+    ) -> None:
+        self.number, self.count, self.seed, self.dataset = number, count, seed, dataset
+        self.poses_as_only_one, self.was_asked_count = poses_as_only_one, False
+        self.id = 0 if poses_as_only_one else number
 
     @property
     def num_workers(self) -> int:
         """How many workers the rank has."""
-        self.was_asked_count = True
-        return self.count
+        self.was_asked_count = not self.poses_as_only_one
+        return 1 if self.poses_as_only_one else self.count
 
     def __repr__(self) -> str:
         return f"WorkerInfo(id={self.id}, num_workers={self.count}, seed={self.seed})"
@@ -65,12 +70,14 @@ class WorkerStart:
         users_init: The user's own `worker_init_fn`.
         first: The number that the first worker takes.
         states: For a map-style dataset that is resumed, its state in each worker.
+        poses_as_only_one: See `WorkerInfo`.
     """
 
     signals: Collection[int]
     users_init: Callable[[int], object] | None
     first: int
     states: Mapping[str, Any]
+    poses_as_only_one: bool
 
     def __call__(self, worker: int) -> None:
         """Set the worker up."""
@@ -80,7 +87,8 @@ class WorkerStart:
         number = (worker + self.first) % info.num_workers
         dataset: Any = getattr(info.dataset, "users_stream", info.dataset)
         seed = info.seed - worker + number
-        loader_private.set_worker_info(WorkerInfo(number, info.num_workers, seed, dataset))
+        ours = WorkerInfo(number, info.num_workers, seed, dataset, self.poses_as_only_one)
+        loader_private.set_worker_info(ours)
         if self.users_init:
             self.users_init(number)
         if worker_key(number) in self.states:

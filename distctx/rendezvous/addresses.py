@@ -1,13 +1,11 @@
 """Which address and interface of this host its peers can reach."""
 
-import contextlib
-import fcntl
 import socket
-import struct
 from ipaddress import ip_address
 
+import psutil
+
 LOOPBACK = "127.0.0.1"
-_SIOCGIFADDR = 0x8915
 
 
 def is_loopback(host: str) -> bool:
@@ -60,15 +58,10 @@ def gloo_interface(ip: str) -> str | None:
     Gloo would take the address of the host's name. Many systems map that to loopback, and behind
     NAT it cannot be bound, which Gloo also answers with loopback.
     """
-    names = [name for _, name in socket.if_nameindex()]
-    if is_loopback(ip):
-        return next((name for name in names if name in ("lo", "lo0")), None)
-    with socket.socket() as probe:
-        for name in names:
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == ip:
-                    return name
+    wanted = LOOPBACK if is_loopback(ip) else ip
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == wanted for each in addresses):
+            return str(name)
     return None
 
 

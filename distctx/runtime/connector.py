@@ -16,8 +16,8 @@ import torch.distributed as dist
 from distctx._adapters import c10d_private
 from distctx._internal.abandonable import call_abandonably
 from distctx.backends.base import Backend
-from distctx.health import grace, release
-from distctx.health.state import RankState
+from distctx.health.rank.state import RankState
+from distctx.health.recovery import grace, release
 from distctx.launch.info import LaunchInfo
 from distctx.rendezvous.store import PollingStore
 from distctx.timeouts import FOREVER, backstop

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TextIO
 
 from distctx.errors import LaunchError
-from distctx.health.state import RankState
+from distctx.health.rank.state import RankState
 
 _STDOUT, _STDERR = 1, 2
 # A scheduler signals every process of the job, but `tee` must last for as long as the rank writes.

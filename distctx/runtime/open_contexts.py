@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-import sys
+import gc
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Protocol
 
-from distctx._internal import frames
 from distctx.errors import UsageError
 from distctx.launch.info import LaunchInfo
 
@@ -61,24 +59,22 @@ def note_unentered(context: OpenContext) -> None:
 def unentered_near(arguments: list[Any]) -> OpenContext | None:
     """The context of `note_unentered` that a call concerns, if any.
 
-    Several may be alive, some only waiting for the garbage collector. So it is the one that is
-    among the call's arguments or their attributes, or else among the variables of its callers.
+    It is the one among the call's arguments or their attributes, or else whichever is alive.
     """
     if not _unentered:
         return None
-    known = {id(context): context for context in _unentered}
-    callers = (list(frame.f_locals.values()) for frame in frames.user_frames(sys._getframe()))
-    for values in itertools.chain([arguments], callers):
-        inner = (each for value in values for each in _attributes_of(value))
-        found = [known[id(each)] for each in itertools.chain(values, inner) if id(each) in known]
-        if len({context.launch_info.rank for context in found}) > 1:
-            raise UsageError(
-                "several test contexts are in reach, so this guard cannot tell whose rank counts. "
-                "Make the call inside `with ctx:`."
-            )
-        if found:
-            return found[0]
-    return None
+    known = set(map(id, _unentered))
+    near = (each for value in arguments for each in (value, *_attributes_of(value)))
+    found = [each for each in near if id(each) in known]
+    if not found and any(context.launch_info.rank for context in _unentered):
+        gc.collect()  # a follower that an earlier test has dropped must not silence this call
+    found = found or list(_unentered)
+    if len({context.launch_info.rank for context in found}) > 1:
+        raise UsageError(
+            "several test contexts are in reach, so this guard cannot tell whose rank counts. "
+            "Make the call inside `with ctx:`."
+        )
+    return found[0] if found else None
 
 
 def _attributes_of(value: Any) -> list[Any]:

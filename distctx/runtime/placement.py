@@ -11,7 +11,7 @@ import torch.distributed as dist
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.launch.info import LaunchInfo
-from distctx.rendezvous import addresses, placement
+from distctx.rendezvous import addresses, hardware
 
 
 @attrs.frozen
@@ -54,11 +54,11 @@ def agree_on_placement(world: Group, info: LaunchInfo, wanted: torch.device | No
     adopted = dist.group.WORLD
     if adopted is not None and (wanted is None or (wanted.type != "cpu" and wanted.index is None)):
         wanted = adopted.bound_device_id or wanted
-    host, kind = world.state.host, placement.gpu_type(wanted)
-    gpus = placement.count_gpus(kind)
+    host, kind = world.state.host, hardware.gpu_type(wanted)
+    gpus = hardware.count_gpus(kind)
     current = torch.get_device_module(kind).current_device() if adopted and gpus else None
-    only_gpu = placement.only_gpu(kind, gpus)
-    location = placement.Location(host, info.node_rank, info.local_rank, only_gpu, current)
+    only_gpu = hardware.only_gpu(kind, gpus)
+    location = hardware.Location(host, info.node_rank, info.local_rank, only_gpu, current)
     # Ranks that met at a file have no address yet, but libraries want MASTER_ADDR and MASTER_PORT.
     offer = None
     if info.rank == 0:
@@ -70,11 +70,11 @@ def agree_on_placement(world: Group, info: LaunchInfo, wanted: torch.device | No
     if not (info.master_addr and info.master_port):
         info = attrs.evolve(info, master_addr=leaders_offer[0], master_port=leaders_offer[1])
 
-    nodes = placement.number_nodes(locations)
+    nodes = hardware.number_nodes(locations)
     here = [rank for rank, node in enumerate(nodes) if node == nodes[info.rank]]
     local_rank = here.index(info.rank) if info.local_rank is None else info.local_rank
     on_node = [locations[rank] for rank in here]
-    device = placement.choose_device(wanted, gpus, local_rank, on_node, kind, current)
+    device = hardware.choose_device(wanted, gpus, local_rank, on_node, kind, current)
     complete = attrs.evolve(
         info,
         local_rank=local_rank,

@@ -24,8 +24,8 @@ from distctx.collectives.call import Call
 from distctx.collectives.communicator import Communicator, channel_name
 from distctx.collectives.group import Group
 from distctx.errors import LaunchError
-from distctx.health.state import RankState
-from distctx.health.watchdog import Watchdog
+from distctx.health.rank.state import RankState
+from distctx.health.watching.watchdog import Watchdog
 from distctx.launch.chain import ask
 from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import EnvResolver

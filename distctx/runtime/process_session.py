@@ -11,9 +11,9 @@ from types import FrameType
 
 from distctx._adapters import loader_private
 from distctx.errors import UsageError
-from distctx.health import interrupt
-from distctx.health.state import RankState
-from distctx.health.watchdog import Watchdog
+from distctx.health.rank.state import RankState
+from distctx.health.recovery import interrupt
+from distctx.health.watching.watchdog import Watchdog
 from distctx.runtime.connector import Connector
 from distctx.runtime.placement import Placement
 from distctx.runtime.program_end import ProgramEnd
@@ -36,7 +36,9 @@ class ProcessSession(Session):
         super().__init__(state, placement, world_links, resources)
         self.watchdog = watchdog
         self._connector = connector
-        self.exit_hooks.hold(loader_private.timing_loaders(state.progress.stopwatch.load))
+        loader_private.time_all_loaders(
+            self.exit_hooks.new_patches(), state.progress.stopwatch.load
+        )
 
     def connect(self, name: str, members: Sequence[int]) -> Links:
         """Watch the members first, so that a death among them ends the connecting."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -25,10 +26,12 @@ from distctx.collectives.objects import gather_objects
 from distctx.data.defaults import DataDefaults
 from distctx.errors import DistctxError, UsageError
 from distctx.health import reports
-from distctx.health.interrupt import Interrupt, exposed, shielded
-from distctx.health.state import RankState
+from distctx.health.rank.state import RankState
+from distctx.health.recovery.interrupt import Interrupt, exposed, shielded
 from distctx.runtime import meshes, teardown
 from distctx.runtime.placement import Placement, RankInfo
+from distctx.training.loop.user_calls import Engines
+from distctx.training.scope import Scope
 from distctx.transport.links import Links
 
 #: Leaves the block, with the exception that ended the program or with None.
@@ -80,6 +83,7 @@ class Session(ABC):
         self.exit_hooks = ExitHooks()
         self.data_defaults = DataDefaults()
         self._saves_in_flight: dict[str, InFlight] = {}
+        self._engines: Engines | None = None
         self.notices: list[Notice] = []
         self.was_told_to_stop = False
         self._placement = placement
@@ -119,6 +123,13 @@ class Session(ABC):
         nodes = self._placement.nodes
         members = [rank for rank in group.members if nodes[rank] == nodes[self.state.rank]]
         return self._group(group.label.removesuffix("node.") + "node.", members)
+
+    def scope_of(self, group: Group) -> Scope:
+        """What the engines that `group` trains need of this session."""
+        self._engines = self._engines or Engines(self.exit_hooks)
+        new_mesh = functools.partial(self.mesh, group)
+        ranks_on_node = self._placement.info.local_world_size or 1
+        return Scope(group, self.exit_hooks, self._engines, new_mesh, ranks_on_node)
 
     def save_in_flight(self, group: Group) -> InFlight:
         """Where `group`'s ranks keep their background save, whichever `Checkpoints` began it."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 
 from distctx._internal import frames
-from distctx.health.interrupt import Interrupt
-from distctx.health.state import RankState
+from distctx.health.rank.state import RankState
+from distctx.health.recovery.interrupt import Interrupt
 
 
 def is_clean(error: BaseException | None) -> bool:

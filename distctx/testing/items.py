@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from distctx._internal import nested
-from distctx.running import spawn
+from distctx.supervision import spawn
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext

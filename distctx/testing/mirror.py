@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from distctx.collectives import leader
-from distctx.health.state import RankState
+from distctx.health.rank.state import RankState
 from distctx.testing.stand_in import CPU, PythonGroup, StandInContext
 from distctx.transport.links import Links
 

@@ -101,9 +101,8 @@ class _Job:
         with self.turns.lifetime(state):
             try:
                 session = StandInSession("simulate", state, self._nodes, self._network.connect)
-                session.exit_hooks.hold(
-                    loader_private.timing_loaders(state.progress.stopwatch.load)
-                )
+                patches = session.exit_hooks.new_patches()
+                loader_private.time_all_loaders(patches, state.progress.stopwatch.load)
                 with StandInContext(session, self._backend) as ctx:
                     self.results[rank] = fn(ctx)
             except BaseException as error:

@@ -17,7 +17,7 @@ from distctx.backends.base import Backend, TorchBackend
 from distctx.collectives.communicator import channel_name
 from distctx.context import DistributedContext
 from distctx.errors import UsageError
-from distctx.health.state import RankState
+from distctx.health.rank.state import RankState
 from distctx.launch.info import LaunchInfo
 from distctx.launch.resolvers.explicit import ExplicitResolver
 from distctx.runtime.placement import Placement

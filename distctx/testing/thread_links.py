@@ -13,8 +13,9 @@ import torch.distributed as dist
 
 from distctx._adapters import c10d_private
 from distctx._internal import nested
-from distctx.health import release, reports
-from distctx.health.state import RankState
+from distctx.health import reports
+from distctx.health.rank.state import RankState
+from distctx.health.recovery import release
 from distctx.rendezvous import addresses
 from distctx.testing.stand_in import CPU, PythonGroup
 from distctx.testing.turns import Turns

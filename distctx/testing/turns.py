@@ -16,8 +16,9 @@ import torch
 
 from distctx._internal import random_state
 from distctx.errors import DistctxError
-from distctx.health import activity, reports
-from distctx.health.state import RankState
+from distctx.health import reports
+from distctx.health.rank.state import RankState
+from distctx.health.watching import activity
 
 _CPU = torch.device("cpu")
 

@@ -10,19 +10,15 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from distctx._internal.exit_hooks import ExitHooks
 from distctx._internal.stateful import Stateful
 from distctx.collectives import objects
-from distctx.collectives.group import Group
 from distctx.errors import UsageError
-from distctx.training import engine_state, full_state
-from distctx.training.accumulation import Accumulation, SizedAccumulation
-from distctx.training.leftovers import Leftovers
-from distctx.training.models import to_device, unwrap
-from distctx.training.nonfinite import Policy
-from distctx.training.options import as_list
-from distctx.training.schedulers import Schedulers
-from distctx.training.steps import Steps
+from distctx.training.loop.accumulation import Accumulation, SizedAccumulation
+from distctx.training.loop.steps import Steps
+from distctx.training.model.wrappers import to_device, unwrap
+from distctx.training.options import LoopOptions
+from distctx.training.scope import Scope
+from distctx.training.state import engine_state, full_state
 from distctx.training.strategy import Strategy
 
 T = TypeVar("T")
@@ -43,36 +39,31 @@ class Engine:
     """
 
     def __init__(
-        self,
-        group: Group,
-        exit_hooks: ExitHooks,
-        strategy: Strategy,
-        optimizer: Any,
-        scheduler: Any,
-        nonfinite: Policy,
+        self, scope: Scope, strategy: Strategy, optimizer: Any, options: LoopOptions
     ) -> None:
-        given = as_list(scheduler) or strategy.schedulers
-        schedulers = Schedulers(given, strategy.optimizers, exit_hooks)
+        self._group, self._strategy = scope.group, strategy
+        self._steps = Steps(scope, strategy, options)
+        self._updater = self._steps.updater
         self.module: nn.Module = unwrap(strategy.model)
         self.optimizer: Any = _in_the_form_of(optimizer, list(strategy.optimizers))
-        self.scheduler: Any = _in_the_form_of(scheduler, schedulers.all)
-        self._group, self._strategy = group, strategy
-        self._steps = Steps(group, exit_hooks, strategy, schedulers, nonfinite)
-        self._leftovers = Leftovers(self._steps, exit_hooks)
+        self.scheduler: Any = _in_the_form_of(options.scheduler, self._updater.schedulers.all)
+        scope.engines.add(self._steps)
 
     @property
     def updates(self) -> int:
         """How many windows have ended. A checkpoint restores it."""
-        return self._steps.updates
+        return self._updater.count
 
-    @updates.setter
-    def updates(self, count: int) -> None:
-        self._steps.updates = count
+    @property
+    def will_update(self) -> bool:
+        """Whether this batch ends its window, so that `step` will update."""
+        self._steps.settle()
+        return self._steps.window.role.last
 
     @property
     def grad_norm(self) -> float | None:
         """The last update's gradient norm, before clipping. Reading it waits for the device."""
-        return None if self._steps.norm is None else float(self._steps.norm)
+        return None if self._updater.norm is None else float(self._updater.norm)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model under the engine's autocast, with the inputs moved to the device."""
@@ -105,8 +96,9 @@ class Engine:
     ) -> Iterator[T]:
         """Yield `batches`, and have `step` update once for each window of them.
 
-        A short last window counts in full. If you leave the loop before a window is complete, its
-        gradients are discarded. The result has a length if `batches` does.
+        A short last window counts in full, and a batch that you skip counts as a loss of zero. If
+        you leave the loop before a window is complete, its gradients are discarded. The result has
+        a length if `batches` does.
 
         Args:
             batches: This rank's batches. One window of them is read ahead.
@@ -125,7 +117,7 @@ class Engine:
         if weight is not None and not callable(weight):
             raise UsageError(f"accumulate got weight={weight!r:.80}. Give a function of a batch.")
         kind = SizedAccumulation if isinstance(batches, Sized) else Accumulation
-        return kind(self._group, self._steps.windows, batches, steps, weight)
+        return kind(self._steps, batches, steps, weight)
 
     def discard(self) -> None:
         """Drop the gradients that were gathered since the last update. Call it on every rank."""
@@ -183,7 +175,7 @@ class Engine:
             UsageError: Its names or shapes are not the model's. Nothing has been changed.
         """
         full_state.load(self._group, self._strategy, state)
-        self._steps.note_loaded_weights()
+        self._updater.note_loaded_weights()
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The plain model's parameters."""
@@ -209,6 +201,8 @@ class Engine:
             functools.partial(engine_state.check, self._steps),
             functools.partial(engine_state.load, self._steps),
             self.module,
+            is_sharded=not self._strategy.exposes_gradients,
+            peer_groups=self._strategy._gradients.peer_groups(),
         )
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
@@ -30,7 +31,36 @@ def as_list(given: Any) -> list[Any]:
     return [] if given is None else [given]
 
 
-def check_options(model: Any, clip_norm: float | None, precision: str, nonfinite: Any) -> None:
+def _or_skip(policy: str | None) -> str:
+    return "skip" if policy is None else policy
+
+
+@attrs.frozen
+class LoopOptions:
+    """The arguments of `prepare` that the engine deals with itself, under every strategy."""
+
+    scheduler: Any = None
+    nonfinite: str = attrs.field(default=None, converter=_or_skip)
+    compare_weights: bool = True
+    outside_gradients: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.nonfinite not in ("skip", "raise", "apply"):
+            raise UsageError(
+                f"nonfinite={self.nonfinite!r} is unknown. Use 'skip', 'raise' or 'apply'."
+            )
+        if self.outside_gradients not in (None, "keep", "drop"):
+            raise UsageError(
+                f"outside_gradients={self.outside_gradients!r} is unknown. Use 'keep' or 'drop'."
+            )
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any]) -> LoopOptions:
+        """Take these arguments out of all `options`."""
+        return cls(**{key: options.pop(key) for key in attrs.fields_dict(cls) if key in options})
+
+
+def check_options(model: Any, clip_norm: float | None, precision: str) -> None:
     """Refuse what no strategy could train with."""
     if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
         raise UsageError(
@@ -42,8 +72,6 @@ def check_options(model: Any, clip_norm: float | None, precision: str, nonfinite
         raise UsageError(f"precision={precision!r} is unknown. Use one of {', '.join(AUTOCAST)}.")
     if clip_norm is not None and not (isinstance(clip_norm, (int, float)) and clip_norm > 0):
         raise UsageError(f"clip_norm={clip_norm!r} is not above zero. Use None for no clipping.")
-    if nonfinite not in (None, "skip", "raise"):
-        raise UsageError(f"nonfinite={nonfinite!r} is unknown. Use 'skip', 'raise' or None.")
 
 
 def check_trainable(model: nn.Module) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._adapters import autograd_private, dtensors
-from distctx.training import named_state
-from distctx.training.batch_norm import sync_over_group
-from distctx.training.named_state import NamedOptimizer
+from distctx._adapters import c10d_private, ddp_private, dtensors
+from distctx._adapters.module_private import TensorCache
+from distctx.collectives import objects
+from distctx.collectives.lane import Lane
+from distctx.training.model import clipping
+from distctx.training.model.batch_norm import sync_over_group
+from distctx.training.model.gradient_access import GradientAccess
+from distctx.training.model.wrappers import shared_buffers, shared_parameters
 from distctx.training.optimizers import CombinedOptimizer
 from distctx.training.options import AUTOCAST, check_optimizers, check_trainable
+from distctx.training.state import named_state
+from distctx.training.state.named_state import NamedOptimizer
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
@@ -69,8 +76,7 @@ class Strategy(ABC):
     schedulers: Sequence[Any] = ()
     accumulation_steps: int | None = None
     exposes_gradients = True
-    #: Whether a window's gradient has the other ranks' in it from the first batch on.
-    _shares_every_batch = False
+    _shares_buffers = True
 
     def __init__(
         self,
@@ -86,8 +92,14 @@ class Strategy(ABC):
         self.optimizers = optimizers
         self.precision = precision
         self.clip_norm = clip_norm
-        sync_over_group(ctx._open("prepare"), ctx._exit_hooks, model)
+        self._scope = scope = ctx._scope("prepare")
+        self._group, self._patches = scope.group, scope.exit_hooks.new_patches()
+        self._lane = Lane.open(scope.group, "prepare()")
+        self._gradients = GradientAccess(scope.group, model)
+        self._buffers = TensorCache(model, "buffers")
+        sync_over_group(scope.group, self._patches, model)
         self.setup()
+        self._gradients.is_scaled |= self.scaler is not None
 
     def setup(self) -> None:
         """Get the model and optimizers ready to train. The constructor ends with this."""
@@ -138,8 +150,12 @@ class Strategy(ABC):
 
     def share_buffers(self) -> None:
         """Give every rank the leader's buffers. Collective, before each update."""
-        if buffers := list(self.model.buffers()):
-            self.ctx.sync_params([buffer.data for buffer in buffers])
+        named = self._buffers.named() if self._shares_buffers else {}
+        own = ddp_private.ignored_by_ddp(self.model) if named else set()
+        shared = [b for name, b in named.items() if name not in own and not dtensors.is_dtensor(b)]
+        if shared:
+            with self._lane.syncing("sharing buffers"):
+                c10d_private.broadcast_coalesced(self._group.links.process_group, shared)
 
     def update(self, *, skip_nonfinite: bool) -> Update:
         """Clip the shared gradient, and step the optimizers.
@@ -148,38 +164,22 @@ class Strategy(ABC):
             skip_nonfinite: Leave the weights alone if the gradient is NaN or infinite. When it
                 is false, nothing here should wait for the device.
         """
-        named = {name: p for name, p in self.model.named_parameters() if p.grad is not None}
-        parameters: list[torch.Tensor] = list(named.values())
-        if not parameters:
-            return Update(True, torch.zeros(()))
-        norms = self._norms(parameters)
-        norm, names = torch.linalg.vector_norm(norms), list(named)
-        factor, stepper = None, CombinedOptimizer(self.optimizers, [_carrier(norm)])
         if self.scaler:
-            self.scaler.unscale_(stepper)
-            norm, factor = stepper.param_groups[0]["params"][0].grad
-        if self.clip_norm:
-            clipping = (self.clip_norm / (norm + 1e-6)).clamp(max=1.0)
-            factor = clipping if factor is None else clipping * factor
-        if factor is not None:
-            _scale_gradients(parameters, factor)
-
-        overflow = False
-        if self.scaler:
-            self.scaler.step(stepper)
-            overflow = not stepper.has_stepped and self.scaler.get_scale() > 1
-            self.scaler.update()
-        elif not skip_nonfinite or norm.isfinite():
-            stepper.step()
-        return Update(stepper.has_stepped, norm, overflow, lambda: first_nonfinite(names, norms))
+            return self._update_with_scaler()
+        measured = clipping.clip(self._gradients, self.clip_norm)
+        applied = not skip_nonfinite or math.isfinite(measured.norm)
+        if applied:
+            for optimizer in self.optimizers:
+                optimizer.step()
+        return Update(applied, measured.norm, False, measured.first_nonfinite)
 
     def has_gradients(self) -> bool:
         """Whether any backward pass has left gradients since the last `discard`."""
-        return any(parameter.grad is not None for parameter in self._parameters())
+        return any(parameter.grad is not None for parameter in self._gradients.parameters())
 
     def discard(self) -> None:
         """Drop the gradients that were gathered. It must not communicate."""
-        for parameter in self.model.parameters():
+        for parameter in self._gradients.parameters():
             parameter.grad = None
 
     # Weights and state
@@ -193,7 +193,8 @@ class Strategy(ABC):
 
     def share_weights(self) -> None:
         """Give every rank the leader's parameters and buffers. Collective, while they are whole."""
-        self.ctx.sync_params(self.model)
+        buffers = shared_buffers(self.model) if self._shares_buffers else {}
+        objects.sync_params(self._group, shared_parameters(self.model) | buffers, 0, None)
 
     def weights(self) -> dict[str, Any]:
         """The model's state under the names of the plain model, without copying it."""
@@ -229,47 +230,29 @@ class Strategy(ABC):
         for each, state in zip(self._named_optimizers(), states, strict=True):
             each.load(state)
 
-    def _parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters whose `grad` an optimizer reads."""
-        return self.model.parameters()
+    def _update_with_scaler(self) -> Update:
+        """Update under fp16.
 
-    def _receivers(self) -> Iterator[nn.Parameter]:
-        """The tensors that a backward pass gives gradients to."""
-        return self.model.parameters()
+        The scaler would see only this rank's shards, and unscale in a pass of its own. So it gets
+        one stand-in gradient: the norm, which shows it any rank's overflow, and a 1, which it turns
+        into the inverse of its scale.
+        """
+        stand_in = torch.zeros(2, device=self._group.device)
+        stepper = CombinedOptimizer(self.optimizers, [stand_in])
 
-    def _norms(self, parameters: list[torch.Tensor]) -> torch.Tensor:
-        """The norm of each one's whole gradient."""
-        return gradient_norms(parameters)
+        def inverse_scale(norm: torch.Tensor) -> torch.Tensor:
+            stand_in.grad = torch.stack([norm, torch.ones_like(norm)]).float()
+            self.scaler.unscale_(stepper)
+            return stand_in.grad[1]
+
+        measured = clipping.clip(self._gradients, self.clip_norm, inverse_scale)
+        if not measured.names:
+            return Update(True, measured.norm)
+        self.scaler.step(stepper)
+        overflow = not stepper.has_stepped and self.scaler.get_scale() > 1
+        self.scaler.update()
+        return Update(stepper.has_stepped, measured.norm, overflow, measured.first_nonfinite)
 
     def _named_optimizers(self) -> list[NamedOptimizer]:
         names = named_state.parameter_names(self.model)
         return [NamedOptimizer.of(optimizer, names) for optimizer in self.optimizers]
-
-
-def gradient_norms(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The norm of each one's gradient, as one tensor on their device."""
-    gradients = [p.grad for p in parameters if p.grad is not None]
-    return autograd_private.norms([g.coalesce().values() if g.is_sparse else g for g in gradients])
-
-
-def _carrier(norm: torch.Tensor) -> torch.Tensor:
-    """A stand-in parameter whose gradient is `norm` and 1, for a loss scaler to unscale."""
-    carrier = norm.new_zeros(2, dtype=torch.float32)
-    carrier.grad = torch.stack([norm, torch.ones_like(norm)]).float()
-    return carrier
-
-
-def first_nonfinite(names: Sequence[str], norms: torch.Tensor) -> str | None:
-    """The name that belongs to the first norm that is NaN or infinite."""
-    finite = norms.isfinite().tolist()
-    return names[finite.index(False)] if False in finite else None
-
-
-def _scale_gradients(parameters: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
-    gradients = [dtensors.local(p.grad) for p in parameters if p.grad is not None]
-    if any(gradient.device != factor.device for gradient in gradients):
-        factor = factor.cpu()  # some are offloaded, and one number on the CPU suits any device
-    autograd_private.scale_all([g for g in gradients if not g.is_sparse], factor)
-    for gradient in gradients:
-        if gradient.is_sparse:
-            gradient.mul_(factor)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from distctx._adapters import autograd_private, c10d_private, module_private
-from distctx.health import release
+from distctx.health.recovery import release
 from tests import jobs
 
 pytestmark = pytest.mark.quick

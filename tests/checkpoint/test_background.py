@@ -10,7 +10,7 @@ from torch import nn
 from distctx import CheckpointError, RankFailure, Timeouts
 from distctx.checkpoint.local import LocalStorage
 from distctx.testing import fake_context, simulate
-from distctx.training.deferred import Deferred
+from distctx.training.state.deferred import Deferred
 from tests import faults, jobs, training
 
 

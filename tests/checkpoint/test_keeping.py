@@ -14,7 +14,7 @@ from distctx import CheckpointError, UsageError
 from distctx.checkpoint.local import LocalStorage
 from distctx.checkpoint.restore import need_shared
 from distctx.testing import fake_context, simulate
-from distctx.training.deferred import Deferred
+from distctx.training.state.deferred import Deferred
 from tests import jobs, training
 from tests.checkpoint.test_directory import FIXTURES, names, saved
 
@@ -238,7 +238,7 @@ def test_a_directory_of_the_first_release_gets_new_checkpoints(kind, tmp_path):
 
 
 def test_names_that_the_first_release_saved_with_a_recomputation_wrapper_still_fit(tmp_path):
-    from distctx.training.named_state import NamedOptimizer, parameter_names
+    from distctx.training.state.named_state import NamedOptimizer, parameter_names
 
     model = nn.Sequential(nn.Linear(1, 1, bias=False))
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)

@@ -155,7 +155,7 @@ def test_fsdp2_resumes_sharded_and_plain_and_says_when_the_directory_is_not_shar
 
 @pytest.mark.ranks(4)
 def test_no_rank_holds_more_than_its_share_and_one_tensor(dist_ctx, tmp_path):
-    from distctx.training.deferred import Deferred
+    from distctx.training.state.deferred import Deferred
 
     alive, most = weakref.WeakValueDictionary(), []
 

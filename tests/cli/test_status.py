@@ -7,7 +7,7 @@ import time
 import pytest
 
 from distctx.cli import status, status_report
-from distctx.health import status_socket
+from distctx.health.watching import status_socket
 from tests import jobs
 
 

@@ -7,18 +7,20 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import os
 import random
 import tempfile
 import warnings
 
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SubsetRandomSampler
 
 from distctx import DistributedContext
 from tests import jobs
 from tests.data import datasets
 
 EPOCHS = 3
+COMPARED = ("number", "noise", "other")
 TABLES = [datasets.Table, datasets.CountingTable, datasets.TableByEpoch]
 STREAMS = [
     datasets.Stream,
@@ -31,11 +33,24 @@ STREAMS = [
     datasets.ShufflesByEpoch,
     datasets.KeepsItsPlace,
     datasets.IteratorKeepsItsPlace,
+    datasets.UnevenFiles,
+    datasets.HasPrivateNoise,
+    "web dataset",
+    "web dataset, split by node",
     "hugging face",
     "hugging face, shuffled",
     "hugging face, split by node",
 ]
-SAMPLERS = ["ours", "distributed", "random", "random batches", "listed batches", "stateful"]
+SAMPLERS = [
+    "ours",
+    "distributed",
+    "random",
+    "random batches",
+    "listed batches",
+    "stateful",
+    "the rank's own",
+    "with a generator",
+]
 LOOPS = [
     "epochs",
     "accumulate",
@@ -47,10 +62,12 @@ LOOPS = [
     "forever",
     "forever, accumulate",
     "plain",
+    "plain, peek",
+    "plain, accuracy",
+    "accuracy first",
+    "leader evaluates",
     "rollback",
 ]
-#: A resume may differ if its save has said so, and these are the only reasons that it may give.
-INEXACT = ["persistent workers keep"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,9 +104,13 @@ class Case:
             stop=dice.random(),
         )
 
-    def loader(self, ctx):
+    def loader(self, ctx, folder):
         options = {"batch_size": self.batch_size, **self._sampler(ctx)}
-        if isinstance(self.data, str):
+        if "web dataset" in str(self.data):
+            with ctx.leader_first():
+                os.makedirs(f"{folder}-files", exist_ok=True)
+                data = datasets.web_dataset(self.length, f"{folder}-files", "by node" in self.data)
+        elif isinstance(self.data, str):
             data = datasets.hugging_face(self.length, self.shards, "shuffled" in self.data)
             if "by node" in self.data:
                 from datasets.distributed import split_dataset_by_node
@@ -99,7 +120,9 @@ class Case:
             data = self.data(self.length) if self.data in TABLES else self.data(self.length, ctx)
         train = self.loop != "padded"
         if self.data is datasets.SplitsAmongRanksAndWorkers:
-            options["shard"] = False
+            options.update(shard=False, tail="pad" if train else None)
+        if self.data is datasets.HasPrivateNoise:
+            options["shard"] = "items"
         return ctx.loader(
             data,
             train=train,
@@ -108,12 +131,23 @@ class Case:
             **options,
         )
 
+    @property
+    def is_split_by_user(self):
+        by_hand = self.data is datasets.SplitsAmongRanksAndWorkers or "by node" in str(self.data)
+        return by_hand or self.sampler in ("distributed", "the rank's own")
+
     def _sampler(self, ctx):
         numbers, shared = range(self.length), {"shard": "sampler"}
         if self.sampler == "distributed":
             return {"sampler": DistributedSampler(numbers, ctx.world_size, ctx.rank)}
         if self.sampler == "random":
             return {"sampler": RandomSampler(numbers), **shared}
+        if self.sampler == "the rank's own":
+            own = [(ctx.rank + n) % self.length for n in range(0, self.length, ctx.world_size)]
+            return {"sampler": SubsetRandomSampler(own)}
+        if self.sampler == "with a generator":
+            generator = torch.Generator().manual_seed(self.seed)
+            return {"sampler": RandomSampler(numbers, generator=generator), **shared}
         if self.sampler == "stateful":
             return {"sampler": datasets.SamplerThatKeepsItsPlace(self.length), **shared}
         if "batches" in self.sampler:
@@ -135,11 +169,11 @@ class Run:
         self.ctx, self.case, self.stop_at = ctx, case, stop_at
         self.events, self.places_to_save = [], 0
         ctx.seed(case.seed)
-        self.loader = case.loader(ctx)
+        self.loader = case.loader(ctx, folder)
         self.state = {"loader": self.loader}
         if case.loop == "zip":
             self.state["longer"] = ctx.loader(range(200), train=True)
-        if "accumulate" in case.loop:
+        if "accumulate" in case.loop or "accuracy" in case.loop:
             model = torch.nn.Linear(1, 1)
             self.state["engine"] = ctx.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
         self.progress = self.state["progress"] = {"steps": 0}
@@ -148,23 +182,41 @@ class Run:
         with contextlib.suppress(Stopped):
             if "forever" in case.loop:
                 self.count_steps()
-            elif case.loop == "plain":
-                for epoch in range(self.loader.epoch, EPOCHS):
-                    self.train(epoch, self.in_step(self.loader))
-                    self.may_save()
+            elif "plain" in case.loop:
+                self.count_by_range()
             else:
                 self.count_epochs()
 
     def count_steps(self):
         if self.progress["steps"] < 20:
-            self.train(None, self.in_step(self.loader.forever()), steps=20)
+            self.train(None, self.loader.forever(), steps=20)
+
+    def count_by_range(self):
+        for epoch in range(self.loader.epoch, EPOCHS):
+            if "peek" in self.case.loop:
+                next(iter(self.loader), None)
+            self.train(epoch, self.loader)
+            if "accuracy" in self.case.loop:
+                self.check_whole(self.ctx.all_concat(self.numbers()))
+            self.events.append((epoch, "closing code"))
+            self.may_save()
+
+    def numbers(self):
+        return [number for batch in self.loader for number in batch["number"].tolist()]
+
+    def check_whole(self, numbers):
+        assert set(numbers) == set(range(self.case.length)), f"a pass saw only {numbers}"
 
     def count_epochs(self):
         loop, loader = self.case.loop, self.loader
         for epoch in loader.epochs(EPOCHS, batches=2 if loop == "step limit" else None):
-            batches = self.in_step(loader)
+            batches = loader
             if loop == "peek":
                 next(iter(loader), None)
+            elif loop == "accuracy first":
+                self.check_whole(self.ctx.all_concat(self.numbers()))
+            elif loop == "leader evaluates" and not self.case.is_split_by_user:
+                self.check_whole(self.ctx.from_leader(self.numbers))
             elif loop == "zip":
                 self.state["longer"].set_epoch(epoch)
                 pairs = zip(batches, self.state["longer"], strict=False)
@@ -174,7 +226,7 @@ class Run:
             try:
                 self.train(epoch, batches)
                 if loop == "second pass":
-                    self.train(f"{epoch} again", self.in_step(loader))
+                    self.train(f"{epoch} again", loader)
                 self.events.append((epoch, "closing code"))
                 self.may_save()
             except Stopped:
@@ -182,19 +234,11 @@ class Run:
                     raise
                 self.checkpoints.restore()
 
-    def in_step(self, batches):
-        """A stream that the loader does not share out may be uneven."""
-        if (
-            self.case.data is datasets.SplitsAmongRanksAndWorkers
-            and "forever" not in self.case.loop
-        ):
-            return self.ctx.lockstep(batches)
-        return batches
-
     def train(self, label, batches, steps=None):
         engine = self.state.get("engine")
         for batch in engine.accumulate(batches, 2) if engine else batches:
-            self.events.append((label, {key: value.tolist() for key, value in batch.items()}))
+            seen = {key: value.tolist() for key, value in batch.items() if key in COMPARED}
+            self.events.append((label, seen))
             self.progress["steps"] += 1
             if engine:
                 engine.backward(engine(batch["number"].float()[:, None] / 30).mean())
@@ -221,7 +265,7 @@ class Run:
 
 
 def check(ctx, case, folder):
-    """What became of a case: "equal", or the reason that its save gave for being inexact."""
+    """What became of a case: "equal", or what was wrong. A warning is wrong too."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         unbroken = Run(ctx, case, folder, None)
@@ -229,23 +273,26 @@ def check(ctx, case, folder):
         events = Run(ctx, case, folder, stop_at).events
         if case.loop != "rollback":
             events = events + Run(ctx, case, folder, None).events
-    said = " ".join(str(each.message) for each in caught if "tests/data" in each.filename)
+    said = " ".join(str(each.message) for each in caught if is_ours(each))
     said = " ".join(ctx.all_gather(said))
     problem = problem_with_samples(case, ctx.all_concat(unbroken.events))
-    reason = next((reason for reason in INEXACT if reason in said), None)
-    if events != unbroken.events and not reason:
+    if events != unbroken.events:
         pairs = zip([*events, None], [*unbroken.events, None], strict=False)
         at, pair = next((at, pair) for at, pair in enumerate(pairs) if pair[0] != pair[1])
         problem = f"stopped at {stop_at}; event {at} is {pair[0]}, not {pair[1]}"
-    if "cannot slice" in said or "same indices" in said:
+    if said.strip():
         problem = f"a false alarm: {said}"
     if problems := [each for each in ctx.all_gather(problem) if each]:
         return f"WRONG {case}: {problems[0]}"
-    return reason if ctx.any(events != unbroken.events) else "equal"
+    return "equal"
+
+
+def is_ours(warning):
+    return "tests/data" in warning.filename and warning.category is not ResourceWarning
 
 
 def problem_with_samples(case, events):
-    """Each epoch has each sample once, but for padding, or the end of a stream that is uneven."""
+    """Each epoch has each sample once, but for padding."""
     if "forever" in case.loop:
         return None
     for epoch in range(EPOCHS):
@@ -253,12 +300,13 @@ def problem_with_samples(case, events):
         counts = collections.Counter(n for batch in batches for n in batch.get("number", ()))
         missing, repeated = case.length - len(counts), counts.total() - len(counts)
         may_miss = may_repeat = 0
-        if case.sampler == "distributed" or (case.loop != "padded" and case.data in TABLES):
+        if case.is_split_by_user and case.data in TABLES:
+            may_repeat = case.ranks - 1
+        elif case.loop != "padded" and case.data in TABLES:
             may_repeat = (case.ranks - 1) * (case.batch_size if "batches" in case.sampler else 1)
-        if case.loop != "padded" and case.data in STREAMS:
-            may_miss = (case.ranks - 1) * case.batch_size * max(case.workers, 1)
-            if isinstance(case.data, str) and case.ranks > 1:  # its files differ by a row each
-                may_miss += case.shards
+        elif case.loop != "padded":  # one step's padding, and the first's if a rank has no file
+            steps = 2 if case.data is datasets.UnevenFiles else 1
+            may_repeat = steps * (case.ranks - 1) * case.batch_size
         if case.loop == "step limit":
             may_miss = case.length
         if missing > may_miss or repeated > may_repeat:

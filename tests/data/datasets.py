@@ -1,5 +1,7 @@
 """The datasets and samplers that people write. A sample is its number, with some noise."""
 
+import itertools
+import os
 import random
 
 import numpy as np
@@ -74,6 +76,38 @@ class SplitsAmongRanksAndWorkers(Stream):
         worker = get_worker_info()
         first, step = (worker.id, worker.num_workers) if worker else (0, 1)
         return map(sample, range(self.ctx.rank, self.length, self.ctx.world_size)[first::step])
+
+
+class SplitsByWorkerId(Stream):
+    """For two workers, each of which reads its own file."""
+
+    def __iter__(self):
+        return map(sample, range(get_worker_info().id, self.length, 2))
+
+
+class OnlyAsksForWorkers(Stream):
+    def __iter__(self):
+        self.buffer_size = 64 // get_worker_info().num_workers
+        return map(quiet_sample, range(self.length))
+
+
+class HasPrivateNoise(Stream):
+    def __iter__(self):
+        return ({**quiet_sample(n), "private": os.urandom(4).hex()} for n in range(self.length))
+
+
+class Files(Stream):
+    """Shares out whole files. `length` is the number of rows in each."""
+
+    def __iter__(self):
+        ends = list(itertools.accumulate(self.length))
+        for start, end in self.ctx.shard(list(itertools.pairwise([0, *ends]))):
+            yield from map(sample, range(start, end))
+
+
+class UnevenFiles(Files):
+    def __init__(self, length, ctx):
+        super().__init__([length - 9, 1, 5, 3], ctx)
 
 
 class CallsShard(Stream):
@@ -181,3 +215,20 @@ class SamplerThatKeepsItsPlace:
 
     def load_state_dict(self, state):
         self.passes, self.place = state["passes"], state["place"]
+
+
+def web_dataset(length, folder, splits_itself):
+    """Six files, which a second call finds written, shuffled with no seed."""
+    import webdataset
+
+    paths = [f"{folder}/{number}.tar" for number in range(6)]
+    for number, path in enumerate(paths):
+        if not os.path.exists(path):
+            with webdataset.TarWriter(path) as tar:
+                for row in range(number, length, 6):
+                    tar.write({"__key__": str(row), "cls": row})
+    by_node = webdataset.split_by_node if splits_itself else None
+    stream = webdataset.WebDataset(
+        paths, shardshuffle=False, nodesplitter=by_node, empty_check=False
+    )
+    return stream.shuffle(4).decode().map(lambda row: quiet_sample(row["cls"]))

@@ -8,5 +8,4 @@ ONCE_WRONG = [14, 48, 71, 225, 446, 613, 683, 1078, 1535, 1577]
 
 def test_each_sample_comes_once_and_a_resumed_run_equals_the_unbroken_one():
     outcomes = cases.outcomes([*range(100, 130), *ONCE_WRONG], deadline=2 * jobs.DEADLINE)
-    assert [each for each in outcomes if each not in ("equal", *cases.INEXACT)] == []
-    assert outcomes.count("equal") > 20
+    assert set(outcomes) == {"equal"}

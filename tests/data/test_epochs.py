@@ -1,7 +1,6 @@
 """`loader.epochs`, `forever` and `position`, and what loops without them are told."""
 
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -44,16 +43,14 @@ def test_a_peek_takes_nothing_from_a_stream_that_keeps_its_place_even_if_it_is_h
         assert [batch["number"].item() for batch in loader] == [0, 1, 2, 3]
 
 
-def test_a_save_that_a_held_iterator_makes_ambiguous_warns():
+def test_a_held_peek_is_no_part_of_a_later_save():
     ctx = fake_context()
     loader = ctx.loader(range(4), train=True)
     for _ in loader.epochs(1):
         held = iter(loader)
         next(held)
         ctx.barrier()
-        for _ in loader:
-            with pytest.warns(UserWarning, match="earlier one was still open"):
-                loader.state_dict()
+        assert [loader.state_dict()["batches"] for _ in loader] == [1, 2, 3, 4]
 
 
 def test_a_save_at_the_last_batch_resumes_with_an_empty_pass_and_one_after_it_at_the_next_epoch():
@@ -67,25 +64,22 @@ def test_a_save_at_the_last_batch_resumes_with_an_empty_pass_and_one_after_it_at
         assert [(epoch, len(flat(loader))) for epoch in loader.epochs(2)] == expected
 
 
-def test_a_plain_loop_is_told_that_its_resume_skips_closing_code():
+def test_a_plain_loop_that_was_saved_at_its_last_batch_still_closes_that_epoch():
     loader = make()
     for _ in loader:
-        state = loader.state_dict()
-    with pytest.warns(UserWarning, match=r"closes an epoch is skipped.*loader\.epochs"):
-        assert resumed(state).epoch == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert resumed(loader.state_dict()).epoch == 1
+        inside = loader.state_dict()
+    for state, expected in ((inside, [(0, 0), (1, 6)]), (loader.state_dict(), [(1, 6)])):
+        loader = resumed(state)
+        assert [(epoch, len(flat(loader))) for epoch in range(loader.epoch, 2)] == expected
 
 
 @pytest.mark.parametrize("explicit", [False, True])
-def test_going_on_after_a_save_that_followed_a_break_warns_once(explicit):
+def test_with_no_update_to_go_by_a_new_pass_after_a_save_and_a_break_warns(explicit):
     loader = make()
-    with pytest.warns(UserWarning, match="batches=") as warned:
+    with pytest.warns(UserWarning, match="batches="):
         for _ in loader.epochs(3) if explicit else range(3):
             flat(itertools.islice(loader, 2))
             assert loader.state_dict()["batches"] == 2
-    assert len(warned) == 1
 
 
 def test_a_rollback_in_a_plain_loop_keeps_the_place():
@@ -129,11 +123,3 @@ def test_bad_counts_and_an_empty_pass_are_errors():
         make().epochs(2, batches=0)
     with pytest.raises(UsageError, match=r"n=1\.5"):
         make().epochs(1.5)
-
-
-def test_a_state_of_the_first_release_resumes_a_stream_by_its_count():
-    state = {"epoch": 0, "batches": 2, "samples": 0, "seed": 0, "items": None, "in_turns": False}
-    state.update(world_size=2, batch_size=2, stream_workers=0)
-    loader = fake_context(1, 2).loader(datasets.Stream(16), train=False, batch_size=2)
-    loader.load_state_dict(state)
-    assert [batch["number"].tolist() for batch in loader] == [[9, 11], [13, 15]]

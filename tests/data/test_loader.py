@@ -50,13 +50,12 @@ def test_training_is_even_and_evaluation_exact(dist_ctx):
     assert flat(dist_ctx.loader(range(10), train=False, shard=False)) == list(range(10))
 
 
-@pytest.mark.filterwarnings("ignore:the loader was saved at the last batch")
 @given(
     length=st.integers(1, 60),
     before=st.integers(1, 4),
     after=st.integers(1, 4),
     batches=st.tuples(st.integers(1, 5), st.integers(1, 5)),
-    stop=st.integers(1, 12),
+    stop=st.integers(2, 12),
 )
 def test_a_resumed_epoch_sees_each_remaining_sample_once(length, before, after, batches, stop):
     seen, later = [], []
@@ -64,9 +63,9 @@ def test_a_resumed_epoch_sees_each_remaining_sample_once(length, before, after, 
         loader = fake_context(rank, before).loader(range(length), train=True, batch_size=batches[0])
         for number, batch in enumerate(loader, 1):
             seen += batch.tolist()
-            state = loader.state_dict()
-            if number == stop:
+            if number == stop < len(loader):
                 break
+        state = loader.state_dict()
     if number == len(loader):
         assert set(seen) == set(range(length)) and (state["epoch"], state["batches"]) == (1, 0)
         seen = []
@@ -109,12 +108,10 @@ def test_a_given_sampler_is_taken_as_sharded_and_gets_set_epoch():
         other.load_state_dict(state)
 
 
-def test_running_through_a_shard_in_a_guard_warns_and_keeps_the_epoch():
+def test_a_pass_in_a_guard_keeps_the_epoch():
     ctx = fake_context(0, 2)
     loader = ctx.loader(range(8), train=True)
-    with pytest.warns(UserWarning, match="shard=False"):
-        ctx.leader_only(lambda: list(loader))()
-    assert loader.epoch == 0
+    assert len(ctx.leader_only(lambda: list(loader))()) == 8 and loader.epoch == 0
 
 
 def test_iterating_leaves_the_global_random_state_alone():
@@ -153,12 +150,12 @@ def test_a_stream_gives_each_item_once_over_ranks_and_workers(shards_itself):
 
 
 @pytest.mark.ranks(2)
-def test_a_stream_resumed_after_the_shortest_ranks_last_batch_stays_in_step(dist_ctx):
+def test_a_stream_resumed_after_its_last_batch_stays_in_step(dist_ctx):
     loader = dist_ctx.loader(Stream(), train=True)
     for _ in loader:
         state = loader.state_dict()
     loader.load_state_dict(state)
-    assert list(loader) == [] and len(list(loader)) == 11
+    assert list(loader) == [] and len(list(loader)) == 12
 
 
 def test_set_epoch_reaches_our_sampler_inside_a_batch_sampler():
@@ -170,12 +167,3 @@ def test_set_epoch_reaches_our_sampler_inside_a_batch_sampler():
     orders = [flat(loader), flat(loader)]
     sampler.set_epoch(7)
     assert orders == [list(sampler), list(sampler)]
-
-
-def test_resuming_a_sampler_that_cannot_repeat_its_order_warns():
-    sampler = torch.utils.data.RandomSampler(range(9))
-    loader = fake_context().loader(range(9), train=True, sampler=sampler)
-    batches = iter(loader)
-    next(batches)
-    with pytest.warns(UserWarning, match="no set_epoch"):
-        loader.load_state_dict(loader.state_dict())

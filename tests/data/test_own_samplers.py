@@ -1,10 +1,16 @@
 """A `sampler=` or `batch_sampler=` that the user has made."""
 
-import warnings
+import random
 
 import pytest
 import torch
-from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from distctx import UsageError
 from distctx.testing import fake_context
@@ -13,18 +19,32 @@ from tests import jobs
 BUCKETS = [[0, 1, 2], [3, 4], [5], [6, 7], [8]]
 
 
-@pytest.mark.parametrize("kind", ["sampler", "batch_sampler"])
-def test_one_that_gives_all_ranks_the_same_is_reported(kind):
+def test_one_that_gives_all_ranks_the_same_samples_is_refused_and_the_advice_gives_each_once():
+    def rows(ctx, **options):
+        loader = ctx.loader(range(9), train=False, **options)
+        return sorted(ctx.all_concat([row for batch in loader for row in batch.tolist()]))
+
     def rank(ctx):
+        ctx.seed(0, per_rank=True)
+        for options in (
+            {"sampler": SequentialSampler(range(9))},
+            {"sampler": RandomSampler(range(9))},
+            {"sampler": SubsetRandomSampler(range(9))},
+            {"sampler": WeightedRandomSampler([1.0] * 9, 9, replacement=False)},
+            {"batch_sampler": BUCKETS},
+        ):
+            with pytest.raises(UsageError, match=r"same indices on every rank.*shard='sampler'"):
+                rows(ctx, **options)
+            assert rows(ctx, shard="sampler", **options) == list(range(9))
+            assert len(rows(ctx, shard=False, **options)) == 18
+        draws = WeightedRandomSampler([1.0] * 9, 9)
+        assert len(rows(ctx, sampler=draws)) == 18  # each rank has its own seed
         ctx.seed(0)
-        own = WeightedRandomSampler([1.0] * 9, 9) if kind == "sampler" else BUCKETS
-        with pytest.warns(UserWarning, match='same indices on every rank.*shard="sampler"'):
-            ctx.all_gather(list(ctx.loader(range(9), train=True, **{kind: own})))
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            ctx.all_gather(list(ctx.loader(range(9), train=True, shard=False, **{kind: own})))
-            ctx.seed(0, per_rank=True)
-            ctx.all_gather(list(ctx.loader(range(9), train=True, sampler=RandomSampler(range(9)))))
+        with pytest.raises(UsageError, match="same indices on every rank"):
+            rows(ctx, sampler=draws)
+        own = RandomSampler(range(9), generator=torch.Generator().manual_seed(ctx.rank))
+        with pytest.raises(UsageError, match="indices differ by rank"):
+            rows(ctx, sampler=own, shard="sampler")
 
     jobs.run(rank, 2)
 
@@ -61,19 +81,48 @@ def test_what_cannot_be_shared_out_is_refused():
             ctx.loader(range(4), train=True, **options)
 
 
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"sampler": RandomSampler(range(8))}, "no set_epoch or state_dict"),
-        ({"num_workers": 2, "in_order": False}, "in_order=False"),
-    ],
-)
-def test_what_cannot_resume_exactly_says_so_at_the_save(options, words, tmp_path):
+@pytest.mark.parametrize("has_generator", [False, True])
+def test_one_that_shuffles_resumes_with_the_same_order(has_generator):
+    def make():
+        generator = torch.Generator().manual_seed(1) if has_generator else None
+        sampler = SubsetRandomSampler(range(9), generator)
+        return fake_context().loader(range(9), train=True, sampler=sampler)
+
+    loader, saves = make(), []
+    for _ in loader.epochs(2):
+        next(iter(loader))
+        saves += [(int(batch), loader.state_dict(), torch.get_rng_state()) for batch in loader]
+    rows = [row for row, _, _ in saves]
+    assert rows[:9] != rows[9:]
+    for done, (_, state, random_state) in enumerate(saves, 1):
+        loader, rest = make(), []
+        loader.load_state_dict(state)
+        torch.set_rng_state(random_state)
+        for _ in loader.epochs(2):
+            next(iter(loader))
+            rest += map(int, loader)
+        assert rest == rows[done:]
+
+
+def test_one_whose_order_cannot_be_repeated_says_so_when_it_resumes():
+    class Private:
+        def __iter__(self):
+            return iter(random.SystemRandom().sample(range(10**9), 4))
+
+    loader = fake_context().loader(range(10**9), train=True, sampler=Private())
+    batches = iter(loader)
+    next(batches)
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="begins with another item"):
+        list(loader)
+
+
+def test_a_save_says_that_batches_out_of_order_cannot_resume_exactly(tmp_path):
     def rank(ctx):
-        loader = ctx.loader(range(8), train=True, **options)
+        loader = ctx.loader(range(8), train=True, num_workers=2, in_order=False)
         batches = iter(loader)
         next(batches)
-        with pytest.warns(UserWarning, match=f"may repeat or miss samples.*{words}"):
+        with pytest.warns(UserWarning, match="may repeat or miss samples.*in_order=False"):
             ctx.checkpoints(tmp_path, {"loader": loader}).save(1)
 
     jobs.run(rank, 1)

@@ -37,22 +37,23 @@ def test_every_pass_has_a_new_order_that_all_ranks_share(dist_ctx):
     assert first != second and sampler.seed == 5
     assert sorted(dist_ctx.all_concat(second)) == list(range(30))
     list(itertools.islice(sampler, 3))
-    assert sampler.epoch == 3
+    assert sampler.epoch == 2
     sampler.set_epoch(0)
     assert list(sampler) == first
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("ours", [True, False])
-def test_a_peek_leaves_the_epoch_and_a_pass_cut_short_moves_it(dist_ctx, ours):
+def test_a_peek_leaves_the_epoch_and_a_gradient_sync_in_a_pass_moves_it(dist_ctx, ours):
     loader = dist_ctx.loader(range(40), train=True, batch_size=4)
     if not ours:
         loader = DataLoader(range(40), batch_size=4, sampler=dist_ctx.sampler(range(40)))
     if dist_ctx.is_leader:
         next(iter(loader))
-    assert dist_ctx.all_gather(loader.sampler.epoch) == [0, 0]
+    assert dist_ctx.all_gather(loader.sampler.epoch) == [0] * dist_ctx.world_size
+    model = dist_ctx.wrap_ddp(torch.nn.Linear(1, 1))
     for _ in loader:
-        dist_ctx.barrier()
+        model(torch.ones(1)).backward()
         break
     assert loader.sampler.epoch == 1
 

@@ -1,9 +1,8 @@
 """Sharing streams out, and resuming them. `test_cases.py` draws combinations at random."""
 
-import warnings
+import itertools
 
 import pytest
-from torch.utils.data import get_worker_info
 
 from distctx import UsageError
 from distctx.testing import fake_context
@@ -45,28 +44,57 @@ def test_no_rank_reads_anothers_hugging_face_shards():
     jobs.run(rank, 2, {"HF_HUB_OFFLINE": 1})
 
 
-def test_a_stream_that_differs_between_ranks_is_reported():
+@pytest.mark.parametrize(
+    ("kind", "workers", "words", "shard"),
+    [
+        (datasets.SplitsAmongRanksAndWorkers, 0, "from rank to rank.*shard=False", False),
+        (datasets.HasPrivateNoise, 0, "from rank to rank.*shard='items'", "items"),
+        (datasets.HasPrivateNoise, 2, "from worker to worker.*shard='items'", "items"),
+        (datasets.SplitsByWorkerId, 2, "from worker to worker.*shard='ranks'", "ranks"),
+        (datasets.OnlyAsksForWorkers, 2, "alike in two workers.*shard='items'", "items"),
+    ],
+)
+def test_one_that_cannot_be_sliced_is_refused_and_the_advice_gives_each_item_once(
+    kind, workers, words, shard
+):
     def rank(ctx):
-        stream = datasets.SplitsAmongRanksAndWorkers(40, ctx)
-        with pytest.warns(UserWarning, match="differs from rank to rank.*shard=False"):
-            list(ctx.loader(stream, train=True, batch_size=2))
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            return ctx.all_concat(numbers(ctx.loader(stream, train=False, shard=False)))
+        def rows(**options):
+            loader = ctx.loader(kind(40, ctx), train=False, num_workers=workers, **options)
+            return sorted(ctx.all_concat(numbers(loader)))
 
-    assert sorted(jobs.run(rank, 2)[0]) == list(range(40))
+        with pytest.raises(UsageError, match=words):
+            rows()
+        return rows(shard=shard)
+
+    assert jobs.run(rank, 2)[0] == list(range(40))
 
 
-def test_a_stream_that_differs_between_workers_is_reported():
-    class ByWorkerId(datasets.Stream):
-        def __iter__(self):
-            return map(datasets.quiet_sample, range(get_worker_info().id, self.length, 2))
-
+def test_slicing_by_items_is_also_right_for_a_stream_that_would_split_itself_among_workers():
     def rank(ctx):
-        with pytest.warns(UserWarning, match="differs from worker to worker"):
-            list(ctx.loader(ByWorkerId(20), train=False, num_workers=2))
+        stream = datasets.SplitsAmongWorkers(20)
+        return numbers(ctx.loader(stream, train=False, num_workers=2, shard="items"))
 
-    jobs.run(rank, 1)
+    assert sorted(itertools.chain(*jobs.run(rank, 2))) == list(range(20))
+
+
+@pytest.mark.parametrize("files", [[30], [10, 10, 10], [1, 14, 2, 9, 3]])
+@pytest.mark.ranks(1, 2, 4)
+def test_a_training_stream_is_seen_to_its_end_in_equally_many_steps(dist_ctx, files):
+    loader = dist_ctx.loader(datasets.Files(files, dist_ctx), train=True)
+    steps = list(zip(*dist_ctx.all_gather(numbers(loader)), strict=True))
+    rows, size = [row for step in steps for row in step], dist_ctx.world_size
+    assert set(rows) == set(range(sum(files)))
+    without_a_file = max(size - len(files), 0)  # such a rank repeats a batch in the first step
+    assert len(steps) == -(-(sum(files) + without_a_file) // size)
+
+
+@pytest.mark.ranks(2)
+def test_a_dropped_tail_ends_the_pass_with_the_first_rank(dist_ctx):
+    loader = dist_ctx.loader(datasets.Files([3, 5], dist_ctx), train=True, tail="drop")
+    assert dist_ctx.all_concat(numbers(loader)) == [0, 1, 2, 3, 4, 5]
+    assert len(dist_ctx.loader(range(5), train=True, tail="drop")) == 2
+    with pytest.raises(UsageError, match="needs train=True"):
+        dist_ctx.loader(range(5), train=False, tail="drop")
 
 
 class Watched(datasets.KeepsItsPlace):

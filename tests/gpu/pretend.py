@@ -238,7 +238,7 @@ class FirstGroup(c10d_private.CountedGroup):
         self.ended_by = self.ended_by or "shutdown"
 
     def abort(self):
-        from distctx.health import release
+        from distctx.health.recovery import release
 
         self.ended_by = self.ended_by or "abort"
         release.close_gloo(self._gloo)
@@ -353,5 +353,6 @@ def install(count=1, uuid="one card", group_class=FirstGroup):
     torch.nn.Module.to = _module_to
     torch.Tensor.pin_memory = _pin
     torch.cuda.nccl.version = lambda: (2, 0, 0)
+    dist.distributed_c10d._get_split_source = lambda *group: None  # it takes no Python class
     dist.ProcessGroupNCCL2 = SecondGroup
     dist.Backend.register_backend(TRANSPORT, group_class, extended_api=True, devices=[NAME])

@@ -3,10 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distctx import RankFailure
-from distctx.health import messages, reports
-from distctx.health.network import neighbours
-from distctx.health.proof import disputed_channel
+from distctx.health import reports
 from distctx.health.reports import RankStatus
+from distctx.health.watching import messages
+from distctx.health.watching.network import neighbours
+from distctx.health.watching.proof import disputed_channel
 
 
 @given(

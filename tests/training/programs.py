@@ -6,6 +6,7 @@ equal. An engine may refuse a move only as `REFUSALS` allows, and before any wro
 """
 
 import dataclasses
+import math
 import random
 import warnings
 
@@ -14,16 +15,40 @@ from torch import nn
 
 from distctx import UsageError
 
-#: The manual's list of what is refused: the error's words, and the strategies that may raise it.
+EVERY = {"ddp", "flat", "fsdp", 0, 1, 2, 3}
+IN_SHARDS = {1, 2, 3}
+#: The manual's list of what is refused: for each move, the error's words, and under which
+#: strategies. A program that has not made the move may not get the error.
 REFUSALS = {
-    "the engine steps its scheduler": {"ddp", "flat", "fsdp", 0, 1, 2, 3},
-    "was unfrozen after prepare": {1, 2, 3},
-    "a parameter group was added": {1, 2, 3},
-    "ranks used different parameters": {2},
-    "needs whole weights": {3},
-    "gradient penalty": {3},
+    "steps the scheduler": ("the engine steps its scheduler", EVERY),
+    "unfreezes": ("was unfrozen after prepare", IN_SHARDS),
+    "adds a group": ("a parameter group was added", IN_SHARDS),
+    "takes other branches": ("ranks used different parameters", {2}),
+    "writes to the weights": ("needs whole weights", {3}),
+    "has a penalty": ("gradient penalty", {3}),
+    "has a closure": ("optimizer.step(closure) needs whole gradients", IN_SHARDS),
+    "has a closure under fp16": ("cannot be made under fp16", EVERY),
+    "has a closure and two optimizers": ("only some of the engine's optimizers", EVERY),
+    "has only plain passes": ("has no gradients to apply", IN_SHARDS),
+    "has plain passes under fp16": ("under fp16 the gradients are scaled", EVERY),
+    "has only plain passes in a window": ("had only a plain backward pass", EVERY),
+    "keeps a loop that it left at once": ("has ended at its first batch", EVERY),
+    "clips in a window": ("edited in the middle of a window", EVERY),
+    "clips by hand": ("would have no effect", IN_SHARDS),
+    "clips by hand under fp16": ("under fp16 the gradients are scaled", EVERY),
+}
+SHOWING_LATER = {
+    "steps the scheduler",
+    "unfreezes",
+    "adds a group",
+    "keeps a loop that it left at once",
 }
 SHARDED_WEIGHTS = (3, "fsdp")
+#: In half precision, a weight that differs in its last bit may be rounded the other way.
+TOLERANCES = {"fp32": 2e-5, "bf16": 2e-3, "fp16": 5e-4}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+#: What the plain process multiplies its loss by under fp16, so that no gradient underflows.
+SCALE = 256
 PARTS = ("stem", "trunk", "heads.0", "heads.1")
 
 
@@ -44,7 +69,7 @@ class Net(nn.Module):
         return self.out(self.heads[head](hidden)) / self.temperature
 
     def loss(self, x, head):
-        return self(x, head).square().mean()
+        return self(x, head).float().square().mean()
 
 
 @dataclasses.dataclass
@@ -106,8 +131,12 @@ class Program:
             "clip": draw.choice([None, 0.1]),
             "frozen": draw.sample(PARTS, draw.choice([0, 0, 1])),
             "stem_is_optimized": draw.random() < 0.8,
+            "precision": draw.choice(["fp32"] * 4 + ["bf16", "fp16"]),
         }
-        self.stem_was_added = self.extra_scheduler_step = False
+        self.stem_was_added, self.overflows = False, 0
+        self.precision = self.settings["precision"]
+        #: Those of `REFUSALS` that it has made, and for which it could still be refused.
+        self.moves = set()
         self.log = [self.settings]
         self.plain, self.updates = Setup(self.settings), 0
         self.prepare(Setup(self.settings))
@@ -120,7 +149,7 @@ class Program:
             setup.optimizers if len(setup.optimizers) > 1 else setup.optimizers[0],
             scheduler=setup.schedulers or None,
             clip_norm=self.settings["clip"],
-            nonfinite="skip",
+            precision=self.precision,
         )
 
     def check(self):
@@ -128,8 +157,17 @@ class Program:
         with self.engine.evaluating() as model:
             weights = nn.utils.parameters_to_vector(model.parameters())
         expected = nn.utils.parameters_to_vector(self.plain.model.parameters())
-        torch.testing.assert_close(weights, expected, rtol=0, atol=2e-5)
+        torch.testing.assert_close(weights, expected, rtol=0, atol=TOLERANCES[self.precision])
         self.ctx.assert_same(weights)
+        if self.precision != "fp32":  # so that such roundings do not add up
+            nn.utils.vector_to_parameters(weights, self.plain.model.parameters())
+
+    def autocast(self):
+        dtype = DTYPES.get(self.precision)
+        return torch.autocast("cpu", dtype, enabled=bool(dtype), cache_enabled=False)
+
+    def note(self, move, is_made=True):
+        self.moves.update([move] * bool(is_made))
 
     def maybe(self, chance):
         return self.random.random() < chance
@@ -140,6 +178,7 @@ class Program:
         draw, size = self.random, self.ctx.world_size
         # Where weights are sharded a forward pass is collective, so ranks cannot differ in it.
         apart = self.maybe(0.05) and self.kind not in SHARDED_WEIGHTS
+        self.note("takes other branches", apart)
         heads = [draw.randrange(2) for _ in range(size)] if apart else [draw.randrange(2)] * size
         events = ["skip", "discard", "twice", "rescale", *(["break", "quit"] if may_leave else [])]
         return Batch(
@@ -153,10 +192,14 @@ class Program:
         )
 
     def loss(self, call, batch, rank, penalty):
+        with self.autocast():
+            return self.loss_under_autocast(call, batch, rank, penalty)
+
+    def loss_under_autocast(self, call, batch, rank, penalty):
         x = batch.rows[rank] * (torch.nan if batch.nan_on == rank else 1)
         if call is None:
             return self.ours.model.loss(x, batch.heads[rank])
-        output = call(x.requires_grad_(penalty), batch.heads[rank])
+        output = call(x.requires_grad_(penalty), batch.heads[rank]).float()
         if not penalty:
             return output.square().mean()
         (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
@@ -171,27 +214,45 @@ class Program:
         penalty = call is not None and self.maybe(0.08)
         leftovers = [each for each in ("zero first", "step", "zero", "unset") if self.maybe(0.15)]
         leftovers += ["scheduler"] * self.maybe(0.03)
-        self.log.append((steps, type(call).__name__, penalty, leftovers, batches))
+        clips = draw.choice(["at the end", "each batch"]) if self.maybe(0.04) else None
+        is_plain = self.maybe(0.03) and not (penalty and self.kind == 3)
+        self.log.append((steps, type(call).__name__, penalty, leftovers, clips, is_plain, batches))
+        self.note("has a penalty", penalty)
 
         loop = batches
         if steps:
             weight = (lambda batch: batch.weights[rank]) if weighted else None
             loop = self.engine.accumulate(batches, steps, weight=weight)
             self.kept += [loop] * self.maybe(0.5)
-        steps = steps or 1
+        steps, skipped = steps or 1, None
         for index, batch in enumerate(loop):
             window = batches[index - index % steps :][:steps]
+            if skipped:
+                skipped = self.plain_update(skipped)
             if batch is window[0]:
                 self.plain.model.zero_grad()
+                has_gradients = False
             if batch.event == "quit":
+                self.note("keeps a loop that it left at once", index == 0 and loop in self.kept)
                 break
             if batch.event == "skip":
+                if batch is window[-1] and has_gradients:  # the next batch brings the update
+                    skipped = window
                 continue
             if "zero first" in leftovers:
                 self.ours.model.zero_grad(set_to_none=False)
             for _ in range(1 + (batch.event == "twice")):
-                self.engine.backward(self.loss(call, batch, rank, penalty))
+                loss = self.loss(call, batch, rank, penalty)
+                if is_plain:
+                    self.note("has only plain passes in a window", len(window) > 1 or weighted)
+                    self.backward_plainly(loss)
+                else:
+                    self.engine.backward(loss)
                 self.plain_backward(batch, window, penalty)
+            has_gradients = batch.event != "discard"
+            assert self.engine.will_update == (batch is window[-1])
+            if clips == "each batch" or (clips and self.engine.will_update):
+                self.clip_by_hand(batch is window[-1])
             if batch.event == "discard":
                 self.engine.discard()
                 self.plain.model.zero_grad()
@@ -201,6 +262,51 @@ class Program:
             self.step(batch is window[-1] and batch.event != "discard", window, leftovers)
             if batch.event == "break":
                 break
+        if skipped:
+            self.plain_update(skipped)
+
+    def backward_plainly(self, loss):
+        self.note("has only plain passes")
+        self.note("has plain passes under fp16", self.precision == "fp16")
+        loss.backward()
+
+    def clip_by_hand(self, is_last):
+        self.note("clips by hand")
+        self.note("clips in a window", not is_last)
+        self.note("clips by hand under fp16", self.precision == "fp16")
+        for setup in (self.ours, self.plain):
+            nn.utils.clip_grad_norm_(setup.model.parameters(), 0.05)
+
+    def train_plainly(self):
+        """The loop that people arrive with, or one that gives the optimizer a closure."""
+        has_closure, zeroes_first = self.maybe(0.4), self.maybe(0.5)
+        steps_engine, plainly = self.maybe(0.3), not has_closure or self.maybe(0.5)
+        call = self.random.choice([self.engine, self.ours.model, None])
+        batches = [self.draw_batch(False, False) for _ in range(self.random.randint(1, 3))]
+        self.log.append((has_closure, zeroes_first, steps_engine, plainly, call is None, batches))
+        self.note("has a closure", has_closure)
+        self.note("has a closure under fp16", has_closure and self.precision == "fp16")
+        self.note("has a closure and two optimizers", has_closure and len(self.ours.optimizers) > 1)
+        for batch in batches:
+
+            def closure(batch=batch):
+                for optimizer in self.ours.optimizers if zeroes_first else ():
+                    optimizer.zero_grad()
+                loss = self.loss(call, batch, self.ctx.rank, False)
+                self.backward_plainly(loss) if plainly else self.engine.backward(loss)
+                return loss
+
+            self.plain.model.zero_grad()
+            self.plain_backward(batch, [batch], False)
+            if has_closure:
+                self.ours.optimizers[0].step(closure)
+            else:
+                closure()
+                for each in [self.engine] if steps_engine else self.ours.optimizers:
+                    each.step()
+            self.plain_update([batch])
+            if not zeroes_first:
+                self.ours.model.zero_grad()
 
     def engine_optimizers(self):
         given = self.engine.optimizer
@@ -212,7 +318,8 @@ class Program:
             # One big batch has no NaN from a part of weight 0, though that part uses parameters.
             clean = batch if weight else dataclasses.replace(batch, nan_on=None)
             loss = self.loss(self.plain.model, clean, rank, penalty)
-            (loss * (weight and weight / total)).backward()
+            scale = SCALE if self.precision == "fp16" else 1
+            (loss * scale * (weight and weight / total)).backward()
 
     def step(self, updating, window, leftovers):
         for optimizer in self.ours.optimizers if "step" in leftovers else ():
@@ -226,13 +333,20 @@ class Program:
             parameter.grad = None
         for scheduler in self.ours.schedulers if "scheduler" in leftovers else ():
             scheduler.step()
-            self.extra_scheduler_step = True
+            self.note("steps the scheduler")
 
     def plain_update(self, window):
         self.updates += 1
         parameters = list(self.plain.model.parameters())
+        for parameter in parameters if self.precision == "fp16" else ():
+            if parameter.grad is not None:
+                parameter.grad /= SCALE
         norm = nn.utils.clip_grad_norm_(parameters, self.settings["clip"] or torch.inf)
-        if norm.isfinite() and any(weight for each in window for weight in each.weights):
+        is_due = norm.isfinite() and any(weight for each in window for weight in each.weights)
+        if is_due and self.precision == "fp16" and not math.isfinite(self.engine.grad_norm):
+            self.overflows += 1  # the engine's loss scale starts high, and has to find its level
+            assert self.overflows < 8
+        elif is_due:
             for each in (*self.plain.optimizers, *self.plain.schedulers):
                 each.step()
 
@@ -242,12 +356,14 @@ class Program:
         held = self.settings["stem_is_optimized"] or self.stem_was_added
         part, wanted = self.random.choice(PARTS if held else PARTS[1:]), self.maybe(0.5)
         self.log.append((part, wanted))
+        self.note("unfreezes", wanted and part in self.settings["frozen"])
         for setup in (self.plain, self.ours):
             setup.model.get_submodule(part).requires_grad_(wanted)
 
     def add_a_group(self):
         if not (self.settings["stem_is_optimized"] or self.stem_was_added):
             self.stem_was_added = True
+            self.moves.update(["adds a group", "unfreezes"])
             self.plain.add_the_stem()
             self.ours.add_the_stem()
 
@@ -256,6 +372,7 @@ class Program:
             ["editing", "leader", "evaluating", "full", "load", "data", "clamp"]
         )
         self.log.append(how)
+        self.note("writes to the weights", how in ("load", "data", "clamp"))
         state = {
             name: value.clamp(-0.3, 0.3) for name, value in self.plain.model.state_dict().items()
         }
@@ -282,8 +399,9 @@ class Program:
         with self.engine.evaluating() as model:
             for _ in range(2 * self.ctx.rank):
                 for call in (model, self.engine):
+                    limit = 1e-4 if self.precision == "fp32" else 0.02
                     torch.testing.assert_close(
-                        call(x, 0), self.plain.model(x, 0), rtol=0, atol=1e-4
+                        call(x, 0), self.plain.model(x, 0), rtol=0, atol=limit
                     )
 
     def look_at_gradients_on_the_leader(self):
@@ -292,11 +410,11 @@ class Program:
             self.engine.module.zero_grad()
 
     def save_and_restore(self):
-        if self.extra_scheduler_step:
+        if "steps the scheduler" in self.moves:
             return  # the next batch is to be refused, and a new engine would not know
         self.ctx.checkpoints(self.folder, {"engine": self.engine}).save(self.updates)
         if self.maybe(0.5):  # a rollback
-            self.engine.backward(self.engine(torch.ones(1, 3), 0).sum())
+            self.engine.backward(self.engine(torch.ones(1, 3), 0).float().sum())
             self.engine.step()
         else:
             fresh = Setup(self.settings)
@@ -322,26 +440,35 @@ class Program:
             self.save_and_restore,
         ]
         for _ in range(self.random.randint(3, 8)):
-            move = self.train if self.maybe(0.55) else self.random.choice(others)
+            # Most programs should get to their end, so what is always refused is drawn rarely.
+            is_plain = self.maybe(0.03 if self.kind in IN_SHARDS else 0.2)
+            loop = self.train_plainly if is_plain else self.train
+            move = loop if self.maybe(0.55) else self.random.choice(others)
             self.log.append(move.__name__)
             move()
             self.check()
+            self.moves &= SHOWING_LATER
 
 
 def run(ctx, kind, seed, folder):
-    """The words of the refusal that ended the program, or None if it ran to its end."""
+    """The move whose refusal ended the program, or None if it ran to its end.
+
+    A wrong weight fails whatever was warned, and any warning but that of a NaN batch fails too.
+    """
     program = Program(ctx, kind, seed, folder)
     with warnings.catch_warnings():
-        for expected in ("update .* was skipped", "the gradients of a window", ".*optimizer.step"):
+        warnings.filterwarnings("error", module="tests.training")
+        for expected in ("update .* was skipped", ".*optimizer.step"):
             warnings.filterwarnings("ignore", expected)
         try:
             try:
                 program.run()
             except UsageError as error:
-                allowed = (words for words, kinds in REFUSALS.items() if kind in kinds)
-                if words := next((each for each in allowed if each in str(error)), None):
-                    program.check()
-                    return words
+                for move in sorted(program.moves):
+                    words, kinds = REFUSALS[move]
+                    if kind in kinds and words in str(error):
+                        program.check()
+                        return move
                 raise
         except Exception as error:
             raise AssertionError(f"program {seed} under {kind}: {program.log}") from error

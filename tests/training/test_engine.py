@@ -133,7 +133,7 @@ def test_a_copy_of_a_wrapped_model_trains_by_itself(dist_ctx):
 def test_to_device_keeps_containers():
     from transformers import BatchEncoding
 
-    from distctx.training.models import to_device
+    from distctx.training.model.wrappers import to_device
     from tests.contract import Pair
 
     encoded = BatchEncoding({"ids": torch.ones(1)})
@@ -144,11 +144,10 @@ def test_to_device_keeps_containers():
     assert moved["s"][0].data.is_meta and moved["s"][0].batch_sizes.is_cpu
 
 
-def test_a_step_with_no_engine_backward_is_not_silent():
+def test_a_step_with_no_backward_pass_is_not_silent():
     model = nn.Linear(1, 1)
     engine = fake_context().prepare(model, torch.optim.SGD(model.parameters()))
-    engine(torch.ones(1)).backward()
-    with pytest.warns(UserWarning, match="in place of loss.backward"):
+    with pytest.warns(UserWarning, match="had no backward pass"):
         assert not engine.step()
 
 

@@ -30,7 +30,7 @@ def is_as_at_the_start(engine):
 def test_each_policy_names_the_update_and_its_cause(kind):
     def rank(ctx):
         spoiled = torch.nan if ctx.rank == 1 else 1.0
-        engine = engine_on(ctx, nonfinite="skip")
+        engine = engine_on(ctx)
         with pytest.warns(RuntimeWarning, match="update 1 was skipped: .* not finite on rank 1"):
             assert step(engine, spoiled)
         assert is_as_at_the_start(engine) and (engine.updates, engine.scheduler.last_epoch) == (
@@ -49,7 +49,7 @@ def test_each_policy_names_the_update_and_its_cause(kind):
             step(engine, spoiled)
         assert is_as_at_the_start(engine) and step(engine) and engine.grad_norm < 10
 
-        engine, skips = engine_on(ctx), kind in (1, 2, 3)
+        engine, skips = engine_on(ctx, nonfinite="apply"), kind in (1, 2, 3)
         words = "was skipped" if skips else "ruined the weights"
         with pytest.warns(RuntimeWarning, match=f"update 1 .*{words}.* on rank 1"):
             step(engine, spoiled)
@@ -68,7 +68,7 @@ def test_a_hundred_skips_in_a_row_raise():
 
 
 def test_ruined_weights_are_reported_once():
-    engine = engine_on(fake_context())
+    engine = engine_on(fake_context(), nonfinite="apply")
     with pytest.warns(RuntimeWarning) as warned:
         for factor in (torch.nan, 1.0, 1.0):
             step(engine, factor)

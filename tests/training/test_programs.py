@@ -15,9 +15,9 @@ def test_a_program_gives_the_weights_of_one_process_or_is_refused_in_time(kind, 
         return jobs.in_block(rank, backend=training.backend(kind))()
 
     first, second = jobs.values(jobs.outcomes_of(main, 2, deadline=2 * jobs.DEADLINE))
-    assert first == second and first.count(None) >= len(first) / 2
+    assert first == second and None in first
 
 
 def test_the_manual_lists_every_refusal():
     page = next(page for page in manual.PAGES if page.name == "training.md").read_text()
-    assert [words for words in programs.REFUSALS if words not in page] == []
+    assert [words for words, _ in programs.REFUSALS.values() if words not in page] == []

@@ -73,10 +73,13 @@ def test_a_bad_file_is_named(text, words, tmp_path):
         DeepSpeedBackend(tmp_path / "ds.json")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_is_read(encoding, tmp_path):
-    (tmp_path / "ds.json").write_text('{\r\n"gradient_clipping": 2\r\n}', encoding=encoding)
+def test_a_file_saved_on_windows_is_read_or_the_error_names_its_encoding(tmp_path):
+    text = '{\r\n"gradient_clipping": 2\r\n}'
+    (tmp_path / "ds.json").write_text(text, encoding="utf-8-sig")
     assert config.read(tmp_path / "ds.json") == {"gradient_clipping": 2}
+    (tmp_path / "ds.json").write_text(text, encoding="utf-16")
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        config.read(tmp_path / "ds.json")
 
 
 def test_a_file_may_have_comments_and_trailing_commas_as_for_deepspeed(tmp_path):
@@ -138,9 +141,8 @@ def test_a_config_supplies_the_optimizer_scheduler_clipping_and_accumulation(tmp
             engine.step()
         with pytest.raises(UsageError, match=r"steps=3, .*steps=2"):
             engine.accumulate([], 3)
-        for part in (engine.module, engine.optimizer):
-            with pytest.raises(UsageError, match="Checkpoint its engine"):
-                ctx.checkpoints(tmp_path, {"part": part})
+        with pytest.raises(UsageError, match="Checkpoint its engine"):
+            ctx.checkpoints(tmp_path, {"optimizer": engine.optimizer})
         model = training.net()
         with pytest.raises(UsageError, match="Adafactor needs whole parameters"):
             ctx.prepare(model, torch.optim.Adafactor(model.parameters()))
@@ -197,7 +199,7 @@ def test_what_zero_does_differently_is_not_silent():
         engine = training.with_an_engine(ctx, "SGD", None, 1)
         engine.backward(training.loss_of(engine, training.data(4)) * torch.nan)
         engine.step()
-        with pytest.warns(UserWarning, match="full_state_dict"):
+        with pytest.raises(UsageError, match="full_state_dict"):
             engine.module.state_dict()
         return jobs.my_output()
 

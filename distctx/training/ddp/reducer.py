@@ -3,7 +3,7 @@
 DDP expects to see the forward pass, and every parameter to get a gradient in each backward pass.
 Real loops call `model.loss(x)`, leave a head unused, and unfreeze layers. So here DDP wraps a
 holder of the parameters, whose forward pass does nothing but arm it. After the user's backward
-pass, a second, empty pass *touches* each parameter that was not reached, so that DDP can finish.
+pass, a second, empty pass reaches each parameter that the first did not, so that DDP can finish.
 
 A parameter that no rank used must end with no gradient, or weight decay would move it. DDP's own
 `find_unused_parameters` learns that by a further all-reduce at each step. Here one extra parameter
@@ -22,6 +22,7 @@ from torch import nn
 
 from distctx._adapters import autograd_private, ddp_private
 from distctx.errors import UsageError
+from distctx.training.loop.gradient_hooks import unfrozen
 
 
 class _Holder(nn.Module):
@@ -36,7 +37,7 @@ class _Holder(nn.Module):
         """Nothing: calling DDP is what arms it."""
 
 
-class _Touch(torch.autograd.Function):
+class _ReachWithoutGradient(torch.autograd.Function):
     """Reaches parameters without giving them a gradient. Only the last gets one: `flags`."""
 
     @staticmethod
@@ -85,7 +86,7 @@ class Reducer:
     ) -> None:
         self.parameters = list(parameters)
         self._holder = _Holder(parameters)
-        with _unfrozen(parameters):
+        with unfrozen(parameters):
             self.ddp = ddp_private.ddp_without_first_sync(self._holder, options)
             # The same nodes that DDP hooks. It keeps them alive, so every graph ends in them.
             nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters]
@@ -122,7 +123,7 @@ class Reducer:
             self._arm()
             if self._syncs == 0:  # DDP orders its buckets by what it sees in its first pass
                 for index in order:
-                    self._touch([self.parameters[index]], None)
+                    self._reach_without_gradient([self.parameters[index]], None)
         self._finish()
 
     def note_local_backward(self) -> None:
@@ -131,11 +132,11 @@ class Reducer:
 
     @property
     def buckets_are_due(self) -> bool:
-        """After its first pass, DDP wants to put its buckets in the order that it saw."""
+        """Whether the buckets are yet to be put in the order that DDP saw in its first pass."""
         return self._syncs > 0 and not self._rebuilt
 
     def rebuild_buckets(self) -> None:
-        """Do that now. It is a broadcast."""
+        """Put the buckets in the order in which the gradients arrived. Collective."""
         ddp_private.rebuild_buckets(self.ddp)
         self._rebuilt = True
 
@@ -155,9 +156,9 @@ class Reducer:
         unreached = [p for index, p in enumerate(parameters) if index not in reached]
         flags = [parameter.grad is not None for parameter in parameters]
         if all(flags):
-            self._touch([*unreached, used], self._all_used.clone())
+            self._reach_without_gradient([*unreached, used], self._all_used.clone())
         else:
-            self._touch([*unreached, used], used.new_tensor(flags))
+            self._reach_without_gradient([*unreached, used], used.new_tensor(flags))
             assert used.grad is not None
             for parameter, here, anywhere in zip(
                 parameters, flags, used.grad.tolist(), strict=True
@@ -173,19 +174,8 @@ class Reducer:
         self._arrivals.any_gradient = False
         self._syncs += 1
 
-    def _touch(self, parameters: Sequence[nn.Parameter], flags: torch.Tensor | None) -> None:
-        with _unfrozen(parameters), autograd_private.tensor_hooks_muted(parameters):
-            _Touch.apply(flags, *parameters).backward()
-
-
-@contextlib.contextmanager
-def _unfrozen(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
-    for parameter in frozen:
-        parameter.requires_grad_(True)
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        for parameter in frozen:
-            parameter.requires_grad_(False)
+    def _reach_without_gradient(
+        self, parameters: Sequence[nn.Parameter], flags: torch.Tensor | None
+    ) -> None:
+        with unfrozen(parameters), autograd_private.tensor_hooks_muted(parameters):
+            _ReachWithoutGradient.apply(flags, *parameters).backward()

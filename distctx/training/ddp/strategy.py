@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +10,13 @@ import torch
 from torch import nn
 
 from distctx._adapters import autograd_private, ddp_private
-from distctx.collectives import lane, objects
+from distctx.collectives import objects
 from distctx.collectives.call import Call, collective, eager
-from distctx.collectives.lane import GRADIENT_SYNC, Lane
+from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
 from distctx.training.ddp.reducer import Reducer
-from distctx.training.ddp.wrapper import broadcast_buffers
-from distctx.training.models import hook_outputs, shared_buffers, shared_parameters
-from distctx.training.sparse import average_sparse_gradients, sparse_parameters
+from distctx.training.model.averaging import average_sparse_gradients, sparse_parameters
+from distctx.training.model.wrappers import hook_outputs, shared_parameters
 from distctx.training.strategy import Strategy
 
 # DDP's options that only say how to call the module or when to reduce, which it does not do here.
@@ -71,7 +69,6 @@ class DDPStrategy(Strategy):
         )
         self._options = {k: value for k, value in options.items() if k not in _WITHOUT_EFFECT}
         self._reducer: Reducer | None = None
-        self._lane: Lane | None = None
         #: The parameters whose gradients are sparse, which neither DDP on NCCL nor a bucket takes.
         self._sparse: list[nn.Parameter] = []
         #: The `id` of each parameter that has ever been trainable.
@@ -84,7 +81,7 @@ class DDPStrategy(Strategy):
         """Also build the reducer, and have it released when the block ends."""
         super().setup()
         self._init_sync = True  # the option is for the start only; `engine.editing` always shares
-        self.ctx._exit_hooks.on_any_exit(_release, weakref.ref(self))
+        self._patches.add(self.release)
         self._build_reducer()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,29 +105,19 @@ class DDPStrategy(Strategy):
             self._reducer.note_local_backward()
 
     def share_gradients(self) -> None:
-        """Mostly done already. Left are sparse gradients, and any from a later backward pass."""
+        """Share what the backward pass has not: sparse gradients, and any from a later pass."""
         if self._reducer and self._reducer.has_unshared_gradients:
             with self._averaging():
                 pass
         if self._reducer and self._reducer.buckets_are_due:
-            assert self._lane
             with self._lane.syncing("the step after a first gradient sync"):
                 self._reducer.rebuild_buckets()
-        average_sparse_gradients(self.ctx._open("engine.step"), self._sparse)
-
-    def share_buffers(self) -> None:
-        """Broadcast them in a few large transfers, without comparing the ranks' shapes first."""
-        if self._shares_buffers and (buffers := shared_buffers(self.model)):
-            assert self._lane
-            with self._lane.syncing("sharing buffers"):
-                broadcast_buffers(self._lane.process_group(), buffers.values())
+        average_sparse_gradients(self._group, self._sparse)
 
     def share_weights(self) -> None:
-        """All but what the user has told DDP to leave alone."""
+        """Give every rank the leader's weights, unless `init_sync` has said not to at the start."""
         if self._init_sync:
-            buffers = shared_buffers(self.model) if self._shares_buffers else {}
-            tensors = shared_parameters(self.model) | buffers
-            objects.sync_params(self.ctx._open("prepare"), tensors, 0, None)
+            super().share_weights()
 
     def release(self) -> None:
         """Hold no group or hook any more."""
@@ -140,12 +127,11 @@ class DDPStrategy(Strategy):
 
     @contextlib.contextmanager
     def _averaging(self) -> Iterator[None]:
-        if any(p.requires_grad and id(p) not in self._known for p in self.model.parameters()):
+        if any(p.requires_grad and id(p) not in self._known for p in self._gradients.parameters()):
             self._build_reducer()  # a layer has been unfrozen or added
         if self._reducer is None:
             yield
             return
-        assert self._lane
         self._lane.group.refuse_in_guard("backward() through a wrapped model")
         # A rank counts as waiting only once its backward pass is over, and until the reducer has
         # finished. Otherwise the watchdog could not tell which rank is the late one.
@@ -155,15 +141,11 @@ class DDPStrategy(Strategy):
 
     @collective
     def _build_reducer(self) -> None:
-        """Over all that has ever been trained, so that freezing a layer again needs no new one."""
+        """Build one over all that has ever been trained, so that freezing needs no new one."""
         known = {id(p) for p in self.model.parameters() if p.requires_grad or id(p) in self._known}
         named = {name: p for name, p in shared_parameters(self.model).items() if id(p) in known}
-        group = self.ctx._open("prepare")
-        with Call(group, f"DDP over {objects.describe_tensors(named)}") as call:
-            if self._lane is None:
-                self._lane = Lane.agree_on(call)
-            else:
-                call.exchange()
+        with Call(self._group, f"DDP over {objects.describe_tensors(named)}") as call:
+            call.exchange()
             process_group = self._lane.process_group()
         sparse = set(map(id, sparse_parameters(self.model)))
         self._sparse = [p for p in named.values() if id(p) in sparse]
@@ -187,10 +169,3 @@ class DDPStrategy(Strategy):
     def _share_plain_backward(self) -> None:
         if self._reducer and self._reducer.has_unshared_gradients:
             self.share_gradients()
-            self.share_buffers()
-            lane.after_update(self.ctx._open("backward()"))
-
-
-def _release(reference: weakref.ref[DDPStrategy]) -> None:
-    if strategy := reference():
-        strategy.release()

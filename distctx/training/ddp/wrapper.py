@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
@@ -21,8 +19,9 @@ from distctx.collectives.group import Group
 from distctx.collectives.lane import GRADIENT_SYNC, Lane, after_update
 from distctx.collectives.objects import describe_tensors, named_tensors
 from distctx.errors import UsageError
-from distctx.training.batch_norm import sync_over_group
-from distctx.training.models import hook_outputs, to_device
+from distctx.training.model.averaging import average_gradients, used_anywhere
+from distctx.training.model.batch_norm import sync_over_group
+from distctx.training.model.wrappers import hook_outputs, to_device
 from distctx.training.options import check_trainable
 
 
@@ -47,26 +46,9 @@ def wrap(
     with Call(group, f"wrap_ddp() of {describe_tensors(named_tensors(model))}") as call:
         lane = Lane.agree_on(call)
         process_group = lane.process_group()
-    sync_over_group(group, exit_hooks, model)
+    sync_over_group(group, exit_hooks.new_patches(), model)
     ids = {} if group.device.type == "cpu" else {"device_ids": [group.device]}
     return WatchedDDP(model, lane, exit_hooks, {"process_group": process_group, **ids, **options})
-
-
-def broadcast_buffers(process_group: Any, buffers: Iterable[torch.Tensor]) -> None:
-    """Overwrite `buffers` with the leader's."""
-    # Through `.data`, so that a graph which saved a buffer can still run backward.
-    if tensors := [buffer.data for buffer in buffers]:
-        c10d_private.broadcast_coalesced(process_group, tensors)
-
-
-def _average_gradients(process_group: Any, parameters: Sequence[nn.Parameter]) -> None:
-    """Do for these what DDP does for its own. One that no rank used keeps no gradient."""
-    used = torch.tensor([p.grad is not None for p in parameters], device=parameters[0].device).int()
-    dist.all_reduce(used, group=process_group)
-    for parameter in itertools.compress(parameters, used.tolist()):
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        dist.all_reduce(parameter.grad.div_(process_group.size()), group=process_group)
 
 
 class WatchedDDP(DistributedDataParallel):
@@ -188,14 +170,16 @@ class WatchedDDP(DistributedDataParallel):
             lane.begin_sync(GRADIENT_SYNC)
         try:
             if unfrozen := [parameter for parameter in self._frozen if parameter.requires_grad]:
-                _average_gradients(self.process_group, unfrozen)
+                average_gradients(used_anywhere(unfrozen, self.process_group), self.process_group)
             if self.broadcast_buffers and self.modules_buffers:
                 named, ignored = self.module.named_buffers(), self.parameters_to_ignore
-                broadcast_buffers(self.process_group, (b for n, b in named if n not in ignored))
+                if shared := [buffer for name, buffer in named if name not in ignored]:
+                    c10d_private.broadcast_coalesced(self.process_group, shared)
         finally:
             lane.end_sync()
         if not self._synced:
             self._synced = self._rebuild_due = True
+        lane.group.state.progress.announce_update()
         after_update(lane.group)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:

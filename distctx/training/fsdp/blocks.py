@@ -14,7 +14,7 @@ from distctx._internal import nested
 from distctx.collectives import objects
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
-from distctx.training.sparse import sparse_parameters
+from distctx.training.model.averaging import sparse_parameters
 
 Wrap = type | Sequence[type] | Callable[[nn.Module], bool] | None
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -68,9 +68,12 @@ def shard(
         p for p in model.parameters() if not (p.dim() and p.is_floating_point())
     }
     left_whole.update(local, sparse_parameters(model), options.get("ignored_params") or ())
-    if left_whole:
-        options = {**options, "ignored_params": left_whole}
+    seen: set[torch.Tensor] = set()
     for module in (*blocks, model):
+        own_parameters = [p for p in module.parameters() if not (p in seen or p in left_whole)]
+        left_whole.update(_of_other_dtypes(own_parameters))
+        if left_whole:
+            options = {**options, "ignored_params": set(left_whole)}
         plain = [p for p in module.parameters() if not (dtensors.is_dtensor(p) or p.is_meta)]
         for parameter in plain:
             parameter.data = parameter.data.to(group.device).contiguous()
@@ -78,6 +81,16 @@ def shard(
         if module is not model:
             module.register_forward_hook(copy_views)
         fully_shard(module, **options)
+        seen.update(module.parameters())
+
+
+def _of_other_dtypes(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+    """FSDP reduces a block's gradients in one dtype. These are trained in another than most."""
+    sizes: collections.Counter[torch.dtype] = collections.Counter()
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trained:
+        sizes[parameter.dtype] += parameter.numel()
+    return [p for p in trained if p.dtype != sizes.most_common(1)[0][0]]
 
 
 def copy_views(module: nn.Module, inputs: Any, output: Any) -> Any:

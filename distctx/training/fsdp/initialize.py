@@ -18,7 +18,7 @@ from distctx._adapters import autograd_private, dtensors
 from distctx._adapters.fsdp_private import Unit
 from distctx.training.fsdp import whole
 from distctx.training.fsdp.layout import Layout
-from distctx.training.meta import Init
+from distctx.training.model.meta import Init
 
 
 def initialize(model: nn.Module, init: Init, units: Sequence[Unit], layout: Layout) -> None:
@@ -34,7 +34,7 @@ def initialize(model: nn.Module, init: Init, units: Sequence[Unit], layout: Layo
 
     def visit(module: nn.Module) -> None:
         shards = shards_of.get(module, [])
-        with whole.in_place_of(shards, places, {}):
+        with whole.in_place_of(shards, places):
             for child in module.children():
                 visit(child)
             # A parent may reach into blocks that are sharded again by now.

@@ -15,32 +15,36 @@ import torch.distributed as dist
 from torch import nn
 
 from distctx._adapters import autograd_private, dtensors
-from distctx._adapters.fsdp_private import Unit
 from distctx._internal.ranks import name_ranks
-from distctx.collectives import objects
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
+from distctx.training.fsdp.weights import FSDPWeights
+from distctx.training.model.gradient_access import GradientAccess
+from distctx.training.model.replicas import first_copy
 
 _USE_THE_DP_AXIS = (
     "Call prepare on the context of the data-parallel ranks: ctx.subgroup(mesh['dp']).prepare(...)."
 )
 
 
-class Layout:
-    """The ranks that hold one model.
+class Layout(GradientAccess):
+    """The ranks that hold one model, and how the loop reaches its gradients.
 
     Args:
         group: The data-parallel ranks.
         model: The model, already sharded.
-        units: Its FSDP units.
+        weights: Its FSDP units, and their steps.
     """
 
-    def __init__(self, group: Group, model: nn.Module, units: Sequence[Unit]) -> None:
-        self._group = group
+    is_shared_at_each_pass = True
+
+    def __init__(self, group: Group, model: nn.Module, weights: FSDPWeights) -> None:
+        super().__init__(group, model)
+        self._steps, self._units = weights.steps, weights.units
         #: The process group of each outer axis, by its ranks.
         self._outer: dict[tuple[int, ...], Any] = {}
         own_axes = {}
-        for unit in units:
+        for unit in self._units:
             ranks = unit.mesh.mesh.flatten().tolist()
             if set(ranks) != set(group.members):
                 raise UsageError(
@@ -53,16 +57,47 @@ class Layout:
                 self._note_outer_axes(name, parameter, own_axes.get(id(parameter), 0))
         self._size = group.size * math.prod(map(len, self._outer))
 
-    @property
-    def has_outer_axes(self) -> bool:
-        """Whether the model is tensor-parallel."""
-        return bool(self._outer)
+    def parameters(self) -> list[nn.Parameter]:
+        """The shards, also of a unit that a forward pass has left gathered."""
+        left = [unit for unit in self._units if unit.is_gathered]
+        shard_of = {id(c): s for u in left for c, s in zip(u.gathered, u.shards, strict=True)}
+        return [shard_of.get(id(parameter), parameter) for parameter in super().parameters()]
+
+    def has_waiting_gradients(self) -> bool:
+        """Say whether a gradient penalty has kept FSDP from reducing some."""
+        return any(unit.is_gathered and unit.with_gradients() for unit in self._units)
+
+    def receivers(self) -> list[nn.Parameter]:
+        """The gathered parameters, and those that FSDP does not manage."""
+        managed = {id(shard) for unit in self._units for shard in unit.shards}
+        others = [parameter for parameter in self.parameters() if id(parameter) not in managed]
+        return [*(copy for unit in self._units for copy in unit.gathered), *others]
+
+    def replica_groups(self, tensor: Any) -> Sequence[Any]:
+        """The axes that replicate it in its own mesh, and all those that its mesh does not have."""
+        if not dtensors.is_dtensor(tensor):
+            return self.all_groups()
+        mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
+        covered = set(mesh.mesh.flatten().tolist())
+        own = [mesh.get_group(a) for a, p in placements if p.is_replicate() and mesh.size(a) > 1]
+        return own + [group for ranks, group in self._axes().items() if not covered >= set(ranks)]
+
+    def all_groups(self) -> Sequence[Any]:
+        """See `GradientAccess.all_groups`."""
+        return list(self._axes().values())
+
+    def peer_groups(self) -> Sequence[Any]:
+        """See `GradientAccess.peer_groups`."""
+        return list(self._outer.values())
 
     def norms(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
         """The norm of each whole gradient, the same on every rank that holds the model.
 
         torch's own cannot mix tensors of different meshes. Here each rank adds the squares of its
         shard, divided by the number of ranks that have that same shard.
+
+        The same sum counts the ranks that have not used each parameter. One that none has used
+        loses its gradient of zeros here, so that weight decay and momentum leave it alone.
         """
         shards = [g.coalesce().values() if g.is_sparse else dtensors.local(g) for g in gradients]
         squares = autograd_private.norms(shards).float().square()
@@ -71,29 +106,31 @@ class Layout:
             squares /= copies[0]
         else:
             squares /= torch.tensor(copies, device="cpu").to(squares.device, non_blocking=True)
-        squares = squares.to(self._group.device)
-        for process_group in (self._group.links.process_group, *self._outer.values()):
-            dist.all_reduce(squares, group=process_group)
-        return squares.sqrt()
+        unused = {id(shard.grad): shard for shard in self._steps.unused_here()}
+        flags = squares.new_zeros(len(gradients))
+        if unused:
+            flags = torch.tensor([float(id(each) in unused) for each in gradients], device="cpu")
+        device = self._group.device
+        sums = torch.stack([squares.to(device), flags.to(device, non_blocking=True)])
+        with self._steps.step("the gradient's norm (FSDP)"):
+            for process_group in self.all_groups():
+                dist.all_reduce(sums, group=process_group)
+        for gradient, count in zip(gradients, sums[1].tolist() if unused else (), strict=False):
+            if count == self._size:
+                unused[id(gradient)].grad = None
+        return sums[0].sqrt()
 
     def share(self, tensors: Sequence[torch.Tensor]) -> None:
         """Wherever several ranks hold the same part of a tensor, give all of them the first's."""
-        members, to_sync = set(self._group.members), []
         for tensor in tensors:
-            own = dtensors.local(tensor).detach()
-            if not dtensors.is_dtensor(tensor):
-                along, covers_members = list(self._outer.values()), False
-            else:
-                mesh, placements = tensor.device_mesh, tensor.placements  # type: ignore[attr-defined]
-                along = [mesh.get_group(a) for a, p in enumerate(placements) if p.is_replicate()]
-                covers_members = members <= set(mesh.mesh.flatten().tolist())
-            for process_group in along:
-                staged = own.to(self._group.device).contiguous()
-                dist.broadcast(staged, dist.get_global_rank(process_group, 0), process_group)
-                own.copy_(staged)
-            if not covers_members:
-                to_sync.append(own)
-        objects.sync_params(self._group, to_sync, 0, None)
+            if groups := self.replica_groups(tensor):
+                own = dtensors.local(tensor).detach()
+                own.copy_(first_copy(own.to(self._group.device), groups))
+
+    def _axes(self) -> dict[tuple[int, ...], Any]:
+        """The process group of each axis that has several ranks, the data-parallel one first."""
+        own = {tuple(self._group.members): self._group.links.process_group}
+        return {ranks: group for ranks, group in (own | self._outer).items() if len(ranks) > 1}
 
     def _note_outer_axes(self, name: str, parameter: Any, first: int) -> None:
         mesh = parameter.device_mesh

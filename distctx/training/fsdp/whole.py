@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from distctx._adapters import autograd_private, dtensors
-from distctx._adapters.fsdp_private import Unit
+from distctx._adapters import dtensors
 
 #: By a parameter's `id`, each module and attribute that holds it. A tied one has several.
 Places = dict[int, list[tuple[nn.Module, str]]]
@@ -32,22 +31,12 @@ def put(places: Sequence[tuple[nn.Module, str]], parameter: nn.Parameter) -> Non
 
 
 @contextlib.contextmanager
-def in_place_of(
-    shards: Sequence[nn.Parameter], places: Places, layouts: Mapping[int, tuple[Any, Any]]
-) -> Iterator[None]:
-    """Gather `shards`, one at a time. Entering is collective; leaving is not.
-
-    Args:
-        shards: DTensors.
-        places: Where they are.
-        layouts: By `id`, the mesh and placements of those that must stay tensor-parallel.
-    """
+def in_place_of(shards: Sequence[nn.Parameter], places: Places) -> Iterator[None]:
+    """Gather the DTensors `shards`, which are at `places`. Only entering is collective."""
     with contextlib.ExitStack() as undo:
         for shard in shards:
-            with torch.no_grad(), torch.inference_mode(False):
-                value = _gather(shard, layouts.get(id(shard)))
-                put(places[id(shard)], nn.Parameter(value, shard.requires_grad))
-            undo.callback(_put_back, shard, places[id(shard)])
+            put(places[id(shard)], nn.Parameter(gather(shard, None), shard.requires_grad))
+            undo.callback(put_back, shard, places[id(shard)])
         yield
 
 
@@ -60,37 +49,8 @@ def keep_writes(shard: nn.Parameter, gathered: torch.Tensor) -> None:
         own.copy_(dtensors.box_of(shard).of(source, dtensors.box_of(gathered)))
 
 
-class LeftGathered:
-    """Reshards what FSDP leaves gathered after a forward pass, in hope of a backward pass.
-
-    If none comes, `model.parameters()` yields those copies. A write to them would be lost, and an
-    update of the shards would go unseen by the next forward pass.
-    """
-
-    def __init__(self, units: Sequence[Unit]) -> None:
-        self._units = units
-        self._versions: dict[int, int] = {}
-
-    def note_forward(self) -> None:
-        """Remember how the copies are now, to notice a write."""
-        copies = (copy for unit in self._units if unit.is_gathered for copy in unit.gathered)
-        self._versions = {id(copy): autograd_private.version(copy) for copy in copies}
-
-    def reshard(self) -> None:
-        """Put the shards back, with whatever was done to the copies."""
-        for unit in self._units:
-            if not unit.is_gathered:
-                continue
-            for shard, copy in zip(unit.shards, unit.gathered, strict=True):
-                if id(copy) in self._versions:
-                    shard.requires_grad_(copy.requires_grad)
-                    if self._versions[id(copy)] != autograd_private.version(copy):
-                        keep_writes(shard, copy)
-            unit.reshard()
-        self._versions = {}
-
-
-def _gather(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tensor:
+def gather(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tensor:
+    """A copy of the whole parameter. With a `layout`, it keeps that mesh and those placements."""
     from torch.distributed.tensor import DTensor, Replicate
 
     value = dtensors.gathered(shard).clone()
@@ -100,6 +60,7 @@ def _gather(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tensor:
     return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, placements)
 
 
-def _put_back(shard: nn.Parameter, places: Sequence[tuple[nn.Module, str]]) -> None:
+def put_back(shard: nn.Parameter, places: Sequence[tuple[nn.Module, str]]) -> None:
+    """Put a shard in its places again, with what was written to the parameter that is there."""
     keep_writes(shard, getattr(*places[0]))
     put(places, shard)

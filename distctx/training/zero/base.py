@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import os
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
 from distctx._adapters import c10d_private, ddp_private, deepspeed_private
 from distctx._adapters.deepspeed_engine import EngineInternals, internals_of
 from distctx._internal.environment import exported
-from distctx.collectives.call import Call, collective
-from distctx.collectives.lane import Lane
+from distctx.collectives import objects
 from distctx.errors import UsageError
 from distctx.timeouts import backstop
-from distctx.training.ddp.wrapper import broadcast_buffers
-from distctx.training.models import shared_buffers
 from distctx.training.options import as_list, check_optimizers
 from distctx.training.strategy import Strategy
 from distctx.training.zero import attachment
@@ -45,11 +44,11 @@ class DeepSpeedStrategy(Strategy):
         shares_buffers: bool,
     ) -> None:
         self._plan, self._shares_buffers = plan, shares_buffers
-        self._group = ctx._open("prepare")
         self.accumulation_steps = plan.window
-        if not dist.is_initialized() or self._group.size != dist.get_world_size():
+        if not dist.is_initialized() or ctx.world_size != dist.get_world_size():
             raise UsageError(
-                "DeepSpeed trains on all ranks of real processes. Call ctx.prepare there."
+                "DeepSpeed cannot train on a split, or on simulated ranks. Call prepare on the "
+                "whole job's context, or use backend='fsdp'."
             )
         trainable = {name for name, each in model.named_parameters() if each.requires_grad}
         if own := trainable & ddp_private.ignored_by_ddp(model):
@@ -57,23 +56,25 @@ class DeepSpeedStrategy(Strategy):
                 f"{min(own)} is marked as each rank's own, but DeepSpeed averages the gradients of "
                 "all parameters. Use backend='torch' or backend='fsdp'."
             )
-        if optimizers or not plan.config.get("optimizer"):
-            check_optimizers(model, optimizers)
-        self._lane = self._open_lane()
-        self._lane.includes_work = True  # so DeepSpeed's own calls are timed instead
-        attachment.detach_from(model)
         clip_norm = plan.config["gradient_clipping"] or None
         super().__init__(ctx, model, optimizers, precision=plan.autocast, clip_norm=clip_norm)
 
-    def share_buffers(self) -> None:
-        """Give every rank the leader's buffers, which DeepSpeed itself never does."""
-        if self._shares_buffers and (buffers := list(shared_buffers(self.model).values())):
-            with self._lane.syncing("sharing buffers"):
-                broadcast_buffers(dist.group.WORLD, buffers)
+    def setup(self) -> None:
+        """End any earlier engine over this model, and start DeepSpeed."""
+        objects.meet(self._group, f"prepare() with ZeRO stage {self._plan.stage}")
+        self._lane.includes_work = True  # so DeepSpeed's own calls are timed instead
+        attachment.detach_from(self._scope, self.model, self.optimizers)
+        if self.optimizers or not self._plan.config.get("optimizer"):
+            check_optimizers(self.model, self.optimizers)
+        self._start()
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Hand the model and the optimizers to DeepSpeed."""
 
     def _initialize(self, optimizer: Optimizer | None, config: dict[str, Any]) -> EngineInternals:
         """Call `deepspeed.initialize`. With no `optimizer`, the config's becomes the strategy's."""
-        group, exit_hooks = self._group, self.ctx._exit_hooks
+        group, exit_hooks = self._group, self._scope.exit_hooks
         deepspeed = deepspeed_private.load(group.device)
         deepspeed_private.attach(deepspeed)
         exit_hooks.on_any_exit(deepspeed_private.detach)
@@ -89,6 +90,9 @@ class DeepSpeedStrategy(Strategy):
         if group.device.type == "cpu" and "LOCAL_SIZE" not in os.environ:
             # Without it ZeRO-3 would start numactl at every step, to count the NUMA nodes.
             exit_hooks.hold(exported({"LOCAL_SIZE": os.environ.get("LOCAL_WORLD_SIZE", "1")}))
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            if tensor.layout == torch.strided and not tensor.is_contiguous():
+                tensor.data = tensor.data.contiguous()  # DeepSpeed cannot send channels_last
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         known = set(c10d_private.all_groups())
         with (
@@ -115,14 +119,3 @@ class DeepSpeedStrategy(Strategy):
         if self.precision == "fp16":
             internals.drop_torchs_scaler()
         return internals
-
-    @collective
-    def _open_lane(self) -> Lane:
-        with Call(self._group, f"prepare() with ZeRO stage {self._plan.stage}") as call:
-            return Lane.agree_on(call)
-
-    @collective
-    def _used_anywhere(self, used_here: int) -> int:
-        """The union over all ranks of a set of parameters, given as one bit for each."""
-        with Call(self._group, "engine.step()") as call:
-            return int(call.exchange(used_here, int.__or__))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,8 +59,7 @@ def _parse(path: Path) -> Any:
         "hjson"
     )  # DeepSpeed's parser: comments, trailing commas
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = path.read_text(encoding="utf-8-sig")
         if not text.strip():
             raise UsageError(f"the DeepSpeed config {path} is empty. Write {{}} for the defaults.")
         return hjson.loads(text, object_pairs_hook=unique)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from distctx._adapters.deepspeed_private import Piece
-from distctx.training.deferred import flat_part, whole
-from distctx.training.named_state import NamedOptimizer, renamed_as_now
+from distctx._internal import nested
+from distctx.training.model.sharded_weights import all_have_room, refuse_steps_of
+from distctx.training.scope import Scope
+from distctx.training.state.deferred import Deferred, flat_part, whole
+from distctx.training.state.named_state import SHARDED_STATE, NamedOptimizer, renamed_as_now
 from distctx.training.zero.shards import Shards
 
 # State that is one number for a whole parameter, which a 0-d parameter's shape would not show.
@@ -34,7 +40,7 @@ class ShardedOptimizerState:
         pieces: Mapping[int, Piece],
         shards: Shards,
     ) -> None:
-        self.named, self._shards = named, shards
+        self.named, self._parameters, self._shards = named, parameters, shards
         own = [name for names in named.groups for name in names]
         self._held = {
             name: (parameters[name], pieces[id(parameters[name])])
@@ -42,7 +48,38 @@ class ShardedOptimizerState:
             if id(parameters[name]) in pieces
         }
 
+    def give_back_at_exit(self, scope: Scope) -> None:
+        """Stay with the optimizer, which may outlive its engine, until the block ends."""
+        optimizer = self.named.optimizer
+        vars(optimizer)[SHARDED_STATE] = self
+        reference = weakref.ref(optimizer)
+        scope.exit_hooks.on_clean_exit(functools.partial(_give_back_if_kept, scope, reference))
+        scope.exit_hooks.on_any_exit(_refuse_if_left, reference)
+
+    def whole_size(self) -> int:
+        """The bytes that the state has when it is whole."""
+        leaves = (leaf for _, leaf in nested.leaves(self._by_name()))
+        return sum(x.shape.numel() * x.dtype.itemsize for x in leaves if isinstance(x, Deferred))
+
+    def give_back(self) -> None:
+        """Have the optimizer hold the model's own parameters again, and whole state. Collective."""
+        optimizer, saved = self.named.optimizer, self._by_name()
+        del vars(optimizer)[SHARDED_STATE]
+        optimizer.state.clear()
+        for group, names in zip(optimizer.param_groups, self.named.groups, strict=False):
+            group["params"] = [self._parameters[name] for name in names]
+        for name, state in saved.items():
+            parameter = self._parameters[name]
+            optimizer.state[parameter] = {
+                key: value.fetch().to(parameter.dtype) if isinstance(value, Deferred) else value
+                for key, value in state.items()
+            }
+
     def capture(self) -> dict[str, Any]:
+        """The optimizer's part of a checkpoint."""
+        return self.named.describe(self._by_name())
+
+    def _by_name(self) -> dict[str, dict[str, Any]]:
         """The state, with each tensor that has a value for each weight left to be fetched."""
         state = {}
         for name, (parameter, piece) in self._held.items():
@@ -53,7 +90,7 @@ class ShardedOptimizerState:
                     else _copy(value)
                     for key, value in own.items()
                 }
-        return self.named.describe(state)
+        return state
 
     def load(self, saved: Mapping[str, Any]) -> None:
         """The inverse of `capture`."""
@@ -79,6 +116,20 @@ class ShardedOptimizerState:
                         own[key] = torch.as_tensor(own[key], dtype=torch.float32)  # from an int
                     if on_device and torch.is_tensor(own[key]):
                         own[key] = own[key].to(piece.buffer.device)
+
+
+def _give_back_if_kept(scope: Scope, reference: weakref.ref[Optimizer]) -> None:
+    optimizer = reference()
+    state = vars(optimizer).get(SHARDED_STATE) if optimizer else None
+    if all_have_room(scope, state and state.whole_size()):
+        assert state
+        state.give_back()
+
+
+def _refuse_if_left(reference: weakref.ref[Optimizer]) -> None:
+    optimizer = reference()
+    if optimizer and vars(optimizer).pop(SHARDED_STATE, None):
+        refuse_steps_of(optimizer)
 
 
 def _copy(value: Any) -> Any:

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from distctx.errors import CheckpointError, UsageError
-from distctx.training import named_state
-from distctx.training.models import plain_name
-from distctx.training.named_state import NamedOptimizer
+from distctx.training.model.averaging import sparse_parameters
+from distctx.training.model.wrappers import plain_name
 from distctx.training.optimizers import parameters_of
-from distctx.training.sparse import sparse_parameters
+from distctx.training.scope import Scope
+from distctx.training.state import named_state
+from distctx.training.state.named_state import NamedOptimizer
 from distctx.training.zero.attachment import Attachment
 from distctx.training.zero.config import Plan
+from distctx.training.zero.elementwise import is_elementwise
 from distctx.training.zero.optimizer_state import ShardedOptimizerState
 from distctx.training.zero.piecewise import PiecewiseOptimizer
 
-# ZeRO hands an optimizer flat slices of parameters. These need each one whole.
-_NOT_ELEMENTWISE = ("adafactor", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap")
 _OTHER_BACKEND = "Use backend='torch', or zero=0."
 
 
@@ -67,7 +66,7 @@ class ZeroOptimizers:
         elif given:
             self.for_deepspeed = _only_optimizer(given)
 
-    def bind(self, optimizers: Sequence[Optimizer], attachment: Attachment) -> None:
+    def bind(self, scope: Scope, optimizers: Sequence[Optimizer], attachment: Attachment) -> None:
         """Connect the optimizers, which the config may just have made, to ZeRO's buffers."""
         pieces = attachment.shards.masters
         if not self._named:
@@ -75,22 +74,22 @@ class ZeroOptimizers:
             trained = attachment.trained
             names = [name for name, p in self._parameters.items() if id(p) in pieces]
             self._named, self._earlier_state = [NamedOptimizer(built, [names])], [{}]
-            if self._can_step_piecewise(optimizers) and len(built.param_groups) == 1:
+            is_plain = len(built.param_groups) == 1 and is_elementwise(built)
+            if self._can_step_piecewise(optimizers) and is_plain:
                 self._members = [trained]
                 self._piecewise = PiecewiseOptimizer([dict(built.param_groups[0])], [(built, 0)])
                 attachment.internals.replace_optimizer(self._piecewise)
         if self._piecewise:
-            pieces = self._piecewise.make_views(self._members, pieces)
+            pieces = self._piecewise.make_views(self._members, attachment.shards)
         self._sizes = self._group_sizes()
         if not self._plan.stage or "nvme" in self._plan.offload_devices:
             return
         for named, earlier in zip(self._named, self._earlier_state, strict=True):
-            self._states.append(
-                ShardedOptimizerState(named, self._parameters, pieces, attachment.shards)
-            )
+            state = ShardedOptimizerState(named, self._parameters, pieces, attachment.shards)
+            state.give_back_at_exit(scope)
+            self._states.append(state)
             if earlier:
-                self._states[-1].load_tensors(earlier)
-            named_state.held_by_zero.add(named.optimizer)
+                state.load_tensors(earlier)
         self._earlier_state = []
 
     def step_only(self, used: set[int]) -> bool:
@@ -137,9 +136,7 @@ class ZeroOptimizers:
     def _can_step_piecewise(self, optimizers: Sequence[Optimizer]) -> bool:
         offload = self._plan.offload_devices
         from_deepspeed = any(type(each).__module__.startswith("deepspeed.") for each in optimizers)
-        if not self._plan.stage or "nvme" in offload or (offload and from_deepspeed):
-            return False
-        return not any(map(_needs_whole_parameters, optimizers))
+        return bool(self._plan.stage) and "nvme" not in offload and not (offload and from_deepspeed)
 
     def _refuse_what_cannot_be_sharded(self, model: nn.Module, given: Sequence[Optimizer]) -> None:
         stage = self._plan.stage
@@ -150,18 +147,20 @@ class ZeroOptimizers:
                 f"an embedding has sparse=True, and ZeRO {stage} cannot shard sparse gradients. "
                 f"{_OTHER_BACKEND}"
             )
+        dtypes = {p.dtype for p in model.parameters() if p.requires_grad}
+        if stage and len(dtypes) > 1 and not self._plan.casts_model:
+            raise UsageError(
+                f"the model trains parameters of {' and '.join(sorted(map(str, dtypes)))}, and "
+                f"ZeRO {stage} keeps them in buffers of one dtype. Cast the model to one, and use "
+                "precision= to compute in another. Or use backend='torch'."
+            )
         for optimizer in given if stage else ():
-            if _needs_whole_parameters(optimizer):
+            if not is_elementwise(optimizer):
                 raise UsageError(
                     f"{type(optimizer).__name__} needs whole parameters, and ZeRO {stage} would "
                     "give it flat slices and wrong results. Use SGD, Adam or RMSprop, or "
                     "backend='torch', or zero=0."
                 )
-
-
-def _needs_whole_parameters(optimizer: Any) -> bool:
-    kinds = [kind.__name__.lower() for kind in type(optimizer).__mro__]
-    return any(word in kind for kind in kinds for word in _NOT_ELEMENTWISE)
 
 
 def _only_optimizer(given: Sequence[Optimizer]) -> Optimizer:

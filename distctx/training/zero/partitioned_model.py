@@ -1,135 +1,184 @@
-"""A model under ZeRO-3: making it whole for a while, and giving it back at the end."""
+"""A model under ZeRO-3: watching its gathers, making it whole, and giving it back at the end."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from distctx._adapters import deepspeed_private, module_private
+from distctx._adapters import autograd_private, deepspeed_private
 from distctx._adapters.deepspeed_engine import PartitionedParameters
-from distctx._internal import frames
-from distctx.training.deferred import whole
-from distctx.training.models import refuse_save_pretrained
+from distctx.collectives.lane import Lane
+from distctx.training.model.sharded_weights import ShardedWeights
+from distctx.training.scope import Scope
+from distctx.training.state.deferred import whole
+from distctx.training.zero.attachment import Attachment
 from distctx.training.zero.placeholders import EmptyParameters, refuse_empty
-from distctx.training.zero.shards import Shards
+
+_ADVICE = (
+    "Under ZeRO-3 every forward and backward pass is collective, so all ranks must call the same\n"
+    "layers in the same order. To run the model on some ranks, use engine.evaluating(). For\n"
+    "layers that only some ranks use, use backend='torch' or ZeRO 1."
+)
 
 
-class PartitionedModel:
-    """Takes ZeRO-3's hooks and attributes off the user's own model, and puts its weights back.
-
-    Working on the model itself, and not on a copy, is what makes `evaluating` and `editing` behave
-    as they do under DDP: every attribute is current, and whatever is changed stays changed.
+class PartitionedModel(Attachment, ShardedWeights):
+    """The attachment of a model whose parameters ZeRO-3 has divided among the ranks.
 
     Args:
+        scope: Undoes all this when the block ends.
         model: The plain model.
-        own_attributes: By `id`, the attributes that each parameter had before ZeRO-3.
         internals: Its DeepSpeed engine.
-        shards: Where its weights are.
+        lane: Where its gathers are counted.
+        own_attributes: By `id`, the attributes that each parameter had before. None for a model
+            that was built already partitioned, which may never fit a device, and so stays that way.
 
     Attributes:
         empty: Guards the parameters while they are empty.
-        is_whole: Whether `made_whole` is entered.
+        had_other_backward: Whether a pass that is not the strategy's has gone through the model.
     """
+
+    internals: PartitionedParameters
 
     def __init__(
         self,
+        scope: Scope,
         model: nn.Module,
-        own_attributes: Mapping[int, set[str]],
         internals: PartitionedParameters,
-        shards: Shards,
+        lane: Lane,
+        own_attributes: Mapping[int, set[str]] | None,
     ) -> None:
-        self._model, self._own_attributes = model, own_attributes
-        self.internals, self._shards = internals, shards
-        self._parameters = list(model.parameters())
+        Attachment.__init__(self, scope, model, internals)
+        ShardedWeights.__init__(self, scope, model)
+        self._lane, self._parameters = lane, list(model.parameters())
+        self._own_attributes, self._gives_back = own_attributes or {}, own_attributes is not None
         self.empty = EmptyParameters(self._parameters)
-        self.is_whole = False
-        self._hooks = [model.register_state_dict_pre_hook(_warn_of_empty_state)]
-        self._hooks += [
-            module.register_load_state_dict_pre_hook(_refuse_loading) for module in model.modules()
-        ]
+        self.had_other_backward = False
+        self._other_backward_id = -1
+        #: What each parameter held before `put_in`.
+        self._held_before: list[torch.Tensor] = []
+        self._names = {
+            module: name or "the model's root"
+            for name, module in model.named_modules()
+            if next(module.parameters(recurse=False), None) is not None
+        }
+        vars(self._parameters[0])["_distctx_attachment"] = self
+        internals.around_modules(self._before_forward, self._after_forward, self._before_backward)
 
-    @contextlib.contextmanager
-    def made_whole(self) -> Iterator[None]:
-        """A plain model with whole weights, for the length of the `with`. Collective."""
-        if self.is_whole:
-            yield
-            return
-        self.internals.finish_prefetching()
-        values = self._gather(self._parameters[0].device)
-        before = [parameter.data for parameter in self._parameters]
-        with self._without_hooks(), self._without_attributes():
-            for parameter, value in zip(self._parameters, values, strict=True):
-                parameter.data = value
-            self.is_whole = True
-            try:
-                yield
-            finally:
-                self.is_whole = False
-                self.keep_edits()
-                for parameter, data in zip(self._parameters, before, strict=True):
-                    parameter.grad = None  # from a pass of this rank's own, such as for saliency
-                    if data.shape == parameter.shape:  # ZeRO-3 has it gathered too
-                        data.copy_(parameter.data)
-                    parameter.data = data
+        self.patches.add(self._take_attributes)
+        for handle in internals.module_hooks():
+            self.patches.add_hook(handle)
+        # These stay on a model that a failed block leaves empty.
+        for module in self._names:
+            self.patches.add_hook(module.register_state_dict_pre_hook(_refuse_empty_state))
+            self.patches.add_hook(module.register_load_state_dict_pre_hook(_refuse_loading))
+        self.refuse_casts(self.patches)
+        self.patches.set_attribute(model, "__reduce_ex__", _refuse_pickling)
+        self.patches.add(self._unguard)
+        self.empty.guard()
+        if self._gives_back:
+            self.give_back_at_exit()
 
-    def keep_edits(self) -> None:
-        """Copy the whole weights into the shards."""
-        self._shards.keep_whole_values(self._parameters)
+    def end(self) -> None:
+        """Also make the model whole, unless it was built partitioned. Collective."""
+        if self._gives_back:
+            self.give_back()
+        else:
+            self.empty.unguard()
+            super().end()
 
-    def give_back(self, device: torch.device) -> None:
-        """Leave a plain model for good, on the CPU if it does not fit the device. Collective."""
-        values = self._gather(torch.device("cpu"))  # it may not fit beside the shards
-        self.remove_hooks()
-        self.internals.destroy()
-        self._take_attributes()
+    def take_gradient(self, index: int, parameter: torch.Tensor) -> None:
+        """Hand DeepSpeed the gradient of any pass, since no rank can keep a whole one."""
+        if not self.in_backward:
+            if self.is_whole:
+                return
+            if (backward_id := autograd_private.backward_id()) != self._other_backward_id:
+                self._other_backward_id = backward_id
+                self.internals.begin_other_backward()
+        self._hand_over(index, parameter)
+
+    def gather(self, device: torch.device) -> list[torch.Tensor]:
+        """See `ShardedWeights.gather`."""
+        with self.empty.unguarded():
+            self.internals.finish_prefetching()
+            self.shards.adopt_writes()
+            return [whole(self.shards.weight(p)).to(device, p.dtype) for p in self._parameters]
+
+    def put_in(self, values: Sequence[torch.Tensor]) -> None:
+        """See `ShardedWeights.put_in`."""
+        self._held_before = [parameter.data for parameter in self._parameters]
         for parameter, value in zip(self._parameters, values, strict=True):
-            parameter.data, parameter.grad = value, None
-        try:
-            self._model.to(device)
-        except torch.OutOfMemoryError:
-            self._model.cpu()
+            parameter.data = value
 
-    def remove_hooks(self) -> None:
-        """Take off the hooks that this object has added."""
-        for handle in self._hooks:
-            handle.remove()
+    def write_back(self) -> None:
+        """See `ShardedWeights.write_back`."""
+        self.shards.keep_whole_values(self._parameters)
+        for parameter, data in zip(self._parameters, self._held_before, strict=True):
+            parameter.grad = None  # from a pass of this rank's own, such as for saliency
+            if data.shape == parameter.shape:  # ZeRO-3 has it gathered too
+                data.copy_(parameter.data)
+            parameter.data = data
+        self._held_before = []
 
-    def _gather(self, device: torch.device) -> list[torch.Tensor]:
-        self._shards.adopt_writes()
-        return [whole(self._shards.weight(p)).to(device, p.dtype) for p in self._parameters]
+    def _let_go(self, values: Sequence[torch.Tensor]) -> None:
+        self.empty.unguard()
+        Attachment.end(self)
+        super()._let_go(values)
+        self._held_before = []
 
-    def _without_hooks(self) -> contextlib.AbstractContextManager[None]:
-        hidden = {handle.id for handle in (*self._hooks, *self.internals.module_hooks())}
-        return module_private.hooks_hidden(self._model, lambda key, hook: key in hidden)
+    def _destroy(self) -> None:
+        with self.empty.unguarded():
+            super()._destroy()
+        vars(self._parameters[0]).pop("_distctx_attachment", None)
 
-    @contextlib.contextmanager
-    def _without_attributes(self) -> Iterator[None]:
-        taken = self._take_attributes()
-        try:
-            yield
-        finally:
+    def _unguard(self) -> Callable[[], None]:
+        self.empty.unguard()
+        return self.empty.guard
+
+    def _take_attributes(self) -> Callable[[], None]:
+        """Take off what ZeRO-3 keeps on the modules and parameters, which changes as it runs."""
+        taken: list[tuple[Any, dict[str, Any]]] = [
+            (module, deepspeed_private.take_module_attributes(module))
+            for module in self.model.modules()
+        ]
+        for parameter in self._parameters:
+            added = vars(parameter).keys() - self._own_attributes.get(id(parameter), set())
+            taken.append((parameter, {name: vars(parameter).pop(name) for name in added}))
+
+        def put_back() -> None:
             for owner, attributes in taken:
                 vars(owner).update(attributes)
 
-    def _take_attributes(self) -> list[tuple[Any, dict[str, Any]]]:
-        taken: list[tuple[Any, dict[str, Any]]] = [
-            (module, deepspeed_private.take_module_attributes(module))
-            for module in self._model.modules()
-        ]
-        for parameter in self._parameters:
-            added = vars(parameter).keys() - self._own_attributes[id(parameter)]
-            taken.append((parameter, {name: vars(parameter).pop(name) for name in added}))
-        return taken
+        return put_back
+
+    def _before_forward(self, module: nn.Module) -> None:
+        """Check that all ranks gather the same layer, or each would get parts of the others'."""
+        if module in self._names:
+            self._lane.check_within_sync(f"forward pass through {self._names[module]}", _ADVICE)
+
+    def _after_forward(self, module: nn.Module) -> None:
+        """Keep what the forward pass has written to weights that are about to be freed."""
+        is_root = module is self.model
+        parameters = self._parameters if is_root else deepspeed_private.gathered_for(module)
+        self.shards.keep_gathered_values(parameters)
+        self.empty.note_kept(parameters)
+
+    def _before_backward(self, module: nn.Module) -> None:
+        self.had_other_backward |= not self.in_backward
+        if module in self._names:
+            self._lane.check_within_sync(f"backward pass through {self._names[module]}", _ADVICE)
 
 
-def _warn_of_empty_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    refuse_save_pretrained(module)
-    if not keep_vars and not all(map(deepspeed_private.is_whole, module.parameters())):
-        frames.warn("under ZeRO-3 state_dict() holds empty tensors. Use engine.full_state_dict().")
+def _refuse_empty_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """Refuse here, and not when it is pickled, by when `torch.save` has emptied the old file."""
+    if not keep_vars and not all(map(deepspeed_private.is_whole, module.parameters(recurse=False))):
+        refuse_empty("state_dict(), unlike engine.full_state_dict(),")
+
+
+def _refuse_pickling(protocol: int) -> None:
+    refuse_empty("saving the model")
 
 
 def _refuse_loading(module: nn.Module, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:

@@ -5,21 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from distctx._adapters import deepspeed_private, module_private
+from distctx._adapters import module_private
 from distctx._internal import frames
 from distctx.collectives.call import Call, collective
+from distctx.collectives.group import Group
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
-from distctx.health import reports
-from distctx.training import named_state
-from distctx.training.deferred import whole
-from distctx.training.models import plain_name, unwrap
+from distctx.training.model.gradient_access import GradientAccess
+from distctx.training.model.sharded_weights import refuse_cast
+from distctx.training.model.wrappers import plain_name, unwrap
+from distctx.training.state import named_state
+from distctx.training.state.deferred import whole
 from distctx.training.strategy import Update
 from distctx.training.zero import placeholders
 from distctx.training.zero.attachment import Attachment
@@ -27,50 +30,55 @@ from distctx.training.zero.base import DeepSpeedStrategy
 from distctx.training.zero.optimizers import ZeroOptimizers
 
 
+class _ShardedGradients(GradientAccess):
+    """The gradients of a model under ZeRO, which are in its shards but for a plain pass's."""
+
+    is_shared_at_each_pass = True
+
+    def __init__(self, group: Group, model: nn.Module, attachment: Attachment) -> None:
+        super().__init__(group, model)
+        self._are_empty = attachment.internals.partitions_parameters
+        self.is_scaled = attachment.internals.scales_loss()
+
+    def gradients(self) -> list[tuple[nn.Parameter, torch.Tensor]]:
+        """See `GradientAccess.gradients`. ZeRO-3 leaves none, and a placeholder is none."""
+        pairs = [] if self._are_empty else super().gradients()
+        return [pair for pair in pairs if not placeholders.is_absent(pair[1])]
+
+
 class ShardedStrategy(DeepSpeedStrategy):
-    """ZeRO stages 1 to 3, and also stage 0 where the config casts the model to half precision."""
+    """ZeRO stages 1 and 2, and also stage 0 where the config casts the model to half precision."""
 
     exposes_gradients = False
 
-    def setup(self) -> None:
-        """Hand the model and the optimizers to DeepSpeed."""
-        model, plan = unwrap(self.model), self._plan
-        if plan.stage == 3 and module_private.behind_compile(self.model) is not None:
-            raise UsageError(
-                "ZeRO-3 cannot take what torch.compile(model) returns. Call model.compile() and "
-                "pass the model itself, or use ZeRO 2 or backend='torch'."
-            )
-        self._optimizers = ZeroOptimizers(model, self.optimizers, plan)
+    def _start(self) -> None:
+        model = unwrap(self.model)
+        self._optimizers = ZeroOptimizers(model, self.optimizers, self._plan)
         self._names = named_state.parameter_names(model)
-        own_attributes = None
-        if not any(map(deepspeed_private.is_partitioned, model.parameters())):
-            own_attributes = {id(p): set(vars(p)) for p in model.parameters()}
-            model.to(self.ctx.device)
-            self.share_weights()
-        internals = self._initialize(self._optimizers.for_deepspeed, plan.config)
-        self._attachment = Attachment(
-            self._group, self.ctx._exit_hooks, model, internals, plan.stage, own_attributes
-        )
-        self._optimizers.bind(self.optimizers, self._attachment)
-        self.scaler = internals.loss_scale()
-        #: A bit for each trained parameter that has had a gradient since the last update.
-        self._used = 0
+        self._attachment = self._attach(model)
+        self._gradients = _ShardedGradients(self._group, model, self._attachment)
+        self._optimizers.bind(self._scope, self.optimizers, self._attachment)
+        self.scaler = self._attachment.internals.loss_scale()
+        #: The index of each trained parameter that has had a gradient since the last update.
+        self._used: set[int] = set()
         self._warned_of_unused = False
-        with self._working():
-            pass  # leaving puts the placeholders on ZeRO-3's parameters
+        self._dtypes = self._whole_dtypes()
+
+    def _attach(self, model: nn.Module) -> Attachment:
+        """Start DeepSpeed on the model."""
+        model.to(self.ctx.device)
+        self.share_weights()
+        internals = self._initialize(self._optimizers.for_deepspeed, self._plan.config)
+        return Attachment(self._scope, model, internals)
 
     # One step
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Under ZeRO-3 this gathers weights, so it counts as a sync."""
-        attachment, partitioned = self._attachment, self._attachment.partitioned
+        """Call the model through DeepSpeed's timers and profiler."""
+        attachment = self._attachment
         with self.autocast():
-            if not attachment.is_attached or (partitioned and partitioned.is_whole):
-                return self.model(*args, **kwargs)
-            if not partitioned:
-                return attachment.internals.forward(*args, **kwargs)
-            with self._working(), self._lane.syncing("a ZeRO-3 forward pass"):
-                return attachment.internals.forward(*args, **kwargs)
+            call = attachment.internals.forward if attachment.is_attached else self.model
+            return call(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
         """From stage 2, every pass sends its gradients to the ranks that keep their shards."""
@@ -79,35 +87,33 @@ class ShardedStrategy(DeepSpeedStrategy):
         communicates = last or internals.reduces_every_pass
         with self._working():
             self._optimizers.check_unchanged()
+            if self._whole_dtypes() != self._dtypes:
+                refuse_cast()
             self._note_arrivals()
             with self._lane.syncing(GRADIENT_SYNC) if communicates else contextlib.nullcontext():
                 attachment.in_backward = True
                 try:
                     internals.backward(loss, last, functools.partial(self._before_reduction, last))
-                except RuntimeError as error:
-                    _explain_second_pass(attachment, error)
-                    raise
                 finally:
-                    attachment.in_backward = attachment.had_other_backward = False
+                    attachment.in_backward = False
             self._note_arrivals()
-            if last and internals.holds_gradients:
+            if internals.holds_gradients:
                 placeholders.mark_gradient_absent(attachment.trained[0])
 
     def share_gradients(self) -> None:
-        """The backward pass has done that. Left is to learn which parameters any rank used."""
+        """Learn which parameters any rank has used. The backward pass has shared the gradients."""
         attachment = self._check_can_train()
-        with self._working():
-            if self._plan.stage in (1, 2) and any(p.grad is not None for p in attachment.trained):
-                self.backward(torch.zeros((), requires_grad=True), last=True)  # after a plain one
-            self._note_arrivals()
+        if attachment.internals.holds_gradients and self._gradients.gradients():
+            self.backward(torch.zeros((), requires_grad=True), last=True)  # after a plain one
+        self._note_arrivals()
         if not attachment.internals.reduces_in_arrival_order:
-            self._used = self._used_anywhere(self._used)
+            self._used = self._used_anywhere()
 
     def update(self, *, skip_nonfinite: bool) -> Update:
-        """DeepSpeed skips an update that is not finite, whether or not it is asked to."""
+        """Have DeepSpeed update. It skips one that is not finite, whether or not it is asked to."""
         attachment = self._check_can_train()
         internals = attachment.internals
-        used = {id(p) for index, p in enumerate(attachment.trained) if self._used >> index & 1}
+        used = {id(attachment.trained[index]) for index in self._used}
         if not self._optimizers.step_only(used) and len(used) < len(attachment.trained):
             self._warn_of_unused(used)
         can_lower_scale = internals.can_lower_scale()
@@ -123,29 +129,19 @@ class ShardedStrategy(DeepSpeedStrategy):
         return Update(applied, norm, can_lower_scale and not applied, lambda: name)
 
     def has_gradients(self) -> bool:
-        """Under ZeRO-3 even a plain backward pass moves them into the shards."""
-        return bool(self._attachment.arrivals) or super().has_gradients()
+        """Say whether there are any, in the shards or on the parameters."""
+        return bool(self._attachment.arrivals or self._gradients.gradients())
 
     def discard(self) -> None:
-        """Also those that are in the shards."""
+        """Drop the gradients, also those that are in the shards."""
         if self._attachment.is_attached:
             with self._working():
                 super().discard()
                 self._attachment.internals.drop_gradients()
             self._attachment.arrivals.clear()
-            self._used = 0
+            self._used = set()
 
     # Weights and state
-
-    @contextlib.contextmanager
-    def whole_weights(self) -> Iterator[None]:
-        """Under ZeRO-3, gather them into the model."""
-        partitioned = self._attachment.partitioned
-        if partitioned and self._attachment.is_attached:
-            with self._working(), partitioned.made_whole():
-                yield
-        else:
-            yield
 
     def weights(self) -> dict[str, Any]:
         """Those that this rank does not hold whole are left to be fetched."""
@@ -162,8 +158,6 @@ class ShardedStrategy(DeepSpeedStrategy):
             super().load_weights(weights)
             return
         with self._working():
-            if attachment.partitioned and not attachment.partitioned.is_whole:
-                attachment.partitioned.internals.finish_prefetching()
             for name, current in model.state_dict(keep_vars=True).items():
                 value = weights[plain_name(model, name)]
                 if isinstance(current, nn.Parameter):
@@ -191,53 +185,47 @@ class ShardedStrategy(DeepSpeedStrategy):
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         """Take away the placeholders, which are for the user's code, and not for DeepSpeed."""
-        partitioned = self._attachment.partitioned
-        if partitioned is None or partitioned.is_whole:
-            placeholders.unmark_gradient(self._attachment.trained[0])
-            yield
-            return
-        partitioned.empty.unguard()
-        try:
-            placeholders.unmark_gradient(self._attachment.trained[0])
-            partitioned.empty.check_not_replaced()
-            yield
-        finally:
-            partitioned.empty.guard()
+        placeholders.unmark_gradient(self._attachment.trained[0])
+        yield
 
     def _check_can_train(self) -> Attachment:
-        attachment = self._attachment
-        if not attachment.is_attached:
+        if not self._attachment.is_attached:
             raise UsageError("this model has been prepared again. Train it with the new engine.")
-        if attachment.partitioned and attachment.partitioned.is_whole:
-            raise UsageError(
-                "ZeRO-3 cannot train inside engine.evaluating() or engine.editing(). Leave that "
-                "block first, or use backend='torch'."
-            )
-        return attachment
+        return self._attachment
+
+    def _whole_dtypes(self) -> list[torch.dtype]:
+        """Those of the trained parameters, unless ZeRO-3 has them, which refuses a cast at once."""
+        attachment = self._attachment
+        are_whole = not attachment.internals.partitions_parameters
+        return [parameter.dtype for parameter in attachment.trained] if are_whole else []
 
     def _adopt_writes(self) -> None:
-        partitioned = self._attachment.partitioned
-        if partitioned and partitioned.is_whole:
-            partitioned.keep_edits()
         if "nvme" not in self._plan.offload_devices:
             self._attachment.shards.adopt_writes()
 
     def _note_arrivals(self) -> None:
-        for index in self._attachment.arrivals:
-            self._used |= 1 << index
+        self._used.update(self._attachment.arrivals)
         self._attachment.arrivals.clear()
 
+    @collective
+    def _used_anywhere(self) -> set[int]:
+        """The indices of the trained parameters that have had a gradient on any rank."""
+        every = set(range(len(self._attachment.trained)))
+        with Call(self._group, "engine.step()") as call:
+            unused: set[int] = call.exchange(every - self._used, operator.and_)  # mostly empty
+        return every - unused
+
     def _before_reduction(self, last: bool) -> None:
-        """Up to stage 2, make sure that all ranks are about to send the same parameters."""
+        """Make sure that all ranks are about to send the same parameters."""
         attachment, internals = self._attachment, self._attachment.internals
-        if self._plan.stage == 3:
-            return
         reached = set(attachment.arrivals)
         for index, parameter in enumerate(attachment.trained):
-            if index not in reached and parameter.grad is not None:  # from another backward pass
+            if index in reached:
+                continue
+            if parameter.grad is not None:  # from another backward pass
                 attachment.arrivals.append(index)
                 internals.take_in_gradient(parameter)
-            elif index not in reached and last and not internals.reduces_in_arrival_order:
+            elif last and not internals.reduces_in_arrival_order:
                 parameter.grad = torch.zeros_like(parameter)
         if internals.reduces_in_arrival_order:
             self._lane.end_sync()
@@ -264,14 +252,3 @@ class ShardedStrategy(DeepSpeedStrategy):
                 "weight decay and momentum still move it. To prevent that, freeze it before "
                 "prepare, or use backend='torch'."
             )
-
-
-def _explain_second_pass(attachment: Attachment, error: RuntimeError) -> None:
-    """ZeRO-3 gathers weights for only one backward pass through a graph, so a second finds none."""
-    if attachment.had_other_backward and not (
-        reports.is_symptom(error) or isinstance(error, torch.OutOfMemoryError)
-    ):
-        raise UsageError(
-            "ZeRO-3 cannot make two backward passes through one forward pass, as a gradient "
-            "penalty does. Use ZeRO 2, or backend='torch'."
-        ) from error

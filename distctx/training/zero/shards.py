@@ -16,10 +16,11 @@ import torch
 from torch import nn
 
 from distctx._adapters import autograd_private, deepspeed_private
+from distctx._adapters.deepspeed_engine import EngineInternals
 from distctx._adapters.deepspeed_private import Piece
 from distctx.collectives.group import Group
 from distctx.collectives.reduce import reduce
-from distctx.training.deferred import Deferred, flat_part, whole
+from distctx.training.state.deferred import Deferred, flat_part, whole
 
 
 class Shards:
@@ -27,25 +28,23 @@ class Shards:
 
     Args:
         group: All ranks.
-        stage: The ZeRO stage.
         parameters: All of the model's.
-        masters: By `id`, the master piece of each one that is trained.
+        internals: Its DeepSpeed engine.
+
+    Attributes:
+        masters: By `id`, the master piece of each parameter that is trained.
     """
 
     def __init__(
-        self,
-        group: Group,
-        stage: int,
-        parameters: Sequence[nn.Parameter],
-        masters: dict[int, Piece],
+        self, group: Group, parameters: Sequence[nn.Parameter], internals: EngineInternals
     ) -> None:
-        self.masters = masters
-        self._group, self._stage, self._parameters = group, stage, parameters
+        self.masters = masters = internals.master_pieces(group.rank)
+        self._group, self._is_divided = group, internals.holds_gradients
         self._shapes = {id(p): deepspeed_private.whole_shape(p) for p in parameters}
         #: Under ZeRO-3, the pieces that the model's parameters are gathered from.
         self._partitions: dict[int, Piece] = {}
         self._staying_whole: list[nn.Parameter] = []
-        if stage == 3:
+        if internals.partitions_parameters:
             for parameter in parameters:
                 self._partitions[id(parameter)] = deepspeed_private.partition_of(
                     parameter, group.rank
@@ -68,7 +67,7 @@ class Shards:
         """The whole value. It comes from the master, unless the model's own is as good."""
         master = self.masters.get(id(parameter))
         as_precise = master is None or parameter.dtype == master.buffer.dtype
-        if self._stage == 0 or (self._stage < 3 and as_precise):
+        if not self._is_divided or (as_precise and not self._partitions):
             return parameter.detach()
         piece = master or self._partitions[id(parameter)]
         return self.deferred(parameter, piece, piece.buffer)
@@ -92,6 +91,26 @@ class Shards:
                 piece = self._partitions[id(parameter)]
                 piece.within(piece.buffer).copy_(piece.of(parameter))
 
+    def keep_gathered_values(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Do so for those that ZeRO-3 has gathered for a pass, unless that would cross devices."""
+        for parameter in parameters:
+            piece = self._partitions.get(id(parameter))
+            is_passing = piece and not deepspeed_private.stays_whole(parameter)
+            if piece and is_passing and piece.buffer.device == parameter.device:
+                self.keep_whole_values([parameter])
+
+    def adopt_write(self, parameter: nn.Parameter) -> None:
+        """Do what `adopt_writes` does, for one parameter."""
+        if self._partitions:
+            self.keep_whole_values([parameter])
+        piece = self.masters[id(parameter)]
+        _adopt(piece.within(piece.buffer), self._current_piece(parameter))
+
+    def publish(self, parameter: nn.Parameter) -> None:
+        """Bring the model up to date with the masters of one parameter. Collective."""
+        piece = self.masters[id(parameter)]
+        self.load_weight(parameter, self.deferred(parameter, piece, piece.buffer).fetch())
+
     def adopt_writes(self) -> None:
         """Bring the masters up to date with the model, or the next update would undo any write.
 
@@ -109,9 +128,8 @@ class Shards:
         ]
         autograd_private.copy_all(list(compress(masters, alike)), list(compress(currents, alike)))
         for master, current, is_copied in zip(masters, currents, alike, strict=True):
-            if not is_copied:  # keep the master's precision where nothing has changed
-                current = current.to(master.device)
-                master.copy_(torch.where(master.to(current.dtype) == current, master, current))
+            if not is_copied:
+                _adopt(master, current)
 
     def note_update(self) -> None:
         """Remember the weights as an update has left them, if the masters are offloaded."""
@@ -124,18 +142,17 @@ class Shards:
         addresses = [source.data_ptr() for source in sources]
         if addresses != self._views_made_at:  # making views takes longer than the copy does
             pieces = [self.masters[id(parameter)] for parameter in self._with_pieces]
-            self._views = (
-                [piece.within(piece.buffer) for piece in pieces],
-                [
-                    source.detach().view(-1)[: piece.length]
-                    if self._partitions
-                    else piece.of(source)
-                    for piece, source in zip(pieces, sources, strict=True)
-                ],
-            )
+            masters = [piece.within(piece.buffer) for piece in pieces]
+            self._views = (masters, list(map(self._current_piece, self._with_pieces)))
             are_views = all(source.is_contiguous() for source in sources)
             self._views_made_at = addresses if are_views else None
         return self._views
+
+    def _current_piece(self, parameter: nn.Parameter) -> torch.Tensor:
+        """The elements of the parameter that this rank has the master of, as the model has them."""
+        if partition := self._partitions.get(id(parameter)):
+            return partition.within(partition.buffer)
+        return self.masters[id(parameter)].of(parameter)
 
     def _source_of(self, parameter: nn.Parameter) -> torch.Tensor:
         """The tensor that the model's forward pass takes this rank's piece from."""
@@ -152,6 +169,12 @@ class Shards:
             return full.view(shape)
 
         return Deferred(shape, source.dtype, fetch)
+
+
+def _adopt(master: torch.Tensor, current: torch.Tensor) -> None:
+    """Copy `current` into `master`, but keep the master's precision where nothing has changed."""
+    current = current.to(master.device)
+    master.copy_(torch.where(master.to(current.dtype) == current, master, current))
 
 
 def _checksums(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

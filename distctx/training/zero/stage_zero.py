@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +11,13 @@ from distctx._adapters import autograd_private
 from distctx._adapters.deepspeed_engine import EngineInternals, Unsharded
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
+from distctx.training.model.averaging import (
+    average_sparse_gradients,
+    sparse_parameters,
+    used_anywhere,
+)
 from distctx.training.optimizers import CombinedOptimizer
-from distctx.training.sparse import average_sparse_gradients, sparse_parameters
-from distctx.training.strategy import Update
+from distctx.training.strategy import Strategy, Update
 from distctx.training.zero.base import DeepSpeedStrategy
 
 
@@ -27,24 +30,24 @@ class StageZeroStrategy(DeepSpeedStrategy):
     #: Frozen parameters, which an optimizer that the config defines has not been given.
     _left_out: Sequence[torch.Tensor] = ()
 
-    def setup(self) -> None:
+    def _start(self) -> None:
         """Give DeepSpeed an optimizer that does nothing, since `Strategy` makes the update."""
         idle = CombinedOptimizer([], list(self.model.to(self.ctx.device).parameters()))
         config = {**self._plan.config, "gradient_clipping": 0.0}
         if self.optimizers:
-            super().setup()
+            Strategy.setup(self)
             self._internals = self._initialize(idle, config)
         else:
             self.share_weights()  # it also checks that the ranks' models agree
             self._internals = self._initialize(None, config)
             self._internals.replace_optimizer(idle)
             self._left_out = [p for p in self.model.parameters() if not p.requires_grad]
-            super().setup()
+            Strategy.setup(self)
         self._sparse = sparse_parameters(self.model)
-        self.ctx._exit_hooks.on_any_exit(_release, weakref.ref(self))
+        self._patches.add(self.release)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Through DeepSpeed's timers and profiler, for as long as the block is open."""
+        """Call the model through DeepSpeed's timers and profiler, while the block is open."""
         with self.autocast():
             return (self._internals.forward if self._internals else self.model)(*args, **kwargs)
 
@@ -67,14 +70,9 @@ class StageZeroStrategy(DeepSpeedStrategy):
         if self._averaged == self._gradient_versions():
             return
         sparse = set(map(id, self._sparse))
-        dense = [parameter for parameter in self.model.parameters() if id(parameter) not in sparse]
-        here = sum(1 << index for index, p in enumerate(dense) if p.grad is not None)
-        anywhere = self._used_anywhere(here)
-        used = [parameter for index, parameter in enumerate(dense) if anywhere >> index & 1]
-        for parameter in used:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+        dense = [p for p in self._gradients.parameters() if id(p) not in sparse]
         with self._lane.syncing(GRADIENT_SYNC):
+            used = used_anywhere(dense, self._group.links.process_group) if dense else []
             self._internals.all_reduce_gradients_of(used)
         average_sparse_gradients(self._group, self._sparse)
         self._averaged = self._gradient_versions()
@@ -84,14 +82,14 @@ class StageZeroStrategy(DeepSpeedStrategy):
         assert self._internals
         self._averaged = None
         update = super().update(skip_nonfinite=skip_nonfinite)
-        gradients = [(parameter, parameter.grad) for parameter in self.model.parameters()]
+        gradients = self._gradients.gradients()
         self._internals.step(check_finite=False)
         for parameter, gradient in gradients:  # it has cleared them, which is the engine's to do
             parameter.grad = gradient
         return update
 
     def _gradient_versions(self) -> list[tuple[int, int]]:
-        gradients = (p.grad for p in self.model.parameters() if p.grad is not None)
+        gradients = (gradient for _, gradient in self._gradients.gradients())
         return [(id(gradient), autograd_private.version(gradient)) for gradient in gradients]
 
     def release(self) -> None:
@@ -99,8 +97,3 @@ class StageZeroStrategy(DeepSpeedStrategy):
         if self._internals:
             self._internals.destroy()
         self._internals = None
-
-
-def _release(reference: weakref.ref[StageZeroStrategy]) -> None:
-    if strategy := reference():
-        strategy.release()

@@ -12,7 +12,9 @@ from distctx.errors import UsageError
 from distctx.training.options import DDP_TUNING
 from distctx.training.strategy import Strategy
 from distctx.training.zero import config as configs
+from distctx.training.zero.base import DeepSpeedStrategy
 from distctx.training.zero.sharded import ShardedStrategy
+from distctx.training.zero.stage_three import StageThreeStrategy
 from distctx.training.zero.stage_zero import StageZeroStrategy
 
 
@@ -40,5 +42,7 @@ def zero_strategy(
     )
     if unknown := sorted(unused.keys() - DDP_TUNING):
         raise UsageError(f"DeepSpeed has no option {unknown[0]}=. Put its settings in config=.")
-    kind = ShardedStrategy if plan.stage or plan.casts_model else StageZeroStrategy
+    kind: type[DeepSpeedStrategy] = StageThreeStrategy if plan.stage == 3 else ShardedStrategy
+    if not (plan.stage or plan.casts_model):
+        kind = StageZeroStrategy
     return kind(ctx, model, optimizers, plan, broadcast_buffers)

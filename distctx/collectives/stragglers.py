@@ -1,0 +1,186 @@
+"""Finding a *straggler*: a rank that is steadily slower than the rest.
+
+All ranks take equally long for a step, since the fast ones wait for the slow one. What differs is
+how long each is *busy*, with computing or loading. Every few updates the ranks compare that, in a
+message whose size does not grow with the job. On a busy machine any rank may be slow for a while,
+so a window counts by its quicker steps. A rank is named only once it has been the slowest in many
+windows in a row, and clearly so in most of them. Not in all, since the same noise now and then
+makes a slow rank look nearly as quick as the rest.
+
+Where processes outnumber cores, the kernel can also favour one even rank over another for seconds
+on end. So a small lead does not count if queueing for a core would explain it. One in processor
+time does, which is also much steadier than the clock.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from distctx.health.rank.stopwatch import Seconds
+
+_SHORT_WINDOW, _LONG_WINDOW, _SHORT_UNTIL = 8, 32, 256
+#: How much busier than the others a rank must be: by this share, and by this many seconds a step.
+_SLOWER_BY, _NOTICEABLE = 0.10, 0.001
+#: A lead of this share counts even if queueing explains it: the rank's host is overloaded.
+_OVERLOADED = 0.5
+#: In how many windows in a row a rank must be the slowest, and in how many of those by that much.
+_WINDOWS, _CLEAR_WINDOWS = 10, 8
+#: Fewer windows name a rank that takes this many times as long.
+_BLATANT, _WINDOWS_IF_BLATANT = 4.0, 3
+
+
+class CoreTime(NamedTuple):
+    """Seconds that a thread has run on a core, and has been queued for one."""
+
+    running: float = 0.0
+    queued: float = 0.0
+
+    @classmethod
+    def of_this_thread(cls) -> CoreTime:
+        """The totals so far. Only Linux tells of the queueing."""
+        try:
+            nanoseconds = int(Path("/proc/thread-self/schedstat").read_text().split()[1])
+        except OSError:
+            nanoseconds = 0
+        return cls(time.thread_time(), nanoseconds / 1e9)
+
+
+class Step(NamedTuple):
+    """One rank's typical step. Steps sort by how busy they are."""
+
+    busy: float
+    data: float
+    rank: int
+    host: str
+    core: CoreTime = CoreTime()
+
+
+class Field(NamedTuple):
+    """The typical steps of some ranks: the slowest one, and the sums over all of them."""
+
+    slowest: Step
+    ranks: int
+    busy: float
+    data: float
+    running: float = 0.0
+
+    def merged(self, other: Field) -> Field:
+        """The field of both sets of ranks."""
+        return Field(
+            slowest=max(self.slowest, other.slowest),
+            ranks=self.ranks + other.ranks,
+            busy=self.busy + other.busy,
+            data=self.data + other.data,
+            running=self.running + other.running,
+        )
+
+
+class _Lead(NamedTuple):
+    """The slowest rank's step in one window, beside the others' mean.
+
+    Attributes:
+        busy: How long it was busy.
+        usual: How long the others were.
+        core: Its processor time, and its time queued for a core.
+        usual_running: The others' processor time.
+    """
+
+    busy: float
+    usual: float
+    core: CoreTime
+    usual_running: float
+
+    @property
+    def is_clear(self) -> bool:
+        excess, least = self.busy - self.usual, max(_SLOWER_BY * self.usual, _NOTICEABLE)
+        if self.core.running - self.usual_running > least:
+            return excess > least / 2  # it has more work, and the clock need only bear that out
+        return excess > max(least, min(self.core.queued, _OVERLOADED * self.usual))
+
+    @property
+    def is_blatant(self) -> bool:
+        return self.is_clear and self.busy > _BLATANT * self.usual
+
+
+class StragglerDetector:
+    """What one rank knows of the pace of a set of ranks.
+
+    Attributes:
+        reported: Its stopwatch at the last `ctx.timings()`.
+    """
+
+    def __init__(self) -> None:
+        self.reported = Seconds()
+        self._updates = 0
+        self._at_last_update: Seconds | None = None
+        self._steps: list[Seconds] = []
+        self._core_at_last_window = CoreTime()
+        self._suspect: int | None = None
+        self._leads: list[_Lead] = []
+        self._named: set[int] = set()
+
+    def note_update(self, now: Seconds) -> bool:
+        """Note the stopwatch at an update, and say whether the ranks exchange after it.
+
+        They must agree on that without talking, so it goes by the count.
+        """
+        if self._at_last_update is not None:
+            self._steps.append(now.since(self._at_last_update))
+        else:
+            self._core_at_last_window = CoreTime.of_this_thread()
+        self._at_last_update, self._updates = now, self._updates + 1
+        window = _SHORT_WINDOW if self._updates <= _SHORT_UNTIL else _LONG_WINDOW
+        return self._updates % window == 0 or self._updates.bit_count() == 1
+
+    def close_window(self, rank: int, host: str, by_mean: bool) -> Field | None:
+        """This rank's part of the comparison, or None while there are too few steps.
+
+        Args:
+            rank: Its rank in the whole job.
+            host: Its host.
+            by_mean: Take the mean step, for a GPU, whose waits are booked some steps late.
+        """
+        if self._updates < _SHORT_WINDOW:
+            return None
+        steps, self._steps = sorted(self._steps, key=lambda each: each.compute + each.data), []
+        then, now = self._core_at_last_window, CoreTime.of_this_thread()
+        self._core_at_last_window = now
+        core = CoreTime(
+            (now.running - then.running) / len(steps), (now.queued - then.queued) / len(steps)
+        )
+        steps = steps if by_mean else steps[: len(steps) // 2]
+        data = statistics.fmean(each.data for each in steps)
+        busy = data + statistics.fmean(each.compute for each in steps)
+        return Field(Step(busy, data, rank, host, core), 1, busy, data, core.running)
+
+    def judge(self, field: Field) -> str | None:
+        """The warning, if this window makes a rank a straggler for the first time."""
+        slowest, others = field.slowest, field.ranks - 1
+        if not others:
+            return None
+        usual_running = (field.running - slowest.core.running) / others
+        lead = _Lead(
+            slowest.busy, (field.busy - slowest.busy) / others, slowest.core, usual_running
+        )
+        earlier = self._leads if slowest.rank == self._suspect else []
+        self._suspect, self._leads = slowest.rank, [*earlier, lead][-_WINDOWS:]
+        if not lead.is_clear or not _is_steady(self._leads) or slowest.rank in self._named:
+            return None
+        self._named.add(slowest.rank)
+        extra_data = slowest.data - (field.data - slowest.data) / others
+        cause = "loading data" if extra_data > (lead.busy - lead.usual) / 2 else "compute"
+        return (
+            f"rank {slowest.rank} ({slowest.host}) is a straggler: it is busy for "
+            f"{lead.busy * 1e3:.1f} ms a step and the others for {lead.usual * 1e3:.1f} ms, so "
+            f"they wait for it. The extra time goes to {cause}. `distctx status` shows where it is."
+        )
+
+
+def _is_steady(leads: list[_Lead]) -> bool:
+    """Whether a rank that was the slowest in all of these windows is a straggler."""
+    if sum(lead.is_blatant for lead in leads[-_WINDOWS_IF_BLATANT:]) == _WINDOWS_IF_BLATANT:
+        return True
+    return len(leads) == _WINDOWS and sum(lead.is_clear for lead in leads) >= _CLEAR_WINDOWS

@@ -1,0 +1,1 @@
+"""What a rank's own thread writes, and its watchdog reads."""

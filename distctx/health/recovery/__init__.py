@@ -1,0 +1,1 @@
+"""Getting a rank out of a job that has failed."""

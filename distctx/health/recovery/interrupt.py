@@ -1,0 +1,164 @@
+"""Getting a failure to a thread that is not in one of our calls.
+
+When another rank fails, this one may be anywhere: computing, asleep, or waiting for a loader. If
+it heard only at its next collective call, it could hold its GPU for hours. Ending the process
+would skip the user's `finally` clauses. So the watchdog raises an exception in the rank's thread,
+much as Ctrl-C does.
+
+For the main thread it sends a signal whose handler raises, since only a signal also ends a sleep
+or a blocking read. Any other thread gets an asynchronous exception from the interpreter.
+
+An exception that can appear between any two bytecodes would wreck our own bookkeeping, such as
+half of an exit or half of a saved file. A flag that says "not now" does not help, because the
+exception can land between entering a function and setting the flag. So functions are marked
+instead, with `shielded` and `exposed`, and the handler walks the stack outwards: the nearest
+marked frame decides. While the answer is no, the watchdog keeps asking.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from distctx._internal import frames
+from distctx._internal.other_threads import stack_of
+from distctx.health import reports
+from distctx.health.rank.state import RankState
+from distctx.health.watching import wakeup
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Ignored by default, so one that arrives after the block does no harm.
+_SIGNAL = signal.SIGURG
+_TERM_WAIT = 0.3
+_shields: dict[CodeType, bool] = {}
+
+
+class Interrupt(BaseException):
+    """The job has failed. `except Exception` cannot swallow this; the exit turns it into why."""
+
+
+def shielded(fn: F) -> F:
+    """Never interrupt `fn` or what it calls. It finds out about a failure by itself."""
+    _shields[fn.__code__] = True
+    return fn
+
+
+def exposed(fn: F) -> F:
+    """`fn` runs the user's code, which may be interrupted even below a shield."""
+    _shields[fn.__code__] = False
+    return fn
+
+
+def _due(state: RankState, stack: Iterable[FrameType]) -> bool:
+    """Whether the rank may be interrupted now, given its frames, innermost first."""
+    if state.failure.error is None or state.failure.delivered or state.forked:
+        return False
+    for each in stack:
+        if each.f_code.co_name == "__del__":  # Python would discard the exception
+            return False
+        if each.f_code in _shields:
+            return not _shields[each.f_code]
+    return True
+
+
+def _unwinding(frame: FrameType | None) -> bool:
+    """Python 3.10 runs handlers between an exception and the `__exit__` that it is about to get."""
+    trace = sys.exc_info()[2]
+    return trace is not None and trace.tb_frame is frame and trace.tb_lasti == frame.f_lasti
+
+
+def _handling_a_symptom() -> bool:
+    """Whether a broken connection has got there first. Its `finally` clauses must run too.
+
+    What such a clause calls may be handling an error of its own, so earlier ones count as well.
+    """
+    error, seen = sys.exc_info()[1], set()
+    while error is not None and id(error) not in seen:
+        if reports.is_symptom(error):
+            return True
+        seen.add(id(error))
+        error = error.__context__
+    return False
+
+
+def send(state: RankState) -> None:
+    """Interrupt the rank's thread, unless it is shielded just now or already knows."""
+    if state.failure.delivered:
+        return
+    if state.thread == threading.main_thread().ident:
+        signal.pthread_kill(state.thread, _SIGNAL)  # only a signal also ends a sleep
+    elif _due(state, stack_of(state.thread)):
+        state.failure.mark_delivered()
+        thread = ctypes.c_ulong(state.thread)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupt))
+
+
+@contextlib.contextmanager
+def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Install a signal handler, and take it out again unless it has been replaced."""
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        on_main = threading.current_thread() is threading.main_thread()
+        if on_main and signal.getsignal(number) is handler:
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+@contextlib.contextmanager
+def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Iterator[None]:
+    """Let the main thread be interrupted, and the watchdog hear of signals while it is blocked.
+
+    Args:
+        state: The rank.
+        wake_descriptor: Where Python should write the number of each signal.
+        supervised: Whether the launcher answers one rank's death with SIGTERM to the rest.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def raise_interrupt(number: int, frame: FrameType | None) -> None:
+        is_due = _due(state, frames.outwards(frame))
+        if is_due and not _unwinding(frame) and not _handling_a_symptom():
+            state.failure.mark_delivered()
+            raise Interrupt(str(state.failure.error))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(handling(_SIGNAL, raise_interrupt))
+        stack.enter_context(wakeup.whenever_free(wake_descriptor))
+        if supervised and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            stack.enter_context(_reporting_before_sigterm(state))
+        yield
+
+
+@contextlib.contextmanager
+def _reporting_before_sigterm(state: RankState) -> Iterator[None]:
+    """torchrun answers a death with SIGTERM to the rest, sooner than they can say who died."""
+    absorbed = []
+
+    def on_term(number: int, frame: FrameType | None) -> None:
+        deadline = time.monotonic() + _TERM_WAIT / 3
+        while not state.forked and state.failure.error is None and time.monotonic() < deadline:
+            time.sleep(0.005)
+        if state.failure.error is None or state.forked:
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+        absorbed.append(number)
+
+    with handling(signal.SIGTERM, on_term):
+        yield
+        deadline = time.monotonic() + _TERM_WAIT
+        while getattr(state.failure.error, "kind", "") == "died" and not absorbed:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.005)

@@ -1,0 +1,1 @@
+"""The watchdog's thread: its network, and what it finds out about the ranks."""

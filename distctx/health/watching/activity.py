@@ -1,0 +1,142 @@
+"""Looking at a rank's thread from outside.
+
+The context's own calls say when they wait. A raw `torch.distributed` call does not, so it is
+recognised by the thread's innermost frame, and by whether the rank is ahead of a neighbour.
+"""
+
+from __future__ import annotations
+
+import linecache
+import os
+from collections.abc import Sequence
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from distctx._adapters import c10d_private
+from distctx._internal import frames
+from distctx._internal.other_threads import Stack, locals_of, stack_of
+from distctx.health import reports
+from distctx.health.rank.state import RankState
+from distctx.health.reports import RankStatus
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_FSDP = os.path.join(_TORCH, "distributed", "fsdp")
+_C10D = dist.distributed_c10d.__file__
+_DEBUGGERS = ("bdb.py", "pdb.py", "pydevd.py")
+_PROMPTS = ("code.py", "interactiveshell.py", "kernelapp.py", "simple_interact.py")
+_RUNNING_INPUT = ("runcode", "run_code")
+RAW_CALL = "a torch.distributed call"
+DEVICE_WORK = "a collective on the device"
+
+
+class RawWait(NamedTuple):
+    """A call that is not ours, but waits for other ranks. Equal values mean the same call."""
+
+    place: tuple[str, int]
+    operations: int
+    members: Sequence[int] | None
+    what: str = RAW_CALL
+    #: The name of the process group, if FSDP made the call. All members must then join it.
+    fsdp_group: str | None = None
+
+
+def in_debugger(stack: Stack) -> bool:
+    """Whether a debugger has stopped the thread."""
+    return any(os.path.basename(frame.f_code.co_filename) in _DEBUGGERS for frame in stack)
+
+
+def at_a_prompt(stack: Stack) -> bool:
+    """Whether the thread is a notebook's or an interpreter's, and runs no input just now."""
+    codes = [frame.f_code for frame in stack]
+    prompts = [code for code in codes if os.path.basename(code.co_filename) in _PROMPTS]
+    if not prompts:
+        return not stack  # the classic prompt is written in C
+    return not any(code.co_name in _RUNNING_INPUT for code in prompts)
+
+
+def device_wait(probe: int | None) -> RawWait | None:
+    """The wait of a rank whose device holds up the probe of this number, if it holds up any."""
+    return None if probe is None else RawWait(("device", probe), 0, None, DEVICE_WORK)
+
+
+def operations() -> dict[str, int]:
+    """How many operations this rank has begun on the default group, and on each of ours, by name.
+
+    The user's own groups are left out. They keep torch's timeout, and often carry sends and
+    receives, which ranks count differently.
+    """
+    return {
+        name: c10d_private.operations(group) or 0
+        for group, name in c10d_private.group_names().items()
+        if group is dist.group.WORLD or name.startswith("distctx-")
+    }
+
+
+def raw_wait(stack: Stack, ahead: bool, on_gpu: bool) -> RawWait | None:
+    """The raw call that the rank is waiting in, if it looks like one.
+
+    Args:
+        stack: That of the rank's thread.
+        ahead: Whether this rank has started an operation which a neighbour has not.
+        on_gpu: Whether any line might be the one that waits, by reading a device tensor.
+    """
+    theirs = (f for f in stack if not frames.is_ours(f.f_code.co_filename))
+    frame = next(theirs, None)
+    if frame is None:
+        return None
+    filename, members, fsdp_group = frame.f_code.co_filename, None, None
+    if filename == _C10D:
+        if isinstance(group := locals_of(frame).get("group"), dist.ProcessGroup):
+            members = _members(group)
+            if any(f.f_code.co_filename.startswith(_FSDP) for f in stack):
+                fsdp_group = group.group_name
+    elif filename.startswith(_TORCH):
+        if not ahead:  # DDP and FSDP wait inside backward(), but so does plain arithmetic
+            return None
+    elif not (ahead and on_gpu) and not _waits_on_work(frame, ahead):
+        return None
+    started = sum(c10d_private.operations(group) or 0 for group in c10d_private.all_groups())
+    return RawWait((filename, frame.f_lasti), started, members, RAW_CALL, fsdp_group)
+
+
+def _members(group: dist.ProcessGroup) -> list[int] | None:
+    try:
+        return dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):
+        return None
+
+
+def _waits_on_work(frame: FrameType, ahead: bool) -> bool:
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    if ".wait(" not in line:
+        return False
+    names = locals_of(frame)
+    return ("async_op" in line and ahead) or any(
+        isinstance(value, dist.Work) and f"{name}.wait(" in line for name, value in names.items()
+    )
+
+
+def own_status(state: RankState, arrived: bool, otherwise: str | None) -> RankStatus:
+    """This rank's row of a report. `otherwise` is what it does, if it is in none of our calls."""
+    wait, stack = state.progress.wait, stack_of(state.thread)
+    mask, trace = 1 << state.rank, frames.user_stack(stack)
+    if wait is not None:
+        status = RankStatus(mask, state.host, wait.what, wait.line, arrived, trace)
+        return with_exception(state, status, wait.handling)
+    guard = state.guards.innermost
+    doing = otherwise or (f"running in {guard.name}" if guard else "running")
+    line = frames.user_line_in(stack) if stack else ""
+    return RankStatus(mask, state.host, doing, line, arrived, trace)
+
+
+def with_exception(
+    state: RankState, status: RankStatus, handling: BaseException | None
+) -> RankStatus:
+    """`status`, with the exception that the rank is handling, if any."""
+    if handling is None:
+        return status
+    trace = reports.format_traceback(handling)
+    return status._replace(handling=trace, is_passing=state.failure.is_passing(handling))

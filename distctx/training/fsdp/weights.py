@@ -1,0 +1,215 @@
+"""A model under FSDP: what it is hooked with, and making it whole."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from distctx._adapters import dtensors, fsdp_private, module_private
+from distctx._internal import nested
+from distctx._internal.patches import Patches, take_out_of
+from distctx.collectives.call import eager
+from distctx.collectives.lane import Lane
+from distctx.errors import UsageError
+from distctx.training.fsdp import blocks, whole
+from distctx.training.fsdp.unit_steps import UnitSteps
+from distctx.training.fsdp.writes import GatheredCopies
+from distctx.training.model import replacement
+from distctx.training.model.sharded_weights import ShardedWeights, all_have_room, refuse_steps_of
+from distctx.training.scope import Scope
+from distctx.training.state.deferred import laid_out_like
+
+_hook_hidden_outputs = eager(fsdp_private.hook_hidden_outputs)
+
+
+class FSDPWeights(ShardedWeights):
+    """One model's units, with the hooks that make it behave as a whole one outside its passes.
+
+    All engines over the model share it. Tensor-parallel parameters stay so when it is made whole.
+
+    Attributes:
+        units: The model's units, outer ones first.
+        steps: Watches their all-gathers and reductions.
+    """
+
+    def __init__(self, scope: Scope, model: nn.Module, lane: Lane) -> None:
+        super().__init__(scope, model)
+        self.units = fsdp_private.units(model)
+        self._shards = [shard for unit in self.units for shard in unit.shards]
+        self._copies = [GatheredCopies(unit) for unit in self.units]
+        self._places: whole.Places = {}
+        #: The parameters that the shards have replaced, and the optimizers that hold the shards.
+        self._originals: Mapping[int, nn.Parameter] = {}
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        # FSDP's own changes outlast a block that leaves the model sharded, and ours do not.
+        fsdp_private.record_changes(model, self.patches)
+        for table in (t for module in model.modules() for t in module_private.hook_tables(module)):
+            for key in [key for key, hook in table.items() if hook is blocks.copy_views]:
+                self.patches.add(functools.partial(take_out_of, table, key))
+        self._ours = Patches()
+        self.patches.add(self._ours.take_off)
+        self.steps = UnitSteps(lane, model, self.units, self._ours)
+        self._hook_model()
+        scope.exit_hooks.new_patches().add(self._detach)
+
+    @classmethod
+    def of(cls, scope: Scope, model: nn.Module, lane: Lane) -> FSDPWeights:
+        """That of an earlier engine over this model and these ranks, or else a new one."""
+        units = fsdp_private.units(model)
+        notes = units[0].notes if units else {}
+        known: FSDPWeights | None = notes.get("weights")
+        if known is None or known._group.communicator is not scope.group.communicator:
+            if known:
+                known._detach()
+            known = notes["weights"] = cls(scope, model, lane)
+        return known
+
+    def give_back_to(self, originals: Mapping[int, nn.Parameter]) -> None:
+        """Have a clean exit put the weights into the parameters that the shards have replaced."""
+        self._originals = originals
+        self.give_back_at_exit()
+
+    def add_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        """Note optimizers that hold the shards, so that they follow the model at the exit."""
+        known = [reference() for reference in self._optimizers]
+        self._optimizers += [weakref.ref(each) for each in optimizers if each not in known]
+
+    def reshard(self) -> None:
+        """Put the shards back where a forward pass has left the gathered parameters."""
+        for copies in self._copies:
+            copies.reshard()
+
+    def gather(self, device: torch.device) -> list[torch.Tensor]:
+        """See `ShardedWeights.gather`."""
+        self.reshard()
+        layouts = {k: v for unit in self.units for k, v in unit.tensor_parallel_layouts().items()}
+        return [whole.gather(shard, layouts.get(id(shard))).to(device) for shard in self._shards]
+
+    def put_in(self, values: Sequence[torch.Tensor]) -> None:
+        """See `ShardedWeights.put_in`."""
+        self._places = whole.places_in(self.model)
+        for shard, value in zip(self._shards, values, strict=True):
+            whole.put(self._places[id(shard)], nn.Parameter(value, shard.requires_grad))
+
+    def write_back(self) -> None:
+        """See `ShardedWeights.write_back`."""
+        for shard in self._shards:
+            whole.put_back(shard, self._places[id(shard)])
+
+    def give_back(self) -> None:
+        """Also point the optimizers at the whole parameters, with their state."""
+        super().give_back()
+        self.let_groups_go()
+        for reference in self._optimizers:
+            optimizer = reference()
+            if all_have_room(self._scope, _size_of_state(optimizer) if optimizer else None):
+                assert optimizer
+                replacement.point_at(optimizer, self._originals)
+            elif optimizer:
+                refuse_steps_of(optimizer)
+
+    def let_groups_go(self) -> None:
+        """Stop keeping the block's process groups alive."""
+        for unit in self.units:
+            unit.let_groups_go()
+
+    def _let_go(self, values: Sequence[torch.Tensor]) -> None:
+        super()._let_go(values)
+        for shard, value in zip(self._shards, values, strict=True):
+            original = replacement.revive(self._originals[id(shard)], value, shard.requires_grad)
+            whole.put(self._places[id(shard)], original)
+
+    def _detach(self) -> None:
+        """Leave the model to FSDP alone."""
+        self.reshard()
+        self._ours.undo()
+        if self.units:
+            self.units[0].notes.pop("weights", None)
+
+    def _hook_model(self) -> None:
+        model, patches = self.model, self._ours
+        patches.add_hook(model.register_forward_pre_hook(self._before_forward, prepend=True))
+        patches.add_hook(model.register_forward_hook(self._after_forward))
+        self.refuse_casts(patches)
+        for copies in self._copies:
+            copies.unit.before_resharding(patches, copies.after_forward)
+        for _, module in fsdp_private.sharded_modules(model):
+            # FSDP's class refuses too, but does not say what to do. `deepcopy` asks the instance.
+            patches.set_attribute(module, "__deepcopy__", _refuse_copy)
+            patches.add_hook(module.register_forward_hook(_hook_hidden_outputs))
+        shards = set(map(id, self._shards))
+        of_units = {unit.module for unit in self.units}
+        for name, module in model.named_modules():
+            own = list(module.parameters(recurse=False))
+            if any(map(dtensors.is_dtensor, own)):
+                patches.add_hook(module.register_load_state_dict_pre_hook(_take_own_part))
+            if module not in of_units and (sharded := shards.intersection(map(id, own))):
+                check = functools.partial(_refuse_outside_forward, name, sharded)
+                patches.add_hook(module.register_forward_pre_hook(check))
+            if hasattr(type(module), "save_pretrained") and shards & set(
+                map(id, module.parameters())
+            ):
+                patches.intercept(module, "save_pretrained", _refuse_save_pretrained)
+
+    @eager
+    def _before_forward(self, module: nn.Module, inputs: Any) -> None:
+        if not fsdp_private.is_in_backward():  # or it is being recomputed
+            self.reshard()
+
+    @eager
+    def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if fsdp_private.is_in_backward():
+            return
+        if not torch.is_grad_enabled():
+            self.reshard()
+        for copies in self._copies:
+            copies.note_left_gathered()
+
+
+def _size_of_state(optimizer: Optimizer) -> int:
+    leaves = (leaf for _, leaf in nested.leaves(list(optimizer.state.values())))
+    return sum(leaf.numel() * leaf.element_size() for leaf in leaves if dtensors.is_dtensor(leaf))
+
+
+def _refuse_copy(memo: dict[int, Any]) -> NoReturn:
+    raise UsageError(
+        "copying the model needs whole weights, but FSDP has sharded it. Copy it before prepare, "
+        "or inside `with engine.evaluating():` on all ranks."
+    )
+
+
+def _refuse_save_pretrained(
+    module: nn.Module, save: Callable[..., Any], *args: Any, **kw: Any
+) -> Any:
+    """It would write a rank's shards, or start a collective that the leader is usually alone in."""
+    if kw.get("state_dict") is None:
+        raise UsageError(
+            "save_pretrained needs whole weights, but this model is sharded. Enter `with "
+            "engine.evaluating():` on all ranks, and call it there on the leader."
+        )
+    return save(*args, **kw)
+
+
+def _take_own_part(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Let `load_state_dict` take whole tensors."""
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        if prefix + name in state:
+            state[prefix + name] = laid_out_like(state[prefix + name], parameter)
+
+
+def _refuse_outside_forward(name: str, shards: set[int], module: nn.Module, inputs: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if shards.intersection(map(id, module.parameters(recurse=False))):
+        raise UsageError(
+            f"{name} needs whole weights, but FSDP gathers them only when the model itself, or "
+            "the block that has it, is called. Go through model(...) or engine(...), or use `with "
+            "engine.evaluating():`. For another method, call "
+            "torch.distributed.fsdp.register_fsdp_forward_method."
+        )

@@ -1,0 +1,373 @@
+"""Carrying out what the user's loop asks of one engine. `window` says when each call is right."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from distctx._internal import frames
+from distctx.collectives import objects
+from distctx.errors import UsageError
+from distctx.training.loop import gradient_hooks
+from distctx.training.loop.gradients import Change, HeldGradients
+from distctx.training.loop.outside import OutsideGradients
+from distctx.training.loop.update import Updater
+from distctx.training.loop.window import AFTER_STEP, Event, Phase, Window, transition
+from distctx.training.options import LoopOptions
+from distctx.training.scope import Scope
+from distctx.training.strategy import Strategy
+
+_USE_ENGINE_BACKWARD = "Call engine.backward(loss) in place of loss.backward()."
+_IN_SHARDS = (
+    "step() has no gradients to apply, because this backend keeps them in shards, which a plain "
+    f"backward pass alone does not reach. {_USE_ENGINE_BACKWARD}"
+)
+_NOT_DIVIDED = (
+    "a batch of a longer or weighted window had only a plain backward pass, which does not give it "
+    f"its share of the window. {_USE_ENGINE_BACKWARD}"
+)
+_NOT_SCALED = (
+    "under fp16 the gradients are scaled, so a plain backward pass or an edit of them would be off "
+    f"by the loss scale. {_USE_ENGINE_BACKWARD} To clip, give prepare clip_norm=."
+)
+_EDITED = (
+    "gradients were edited in the middle of a window, where they hold only a part of it. Clipping "
+    "there gives other weights than on one process, and zeroing would drop part of the window. "
+    "Give prepare clip_norm=, or edit them only `if engine.will_update:`."
+)
+
+
+class Steps:
+    """Turns one engine's calls into events of its window, and does what each stands for.
+
+    Attributes:
+        strategy: Shares the gradients and steps the optimizers.
+        window: Where the engine is.
+        held: Looks after the gradients between two calls.
+        outside: Looks after what other engines' backward passes leave in the model.
+        updater: Makes the update.
+        has_unused_batches: Whether `accumulate` has handed out batches that no update has used.
+    """
+
+    def __init__(self, scope: Scope, strategy: Strategy, options: LoopOptions) -> None:
+        patches = scope.exit_hooks.new_patches()
+        self.group, self.strategy, self._engines = scope.group, strategy, scope.engines
+        self._access = strategy._gradients
+        self.window = Window(strategy.accumulation_steps or 1)
+        self.held = HeldGradients(strategy, patches, scope.engines.kept_gradients)
+        self.outside = OutsideGradients(self._access, options.outside_gradients)
+        self.updater = Updater(scope, strategy, patches, options)
+        self.has_unused_batches = False
+        #: The `accumulate` whose loop was left. Its window lasts until the engine is used again.
+        self._left: object = None
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._warned_of_precision = False
+
+    # The engine's own calls
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add a batch's share of the window's gradient."""
+        self.group.check_open("engine.backward")
+        self._check_loss(loss)
+        self.updater.schedulers.refuse_extra_steps()
+        self._begin_unannounced_batch()
+        transition(self.window.phase, Event.BACKWARD)  # so that an error comes before the pass
+        self.outside.check()
+        self.held.drop_kept()
+        self._refuse_changes()
+        if self._access.is_scaled and self._has_only_plain_gradients():
+            raise UsageError(_NOT_SCALED)
+        self._add_gradient(loss)
+
+    def step(self) -> bool:
+        """End a batch, and say whether that ended a window with an update."""
+        self.group.check_open("engine.step")
+        self.settle()
+        window = self.window
+        was_stepped = window.phase in (Phase.UPDATED, Phase.PASSED)
+        if not was_stepped or self._has_only_plain_gradients():
+            self._adopt_other_gradients()
+            if window.role.last and (window.has_gradients or window.phase is Phase.ZEROED):
+                self._update()
+            elif window.role.last and window.phase is not Phase.DISCARDED:
+                frames.warn(
+                    "engine.step() made no update, because this window had no backward pass. To "
+                    "skip a batch, skip step() too."
+                )
+            self._end_batch()
+        updated = window.phase is Phase.UPDATED
+        window.take(Event.ENGINE_STEP)
+        if window.source is None:
+            window.take(Event.NEXT_BATCH)
+        return updated
+
+    def discard(self) -> None:
+        """`engine.discard`."""
+        self.settle()
+        window = self.window
+        if window.has_gradients and (window.role.last or self._access.is_shared_at_each_pass):
+            # They hold other ranks' gradients by now, so one rank cannot drop them alone.
+            objects.meet(self.group, "engine.discard()")
+        if window.phase is Phase.TAKEN:
+            self._give_up_window()
+        window.take(Event.DISCARD)
+        self._drop_gradients()
+
+    def restart(self) -> None:
+        """Forget the window, since a restored checkpoint has taken its place."""
+        self._give_up_window()
+        self._drop_gradients()
+        self.has_unused_batches = False
+
+    def settle(self) -> None:
+        """Give up the window of a loop that was left, since the engine is being used without it."""
+        if self._left is not None and self._left is self.window.source:
+            self._give_up_window()
+
+    # Called by `accumulate`
+
+    def finish_window(self, source: object) -> None:
+        """Make the update of a window whose last batch the loop has skipped."""
+        window = self.window
+        if window.source is not source:
+            self._give_up_window()
+        elif window.phase is Phase.BACKWARD:
+            raise UsageError(
+                "the last batch of a window had engine.backward() but no engine.step(). Call that "
+                "for every batch, or call engine.discard() to go without the update."
+            )
+        elif window.has_gradients:
+            window.take(Event.NEXT_BATCH)
+            self._adopt_other_gradients()
+            self._update()
+            self._end_batch()
+
+    def note_going_on(self) -> None:
+        """Note that the loop has asked for another batch, and so was not left for good."""
+        self._left = None
+
+    def note_break(self, source: object, at_first_batch: bool) -> None:
+        """Note that a loop over `source` was left. Another loop may still go on with it."""
+        window = self.window
+        if window.source is not source:
+            return
+        if at_first_batch and window.phase is Phase.EMPTY and window.role.length > 1:
+            window.take(Event.CLOSE_UNUSED)
+        elif not (at_first_batch and window.phase is Phase.CARRYING):  # as `next(iter(loop))`
+            self._left = source
+
+    def note_end(self, source: object) -> None:
+        """Note that no more batches will come from `source`."""
+        if self.window.source is source:
+            self._give_up_window()
+
+    # Called by `Engines`, for what the loop has kept from plain torch
+
+    def step_optimizer(self, optimizer: Optimizer) -> None:
+        """Answer `optimizer.step()`: update at the end of a window, once all have been called."""
+        self.settle()
+        window = self.window
+        if window.phase is not Phase.PARTLY_STEPPED:
+            self._stepped.clear()
+            self._adopt_other_gradients()
+            if window.phase not in (Phase.CARRYING, Phase.BACKWARD, Phase.ZEROED):
+                return
+        self._stepped.add(optimizer)
+        if not window.role.last:
+            window.take(Event.EARLY_OPTIMIZER_STEP)
+        elif all(each in self._stepped for each in self.strategy.optimizers):
+            self._update()
+        else:
+            window.take(Event.PARTIAL_STEP)
+            return
+        self._end_batch()
+
+    def step_with_closure(self, step: Callable[[Any], Any], closure: Callable[[], Any]) -> Any:
+        """Answer `optimizer.step(closure)`, whose backward passes come within the step."""
+        self._begin_unannounced_batch()
+        window = self.window
+        if not self.strategy.exposes_gradients:
+            problem = "needs whole gradients, which this backend does not have. Use backend='torch'"
+        elif self._access.is_scaled:
+            problem = "cannot be made under fp16, which may have to skip it. Use precision='bf16'"
+        elif window.role.length > 1:
+            problem = "would see one batch of a longer window. Loop over them inside the closure"
+        elif len(self.strategy.optimizers) > 1:
+            problem = "steps only some of the engine's optimizers. Call prepare once for each"
+        else:
+            self._adopt_other_gradients()
+
+            def evaluate() -> Any:
+                window.take(Event.BEGIN_CLOSURE)
+                loss = closure()
+                self._adopt_other_gradients()
+                window.take(Event.BEGIN_UPDATE)
+                return loss if loss is None else loss * window.role.factor
+
+            result = self._update((step, evaluate))
+            self._end_batch()
+            return result
+        raise UsageError(f"optimizer.step(closure) {problem}.")
+
+    def allows_zero_grad(self) -> bool:
+        """Whether `zero_grad()` should act. Between two batches of a window it must not."""
+        self.settle()
+        window = self.window
+        if window.role.length > 1:
+            window.take(Event.ZERO_GRAD_IN_WINDOW)
+        if not window.has_gradients or (window.phase is Phase.BACKWARD and window.role.length == 1):
+            return True
+        if window.phase is not Phase.PARTLY_STEPPED and self.held.change() is Change.ADDED_TO:
+            raise UsageError(
+                "zero_grad() came after a backward pass of your own in the middle of a window, and "
+                "would drop part of the window with it. To get a gradient without adding to the "
+                "window's, use torch.autograd.grad."
+            )
+        return False
+
+    def note_zero_grad(self, of_all: bool) -> None:
+        """Note that `zero_grad()` has acted, on all of the gradients or on one optimizer's."""
+        # Zeroing the parameters' `grad` neither reaches shards nor keeps a loss scale in step.
+        is_out_of_reach = not self.strategy.exposes_gradients or self._access.is_scaled
+        if of_all:
+            self.window.take(Event.ZERO_GRAD)
+            self.outside.forget()
+            self.updater.forget_losses()
+        elif is_out_of_reach and self.window.has_gradients:
+            raise UsageError(
+                "zero_grad() cannot drop the gradients of just one optimizer under ZeRO or fp16. "
+                "Call engine.discard(), or use backend='torch' and another precision."
+            )
+        if is_out_of_reach:
+            self._drop_gradients()
+
+    # The parts of those calls
+
+    def _begin_unannounced_batch(self) -> None:
+        """Begin a batch for a backward pass that follows a step, with no word from `accumulate`."""
+        self.settle()
+        window = self.window
+        if window.phase not in AFTER_STEP:
+            return
+        if window.source is None or window.role.length == 1:
+            window.take(Event.NEXT_BATCH)
+        elif not window.has_gradients:  # a stored `enumerate`, say, has hidden the loop's end
+            window.return_to_plain_loop()
+
+    def _add_gradient(self, loss: torch.Tensor | None) -> None:
+        """Make a backward pass. With no `loss` it adds nothing, but does this rank's part."""
+        role = self.window.role
+        self.held.release()
+        with contextlib.ExitStack() as stack:
+            others = self._engines.others(self)
+            if others:
+                stack.enter_context(self.outside.sending([each.outside for each in others]))
+            if loss is None:
+                loss = torch.zeros((), device=self.group.device, requires_grad=True)
+            elif role.factor:
+                self.updater.note_loss(loss)
+            else:  # the pass still runs, as the other ranks may need this one's part in it
+                stack.enter_context(gradient_hooks.zeroing(self._access.receivers()))
+                loss = loss if loss.requires_grad else loss.detach().float().requires_grad_()
+            self.strategy.backward(loss if role.factor == 1 else loss * role.factor, last=role.last)
+        self.window.take(Event.BACKWARD)
+        self.outside.is_in_a_batch = True
+        if not role.last or self._access.is_scaled:
+            self.held.hold()
+
+    def _has_only_plain_gradients(self) -> bool:
+        """Whether the optimizers have gradients that no pass of the engine's has made."""
+        window = self.window
+        return not window.has_gradients and window.phase is not Phase.ZEROED and self.held.any()
+
+    def _adopt_other_gradients(self) -> None:
+        """At the end of a batch, count or refuse the gradients that came by another way."""
+        self.outside.check()
+        window = self.window
+        if self.outside.has_kept and window.phase is not Phase.BACKWARD:
+            self._begin_unannounced_batch()
+            self._add_gradient(None)
+        elif self._has_only_plain_gradients():
+            self._begin_unannounced_batch()
+            transition(window.phase, Event.BACKWARD)
+            if not self.strategy.exposes_gradients:
+                raise UsageError(_IN_SHARDS)
+            if self._access.is_scaled:
+                raise UsageError(_NOT_SCALED)
+            if window.role.length > 1 or window.role.total_weight is not None:
+                raise UsageError(_NOT_DIVIDED)
+            window.take(Event.BACKWARD)
+        elif self._refuse_changes() is Change.ADDED_TO:
+            if window.phase is Phase.CARRYING:
+                raise UsageError(_NOT_DIVIDED)
+            if window.phase is Phase.BACKWARD:
+                self.held.hold()
+        if window.phase is Phase.CARRYING and window.role.last:  # it counts as a loss of zero
+            self._add_gradient(None)
+
+    def _refuse_changes(self) -> Change:
+        """Say what the loop has done to the held gradients, unless that cannot be right."""
+        change = self.held.change()
+        if change is not Change.NONE and self._access.is_scaled:
+            raise UsageError(_NOT_SCALED)
+        if change is Change.EDITED:
+            raise UsageError(_EDITED)
+        return change
+
+    def _update(self, closure: Any = None) -> Any:
+        """End the window with its update. The only way here to `Updater.update`."""
+        window = self.window
+        was_zeroed = window.phase is Phase.ZEROED and closure is None
+        if was_zeroed:
+            frames.warn(
+                "this update changes nothing, because zero_grad() came between engine.backward() "
+                "and engine.step(). Remove it, or call engine.discard() if you mean that."
+            )
+        self.updater.check()
+        had_gradients = window.has_gradients
+        window.take(Event.BEGIN_UPDATE)
+        self.held.release()
+        applied = False
+        try:
+            if closure:
+                step, evaluate = closure
+                applied, result = self.updater.update_by_closure(step, evaluate, had_gradients)
+                return result
+            applied = self.updater.update(window.role.total_weight == 0, was_zeroed)
+            return None
+        finally:
+            window.take(Event.END_UPDATE)
+            self.has_unused_batches = False
+            self._drop_gradients(keep_for_other_optimizers=applied)
+
+    def _end_batch(self) -> None:
+        self.window.count_step()
+        self.outside.end_batch([each.outside for each in self._engines.others(self)])
+
+    def _give_up_window(self) -> None:
+        if self.window.has_gradients:
+            self._drop_gradients()
+        self.window.return_to_plain_loop()
+        self._left = None
+
+    def _drop_gradients(self, keep_for_other_optimizers: bool = False) -> None:
+        if self.group.is_open:
+            self.held.drop(keep_for_other_optimizers)
+        self.outside.forget()
+        self.updater.forget_losses()
+
+    def _check_loss(self, loss: torch.Tensor) -> None:
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            raise UsageError(f"engine.backward got {got}. Pass the batch's mean loss, as a tensor.")
+        if loss.dtype in (torch.float16, torch.bfloat16) and not self._warned_of_precision:
+            self._warned_of_precision = True
+            frames.warn(
+                f"the loss is {loss.dtype}, which keeps only two or three digits. Compute it "
+                "inside `with engine.autocast():`, or from output.float()."
+            )

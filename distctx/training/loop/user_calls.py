@@ -1,0 +1,152 @@
+"""Calls that a loop has kept from plain torch or from another library.
+
+Such a loop calls `optimizer.step()` and `zero_grad()` after every batch. Left alone, the first
+would apply one rank's part of a window, unclipped and unchecked, and the second would throw the
+window away. So both are intercepted, and become events of the engine's window.
+
+An optimizer that no engine was given cannot be intercepted, but torch has a hook for the steps of
+all optimizers. There, one that would apply gradients that are not ready is refused.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from distctx._internal.exit_hooks import ExitHooks
+from distctx.collectives.call import eager
+from distctx.errors import UsageError
+from distctx.training.loop.gradients import KeptGradients
+from distctx.training.loop.steps import Steps
+from distctx.training.loop.window import Phase
+from distctx.training.model.wrappers import unwrap
+from distctx.training.optimizers import parameters_of
+
+_USE_A_LIST = "Give prepare all of the model's optimizers, as a list."
+
+
+class Engines:
+    """The engines of one rank, which get the calls on their optimizers and models.
+
+    Make it on the rank's thread, before the collective calls of its first `prepare`: simulated
+    ranks share torch's table of hooks, which must not change while another rank's hook waits.
+
+    Attributes:
+        kept_gradients: Those that are left for optimizers which no engine has.
+        attachments: DeepSpeed's engines, which under ZeRO-3 may outlive ours.
+    """
+
+    def __init__(self, exit_hooks: ExitHooks) -> None:
+        self.kept_gradients = KeptGradients()
+        self.attachments: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._engines: list[weakref.ref[Steps]] = []
+        self._thread = threading.get_ident()
+        self._patches = exit_hooks.new_patches()
+        hook = functools.partial(_before_any_step, weakref.ref(self))
+        self._patches.add_hook(register_optimizer_step_pre_hook(hook))
+
+    def add(self, steps: Steps) -> None:
+        """Take over the calls on a new engine's optimizers and model, until the block ends."""
+        self._engines = [*(each for each in self._engines if each()), weakref.ref(steps)]
+        model = unwrap(steps.strategy.model)
+        for optimizer in steps.strategy.optimizers:
+            self._patches.intercept(optimizer, "step", self._on_step)
+        for owner in (*steps.strategy.optimizers, model):
+            self._patches.intercept(owner, "zero_grad", self._on_zero_grad)
+        self._patches.keep_out_of_copies(model)
+
+    def others(self, steps: Steps | None) -> list[Steps]:
+        """All engines that are alive but that of `steps`, the latest last."""
+        alive = (reference() for reference in self._engines)
+        return [each for each in alive if each is not None and each is not steps]
+
+    def _owners(self, target: Optimizer | nn.Module) -> list[Steps]:
+        """The engines that answer a call on `target`. There are none in the middle of an update."""
+        every = self.others(None)
+        if any(each.window.phase is Phase.UPDATING or not each.group.is_open for each in every):
+            return []
+        if isinstance(target, Optimizer):
+            return [each for each in every if target in each.strategy.optimizers]
+        return [each for each in every if unwrap(each.strategy.model) is target]
+
+    @eager
+    def _on_step(
+        self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        owners = self._owners(optimizer)
+        if not owners:
+            return step(*args, **kwargs)
+        steps = next((each for each in owners if each.window.has_gradients), owners[-1])
+        steps.group.check_open("optimizer.step()")
+        closure = kwargs.pop("closure", args[0] if args else None)
+        if any(each is not None for each in (*args[1:], *kwargs.values())) or not (
+            closure is None or callable(closure)
+        ):
+            raise UsageError(
+                "optimizer.step() got an argument that is no closure, and the engine makes the "
+                "update without it. Set it on the optimizer, or train with ctx.wrap_ddp."
+            )
+        if closure is None:
+            return steps.step_optimizer(optimizer)
+        return steps.step_with_closure(step, closure)
+
+    def _on_zero_grad(
+        self, target: Any, zero_grad: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        owners = self._owners(target)
+        if all([steps.allows_zero_grad() for steps in owners]):  # noqa: C419
+            zero_grad(*args, **kwargs)
+            for steps in owners:
+                of_all = len(steps.strategy.optimizers) == 1 or not isinstance(target, Optimizer)
+                steps.note_zero_grad(of_all)
+
+    def _check_step_of(self, optimizer: Optimizer) -> None:
+        """Refuse a step that has not come through an engine, if it would go wrong."""
+        every = self.others(None)
+        if any(each.window.phase is Phase.UPDATING or not each.group.is_open for each in every):
+            return
+        if any(optimizer in each.strategy.optimizers for each in every):
+            raise UsageError(
+                "this step() was taken from the optimizer before prepare, so it would update "
+                "without the engine's clipping, checks and windows. Call optimizer.step() itself, "
+                "or engine.step()."
+            )
+        for steps in every:
+            own = set(map(id, steps.strategy._gradients.parameters()))
+            trained = [p for p in parameters_of([optimizer]) if id(p) in own and p.requires_grad]
+            if trained:
+                self._get_gradients_ready(steps, type(optimizer).__name__, trained)
+
+    def _get_gradients_ready(self, steps: Steps, name: str, trained: list[Any]) -> None:
+        """Share the gradients that another optimizer is about to apply, if they are complete."""
+        strategy, window = steps.strategy, steps.window
+        steps.settle()
+        if not strategy.exposes_gradients:
+            raise UsageError(
+                f"{name}.step() cannot train parameters of a prepared model, because this backend "
+                f"shares only the gradients of its own optimizers. {_USE_A_LIST}"
+            )
+        is_complete = window.role.last and window.phase is Phase.BACKWARD and not strategy.scaler
+        if window.has_gradients and not is_complete:
+            raise UsageError(
+                f"{name}.step() would apply a prepared model's gradients before they are "
+                f"complete. {_USE_A_LIST} Or call it only after engine.step() returns true."
+            )
+        are_new = any(p.grad is not None and p not in self.kept_gradients for p in trained)
+        if window.has_gradients or (are_new and not steps.group.blocking_guard()):
+            steps.updater.share()
+
+
+def _before_any_step(
+    reference: weakref.ref[Engines], optimizer: Optimizer, args: Any, kwargs: Any
+) -> None:
+    engines = reference()
+    if engines is not None and engines._thread == threading.get_ident():
+        engines._check_step_of(optimizer)

@@ -1,0 +1,66 @@
+"""Where a strategy keeps the gradients and the copies of its model's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from distctx._adapters import autograd_private, deepspeed_private, dtensors
+from distctx._adapters.module_private import TensorCache
+from distctx.collectives.group import Group
+
+
+class GradientAccess:
+    """How the loop reaches a model's gradients. This one is for a model that every rank has whole.
+
+    Attributes:
+        is_scaled: Whether the gradients are multiplied by a loss scale until the update.
+        is_shared_at_each_pass: Whether they have other ranks' in them from a window's first batch.
+    """
+
+    is_scaled = is_shared_at_each_pass = False
+
+    def __init__(self, group: Group, model: nn.Module) -> None:
+        self._group = group
+        self._parameters = TensorCache(model, "parameters")
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """The parameters whose `grad` an optimizer reads. It is the same dict until they change."""
+        return self._parameters.named()
+
+    def parameters(self) -> list[nn.Parameter]:
+        """The same, without their names."""
+        return list(self.named_parameters().values())
+
+    def has_waiting_gradients(self) -> bool:
+        """Whether a backward pass has left gradients that have not reached `parameters` yet."""
+        return False
+
+    def receivers(self) -> list[nn.Parameter]:
+        """The tensors that a backward pass gives gradients to."""
+        return self.parameters()
+
+    def gradients(self) -> list[tuple[nn.Parameter, torch.Tensor]]:
+        """Each parameter whose gradient the user's code can reach, with that gradient."""
+        return [(p, gradient) for p in self.parameters() if (gradient := p.grad) is not None]
+
+    def norms(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The norm of each whole gradient, as one tensor on the device. It may be collective."""
+        dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        return autograd_private.norms(dense)
+
+    def replica_groups(self, tensor: torch.Tensor) -> Sequence[Any]:
+        """The process groups along which other ranks hold this rank's part of `tensor` as well."""
+        is_own = dtensors.is_dtensor(tensor) or deepspeed_private.differs_by_rank(tensor)
+        return [] if is_own else self.all_groups()
+
+    def all_groups(self) -> Sequence[Any]:
+        """A process group for each axis of the ranks that hold the model, if it has several."""
+        return [self._group.links.process_group] if self._group.size > 1 else []
+
+    def peer_groups(self) -> Sequence[Any]:
+        """Those of `all_groups` whose ranks get the same batches, as under tensor parallelism."""
+        return []

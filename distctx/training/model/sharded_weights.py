@@ -1,0 +1,161 @@
+"""A model whose weights are divided among the ranks: making it whole for a while, or for good.
+
+FSDP and ZeRO-3 each work on the user's own model, and so does this. That is what makes `evaluating`
+and `editing` behave as they do under DDP: every attribute is current, and what is changed stays so.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from distctx._adapters import module_private
+from distctx._internal import frames, memory
+from distctx._internal.patches import Patches
+from distctx.collectives import objects
+from distctx.errors import UsageError
+from distctx.training.scope import Scope
+
+#: The most of the free memory that copies which nobody has asked for may take.
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+class ShardedWeights(ABC):
+    """One sharded model. It lives as long as the model does, with or without an engine.
+
+    Attributes:
+        patches: All that makes the model differ from a plain one, but for its parameters.
+        is_whole: Whether `made_whole` is entered.
+        is_sharded: False once the model has been given back.
+    """
+
+    def __init__(self, scope: Scope, model: nn.Module) -> None:
+        self._scope, self._group, self.model = scope, scope.group, model
+        self.patches = Patches()
+        self.is_whole, self.is_sharded = False, True
+
+    def refuse_casts(self, patches: Patches) -> None:
+        """Have `model.half()` and the like raise, since they would miss the shards."""
+        for module in self.model.modules():
+            if module is self.model or next(module.parameters(recurse=False), None) is not None:
+                patches.intercept(module, module_private.CONVERT, _convert_unless_cast)
+
+    @abstractmethod
+    def gather(self, device: torch.device) -> list[torch.Tensor]:
+        """The whole value of each sharded parameter, on `device`. Collective."""
+
+    @abstractmethod
+    def put_in(self, values: Sequence[torch.Tensor]) -> None:
+        """Have the model's parameters hold what `gather` has returned."""
+
+    @abstractmethod
+    def write_back(self) -> None:
+        """Undo `put_in`, and keep this rank's part of whatever was written to the values."""
+
+    @contextlib.contextmanager
+    def made_whole(self) -> Iterator[None]:
+        """A plain model with whole weights, for the length of the `with`. Collective."""
+        if self.is_whole:
+            yield
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            values = self.gather(self._group.device)
+        with self.patches.suspended():
+            with torch.inference_mode(False):
+                self.put_in(values)
+            del values
+            self.is_whole = True
+            try:
+                yield
+            finally:
+                self.is_whole = False
+                self.write_back()
+
+    def give_back(self) -> None:
+        """Leave a plain model for good, on the CPU if it does not fit the device. Collective."""
+        values = self.gather(torch.device("cpu"))  # it may not fit beside the shards
+        self._let_go(values)
+        try:
+            self.model.to(self._group.device)
+        except torch.OutOfMemoryError:
+            self.model.cpu()
+
+    def give_back_at_exit(self) -> None:
+        """Have a clean exit call `give_back`, if every rank still has the model by then."""
+        hook = functools.partial(_give_back_if_kept, self._scope, weakref.ref(self))
+        self._scope.exit_hooks.on_clean_exit(hook)
+
+    def _let_go(self, values: Sequence[torch.Tensor]) -> None:
+        """Take everything off the model, and leave `values` in its parameters."""
+        self.is_sharded = False
+        self.patches.undo()
+        self.put_in(values)
+
+
+def all_have_room(scope: Scope, size: int | None) -> bool:
+    """Whether every rank's host is sure to have room for `size` more bytes a rank. Collective.
+
+    A rank passes None if it no longer has what the room is for.
+    """
+    fits = size is not None
+    fits = fits and (size or 0) * scope.ranks_on_node <= memory.available() * _SHARE_OF_FREE_MEMORY
+    return objects.vote(scope.group, "making sharded state whole again", fits, every=True)
+
+
+def refuse_cast() -> NoReturn:
+    """Raise the error for a change of dtype or memory format that the shards have no part in."""
+    raise UsageError(
+        "the model was cast after it had been sharded, which does not reach its shards. Cast it "
+        "before prepare, or give prepare precision=. To export in another dtype, cast the tensors "
+        "of engine.full_state_dict()."
+    )
+
+
+def _convert_unless_cast(
+    module: nn.Module, convert: Callable[..., Any], fn: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Try `fn` on a small tensor like each kind of parameter."""
+    for dtype, device in {(parameter.dtype, parameter.device) for parameter in module.parameters()}:
+        sample = torch.empty(2, 2, 2, 2, dtype=dtype, device=device)
+        converted = fn(sample)
+        if (converted.dtype, converted.stride()) != (dtype, sample.stride()):
+            refuse_cast()
+    return convert(fn, *args, **kwargs)
+
+
+def refuse_steps_of(optimizer: Optimizer) -> None:
+    """Have an optimizer whose state stays in shards say so, where it would else train nothing."""
+    optimizer.register_step_pre_hook(_refuse_step)
+
+
+def _refuse_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    raise UsageError(
+        "this optimizer's state was left in shards, because its block failed or there was no room "
+        "to gather it. Make a new optimizer, and restore a checkpoint to go on."
+    )
+
+
+def _give_back_if_kept(scope: Scope, reference: weakref.ref[ShardedWeights]) -> None:
+    """Each rank collects its garbage in its own time, so they must agree that all still have it."""
+    weights = reference()
+    is_here = weights is not None and weights.is_sharded
+    if objects.vote(scope.group, "giving a sharded model's weights back", is_here, every=True):
+        assert weights
+        weights.give_back()
+    elif is_here:
+        del weights
+        gc.collect()
+        if reference() is not None:
+            frames.warn(
+                "a model stays sharded, because other ranks have dropped their shards of it. Keep "
+                "it on every rank, or take engine.full_state_dict() first."
+            )

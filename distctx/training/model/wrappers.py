@@ -1,0 +1,87 @@
+"""Looking into a model: past its wrappers, and at its tensors, inputs and outputs."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from distctx._adapters import ddp_private, module_private
+from distctx._internal import nested
+
+T = TypeVar("T")
+_RECOMPUTED = module_private.CHECKPOINT_WRAPPER_STEP
+# By name, so that none of them has to be imported.
+_WRAPPERS = {
+    "torch.nn.parallel.distributed.DistributedDataParallel",
+    "torch.nn.parallel.data_parallel.DataParallel",
+    "distctx.training.engine.Engine",
+    "deepspeed.runtime.engine.DeepSpeedEngine",
+}
+
+
+def _inside(model: Any) -> nn.Module | None:
+    if any(f"{kind.__module__}.{kind.__name__}" in _WRAPPERS for kind in type(model).__mro__):
+        return cast(nn.Module, model.module)
+    return module_private.behind_compile(model)
+
+
+def unwrap(model: Any) -> nn.Module:
+    """The plain module behind any number of wrappers."""
+    while (inner := _inside(model)) is not None:
+        model = inner
+    return cast(nn.Module, model)
+
+
+def plain_name(model: nn.Module, name: str) -> str:
+    """A parameter's or buffer's name without the steps that wrappers add, at any depth."""
+    kept: list[str] = []
+    module: nn.Module | None = model
+    for part in without_recomputation(name).split("."):
+        while (inner := module_private.child_of(module, _RECOMPUTED)) is not None:
+            module = inner
+        child = module_private.child_of(module, part)
+        if child is None or child is not _inside(module):
+            kept.append(part)
+        module = child
+    return ".".join(kept)
+
+
+def without_recomputation(name: str) -> str:
+    """A name without the step of torch's `checkpoint_wrapper`, as a state dict has it."""
+    return name.replace(f"{_RECOMPUTED}.", "")
+
+
+def shared_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By name, all parameters but those that the user has marked as each rank's own."""
+    own = ddp_private.ignored_by_ddp(model)
+    return {name: parameter for name, parameter in model.named_parameters() if name not in own}
+
+
+def shared_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """By name, all buffers but those that the user has marked as each rank's own."""
+    own = ddp_private.ignored_by_ddp(model)
+    return {name: buffer for name, buffer in model.named_buffers() if name not in own}
+
+
+def to_device(batch: T, device: torch.device) -> T:
+    """The same containers, with every tensor on `device`."""
+
+    def move(path: nested.Path, leaf: Any) -> Any:
+        movable = isinstance(leaf, (torch.Tensor, PackedSequence))
+        return leaf.to(device, non_blocking=device.type != "cpu") if movable else leaf
+
+    return cast(T, nested.map_leaves(move, batch, whole=PackedSequence))
+
+
+def hook_outputs(output: Any, hook: Callable[[torch.Tensor], None]) -> bool:
+    """Have a backward pass call `hook` at each tensor in `output`. False if there is none."""
+    hooked = False
+    is_plain = type(output) is torch.Tensor  # the usual case, which needs no search
+    leaves = [output] if is_plain else [leaf for _, leaf in nested.leaves(output)]
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+            leaf.register_hook(hook)
+            hooked = True
+    return hooked

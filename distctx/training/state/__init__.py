@@ -1,0 +1,1 @@
+"""A model's and its optimizers' state, by parameter name and in any layout."""

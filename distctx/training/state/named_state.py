@@ -1,0 +1,173 @@
+"""Training state by parameter name, so that it fits any backend, stage and world size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch import nn
+
+from distctx._adapters import deepspeed_private
+from distctx._internal import nested
+from distctx.errors import CheckpointError
+from distctx.training.model.wrappers import plain_name, without_recomputation
+from distctx.training.state.deferred import Deferred, laid_out_like
+
+Names = Mapping[int, str]
+K = TypeVar("K")
+R = TypeVar("R")
+
+#: The attribute in which an optimizer keeps its `ShardedOptimizerState`, while ZeRO has its state.
+SHARDED_STATE = "_distctx_sharded_state"
+
+
+def is_held_by_zero(value: object) -> bool:
+    """Whether saving `value` by itself would miss its real state."""
+    if isinstance(value, nn.Module):
+        return any(map(deepspeed_private.is_partitioned, value.parameters()))
+    return isinstance(value, torch.optim.Optimizer) and SHARDED_STATE in vars(value)
+
+
+def parameter_names(model: nn.Module, prefix: str = "") -> dict[int, str]:
+    """The plain name of each parameter, by its `id`."""
+    return {id(p): prefix + plain_name(model, name) for name, p in model.named_parameters()}
+
+
+def once_for_tied(convert: Callable[[K, Any], R], values: Mapping[K, Any]) -> dict[K, R]:
+    """`convert(key, value)` for each item, but only once for an object that has several keys.
+
+    That is how tied weights stay one object, and so are gathered, copied and stored once.
+    """
+    converted: dict[int, R] = {}
+    for key, value in values.items():
+        if id(value) not in converted:
+            converted[id(value)] = convert(key, value)
+    return {key: converted[id(value)] for key, value in values.items()}
+
+
+def model_state(
+    model: nn.Module, weight_of: Callable[[nn.Parameter], Any] | None = None
+) -> dict[str, Any]:
+    """The state dict under plain names. `weight_of` supplies values that are kept elsewhere."""
+    state = model.state_dict(keep_vars=True) if weight_of else model.state_dict()
+    every = model.named_parameters(remove_duplicate=False)
+    named = ((without_recomputation(name), parameter) for name, parameter in every)
+    parameters = {name: parameter for name, parameter in named if name in state}
+    state.update(
+        once_for_tied(lambda name, p: weight_of(p) if weight_of else state[name], parameters)
+    )
+    return {plain_name(model, name): value for name, value in state.items()}
+
+
+def check_weights(
+    mine: Mapping[str, Any], saved: Mapping[str, Any], source: str = "checkpoint"
+) -> None:
+    """Raise `CheckpointError` unless the two states have the same names and shapes."""
+    problems = [f"{name} is not in the {source}" for name in mine if name not in saved]
+    problems += [f"{name} is not in the model" for name in saved if name not in mine]
+    problems += [
+        f"{name} is {list(value.shape)} in the model, {list(saved[name].shape)} in the {source}"
+        for name, value in mine.items()
+        if isinstance(value, (torch.Tensor, Deferred))
+        and not isinstance(value, (nn.UninitializedParameter, nn.UninitializedBuffer))
+        and getattr(saved.get(name), "shape", value.shape) != value.shape
+    ]
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise CheckpointError("; ".join(problems[:5]) + more)
+
+
+def load_model(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """The inverse of `model_state`."""
+    state = model.state_dict()  # keeps the metadata that modules read as they load
+    for name, current in state.items():
+        state[name] = laid_out_like(saved[plain_name(model, name)], current)
+    model.load_state_dict(state)
+
+
+def _has_adams_state(kind: str) -> bool:
+    """Whether such an optimizer needs no more than Adam's two averages and its count."""
+    return "Adam" in kind and kind not in ("Adamax", "NAdam")
+
+
+def renamed_as_now(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """An optimizer's saved state, without the step for recomputation that 0.1.0 left in names."""
+    groups = [
+        {**group, "params": list(map(without_recomputation, group["params"]))}
+        for group in saved["groups"]
+    ]
+    state = {without_recomputation(name): value for name, value in saved["state"].items()}
+    return {**saved, "groups": groups, "state": state}
+
+
+@attrs.frozen
+class NamedOptimizer:
+    """An optimizer whose state is saved by parameter name, and not by position."""
+
+    optimizer: torch.optim.Optimizer
+    #: The name of each parameter of each group. ZeRO replaces the optimizer's own lists.
+    groups: list[list[str]]
+
+    @classmethod
+    def of(cls, optimizer: torch.optim.Optimizer, names: Names) -> NamedOptimizer:
+        """Name the optimizer's parameters from `names`, and any others by their position."""
+        groups = [
+            [names.get(id(p), f"#{number}.{index}") for index, p in enumerate(group["params"])]
+            for number, group in enumerate(optimizer.param_groups)
+        ]
+        return cls(optimizer, groups)
+
+    def settings(self) -> list[dict[str, Any]]:
+        """The parameter groups, with names in place of parameters."""
+        pairs = zip(self.optimizer.param_groups, self.groups, strict=True)
+        return [{**group, "params": names} for group, names in pairs]
+
+    def describe(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """What is saved, given each parameter's `state` by name."""
+        return {"kind": type(self.optimizer).__name__, "state": state, "groups": self.settings()}
+
+    def capture(self) -> dict[str, Any]:
+        """The optimizer's whole state."""
+        plain = self.optimizer.state_dict()
+        name_of = {
+            index: name
+            for group, names in zip(plain["param_groups"], self.groups, strict=True)
+            for index, name in zip(group["params"], names, strict=True)
+        }
+        state = {name_of[index]: value for index, value in plain["state"].items()}
+        extra = {key: value for key, value in plain.items() if key not in ("state", "param_groups")}
+        return {**self.describe(state), "extra": extra}
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        """Raise `CheckpointError` unless `load` can take `saved`."""
+        mine, theirs = type(self.optimizer).__name__, saved["kind"]
+        theirs_will_do = _has_adams_state(theirs) or theirs == "NAdam"
+        if mine != theirs and not (_has_adams_state(mine) and theirs_will_do):
+            raise CheckpointError(f"the optimizer is {mine}, but the checkpoint's is {theirs}")
+        saved = renamed_as_now(saved)
+        saved_groups = [set(group["params"]) for group in saved["groups"]]
+        if saved_groups != [set(names) for names in self.groups]:
+            raise CheckpointError(
+                f"the optimizer's groups hold {self.groups!r:.200}, but the checkpoint's hold "
+                f"{[group['params'] for group in saved['groups']]!r:.200}"
+            )
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """The inverse of `capture`."""
+        saved, state, groups, index = renamed_as_now(saved), {}, [], 0
+        for group, names, settings in zip(
+            self.optimizer.param_groups, self.groups, saved["groups"], strict=True
+        ):
+            groups.append({**group, **settings, "params": list(range(index, index + len(names)))})
+            for parameter, name in zip(group["params"], names, strict=True):
+                if name in saved["state"]:
+                    state[index] = nested.map_leaves(
+                        lambda _, value, like=parameter: laid_out_like(value, like),  # type: ignore[misc]
+                        saved["state"][name],
+                    )
+                index += 1
+        self.optimizer.load_state_dict(
+            {"state": state, "param_groups": groups, **saved.get("extra", {})}
+        )

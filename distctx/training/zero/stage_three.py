@@ -1,0 +1,102 @@
+"""ZeRO stage 3, where the parameters are divided among the ranks too."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from distctx._adapters import deepspeed_private, module_private
+from distctx._adapters.deepspeed_engine import PartitionedParameters
+from distctx.errors import UsageError
+from distctx.health import reports
+from distctx.training.zero.attachment import Attachment
+from distctx.training.zero.partitioned_model import PartitionedModel
+from distctx.training.zero.sharded import ShardedStrategy
+
+
+class StageThreeStrategy(ShardedStrategy):
+    """Each parameter is empty, but for while its module runs or the model is made whole."""
+
+    _attachment: PartitionedModel
+
+    def _attach(self, model: nn.Module) -> Attachment:
+        if module_private.behind_compile(self.model) is not None:
+            raise UsageError(
+                "ZeRO-3 cannot take what torch.compile(model) returns. Call model.compile() and "
+                "pass the model itself, or use ZeRO 2 or backend='torch'."
+            )
+        own_attributes = None
+        if not any(map(deepspeed_private.is_partitioned, model.parameters())):
+            own_attributes = {id(p): set(vars(p)) for p in model.parameters()}
+            model.to(self.ctx.device)
+            self.share_weights()
+        internals = self._initialize(self._optimizers.for_deepspeed, self._plan.config)
+        assert isinstance(internals, PartitionedParameters)
+        return PartitionedModel(self._scope, model, internals, self._lane, own_attributes)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model. That gathers weights, so it counts as a sync."""
+        attachment = self._attachment
+        with self.autocast():
+            if not attachment.is_attached or attachment.is_whole:
+                return self.model(*args, **kwargs)
+            syncing = self._lane.syncing("a ZeRO-3 forward pass")
+            with self._working(), syncing, attachment.empty.in_forward():
+                return attachment.internals.forward(*args, **kwargs)
+
+    def backward(self, loss: torch.Tensor, *, last: bool) -> None:
+        """Make a backward pass. ZeRO-3 gathers a graph's weights for only one of them."""
+        attachment = self._attachment
+        try:
+            super().backward(loss, last=last)
+        except RuntimeError as error:
+            is_other = reports.is_symptom(error) or isinstance(error, torch.OutOfMemoryError)
+            if is_other or not attachment.had_other_backward:
+                raise
+            raise UsageError(
+                "ZeRO-3 cannot make two backward passes through one forward pass, as a gradient "
+                "penalty does. Use ZeRO 2, or backend='torch'."
+            ) from error
+        finally:
+            attachment.had_other_backward = False
+
+    def whole_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """Gather the weights into the model."""
+        if not self._attachment.is_attached:
+            return contextlib.nullcontext()
+        with self._working():  # which refuses an assignment to `.data` that was made meanwhile
+            return self._attachment.made_whole()
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Also wait for any gather in flight, which would deliver the old values."""
+        if self._attachment.is_attached and not self._attachment.is_whole:
+            with self._working():
+                self._attachment.internals.finish_prefetching()
+        super().load_weights(weights)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._attachment.empty.unguarded(), super()._working():
+            if not self._attachment.is_whole:
+                self._attachment.empty.check_not_replaced()
+            yield
+
+    def _check_can_train(self) -> Attachment:
+        if self._attachment.is_whole:
+            raise UsageError(
+                "ZeRO-3 cannot train inside engine.evaluating() or engine.editing(). Leave that "
+                "block first, or use backend='torch'."
+            )
+        return super()._check_can_train()
+
+    def _adopt_writes(self) -> None:
+        if self._attachment.is_whole:
+            self._attachment.shards.keep_whole_values(self._gradients.parameters())
+        super()._adopt_writes()
+
+    def _before_reduction(self, last: bool) -> None:
+        """Do nothing: each module's gradients were checked and sent as the pass went through it."""

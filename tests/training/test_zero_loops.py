@@ -1,0 +1,78 @@
+"""Habits that loops bring from DeepSpeed."""
+
+import pytest
+import torch
+
+from distctx import UsageError
+from tests import jobs, training
+from tests.training.small import X, close, mlp, on_two, prepared, trained_plainly
+
+
+def test_a_configs_windows_also_hold_for_a_loop_with_no_engine_step():
+    def rank(ctx):
+        engine = prepared(ctx, mlp())
+        for x in X[:, ctx.rank]:
+            engine.backward(engine(x).square().mean())
+            engine.optimizer.step()
+            engine.optimizer.zero_grad()
+        return engine.full_state_dict()
+
+    backend = training.backend(2, gradient_accumulation_steps=3)
+    close(jobs.run(rank, 2, backend=backend)[0], trained_plainly(X.split(3)))
+
+
+@pytest.mark.parametrize("kind", [2, 3])
+def test_deepspeeds_getters_see_the_gradient_and_the_state(kind):
+    def rank(ctx):
+        from deepspeed.utils import safe_get_full_grad, safe_get_full_optimizer_state
+
+        model, seen = mlp(), []
+        engine = prepared(ctx, model)
+        for x in X[:2, ctx.rank]:
+            engine.backward(engine(x).square().mean())
+            gradient = safe_get_full_grad(model[0].weight).clone()
+            engine.step()
+            seen.append(
+                (gradient, safe_get_full_optimizer_state(model[0].weight, "momentum_buffer"))
+            )
+        engine(X[0, ctx.rank]).sum().backward()
+        with pytest.raises(UsageError, match="has no gradients to apply"):
+            engine.optimizer.step()
+        return seen
+
+    (first, first_momentum), (second, second_momentum) = on_two(rank, kind)
+    model = mlp()
+    model(X[0]).square().mean().backward()
+    close((first, first_momentum), (model[0].weight.grad,) * 2)
+    close(second_momentum, 0.9 * first + second)
+
+
+@pytest.mark.parametrize("kind", [0, 2])
+def test_a_configs_optimizer_cannot_take_on_an_unfrozen_layer(kind):
+    def rank(ctx):
+        model = mlp()
+        model[0].requires_grad_(False)
+        engine = ctx.prepare(model, None)
+        model[0].requires_grad_(True)
+        with pytest.raises(UsageError, match="was unfrozen after prepare"):
+            engine.backward(engine(X[0, ctx.rank]).sum())
+
+    jobs.run(
+        rank, 2, backend=training.backend(kind, optimizer={"type": "SGD", "params": {"lr": 1}})
+    )
+
+
+def test_zero3_forgets_a_pass_made_while_evaluating_and_names_the_way_to_compile():
+    def rank(ctx):
+        with pytest.raises(UsageError, match=r"Call model\.compile\(\)"):
+            prepared(ctx, torch.compile(mlp(), backend="eager"))
+        engine = prepared(ctx, mlp())
+        for x in X[:2, ctx.rank]:
+            with engine.evaluating() as model, torch.enable_grad():
+                if ctx.is_leader:
+                    model(x).sum().backward()
+            engine.backward(engine(x).square().mean())
+            engine.step()
+        return engine.full_state_dict()
+
+    close(on_two(rank, 3), trained_plainly(X[:2]))
