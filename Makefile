@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint .pins.txt
 TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets submitit hatchling mypy \
-	s3fs 'moto[s3]' flask flask-cors accelerate hydra-core lightning torchmetrics
+	s3fs 'moto[s3]' flask flask-cors accelerate hydra-core lightning torchmetrics webdataset
+# Its own requirements would bring a torchvision that is built for another torch.
+ALONE := --no-deps litdata
 
 UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --editable '.[test,examples]' \
 	$(TESTING) pip types-tqdm

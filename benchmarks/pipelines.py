@@ -1,6 +1,7 @@
 """Random data pipelines that are stopped and resumed, many more than the tests run."""
 
 import collections
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.data import cases
 
@@ -8,10 +9,15 @@ COUNT = 2000
 EACH_RUN = 250
 
 
+def outcomes(first):
+    found = cases.outcomes(range(first, first + EACH_RUN), deadline=3600)
+    print(f"pipelines {first} and on are done: {dict(collections.Counter(found))}", flush=True)
+    return found
+
+
 def run():
-    counts = collections.Counter()
-    for first in range(0, COUNT, EACH_RUN):
-        counts.update(cases.outcomes(range(first, first + EACH_RUN), deadline=3600))
-        print(f"pipelines {first} to {first + EACH_RUN - 1} done: {dict(counts)}", flush=True)
+    with ThreadPoolExecutor(2) as pool:
+        runs = pool.map(outcomes, range(0, COUNT, EACH_RUN))
+        counts = collections.Counter(outcome for found in runs for outcome in found)
     wrong = [outcome for outcome in counts if outcome.startswith("WRONG")]
     return {"cases": COUNT, "equal": counts["equal"], "wrong": len(wrong)}

@@ -11,7 +11,7 @@ from tests import jobs, training
 from tests.training import programs
 
 COUNT = 2000
-EACH_JOB = 250
+EACH_JOB = 500
 NAMES = {"ddp": "DDP", "flat": "the manual's own", "fsdp": "FSDP"}
 NAMES.update({stage: f"ZeRO {stage}" for stage in range(4)})
 

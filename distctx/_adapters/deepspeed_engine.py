@@ -317,6 +317,7 @@ class FlatPartitions(_Zero):
             "all_grad_tensors",
             "bit16_groups",
             "check_grad_overflow",
+            "compute_grad_norm",
             "cpu_offload",
             "overlap_comm",
             "params_in_partition",
@@ -357,7 +358,10 @@ class FlatPartitions(_Zero):
 
     def step(self, check_finite: bool) -> int | None:
         """See `EngineInternals.step`."""
-        self.wrapper.check_grad_overflow |= check_finite
+        zero = self.wrapper
+        # Otherwise the norm shows it an overflow, and a look at each gradient would be wasted.
+        if zero.dtype == torch.bfloat16 or not zero.compute_grad_norm:
+            zero.check_grad_overflow |= check_finite
         return super().step(check_finite)
 
     def master_pieces(self, rank: int) -> dict[int, Piece]:

@@ -89,7 +89,7 @@ class Case:
     def draw(cls, seed):
         dice = random.Random(seed)
         data = dice.choice(dice.choice([TABLES, STREAMS]))
-        workers = dice.choice([0, 0, 0, 0, 1, 2, 2, 3])
+        workers = dice.choice([0] * 12 + [1, 2, 2, 3])  # forking them takes most of the time
         return cls(
             seed,
             ranks=dice.randint(1, 3),
