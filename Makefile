@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint .pins.txt
 TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets submitit hatchling mypy \
-	s3fs 'moto[s3]' flask flask-cors accelerate hydra-core lightning torchmetrics webdataset
+	s3fs 'moto[s3]' flask flask-cors accelerate hydra-core lightning torchmetrics webdataset obstore tifffile
 # Its own requirements would bring a torchvision that is built for another torch.
 ALONE := --no-deps litdata
 
@@ -46,6 +46,7 @@ test-oldest: .venv-oldest/.test
 test-newest: .venv/.test
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
 	$(UV_INSTALL) --python .venv-newest --upgrade
+	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade $(ALONE)
 	.venv-newest/bin/python -m compileall -q distctx tests
 	.venv-newest/bin/python $(SUITE) $(ARGS)
 
@@ -54,6 +55,7 @@ test-torch: .venv/.test
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$(TORCH)
 	sed 's/^torch==.*/torch==$(TORCH)/' .pins.txt >.venv-$(TORCH)/pins.txt
 	$(UV_INSTALL) --python .venv-$(TORCH) --constraint .venv-$(TORCH)/pins.txt
+	$(BIN)/uv pip install --quiet --python .venv-$(TORCH) --constraint .pins.txt $(ALONE)
 	.venv-$(TORCH)/bin/python -m compileall -q distctx tests
 	.venv-$(TORCH)/bin/python $(SUITE) $(ARGS)
 
@@ -65,6 +67,7 @@ test-torch: .venv/.test
 # After .demo, so that DeepSpeed's build finds torch installed.
 .venv/.test: .venv/.demo
 	$(BIN)/python $(INSTALL) --editable '.[test,examples]' $(TESTING) ruff types-tqdm uv
+	$(BIN)/python $(INSTALL) $(ALONE)
 	touch $@
 
 .venv/.bench: .venv/.test
@@ -75,4 +78,5 @@ test-torch: .venv/.test
 	test -d .venv-oldest || micromamba create -y -q -p ./.venv-oldest -c conda-forge \
 		python=3.10 pytorch-cpu=2.6 pip
 	.venv-oldest/bin/python -m pip install --quiet --editable '.[test,examples]' $(TESTING) types-tqdm
+	.venv-oldest/bin/python -m pip install --quiet $(ALONE)
 	touch $@

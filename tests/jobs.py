@@ -21,6 +21,7 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
+from distctx._internal import frames
 from distctx.errors import RankFailure
 from distctx.supervision import shipping
 
@@ -343,3 +344,12 @@ def footprint():
         "signals": {number: signal.getsignal(number) for number in range(1, 32)},
         "wakeup": signal.set_wakeup_fd(-1),
     }
+
+
+def fail_on_our_warnings():
+    """From now on, a warning of distctx's is an error. For a rank's own process."""
+
+    def fail(message, category=UserWarning):
+        raise AssertionError(f"a right program was warned: {message}")
+
+    frames.warn = fail

@@ -43,6 +43,7 @@ def need_fsdp():
 
 
 def execute(block, **names):
+    jobs.fail_on_our_warnings()
     exec(compile(block.code, "train.py", "exec"), {"__name__": "train", **names})
 
 

@@ -54,6 +54,7 @@ def run(name, folder, result=lambda names: None, backend="torch", argv=()):
         os.chdir(folder)
         sys.argv = ["train.py", *argv]
         names = {"__name__": "__main__"}
+        jobs.fail_on_our_warnings()
         exec(compile(code, "train.py", "exec"), names)
         return result(names)
 

@@ -161,6 +161,6 @@ def warn_of_nan(step: int, parameter: str | None) -> None:
     if parameter:
         frames.warn(
             f"the checkpoint of step {step} has NaN in {parameter}. It does not count towards "
-            "keep=, and restore() passes over it. To avoid NaN, give prepare nonfinite='skip'.",
+            "keep=, and restore() passes over it.",
             RuntimeWarning,
         )

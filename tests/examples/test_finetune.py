@@ -43,6 +43,7 @@ def test_it_learns_alike_under_every_backend_and_resumes_after_sigterm(arguments
         finetune.loss_of = real
 
     def both():
+        jobs.fail_on_our_warnings()
         for index, kinds in enumerate(pairs):
             arguments.out = arguments.out.with_name(f"run-{index}")
             for kind in kinds:

@@ -8,6 +8,7 @@ def test_it_learns_on_a_mesh_of_two_by_two():
     def rank(ctx):
         from distctx.examples import transformer
 
+        jobs.fail_on_our_warnings()
         return transformer.run(ctx, tp=2, steps=40)
 
     accuracies = jobs.run(rank, 4, backend="fsdp")

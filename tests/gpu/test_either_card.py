@@ -91,7 +91,7 @@ def steps_with_a_metric(ctx, **options):
 
 def test_a_training_step_with_a_metric_never_waits_for_the_card(card):
     def rank(ctx):
-        steps = steps_with_a_metric(ctx)
+        steps = steps_with_a_metric(ctx, nonfinite="apply")
         next(steps), next(steps)
         with card.never_waiting():
             return list(steps)[-1]

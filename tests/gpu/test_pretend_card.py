@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import types
 from datetime import timedelta
 
 import pytest
@@ -31,7 +32,7 @@ def test_the_pretend_card_counts_waits_and_keeps_the_sides_apart(pretend_card):
     assert pretend_card.run(rank, 1) == [2]
 
 
-@pytest.mark.parametrize("nonfinite", ["skip", "raise"])
+@pytest.mark.parametrize("nonfinite", [None, "raise"])
 def test_checking_for_nan_waits_once_an_update(pretend_card, nonfinite):
     def rank(ctx):
         counts = [pretend.queue.waits for _ in steps_with_a_metric(ctx, nonfinite=nonfinite)]
@@ -195,7 +196,10 @@ def test_zeros_offloaded_masters_are_copied_only_after_a_write(pretend_card):
         weights = [torch.nn.Parameter(torch.arange(4.0, device=ctx.device)) for _ in range(9)]
         master = torch.arange(4.0).repeat(9)
         pieces = {id(p): Piece(master, 4 * index, 0, 4) for index, p in enumerate(weights)}
-        shards = Shards(ctx._group, 2, weights, pieces)
+        layout = types.SimpleNamespace(
+            master_pieces=lambda rank: pieces, holds_gradients=True, partitions_parameters=False
+        )
+        shards = Shards(ctx._group, weights, layout)
         shards.note_update()
         before = pretend.queue.waits
         shards.adopt_writes()

@@ -17,5 +17,6 @@ def need(program, ready=True):
 
 
 def assert_trained(output, size):
+    assert not re.search(r"digits\.py:\d+: \w*Warning", output), output
     found = re.findall(r"accuracy ([\d.]+)% on 360", output)
     assert len(found) == 1 and float(found[0]) >= 97 and f"world size {size};" in output, output

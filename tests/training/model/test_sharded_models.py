@@ -208,3 +208,11 @@ def test_under_zero_an_optimizer_is_judged_by_what_it_does_and_its_writes_arrive
         return engine.full_state_dict()
 
     close(on_two(rank, kind), on_two(rank, "ddp"))
+
+
+@pytest.mark.parametrize("kind", [3, *training.FSDP])
+def test_a_function_that_happens_to_be_called_save_pretrained_may_ask_for_the_weights(kind):
+    def save_pretrained(engine):
+        return engine.full_state_dict()
+
+    close(on_two(lambda ctx: save_pretrained(prepared(ctx, mlp())), kind), mlp().state_dict())
