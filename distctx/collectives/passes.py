@@ -50,8 +50,10 @@ class PassLog:
         self.current: Passes | None = None
         self._has_ended: dict[PassId, bool] = {}
 
-    def begin(self, identity: PassId) -> None:
-        """Note that a pass has begun."""
+    def begin(self, identity: PassId, may_be_a_peek: bool) -> None:
+        """Note that a pass has begun, or has been asked for its second batch."""
+        if may_be_a_peek and identity in self._has_ended:
+            return  # one rank's peek must not be taken for the pass that all have just finished
         self._has_ended.pop(identity, None)
         self._has_ended[identity] = False
         for old in list(self._has_ended)[:-_REMEMBERED]:

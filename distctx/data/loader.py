@@ -208,8 +208,8 @@ class Loader(loader_private.PlannedLoader):
             # The random state that was restored has the draws of a repeated pass already.
             with random_state.preserved() if this.role is Role.REPEATED_READ else nullcontext():
                 yield from self._read(this)
+            self._last_users_epoch = self._users_epoch()  # a sampler of ours has moved by itself
         finally:
-            self._last_users_epoch = self._users_epoch()
             when_handed_out(functools.partial(self._end, this))
 
     # Saving
@@ -306,14 +306,12 @@ class Loader(loader_private.PlannedLoader):
         cursor, group = self._cursor, self._group
         this.samples_a_step = self._samples_a_step
         note_whole = self._announce(this)
-        passes, number = (
-            group.communicator.passes,
-            group.state.progress.counts[group.communicator.channel],
-        )
+        passes = group.communicator.passes
+        number = group.state.progress.counts[group.communicator.channel]
         # When a thread that prefetches runs out says nothing of where the user's loop is.
         is_logged = self._may_be_uneven and threading.get_ident() == group.state.thread
         if is_logged:
-            passes.begin(number)
+            passes.begin(number, may_be_a_peek=True)
 
         def run_out() -> None:
             cursor.note_second_batch(this)
@@ -336,6 +334,8 @@ class Loader(loader_private.PlannedLoader):
                 yield batch
                 if not count:
                     cursor.note_second_batch(this)
+                if is_logged and not count:
+                    passes.begin(number, may_be_a_peek=False)
         except BaseException:
             if is_logged:
                 passes.end(number, ran_out=False)

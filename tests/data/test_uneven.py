@@ -53,3 +53,13 @@ def test_padded_repeats_a_ranks_own_last_batch(dist_ctx):
     seen = [(int(batch), real) for batch, real in dist_ctx.padded(own)]
     expected = [[(1, True), (2, True), (3, True)], [(7, True), (7, False), (7, False)]]
     assert seen == expected[dist_ctx.rank]
+
+
+@pytest.mark.ranks(2)
+def test_a_peek_that_the_leader_holds_after_the_loop_is_no_part_of_it(dist_ctx):
+    loader = dist_ctx.loader(range(5), train=False)
+    count = len(list(loader))
+    if dist_ctx.is_leader:
+        held = iter(loader)
+        next(held)
+    assert dist_ctx.all_reduce(count) == 5
