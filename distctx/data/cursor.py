@@ -222,29 +222,33 @@ class Cursor:
     def _next_pass(self) -> Pass:
         """The pass that comes next, unless it is inside another."""
         start = self._start_of_epoch()
-        earlier = tuple(self._earlier) if self.is_explicit else None
         ahead = self._passes_before_the_saved_one(start)
-        is_done = [use is Use.TRAINED or (use is Use.READ and not self.trains) for use in ahead]
-        if not self.is_explicit:
-            is_done = [False] * len(ahead)
-        if ahead and is_done[0]:
-            role, start = Role.DONE, Position(self.epoch)
-        elif ahead and ahead[0] is Use.READ:
-            role, start = Role.REPEATED_READ, _beginning_of(start)
-        elif any(is_done):
-            role, start = Role.REPEATED_PEEK, _beginning_of(start)
-        elif not start.batches:
-            role = Role.NEW
-        else:
-            was_saved_here = (start.earlier is not None) == self.is_explicit
-            is_known = self.is_explicit or self._saved_opening is not None
-            role = (
-                Role.RESUMED if was_saved_here and is_known and not ahead else Role.PEEK_OR_RESUMED
-            )
+        # A plain pass before a loop over `epochs` must leave the saved pass to that loop.
         expects_a_peek = bool(ahead) or (start.earlier is not None and not self.is_explicit)
-        this = Pass(attrs.evolve(start, earlier=earlier), role)
-        this.opening, this.expects_a_peek = len(self._opening), expects_a_peek
-        return this
+        role = self._role_at(start, ahead)
+        if role is Role.DONE:
+            start = Position(self.epoch)
+        elif role in (Role.REPEATED_PEEK, Role.REPEATED_READ):
+            start = _beginning_of(start)
+        start = attrs.evolve(start, earlier=tuple(self._earlier) if self.is_explicit else None)
+        return Pass(start, role, opening=len(self._opening), expects_a_peek=expects_a_peek)
+
+    def _role_at(self, start: Position, ahead: tuple[Use, ...]) -> Role:
+        """What the next pass is, if the saved run made the passes `ahead` before it saved."""
+        counting = [Use.TRAINED] if self.trains else [Use.TRAINED, Use.READ]
+        have_counted = [self.is_explicit and use in counting for use in ahead]
+        if ahead and have_counted[0]:
+            return Role.DONE
+        if ahead and ahead[0] is Use.READ:
+            return Role.REPEATED_READ
+        if any(have_counted):
+            return Role.REPEATED_PEEK
+        if not start.batches:
+            return Role.NEW
+        is_same_kind_of_loop = (start.earlier is not None) == self.is_explicit
+        knows_what_comes_first = self.is_explicit or self._saved_opening is not None
+        is_sure = is_same_kind_of_loop and knows_what_comes_first and not ahead
+        return Role.RESUMED if is_sure else Role.PEEK_OR_RESUMED
 
     def _passes_before_the_saved_one(self, start: Position) -> tuple[Use, ...]:
         """Those that the saved run made between here and the pass that it saved in."""
