@@ -117,6 +117,11 @@ class Cursor:
             return Position(self.epoch, earlier=tuple(self._earlier))
         return Position(self.epoch + 1, earlier=())
 
+    def beginning(self) -> Position:
+        """Where a whole pass of this epoch begins, also if a stream with state is further on."""
+        place = self.position()
+        return _beginning_of(place) if place.epoch == self.epoch else Position(self.epoch)
+
     @property
     def opening(self) -> tuple[Use, ...]:
         """The passes that this program makes before it comes to its training loop."""

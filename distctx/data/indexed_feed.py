@@ -147,8 +147,14 @@ class IndexedFeed(Feed):
 
     def go_to(self, loader: Any, place: Position) -> None:
         """See `Feed.go_to`."""
-        if ending := ending_at(place.sources.get("sampler")):
-            self._repeat_ending(loader, place.epoch, ending, place.sources.get("seed"))
+        mark, seed = place.sources.get("sampler"), place.sources.get("seed")
+        if mark and self._generators():  # whose place is reached only by drawing again
+            self._set_generators(place.sources)
+            self._repeat_ending(
+                loader, place.epoch, {**self._unfinished(mark), "final": True}, seed
+            )
+        elif ending := ending_at(mark):
+            self._repeat_ending(loader, place.epoch, ending, seed)
 
     def remember(self) -> Callable[[], None]:
         """See `Feed.remember`."""
@@ -168,6 +174,10 @@ class IndexedFeed(Feed):
 
     def _repeat_ending(self, loader: Any, epoch: int, mark: Mark, seed: int | None = None) -> None:
         self._read_sampler(loader, epoch, seed, mark).repeat_ending()
+
+    def _unfinished(self, mark: Mark) -> Mark:
+        """A mark up to which a sampler is read again, even if it had run out there."""
+        return {**mark, "exhausted": False} if self._generators() and not mark["state"] else mark
 
     def _generators(self) -> list[torch.Generator]:
         """Those that the user has given to torch's samplers."""
@@ -206,7 +216,7 @@ class IndexedFeed(Feed):
         mark = start.sources.get("sampler") or (
             {"rounds": start.batches, "state": None, "initial": None} if start.batches else None
         )
-        reader = self._read_sampler(loader, start.epoch, seed, mark)
+        reader = self._read_sampler(loader, start.epoch, seed, mark and self._unfinished(mark))
         shares_out = self._shares_out and not self._settings.group.is_alone()
         unbatched = self._gives_batches or loader.batch_size is None
         for number, items in enumerate(reader):

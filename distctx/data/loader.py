@@ -274,7 +274,7 @@ class Loader(loader_private.PlannedLoader):
 
     def _pass_in_a_guard(self) -> Iterator[Any]:
         """A pass that the other ranks do not make now, and that therefore moves nothing."""
-        this = Pass(Position(self.epoch), undo=[self._feed.remember(), self._remember_parts()])
+        this = Pass(self._cursor.beginning(), undo=[self._feed.remember(), self._remember_parts()])
         try:
             for number, batch in enumerate(self._read(this)):
                 if number == 1 and self._settings.shard and self._group.is_alone():

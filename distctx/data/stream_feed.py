@@ -133,6 +133,10 @@ class _Batches(IterableDataset[Delivery]):
         self.reader = Reader(
             stream, keeper, first_seed, share, mark, datasets_private.is_stream(stream)
         )
+        if (
+            self.shard == "items"
+        ):  # the user has said that items differ from one reading to the next
+            self.reader.beginning = None
         return self.reader, watch, sliced
 
 

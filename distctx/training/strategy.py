@@ -148,6 +148,10 @@ class Strategy(ABC):
         must keep `grad` None, so that the optimizer passes over it, as it would in one process.
         """
 
+    def _has_unshared_gradients(self) -> bool:
+        """Whether the gradients are known to be this rank's alone. The default pass shares none."""
+        return type(self).backward is Strategy.backward
+
     def share_buffers(self) -> None:
         """Give every rank the leader's buffers. Collective, before each update."""
         named = self._buffers.named() if self._shares_buffers else {}

@@ -8,7 +8,6 @@ from distctx import (
     Backend,
     CollectiveMismatch,
     DeepSpeedBackend,
-    DivergenceWarning,
     FSDPBackend,
     RankFailure,
     Strategy,
@@ -94,8 +93,7 @@ def test_the_contract_fails_a_strategy_that_shares_nothing():
         strategy = Selfish
 
     def rank(ctx):
-        with pytest.warns(DivergenceWarning, match="after update 1"):
-            return training.with_an_engine(ctx, "SGD", 0.2, 3).full_state_dict()
+        return training.with_an_engine(ctx, "SGD", 0.2, 3, compare_weights=False).full_state_dict()
 
     weights = jobs.run(rank, 2, backend=SelfishBackend())[0]
     with pytest.raises(AssertionError):

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SubsetRandomSampler
 
 from distctx import DistributedContext
+from distctx._internal import random_state
 from tests import jobs
 from tests.data import datasets
 
@@ -216,7 +217,8 @@ class Run:
             elif loop == "accuracy first":
                 self.check_whole(self.ctx.all_concat(self.numbers()))
             elif loop == "leader evaluates" and not self.case.is_split_by_user:
-                self.check_whole(self.ctx.from_leader(self.numbers))
+                with random_state.preserved():  # a resumed run evaluates once more
+                    self.check_whole(self.ctx.from_leader(self.numbers))
             elif loop == "zip":
                 self.state["longer"].set_epoch(epoch)
                 pairs = zip(batches, self.state["longer"], strict=False)

@@ -3,7 +3,7 @@
 from tests import jobs
 from tests.data import cases
 
-ONCE_WRONG = [14, 48, 71, 225, 446, 613, 683, 1078, 1535, 1577]
+ONCE_WRONG = [9, 54, 89, 167]
 
 
 def test_each_sample_comes_once_and_a_resumed_run_equals_the_unbroken_one():

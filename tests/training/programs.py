@@ -34,6 +34,8 @@ REFUSALS = {
     "has only plain passes in a window": ("had only a plain backward pass", EVERY),
     "keeps a loop that it left at once": ("has ended at its first batch", EVERY),
     "clips in a window": ("edited in the middle of a window", EVERY),
+    "clips what is not shared": ("still only this rank's", {"ddp", "flat", 0}),
+    "has a plain pass after leaving a loop": ("a window whose loop was left", EVERY),
     "clips by hand": ("would have no effect", IN_SHARDS),
     "clips by hand under fp16": ("under fp16 the gradients are scaled", EVERY),
 }
@@ -267,11 +269,15 @@ class Program:
 
     def backward_plainly(self, loss):
         self.note("has only plain passes")
+        self.note("has a plain pass after leaving a loop", self.kept)
         self.note("has plain passes under fp16", self.precision == "fp16")
         loss.backward()
 
     def clip_by_hand(self, is_last):
         self.note("clips by hand")
+        self.note(
+            "clips what is not shared", self.kind == "flat" or "has only plain passes" in self.moves
+        )
         self.note("clips in a window", not is_last)
         self.note("clips by hand under fp16", self.precision == "fp16")
         for setup in (self.ours, self.plain):
@@ -302,6 +308,8 @@ class Program:
                 self.ours.optimizers[0].step(closure)
             else:
                 closure()
+                if self.maybe(0.1):
+                    self.clip_by_hand(is_last=True)
                 for each in [self.engine] if steps_engine else self.ours.optimizers:
                     each.step()
             self.plain_update([batch])

@@ -9,7 +9,7 @@ from tests.training import programs
 @pytest.mark.parametrize("kind", [*training.KINDS, "flat"])
 def test_a_program_gives_the_weights_of_one_process_or_is_refused_in_time(kind, tmp_path):
     def rank(ctx):
-        return [programs.run(ctx, kind, seed, tmp_path) for seed in range(30)]
+        return [programs.run(ctx, kind, seed, tmp_path) for seed in (*range(30), 267, 381, 413)]
 
     def main():
         return jobs.in_block(rank, backend=training.backend(kind))()

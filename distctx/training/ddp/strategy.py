@@ -114,6 +114,9 @@ class DDPStrategy(Strategy):
                 self._reducer.rebuild_buckets()
         average_sparse_gradients(self._group, self._sparse)
 
+    def _has_unshared_gradients(self) -> bool:
+        return bool(self._reducer and self._reducer.has_unshared_gradients)
+
     def share_weights(self) -> None:
         """Give every rank the leader's weights, unless `init_sync` has said not to at the start."""
         if self._init_sync:

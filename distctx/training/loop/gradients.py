@@ -61,19 +61,24 @@ class KeptGradients:
 class _Arrivals:
     """Whether a backward pass has reached any parameter. Their hooks refer to this alone."""
 
-    any = False
+    def __init__(self) -> None:
+        self.any = False
+        #: By the `id` of each parameter, its gradient as the last pass has left it.
+        self.left: dict[int, tuple[int, int]] = {}
 
     def note(self, parameter: torch.Tensor) -> None:
         """Note that a gradient has been added to `parameter`."""
         self.any = True
+        if (gradient := parameter.grad) is not None:
+            self.left[id(parameter)] = (id(gradient), autograd_private.version(gradient))
 
 
 class HeldGradients:
     """Looks after a strategy's gradients between two calls of the engine.
 
     An in-place change of a gradient shows in its version. A backward pass of the user's own changes
-    that just as clipping does, and only a hook can tell the two apart. Hooks cost time, so they
-    are put on when gradients are first held, which a loop with one batch an update never needs.
+    that just as clipping does, and only a hook can tell the two apart. Hooks cost time, so where
+    every pass shares its gradients, they are put on only when gradients are first held.
     """
 
     def __init__(self, strategy: Strategy, patches: Patches, kept: KeptGradients) -> None:
@@ -82,6 +87,8 @@ class HeldGradients:
         #: Each parameter with its gradient and that gradient's version, while any are held.
         self._held: list[tuple[torch.Tensor, torch.Tensor, int]] | None = None
         self._arrivals: _Arrivals | None = None
+        if strategy.exposes_gradients and not self._access.is_shared_at_each_pass:
+            self._listen()
 
     def any(self) -> bool:
         """Whether the engine's optimizers have any gradient, from whichever backward pass."""
@@ -92,16 +99,24 @@ class HeldGradients:
 
     def hold(self) -> None:
         """Remember the gradients as they are, so that `change` can tell what was done to them."""
-        if self._arrivals is None:
-            self._arrivals = _Arrivals()
-            parameters = self._access.parameters()
-            with gradient_hooks.unfrozen(parameters):
-                for parameter in (p for p in parameters if p.requires_grad):
-                    handle = parameter.register_post_accumulate_grad_hook(self._arrivals.note)
-                    self._patches.add_hook(handle)
-        self._arrivals.any = False
+        self._listen().any = False
         pairs = self._access.gradients()
         self._held = [(p, grad, autograd_private.version(grad)) for p, grad in pairs]
+
+    def were_edited_before_sharing(self) -> bool:
+        """Whether the loop has changed, in place, gradients that are still only this rank's."""
+        if self._arrivals is None or not self._strategy._has_unshared_gradients():
+            return False
+        for parameter, gradient in self._access.gradients():
+            identity, version = self._arrivals.left.get(id(parameter), (0, 0))
+            if identity == id(gradient) and version != autograd_private.version(gradient):
+                return True
+        return False
+
+    def forget_edits(self) -> None:
+        """Note that the gradients were zeroed or dropped, which is no edit."""
+        if self._arrivals:
+            self._arrivals.left.clear()
 
     def change(self) -> Change:
         """What has been done to the gradients since `hold`. Taking one away is no change."""
@@ -136,6 +151,17 @@ class HeldGradients:
             others = (p for p in self._access.parameters() if id(p) not in optimized)
             kept = [(p, p.grad) for p in others if p.grad is not None and p.requires_grad]
         self._held = None
+        self.forget_edits()
         strategy.discard()
         for parameter, gradient in kept:
             self._kept.keep(parameter, gradient)
+
+    def _listen(self) -> _Arrivals:
+        if self._arrivals is None:
+            self._arrivals = _Arrivals()
+            parameters = self._access.parameters()
+            with gradient_hooks.unfrozen(parameters):
+                for parameter in (p for p in parameters if p.requires_grad):
+                    handle = parameter.register_post_accumulate_grad_hook(self._arrivals.note)
+                    self._patches.add_hook(handle)
+        return self._arrivals

@@ -40,6 +40,15 @@ _EDITED = (
     "there gives other weights than on one process, and zeroing would drop part of the window. "
     "Give prepare clip_norm=, or edit them only `if engine.will_update:`."
 )
+_EDITED_UNSHARED = (
+    "gradients were edited while they were still only this rank's, so clipping would give other "
+    "weights than on one process. Give prepare clip_norm=. Under the built-in backends, they are "
+    "also shared after engine.backward(loss)."
+)
+_LEFT_OVER = (
+    "a plain backward pass has added to the gradients of a window whose loop was left. Call "
+    "engine.discard() or zero_grad() after leaving that loop."
+)
 
 
 class Steps:
@@ -108,7 +117,7 @@ class Steps:
 
     def discard(self) -> None:
         """`engine.discard`."""
-        self.settle()
+        self.settle(needs_gradients=False)
         window = self.window
         if window.has_gradients and (window.role.last or self._access.is_shared_at_each_pass):
             # They hold other ranks' gradients by now, so one rank cannot drop them alone.
@@ -124,9 +133,15 @@ class Steps:
         self._drop_gradients()
         self.has_unused_batches = False
 
-    def settle(self) -> None:
-        """Give up the window of a loop that was left, since the engine is being used without it."""
+    def settle(self, needs_gradients: bool = True) -> None:
+        """Give up the window of a loop that was left, since the engine is being used without it.
+
+        Args:
+            needs_gradients: Whether the caller would miss what a plain pass has added since.
+        """
         if self._left is not None and self._left is self.window.source:
+            if needs_gradients and self.held.change() is Change.ADDED_TO:
+                raise UsageError(_LEFT_OVER)
             self._give_up_window()
 
     # Called by `accumulate`
@@ -216,7 +231,7 @@ class Steps:
 
     def allows_zero_grad(self) -> bool:
         """Whether `zero_grad()` should act. Between two batches of a window it must not."""
-        self.settle()
+        self.settle(needs_gradients=False)
         window = self.window
         if window.role.length > 1:
             window.take(Event.ZERO_GRAD_IN_WINDOW)
@@ -234,6 +249,7 @@ class Steps:
         """Note that `zero_grad()` has acted, on all of the gradients or on one optimizer's."""
         # Zeroing the parameters' `grad` neither reaches shards nor keeps a loss scale in step.
         is_out_of_reach = not self.strategy.exposes_gradients or self._access.is_scaled
+        self.held.forget_edits()
         if of_all:
             self.window.take(Event.ZERO_GRAD)
             self.outside.forget()
@@ -328,6 +344,8 @@ class Steps:
                 "this update changes nothing, because zero_grad() came between engine.backward() "
                 "and engine.step(). Remove it, or call engine.discard() if you mean that."
             )
+        if self.group.size > 1 and self.held.were_edited_before_sharing():
+            raise UsageError(_EDITED_UNSHARED)
         self.updater.check()
         had_gradients = window.has_gradients
         window.take(Event.BEGIN_UPDATE)

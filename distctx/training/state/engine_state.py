@@ -10,6 +10,7 @@ import torch
 
 from distctx.errors import CheckpointError
 from distctx.training.loop.steps import Steps
+from distctx.training.loop.window import Phase
 from distctx.training.options import as_list
 from distctx.training.state import named_state
 
@@ -18,16 +19,18 @@ logger = logging.getLogger("distctx")
 
 def capture(steps: Steps) -> dict[str, Any]:
     """The state of the model, optimizers, schedulers and loss scaler."""
-    steps.settle()
+    steps.settle(needs_gradients=False)
     steps.updater.finish_checks()
     strategy, window = steps.strategy, steps.window
-    has_begun = steps.has_unused_batches and window.source is not None and not window.role.last
-    if window.has_gradients or has_begun:
+    is_in_its_loop = window.source is not None and window.phase is not Phase.TAKEN
+    if window.has_gradients or (
+        steps.has_unused_batches and is_in_its_loop and not window.role.last
+    ):
         raise CheckpointError(
             "the engine is in the middle of a window, whose gradients would be lost. Save "
             "when engine.step() returns true"
         )
-    if steps.has_unused_batches and window.source is None:
+    if steps.has_unused_batches and not is_in_its_loop:
         logger.warning(
             "the loop was left in the middle of a window, so a resumed run will skip that "
             "window's first batches. Leave it when engine.step() returns true."

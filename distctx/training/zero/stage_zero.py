@@ -88,6 +88,9 @@ class StageZeroStrategy(DeepSpeedStrategy):
             parameter.grad = gradient
         return update
 
+    def _has_unshared_gradients(self) -> bool:
+        return self._averaged is None
+
     def _gradient_versions(self) -> list[tuple[int, int]]:
         gradients = (gradient for _, gradient in self._gradients.gradients())
         return [(id(gradient), autograd_private.version(gradient)) for gradient in gradients]

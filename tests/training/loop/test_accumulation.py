@@ -8,7 +8,6 @@ from distctx import CollectiveMismatch, UsageError
 from distctx.testing import fake_context, simulate
 from tests import training
 from tests.training.small import (
-    SHOWS_GRADIENTS,
     X,
     close,
     every_kind,
@@ -145,7 +144,7 @@ def test_zeroing_that_cannot_be_ignored_is_refused(how):
     assert engine.updates == 0
 
 
-@pytest.mark.parametrize("kind", SHOWS_GRADIENTS[: 2 + training.HAS_FSDP])
+@pytest.mark.parametrize("kind", ["ddp", 0])
 def test_clipping_by_hand_is_refused_in_a_window_and_works_at_its_end(kind):
     def rank(ctx):
         def train(at_every_batch):
@@ -174,3 +173,22 @@ def test_a_step_may_be_made_under_inference_mode():
         return engine.full_state_dict()
 
     close(on_two(rank, "ddp"), trained_plainly(X))
+
+
+@pytest.mark.parametrize("kind", training.FSDP)
+def test_where_every_pass_is_shared_clipping_each_batch_gives_what_one_process_does(kind):
+    def train(model, backward, step, batches):
+        for x in batches:
+            backward(model(x).square().mean())
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            step()
+
+    def rank(ctx):
+        engine = prepared(ctx, mlp())
+        train(engine, engine.backward, engine.step, engine.accumulate(X[:3, ctx.rank], 3))
+        return engine.full_state_dict()
+
+    model = mlp()
+    train(model, lambda loss: (loss / 3).backward(), lambda: None, X[:3])
+    sgd(model).step()
+    close(on_two(rank, kind), model.state_dict())
