@@ -64,7 +64,7 @@ def ending_at(mark: Mark | None) -> Mark | None:
 
 def rewound(sources: dict[str, Any]) -> dict[str, Any]:
     """`Position.sources` from within a pass, as they were when that pass began."""
-    kept = {key: sources[key] for key in ("seed", "generators") if key in sources}
+    kept = {key: value for key, value in sources.items() if key in ("seed", "generators")}
     for key, mark in sources.items():
         if isinstance(mark, dict) and mark.keys() >= {"rounds", "initial"}:
             kept[key] = {"rounds": 0, "state": None, "initial": mark["initial"]}

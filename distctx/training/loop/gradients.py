@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -102,6 +104,14 @@ class HeldGradients:
         self._listen().any = False
         pairs = self._access.gradients()
         self._held = [(p, grad, autograd_private.version(grad)) for p, grad in pairs]
+
+    @contextlib.contextmanager
+    def during_another_engines_pass(self) -> Iterator[None]:
+        """Take what the body does for no edit. DDP may average these gradients in it."""
+        was_unchanged = self._held is not None and self.change() is Change.NONE
+        yield
+        if was_unchanged and self.change() is Change.EDITED:
+            self.hold()
 
     def were_edited_before_sharing(self) -> bool:
         """Whether the loop has changed, in place, gradients that are still only this rank's."""

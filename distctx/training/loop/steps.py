@@ -283,6 +283,8 @@ class Steps:
             others = self._engines.others(self)
             if others:
                 stack.enter_context(self.outside.sending([each.outside for each in others]))
+            for other in others:
+                stack.enter_context(other.held.during_another_engines_pass())
             if loss is None:
                 loss = torch.zeros((), device=self.group.device, requires_grad=True)
             elif role.factor:
