@@ -72,11 +72,11 @@ class Loader(loader_private.PlannedLoader):
         super().__init__(dataset, batch_size=batch_size, **options)
 
         ours = self._ours = self.sampler if isinstance(self.sampler, ShardSampler) else None
-        self._cursor = ours.cursor if ours else Cursor()
+        self._cursor = Cursor() if ours is None else ours.cursor
         self._cursor.is_for_training = train
         group.state.progress.update_listeners.add(self._cursor)
         tail = (tail or ("pad" if train and shard else None)) if self._is_stream else None
-        agreement = ours.agreement if ours else Agreement(group)
+        agreement = Agreement(group) if ours is None else ours.agreement
         self._settings = Settings(
             group, defaults, train, shard, tail, seed, seeds_workers, agreement
         )
@@ -169,7 +169,7 @@ class Loader(loader_private.PlannedLoader):
         cursor.note_save()
         lasting = self._feed.lasting_state(self, position.batches > 0)
         place = saved.Place(position, lasting, cursor.trains, cursor.opening, self._has_own_epoch)
-        seed = self._ours.seed if self._ours else self._settings.seed
+        seed = self._settings.seed if self._ours is None else self._ours.seed
         return {**saved.write(place, self._group.rank), "seed": seed, **self._layout()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -183,7 +183,7 @@ class Loader(loader_private.PlannedLoader):
         """
         self._check(state)
         self._settings.seed = state["seed"]
-        if self._ours:
+        if self._ours is not None:
             self._ours.seed = state["seed"]
         place = saved.read(state, self._group.rank, self._layout())
         self._has_own_epoch = place.has_own_epoch
@@ -290,7 +290,7 @@ class Loader(loader_private.PlannedLoader):
                 "only one rank makes this pass, and its sampler or stream has been split among all "
                 f"of them, so it would see a part of the data. {advice}"
             )
-        if not (self._ours or self._is_stream or self._settings.shard == "sampler"):
+        if self._ours is None and not self._is_stream and self._settings.shard != "sampler":
             frames.warn(
                 "only one rank makes this pass, with a sampler that is taken to be its share of "
                 f"the data. If the sampler is for all of it, pass shard=False. {advice}"
@@ -347,7 +347,7 @@ class Loader(loader_private.PlannedLoader):
     def _announce(self, this: Pass) -> Callable[[], None]:
         """Make this pass's claims. Returns what to call if it runs out."""
         settings, ours = self._settings, self._ours
-        if ours and ours.num_replicas > 1:
+        if ours is not None and ours.num_replicas > 1:
             this.undo.append(settings.agreement.claim_order(ours.describe(this.start.epoch)))
             return settings.agreement.begin_sharded_pass(f"a pass over {len(ours.dataset)} items")
         is_split = (

@@ -63,3 +63,12 @@ def test_a_peek_that_the_leader_holds_after_the_loop_is_no_part_of_it(dist_ctx):
         held = iter(loader)
         next(held)
     assert dist_ctx.all_reduce(count) == 5
+
+
+@pytest.mark.parametrize("length", [0, 1, 2])
+@pytest.mark.ranks(3)
+def test_a_rank_whose_share_is_empty_has_made_its_pass(dist_ctx, length):
+    loader = dist_ctx.loader(range(length), train=False)
+    for _ in range(2):
+        assert dist_ctx.all_concat([int(batch) for batch in loader]) == list(range(length))
+    assert loader.epoch == loader.sampler.epoch == 2
