@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from distctx.runtime import open_contexts
 from tests import hosts
 
 settings.register_profile(
@@ -34,3 +35,10 @@ def two_hosts():
             yield names
     except hosts.Unavailable as reason:
         pytest.skip(str(reason))
+
+
+@pytest.fixture(autouse=True)
+def _forget_fakes():
+    """A guard heeds any fake that is alive, and a failed test's traceback keeps its own so."""
+    yield
+    open_contexts._unentered.clear()

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from distctx.errors import UsageError
+from distctx.launch.chain import resolve
 from distctx.launch.info import LaunchInfo
 
 
@@ -66,6 +67,8 @@ def unentered_near(arguments: list[Any]) -> OpenContext | None:
     known = set(map(id, _unentered))
     near = (each for value in arguments for each in (value, *_attributes_of(value)))
     found = [each for each in near if id(each) in known]
+    if not found and resolve().world_size > 1:
+        return None  # a launcher's word counts for more than a fake that is merely alive
     if not found and any(context.launch_info.rank for context in _unentered):
         gc.collect()  # a follower that an earlier test has dropped must not silence this call
     found = found or list(_unentered)
