@@ -25,6 +25,7 @@ NAMES = [
     "stragglers",
     "restarts",
     "kills",
+    "histories",
     "chaos",
 ]
 

@@ -87,6 +87,12 @@ class TensorCache:
         return list(itertools.chain.from_iterable(map(methodcaller("values"), self._tables)))
 
 
+def loads_in_its_own_way(module: Any) -> bool:
+    """Whether a module may change its buffers as it loads. torch's norms only add a missing one."""
+    method = getattr(type(module), LOAD_OWN_STATE)
+    return not method.__module__.startswith("torch.nn.modules.")
+
+
 def convert_tensors(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """What `Module.to` does, with any function of a parameter or buffer."""
     model._apply(convert)

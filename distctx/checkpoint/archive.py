@@ -49,6 +49,8 @@ class Archive:
             raise Damaged(f"{STATE} cannot be read ({error})") from None
         with files.allowing_plain_data(file):
             self.content = save_private.unpickle_saved(pickled, self._memory_for)
+        if "ranks" not in self.content:  # with its own index lost, an archive inside it was found
+            raise Damaged(f"{STATE} has lost its index")
         self._records = {memory.data_ptr(): record for record, memory in self._memory.items()}
 
     def load(self, part: Any, defers: Callable[[nested.Path], bool] = lambda path: False) -> Any:

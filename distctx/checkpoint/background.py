@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 
 from distctx._internal import frames
 from distctx._internal.clock import Clock
 from distctx._internal.exit_hooks import ExitHooks
 from distctx.checkpoint import files
+from distctx.checkpoint.candidates import describe_nan
+from distctx.checkpoint.job import Job
 from distctx.checkpoint.save import Receipt, Save
 from distctx.collectives.call import collective
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank
-from distctx.errors import CheckpointError
+from distctx.errors import CheckpointError, DistctxError
 from distctx.health import output
 
 _WAIT = "checkpoints.wait()"
@@ -28,7 +31,7 @@ class BackgroundSave(threading.Thread):
         written: Set when this rank's own files are done, or have failed.
         ended: Set when the thread has nothing more to do.
         error: What ended it, if not success.
-        nan: After a commit, a parameter that holds NaN.
+        nan: After a commit, the manifest's `nan`.
     """
 
     def __init__(self, save: Save) -> None:
@@ -45,7 +48,7 @@ class BackgroundSave(threading.Thread):
         save = self.save
         try:
             receipt = save.write()
-            if save.snapshot.sharded and not save.is_writer:
+            if save.snapshot.is_sharded and not save.is_writer:
                 save.leave_receipt(receipt)
             self.written.set()
             if save.is_writer:
@@ -74,7 +77,7 @@ class BackgroundSave(threading.Thread):
     def _all_receipts(self, own: Receipt) -> list[Receipt]:
         save, clock = self.save, Clock()
         taken = {save.rank: own}
-        while save.snapshot.sharded and len(taken) < save.world_size:
+        while save.snapshot.is_sharded and len(taken) < save.world_size:
             self._called_off.wait(min(clock.now() / 10, _LONGEST_POLL))
             self.check()
             save.take_receipts(taken)
@@ -82,9 +85,14 @@ class BackgroundSave(threading.Thread):
 
 
 class InFlight:
-    """The one background save that a set of ranks may have at a time."""
+    """The one background save that a set of ranks may have at a time.
+
+    Attributes:
+        jobs: By directory, the job that these ranks have last saved or restored as.
+    """
 
     def __init__(self, exit_hooks: ExitHooks) -> None:
+        self.jobs: dict[str, Job] = {}
         self._exit_hooks: ExitHooks | None = exit_hooks
         self._current: tuple[Group, int, BackgroundSave] | None = None
 
@@ -129,13 +137,23 @@ class InFlight:
         thread.join()
         warn_of_nan(thread.save.step, nan)
 
+    def finish_before_exit(self) -> None:
+        """Wait for the save, because this rank exits with a status, as one does to be requeued.
+
+        The exit will fail the job, and a launcher then ends all ranks. So even a rank that writes
+        nothing must stay until the commit. If the others are not leaving, the job fails here.
+        """
+        if self._current is not None and not self._current[0].blocking_guard():
+            with contextlib.suppress(DistctxError):  # reported already, and the status must stay
+                self.finish()
+
     def _wind_down(self) -> None:
         """The job has failed. The snapshot is from before that, so it gets some time to commit."""
         if self._current is None:
             return
         (group, _, thread), self._current = self._current, None
         lacks_a_rank = getattr(group.state.failure.error, "kind", None) in ("died", "unresponsive")
-        if not (thread.save.snapshot.sharded and lacks_a_rank):
+        if not (thread.save.snapshot.is_sharded and lacks_a_rank):
             thread.join(min(group.state.timeouts.grace / 2, threading.TIMEOUT_MAX))
         if thread.is_alive():
             thread.call_off()
@@ -156,11 +174,11 @@ def check_on_this_thread(group: Group) -> None:
         group.state.failure.check()
 
 
-def warn_of_nan(step: int, parameter: str | None) -> None:
-    """Say that a checkpoint holds NaN, if `parameter` is a name."""
-    if parameter:
+def warn_of_nan(step: int, tensor: str | None) -> None:
+    """Say that a checkpoint is not finite, if `tensor` is a name."""
+    if tensor:
         frames.warn(
-            f"the checkpoint of step {step} has NaN in {parameter}. It does not count towards "
-            "keep=, and restore() passes over it.",
+            f"{describe_nan(step, tensor)}. It replaces no checkpoint that is finite, and "
+            "restore() prefers one that is.",
             RuntimeWarning,
         )

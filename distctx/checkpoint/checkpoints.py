@@ -1,11 +1,10 @@
-"""Saving a run's whole state at a step, and resuming from the newest one."""
+"""Saving a run's whole state at a step, and resuming from the last commit."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import io
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,22 +12,22 @@ import torch
 from distctx._adapters import tracing
 from distctx._internal import random_state
 from distctx._internal.stateful import Stateful
-from distctx.checkpoint import files, kinds, peers, snapshot
+from distctx.checkpoint import differences, files, kinds, peers, snapshot
 from distctx.checkpoint.background import InFlight, check_on_this_thread, warn_of_nan
 from distctx.checkpoint.buffers import Buffers
-from distctx.checkpoint.candidates import check_step
-from distctx.checkpoint.directory import Directory
+from distctx.checkpoint.candidates import Candidates, check_step
+from distctx.checkpoint.directory import Directory, mark_of
+from distctx.checkpoint.job import Job
 from distctx.checkpoint.kinds import statefuls
 from distctx.checkpoint.locations import Location, open_storage
 from distctx.checkpoint.restore import RESTORE, Found, Search, need_shared
-from distctx.checkpoint.save import Retention, Save
+from distctx.checkpoint.save import Save
 from distctx.checkpoint.snapshot import SAVE, Snapshot
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank
 from distctx.errors import CheckpointError, UsageError
-from distctx.transport.packing import raw_bytes
 
 
 class Checkpoints:
@@ -51,7 +50,8 @@ class Checkpoints:
             statefuls(each)  # refuses now what could not be saved later
         check = functools.partial(check_on_this_thread, group)
         storage = open_storage(location, storage_options, lambda: group.state.timeouts, check)
-        self._directory, self._retention = Directory(storage), Retention(keep)
+        self._directory, self._keep = Directory(storage), keep
+        self._job: Job | None = None
         self._group, self._state, self._per_rank = group, state, per_rank
         #: The rank that reads and writes everything but shards.
         self._writer = writer
@@ -62,7 +62,7 @@ class Checkpoints:
         """Write a checkpoint, after waiting for any that is still in flight. Collective.
 
         Args:
-            step: Names the checkpoint, and orders it among the others. Usually `engine.updates`.
+            step: Names the checkpoint. Usually `engine.updates`.
             pin: True keeps this checkpoint for good. A name, such as "best", keeps it until that
                 name is given to a later save, and can be passed to `restore`.
             background: Return as soon as the state is copied, and write it on a thread. The next
@@ -70,28 +70,22 @@ class Checkpoints:
                 this, the checkpoint is durable when the call returns.
 
         Raises:
-            CheckpointError: It could not be written. Earlier checkpoints are as they were.
+            CheckpointError: It could not be written, and earlier checkpoints are as they were. Or
+                the background save before it has failed, which is raised once this one is durable.
         """
-        group, step = self._group, check_step(step)
+        step = check_step(step)
         pin = pin if isinstance(pin, str) and pin else bool(pin)
         if isinstance(pin, str) and pin.isdecimal():
             raise UsageError(f"pin={pin!r} would be taken for a step. Give a name, such as 'best'.")
         how = ", background" if background else ""
-        self._begin(f"checkpoints.save({step}{how}) of {self._names()}")
-        action = f"save step {step} in {self._directory.storage.locate()}"
-        with tracing.named_range("save"), files.reporting(action):
-            taken = self._snapshot(step, self._buffers if background else None)
-            save = Save(self._directory, self._retention, step, pin, group.rank, group.size, taken)
-            try:
-                self._open_folder(save)
-                if background:
-                    self._in_flight.start(group, self._writer, save)
-                    return
-                nan = self._write_and_commit(save)
-            except BaseException as error:
-                save.abandon(error)
-                raise
-        warn_of_nan(step, nan)
+        try:
+            self._begin(f"checkpoints.save({step}{how}) of {self._names()}")
+        except CheckpointError as earlier:
+            self._save(step, pin, background=False)  # the error may end the job
+            raise CheckpointError(f"{earlier} Step {step} has been saved since.") from (
+                earlier.__cause__
+            )
+        self._save(step, pin, background)
 
     @collective
     def wait(self) -> None:
@@ -104,10 +98,12 @@ class Checkpoints:
 
     @collective
     def steps(self) -> list[int]:
-        """The steps that have a committed checkpoint, in rising order. Collective."""
+        """The steps of this run that have a committed checkpoint, in rising order. Collective."""
 
         def list_steps() -> list[int]:
-            return sorted({e.step for e in self._directory.manifests(self._directory.entries())})
+            history, job = self._directory.history(), self._job_so_far()
+            commits = history.run(job.run if job else None).commits or history.commits
+            return sorted({manifest.step for manifest in commits.values()})
 
         with files.reporting(f"list {self._directory.storage.locate()}"):
             steps: list[int] = self._on_writer("checkpoints.steps()", list_steps)
@@ -120,17 +116,17 @@ class Checkpoints:
         """Load a checkpoint into the objects of the state, in place. Collective.
 
         Args:
-            step: The step to load, or the name of a pin. The default is the newest checkpoint that
-                is whole, and that has no NaN in its parameters if there is such a one.
+            step: The step to load, or the name of a pin. The default is the run's last commit
+                that is whole, and that is finite if there is such a one.
             missing_ok: Names in the state that the checkpoint need not have, such as one that was
                 added since. Those objects then stay as they are.
 
         Returns:
-            The step that was loaded, or None if there is no checkpoint at all.
+            The step that was loaded, or None if nothing was ever committed.
 
         Raises:
-            CheckpointError: Every checkpoint is damaged, the chosen one does not fit the state, or
-                the storage cannot be reached.
+            CheckpointError: Every checkpoint is damaged, the chosen one does not fit the state,
+                the directory holds several runs, or the storage cannot be reached.
         """
         group = self._group
         step = step if step is None or isinstance(step, str) else check_step(step)
@@ -138,18 +134,23 @@ class Checkpoints:
         if unknown := optional - {*self._state, *self._per_rank}:
             raise UsageError(f"missing_ok has {min(unknown)!r}, which is not in {self._names()}.")
         self._begin(f"checkpoints.restore({step}) of {self._names()}")
-        with contextlib.ExitStack() as resources:
-            search = Search(group, self._writer, self._directory, step, resources)
-            resources.callback(self._retention.damaged.update, search.candidates.damaged)
-            with files.reporting(f"restore from {self._directory.storage.locate()}"):
-                found = search.find(kinds.holds_shards(statefuls(self._state)))
-            if found is None:
-                return None
-            with files.reporting(f"restore {found.where}"):
-                loads = on_every_rank(group, RESTORE, lambda: self._fit(found, optional))
-                with peers.keeping_draws_alike(group, statefuls(self._state)):
-                    on_every_rank(group, RESTORE, lambda: [load() for load in loads], alone=False)
-        return found.manifest.step
+        job = self._job_so_far()
+        candidates = Candidates(self._directory, step, job.run if job else None)
+        search = Search(group, self._writer, self._directory, candidates)
+
+        def load(found: Found) -> None:
+            loads = on_every_rank(group, RESTORE, lambda: self._fit(found, optional))
+            with peers.keeping_draws_alike(group, statefuls(self._state)):
+                on_every_rank(group, RESTORE, lambda: [each() for each in loads], alone=False)
+
+        with _with_ordinary_tensors():
+            manifest = search.restore(kinds.holds_shards(statefuls(self._state)), load)
+        run = manifest.run if manifest else None
+        job = job if job and job.run in (None, run or job.run) else Job()
+        job.resume(candidates.history, run)
+        job.damaged.update(candidates.damaged)
+        self._act_as(job)
+        return manifest.step if manifest else None
 
     def _names(self) -> str:
         return str(sorted([*self._state, *self._per_rank]))
@@ -161,48 +162,84 @@ class Checkpoints:
         objects.meet(self._group, what, patient=True)
         self._in_flight.finish()
 
+    def _job_so_far(self) -> Job | None:
+        """This object's job, or else that of another over the same directory in this block."""
+        return self._job or self._in_flight.jobs.get(self._directory.storage.locate().rstrip("/"))
+
+    def _act_as(self, job: Job) -> Job:
+        self._job = self._in_flight.jobs[self._directory.storage.locate().rstrip("/")] = job
+        return job
+
     # Saving
 
-    def _snapshot(self, step: int, buffers: Buffers | None) -> Snapshot:
-        group, held = self._group, statefuls(self._state)
+    def _save(self, step: int, pin: bool | str, background: bool) -> None:
+        group, directory, job = self._group, self._directory, self._job_so_far()
+        # A new object that starts over at an earlier step, and has not restored, is a new run.
+        job = self._act_as(job if job and (self._job or step > job.furthest) else Job())
+        action = f"save step {step} in {directory.storage.locate()}"
+        with tracing.named_range("save"), files.reporting(action), _with_ordinary_tensors():
+            taken = self._snapshot(self._buffers if background else None)
+            save = Save(directory, job, self._keep, step, pin, group.rank, group.size, taken)
+            try:
+                self._open_folder(save)
+                if background:
+                    self._in_flight.start(group, self._writer, save)
+                    return
+                nan = self._write_and_commit(save)
+            except BaseException as error:
+                save.abandon(error)
+                raise
+        warn_of_nan(step, nan)
+
+    def _snapshot(self, buffers: Buffers | None) -> Snapshot:
+        group, writer, held = self._group, self._writer, statefuls(self._state)
         state, own = on_every_rank(group, SAVE, lambda: self._capture(held), alone=False)
-        if buffers is None:
-            peers.warn_of_differences(group, held, step)
-        ranks = objects.gather_objects(Call(group, SAVE, patient=True), own, self._writer)
+        ranks = objects.gather_objects(Call(group, SAVE, patient=True), own, writer)
+        watched = kinds.watched_paths(held, state)
+        # A loader has put every rank's part into its state by itself.
+        compared = {name: each for name, each in state.items() if each["kind"] != "loader"}
+        comparison = differences.compare(group, writer, compared, watched)
 
         def take() -> Snapshot:
-            content = {"state": state, "ranks": ranks}
-            parameters = kinds.parameter_paths(held, state)
             try:
-                return snapshot.take(group, self._writer, content, parameters, buffers)
+                return snapshot.take(group, writer, state, comparison, watched, buffers)
             finally:
                 if buffers:
                     buffers.finish(group.device)
 
         # This also ends in the job's failure if there is one, after which values may be wrong.
         taken: Snapshot = on_every_rank(group, SAVE, take, alone=False)
+        if taken.content is not None:
+            taken.content["ranks"] = ranks
         return taken
 
     def _capture(self, held: Mapping[str, Stateful]) -> tuple[dict[str, Any], torch.Tensor]:
-        """The shared state, and the bytes of this rank's random state and `per_rank` state."""
-        own, per_rank = io.BytesIO(), kinds.capture(statefuls(self._per_rank))
+        """The listed state, and the bytes of this rank's random state and `per_rank` state."""
+        per_rank = kinds.capture(statefuls(self._per_rank))
         if per_rank:
             files.check_loadable(per_rank)
-        torch.save({"random": random_state.capture(self._group.device), "state": per_rank}, own)
-        data = torch.frombuffer(bytearray(own.getbuffer()), dtype=torch.uint8)
-        return kinds.capture(held), data
+        own = {"random": random_state.capture(self._group.device), "state": per_rank}
+        return kinds.capture(held), files.as_bytes(own)
 
     def _open_folder(self, save: Save) -> None:
         """If all ranks write, they must learn the folder's name. Else the writer finds it alone."""
-        if save.snapshot.sharded:
-            entry, token = self._on_writer(SAVE, lambda: self._directory.begin(save.step))
-            save.entry, storage = entry, self._directory.storage
-            check = functools.partial(need_shared, self._group, storage, entry.mark, token.__eq__)
-            on_every_rank(self._group, SAVE, check)
+        if save.snapshot.is_sharded:
+            directory = self._directory
+            entry, mark = self._on_writer(SAVE, lambda: save.job.begin(directory, save.step))
+            save.entry = entry
+
+            def check_shared() -> None:
+                try:
+                    need_shared(self._group, directory.storage, mark_of(entry), mark.__eq__)
+                except CheckpointError:
+                    directory.check_not_abandoned(entry)  # which is another reason for no mark
+                    raise
+
+            on_every_rank(self._group, SAVE, check_shared)
 
     def _write_and_commit(self, save: Save) -> Any:
         group, check = self._group, self._group.state.failure.check
-        if not save.snapshot.sharded:
+        if not save.snapshot.is_sharded:
             return self._on_writer(SAVE, lambda: save.commit([save.write()], check))
         receipt = on_every_rank(group, SAVE, save.write)
         receipts = objects.gather_objects(Call(group, SAVE, patient=True), receipt, self._writer)
@@ -228,7 +265,15 @@ class Checkpoints:
 
         loads = plan(self._state, found.state)
         if found.own is not None:  # a rank that the saved run did not have keeps its random state
-            mine = files.load(io.BytesIO(raw_bytes(found.own)), map_location="cpu")
+            mine = files.from_bytes(found.own)
             loads += plan(self._per_rank, mine["state"] if saved_size == group.size else {})
             loads.append(functools.partial(random_state.restore, mine["random"], group.device))
         return loads
+
+
+@contextlib.contextmanager
+def _with_ordinary_tensors() -> Iterator[None]:
+    """Leave any `inference_mode`, whose tensors could not be trained, or have views taken."""
+    is_grad_enabled = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
+        yield

@@ -1,25 +1,33 @@
-"""A directory of checkpoints: what is in it, what is whole, and what may go.
+"""A directory of checkpoints: reading what is in it, and adding and removing folders safely.
 
 Object stores and mounted buckets cannot rename a folder, so a checkpoint is written under its final
 name, and exists once its manifest does. A folder with no manifest may then be a save that was
 killed, which is harmless, or a checkpoint that has lost its manifest, which must be reported. A
 *mark* tells them apart: a file that is there for as long as a folder is being written or removed.
-It lies beside the folder, so that there is no moment at which a folder has neither.
+It lies beside the folder, so that there is no moment at which a folder has neither. Only one job
+can create it, which gives that job the folder.
+
+No storage can say whether the owner of a mark is dead, or only stalled. So a job that clears away
+another's folder first leaves a *tombstone* for good: an empty file, which keeps the name from being
+used again. Whatever the owner still writes or removes then harms nobody. The owner looks for a
+tombstone after it has written its manifest, and the other job looks for a manifest after it has
+written the tombstone, so no save both succeeds and is cleared away.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import json
 import logging
-import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import BinaryIO
+from collections.abc import Collection, Iterable, Iterator
+from typing import BinaryIO, NamedTuple
 
-import attrs
-
+from distctx.checkpoint.history import ITSELF, Entry, History, Owner
 from distctx.checkpoint.manifest import (
     FORMAT,
+    JOB,
     MANIFEST,
     SHARDS,
     STATE,
@@ -32,44 +40,31 @@ from distctx.errors import CheckpointError
 
 logger = logging.getLogger("distctx")
 
-_FOLDER = re.compile(r"step-([0-9]{8,})(?:\.([0-9]+))?")
-_MARK = re.compile(rf"\.{_FOLDER.pattern}\.unfinished")
+_MARK, _TOMBSTONE = ".unfinished", ".abandoned"
 # Where 0.1.0 wrote a checkpoint before renaming it.
 _PARTIAL = ".distctx-partial-"
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+#: What was found in each folder that no job was working on: a manifest, or None if it was emptied.
+Known = dict[Entry, Manifest | None]
 
 
-@attrs.frozen(order=True)
-class Entry:
-    """One checkpoint's folder. Entries sort from the oldest to the newest."""
-
-    step: int
-    #: Saving a step again makes a new folder, as the old one must last until the commit.
-    version: int = 0
-
-    @property
-    def name(self) -> str:
-        """The folder's name."""
-        return f"step-{self.step:08d}" + (f".{self.version}" if self.version else "")
-
-    @property
-    def mark(self) -> str:
-        """The name of the file that says that the folder is unfinished."""
-        return f".{self.name}.unfinished"
-
-    def file(self, name: str) -> str:
-        """The name, within the directory, of one of its files."""
-        return f"{self.name}/{name}"
+def mark_of(entry: Entry) -> str:
+    """The name of the file that says that a folder is unfinished."""
+    return f".{entry.name}{_MARK}"
 
 
-def entry_named(name: str) -> Entry | None:
-    """The entry whose folder has this name, if it is that of a checkpoint."""
-    found = _FOLDER.fullmatch(name)
-    entry = Entry(int(found[1]), int(found[2] or 0)) if found else None
-    return entry if entry and entry.name == name else None
+class _Listing(NamedTuple):
+    """The names in a directory, sorted by what they are."""
+
+    folders: set[Entry]
+    marked: set[Entry]
+    tombstones: set[Entry]
+    partial: set[str]
 
 
 class Directory:
-    """The checkpoints in one storage. One job at a time may write to it."""
+    """The checkpoints in one storage. Any number of jobs may read and write at once."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -80,30 +75,31 @@ class Directory:
 
     # Reading
 
-    def entries(self) -> list[Entry]:
-        """All that were committed, whole or not. The newest comes first."""
-        folders, marked = _parse(self.storage.names())
-        return sorted(
-            (e for e in folders if e not in marked or self._has_manifest(e)), reverse=True
-        )
+    def history(self, known: Known | None = None) -> History:
+        """What is here. It has each run's last commit, even beside a job that saves and prunes.
+
+        Args:
+            known: Gets what is found, for `history_since`.
+        """
+        known = {} if known is None else known
+        listing = self._list()
+        while True:
+            history = self._examine(listing, known)
+            if history.commits.keys() >= listing.folders:
+                return history
+            listing, before = self._list(), listing
+            if listing == before:  # or else a checkpoint may have gone for one that was not listed
+                return history
+
+    def history_since(self, known: Known) -> History:
+        """The same in one look, which reads only the manifests that are not `known`."""
+        return self._examine(self._list(), known)
 
     def manifest(self, entry: Entry) -> Manifest:
-        """The manifest. Raises `Damaged`, or `CheckpointError` for a newer format."""
-        try:
-            return self._read_manifest(entry)
-        except NewerFormat as newer:
-            raise CheckpointError(
-                f"{self.locate(entry)} has format {newer}, and this distctx reads up to {FORMAT}. "
-                "Upgrade distctx"
-            ) from newer
-
-    def manifests(self, entries: Iterable[Entry]) -> dict[Entry, Manifest]:
-        """Those of `entries` whose manifests can be read, in the same order."""
-        found = {}
-        for entry in entries:
-            with contextlib.suppress(Damaged, NewerFormat):
-                found[entry] = self._read_manifest(entry)
-        return found
+        """The manifest. Raises `Damaged` or `NewerFormat` if there is none that can be read."""
+        with _as_damage(MANIFEST):
+            data = self.storage.read(entry.file(MANIFEST))
+        return Manifest.decode(data, None if entry == ITSELF else entry.step)
 
     def verify(self, entry: Entry, manifest: Manifest, names: Iterable[str]) -> None:
         """Raise `Damaged` unless these files are as the manifest says."""
@@ -128,114 +124,183 @@ class Directory:
 
     # Writing
 
-    def begin(self, step: int) -> tuple[Entry, bytes]:
-        """Mark a new folder for `step`, and clear away what killed saves have left.
+    def begin(self, step: int, owner: Owner, taken: Collection[Entry]) -> tuple[Entry, bytes]:
+        """Mark a new folder for `step`, with a version above those that are known to be `taken`.
 
         Returns the entry, and the mark's content, by which other ranks know that they see it.
         """
-        names = self.storage.names()
-        folders, marked = _parse(names)
-        for name in names:
-            if name.startswith(_PARTIAL):
-                self._empty(name)
-        for entry in marked:
-            if self._has_manifest(entry):
-                self.storage.remove(entry.mark)
-            elif self.remove(entry, is_marked=True):
-                folders.discard(entry)
-        taken = folders | marked if self.storage.finishes_abandoned_writes else folders
         entry = Entry(step, max((e.version + 1 for e in taken if e.step == step), default=0))
-        token = secrets.token_hex(8).encode()
-        self.storage.create(entry.mark, token)
-        return entry, token
+        while True:
+            if content := self._mark(entry, owner):
+                listing = self._list()  # another job may have used the name since we looked
+                if entry not in listing.folders | listing.tombstones:
+                    break
+                self._unmark(entry)
+            entry = Entry(step, entry.version + 1)
+        for name in listing.partial:
+            with _costing_only_space(self.storage.locate(name)):
+                self._empty(name)
+        return entry, content
 
     def commit(self, entry: Entry, manifest: Manifest) -> None:
         """Make the checkpoint exist. All of its files must be durable by now."""
         self.storage.create(entry.file(MANIFEST), manifest.encode())
-        with contextlib.suppress(OSError):  # the manifest decides, and the next save tries again
-            self.storage.remove(entry.mark)
+        self.check_not_abandoned(entry)
+        self._unmark(entry)
 
-    def remove(self, entry: Entry, is_marked: bool = False) -> bool:
-        """Remove a checkpoint's own files, and say whether its folder has gone with them."""
-        storage = self.storage
-        if not storage.is_own(entry.name):
-            return False
-        if not is_marked:
-            with contextlib.suppress(FileExistsError):
-                storage.create(entry.mark, b"")
+    def check_not_abandoned(self, entry: Entry) -> None:
+        """Raise `CheckpointError` if another job has cleared this folder away."""
+        with contextlib.suppress(FileNotFoundError):
+            self.storage.read(f".{entry.name}{_TOMBSTONE}")
+            raise CheckpointError(
+                "a later job has resumed this run, and has cleared this unfinished save away. If "
+                "both are meant to go on, give each a directory of its own"
+            )
+
+    def discard(self, entry: Entry) -> None:
+        """Remove a folder that this job has marked, and to which none of its ranks still writes."""
         self._empty(entry.name)
-        storage.remove(entry.mark)
-        return not storage.names(entry.name)
+        self.storage.remove(mark_of(entry))
 
-    def prune(self, newest: Entry, manifests: Mapping[Entry, Manifest], keep: int | None) -> None:
-        """Remove what `_prunable` names. A fault here costs only space, so it is just logged."""
-        own = {e: manifest for e, manifest in manifests.items() if self.storage.is_own(e.name)}
-        for entry in _prunable(newest, own, keep):
-            try:
-                self.remove(entry)
-            except (OSError, CheckpointError) as error:
-                logger.warning("could not prune %s: %s", self.locate(entry), error)
+    def clear_away(self, entry: Entry) -> None:
+        """Remove an unfinished folder, whose owner may yet wake up. A fault is only logged."""
+        with _costing_only_space(self.locate(entry)):
+            self._leave_tombstone(entry)
+            if not self._is_complete(entry):
+                self.discard(entry)
+
+    def remove(self, entry: Entry, manifest: Manifest, owner: Owner) -> None:
+        """Remove the checkpoint that has this manifest, unless another job has done so."""
+        is_marked_by_us = self._mark(entry, owner)
+        if not is_marked_by_us:
+            self._leave_tombstone(entry)
+        with contextlib.suppress(Damaged, NewerFormat):
+            if self.manifest(entry) == manifest:  # the name may be another checkpoint's by now
+                self.discard(entry)
                 return
+        if is_marked_by_us:
+            self._unmark(entry)
+
+    def prune(self, manifests: dict[Entry, Manifest], owner: Owner) -> None:
+        """Remove these checkpoints. A fault is only logged."""
+        with _costing_only_space(f"old checkpoints in {self.storage.locate()}"):
+            for entry, manifest in manifests.items():
+                self.remove(entry, manifest, owner)
+
+    def can_remove(self, entry: Entry) -> bool:
+        """Whether the folder is this directory's own, and not a link or the directory itself."""
+        return entry != ITSELF and self.storage.is_own(entry.name)
+
+    def _mark(self, entry: Entry, owner: Owner) -> bytes | None:
+        """Mark a folder, and return the mark's content, or None if it has a mark already."""
+        content = json.dumps([*owner, secrets.token_hex(8)]).encode()
+        try:
+            self.storage.create(mark_of(entry), content)
+        except FileExistsError:
+            return None
+        return content
+
+    def _unmark(self, entry: Entry) -> None:
+        """Remove a mark if the storage allows. One that stays beside a manifest does no harm."""
+        with contextlib.suppress(OSError, CheckpointError):
+            self.storage.remove(mark_of(entry))
+
+    def _leave_tombstone(self, entry: Entry) -> None:
+        with contextlib.suppress(FileExistsError):
+            self.storage.create(f".{entry.name}{_TOMBSTONE}", b"")
 
     def _empty(self, folder: str) -> None:
-        """The manifest goes first, and files that the user has put there stay."""
+        """Remove a checkpoint's files, the manifest first. Those that the user has added stay."""
         storage, shards = self.storage, f"{folder}/{SHARDS}"
+        if not storage.is_own(folder):
+            return
         storage.remove(f"{folder}/{MANIFEST}")
         storage.remove(f"{folder}/{STATE}")
-        for name in storage.names(shards) if storage.is_own(shards) else ():
-            if name.startswith((".metadata", "__")):
-                storage.remove(f"{shards}/{name}")
+        for name in self._shard_files(shards) if storage.is_own(shards) else ():
+            storage.remove(f"{shards}/{name}")
         storage.remove_if_empty(shards)
         storage.remove_if_empty(folder)
 
-    def _read_manifest(self, entry: Entry) -> Manifest:
-        with _as_damage(MANIFEST):
-            data = self.storage.read(entry.file(MANIFEST))
-        return Manifest.decode(data, entry.step)
+    def _shard_files(self, folder: str) -> list[str]:
+        return [name for name in self.storage.names(folder) if name.startswith((".metadata", "__"))]
 
-    def _has_manifest(self, entry: Entry) -> bool:
+    # Telling what each folder is
+
+    def _list(self) -> _Listing:
+        names = self.storage.names()
+
+        def entries(prefix: str, suffix: str) -> set[Entry]:
+            fitting = (name for name in names if name.startswith(prefix) and name.endswith(suffix))
+            stems = (name.removeprefix(prefix).removesuffix(suffix) for name in fitting)
+            return set(filter(None, map(Entry.named, stems)))
+
+        folders = entries("", "")
+        is_named_as_one = Entry.named(self.storage.locate().rstrip("/").rpartition("/")[2])
+        if {MANIFEST, STATE} <= set(names) or (is_named_as_one and not folders):
+            folders.add(ITSELF)
+        partial = {name for name in names if name.startswith(_PARTIAL)}
+        return _Listing(folders, entries(".", _MARK), entries(".", _TOMBSTONE), partial)
+
+    def _examine(self, listing: _Listing, known: Known) -> History:
+        settled = listing.folders - listing.marked - listing.tombstones
+        for entry in known.keys() - settled:
+            del known[entry]
+        new = sorted(listing.folders - known.keys())
+        found = {**known, **dict(zip(new, self.storage.map(self._look_into, new), strict=True))}
+        history = History(taken=listing.folders | listing.marked | listing.tombstones)
+        for entry in sorted(listing.folders | listing.marked):
+            content = found.get(entry)
+            is_committed = isinstance(content, (Manifest, CheckpointError))
+            if entry in listing.tombstones and not (is_committed and self._is_complete(entry)):
+                history.abandoned.add(entry)
+            elif entry in listing.marked and not is_committed:
+                history.unfinished[entry] = self._owner_of(entry)
+            elif isinstance(content, Exception):
+                history.unreadable[entry] = content
+            else:
+                if content is None:
+                    history.emptied.add(entry)
+                else:
+                    history.commits[entry] = content
+                if entry in settled:
+                    known[entry] = content
+        return history
+
+    def _look_into(self, entry: Entry) -> Manifest | Exception | None:
+        """A folder's manifest, or what is wrong with it, or None if the folder was emptied."""
         try:
-            self._read_manifest(entry)
+            return self.manifest(entry)
+        except NewerFormat as newer:
+            return CheckpointError(
+                f"{self.locate(entry)} has format {newer}, and this distctx reads up to {FORMAT}. "
+                "Upgrade distctx"
+            )
+        except PermissionError as error:
+            return CheckpointError(f"{self.locate(entry)} cannot be read ({error.strerror})")
+        except Damaged as damage:
+            with contextlib.suppress(Damaged), _as_damage(entry.name):
+                names = set(self.storage.names(entry.name))
+                has_shards = SHARDS in names and self._shard_files(entry.file(SHARDS))
+                if not (names & {MANIFEST, STATE} or has_shards):
+                    return None
+            return damage
+
+    def _is_complete(self, entry: Entry) -> bool:
+        """Whether a folder has a manifest, and all the files that are named in it."""
+        try:
+            self.check_sizes(entry, self.manifest(entry))
         except Damaged:
             return False
         except NewerFormat:
             pass  # committed, by a later distctx
         return True
 
-
-def pin_holders(manifests: Mapping[Entry, Manifest]) -> dict[str, Entry]:
-    """The checkpoint that each pin's name now belongs to."""
-    claims = [(n, entry, name) for entry, m in manifests.items() for name, n in m.pins.items()]
-    return {name: entry for _, entry, name in sorted(claims)}
-
-
-def _prunable(newest: Entry, manifests: Mapping[Entry, Manifest], keep: int | None) -> list[Entry]:
-    """What may go, now that `newest` is committed. Later steps are not this run's to remove.
-
-    A checkpoint with NaN never causes the removal of one without.
-    """
-    held = set(pin_holders(manifests).values())
-    if manifests[newest].nan:
-        return [e for e, m in manifests.items() if m.nan and not m.pinned and e != newest]
-    kept, seen, going = 0, set(), []
-    for entry in sorted((e for e in manifests if e <= newest), reverse=True):
-        manifest = manifests[entry]
-        if entry.step in seen:
-            going.append(entry)
-        elif not (manifest.pinned or manifest.nan or entry in held):
-            kept += 1
-            if keep is not None and kept > keep:
-                going.append(entry)
-        if not manifest.nan:
-            seen.add(entry.step)
-    return going
-
-
-def _parse(names: Collection[str]) -> tuple[set[Entry], set[Entry]]:
-    """The entries that have a folder, and those that have a mark."""
-    marks = filter(None, map(_MARK.fullmatch, names))
-    marked = {Entry(int(mark[1]), int(mark[2] or 0)) for mark in marks}
-    return set(filter(None, map(entry_named, names))), marked
+    def _owner_of(self, entry: Entry) -> Owner | None:
+        try:
+            run, job, _ = json.loads(self.storage.read(mark_of(entry)))
+        except (FileNotFoundError, PermissionError, ValueError, TypeError):
+            return None
+        return Owner(str(run), job) if JOB.fullmatch(str(job)) else None
 
 
 def _compare(name: str, found: Fingerprint, manifest: Manifest) -> None:
@@ -245,10 +310,19 @@ def _compare(name: str, found: Fingerprint, manifest: Manifest) -> None:
 
 @contextlib.contextmanager
 def _as_damage(name: str) -> Iterator[None]:
-    """A file that cannot be read is damage, unless all of the storage is out of reach."""
+    """Take a file's absence for damage. No other error says that an older step is the last."""
     try:
         yield
-    except ConnectionError:
-        raise
     except OSError as error:
+        if not (isinstance(error, _ABSENT) or error.errno in (errno.ENOLINK, errno.ELOOP)):
+            raise
         raise Damaged(f"{name} cannot be read ({error.strerror or 'it is absent'})") from None
+
+
+@contextlib.contextmanager
+def _costing_only_space(what: str) -> Iterator[None]:
+    """Log a failure to remove something, which is no reason to fail a save."""
+    try:
+        yield
+    except (OSError, CheckpointError) as error:
+        logger.warning("could not remove %s: %s", what, error)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import copyreg
 import errno
 import io
 import os
@@ -15,6 +16,7 @@ import shutil
 import stat
 import sys
 import threading
+import types
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -28,16 +30,21 @@ from distctx.checkpoint import locations
 from distctx.checkpoint.local import sync_directory
 from distctx.checkpoint.locations import Location
 from distctx.checkpoint.manifest import Damaged
-from distctx.checkpoint.storage import Storage
+from distctx.checkpoint.storage import Storage, without_passwords
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank
 from distctx.errors import CheckpointError, DistctxError, UsageError
 from distctx.health.rank.state import RankState
 from distctx.health.recovery.interrupt import shielded
+from distctx.transport.packing import raw_bytes
 
 Options = Mapping[str, Any] | None
 _CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP)
-_HARMLESS = (argparse.Namespace, pathlib.PosixPath, pathlib.PurePosixPath, collections.deque)
+_HARMLESS = (
+    *(bool, bytes, dict, float, frozenset, int, list, range, str, tuple),
+    *(collections.defaultdict, collections.deque, types.SimpleNamespace),
+    *(argparse.Namespace, pathlib.PosixPath, pathlib.PurePosixPath),
+)
 # torch's list of allowed classes belongs to the whole process.
 _allowing = threading.Lock()
 
@@ -60,13 +67,34 @@ def reporting(action: str) -> Iterator[None]:
             else f"{type(error).__name__}: {error}"
         )
         kind = MissingFile if isinstance(error, FileNotFoundError) else CheckpointError
-        raise kind(f"cannot {action}: {text.rstrip('.')}.") from error
+        raise kind(without_passwords(f"cannot {action}: {text.rstrip('.')}.")) from error
+
+
+def _reduce_defaultdict(value: collections.defaultdict[Any, Any]) -> tuple[Any, ...]:
+    """A lambda cannot be saved. The dict that is restored in place has its own again."""
+    is_nameless = "<" in getattr(value.default_factory, "__qualname__", "")
+    return collections.defaultdict, (None if is_nameless else value.default_factory, dict(value))
+
+
+class _Pickler(pickle.Pickler):
+    """Passes a container's items to its constructor, as torch's safe loading cannot add them."""
+
+    dispatch_table = collections.ChainMap[Any, Any](
+        {
+            collections.deque: lambda value: (collections.deque, (list(value), value.maxlen)),
+            collections.defaultdict: _reduce_defaultdict,
+        },
+        copyreg.dispatch_table,
+    )
+
+
+_PICKLE = types.SimpleNamespace(__name__=pickle.__name__, Pickler=_Pickler)
 
 
 def write(obj: object, file: BinaryIO) -> None:
     """`torch.save`, raising the file's own error if writing fails."""
     try:
-        torch.save(obj, file)
+        torch.save(obj, file, pickle_module=_PICKLE)
     except RuntimeError as error:
         # torch hides the file's error, such as a full disk, behind one of its own.
         cause = error.__context__
@@ -174,6 +202,18 @@ def load(source: Path | BinaryIO, **options: Any) -> Any:
     """`torch.load` of plain data only."""
     with allowing_plain_data(source):
         return torch.load(source, **{"weights_only": True, **options})
+
+
+def as_bytes(value: Any) -> torch.Tensor:
+    """What `write` makes of `value`, as a tensor that another file can hold."""
+    file = io.BytesIO()
+    write(value, file)
+    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
+
+
+def from_bytes(data: torch.Tensor) -> Any:
+    """The inverse of `as_bytes`, with all tensors on the CPU."""
+    return load(io.BytesIO(raw_bytes(data)), map_location="cpu")
 
 
 def check_loadable(content: Any) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import logging
 import sys
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from typing import Any
@@ -12,6 +14,8 @@ from torch import nn
 from distctx._adapters import dtensors
 from distctx._internal import nested
 from distctx.errors import CheckpointError
+
+logger = logging.getLogger("distctx")
 
 
 def check(target: Mapping[Any, Any], saved: Any) -> None:
@@ -42,8 +46,21 @@ class Restorer:
         self._written: set[int] = set()
         self._of_models: set[int] | None = None
 
-    def restore(self, target: MutableMapping[Any, Any], saved: Mapping[Any, Any]) -> None:
-        """Make `target` equal to `saved`."""
+    def restore(
+        self, name: str, target: MutableMapping[Any, Any], saved: Mapping[Any, Any]
+    ) -> None:
+        """Give each key of the state's dict `name` its saved value.
+
+        Its keys are the program's variables, so one that is new since the save stays as it is.
+        Those of a dict inside it, or of one that makes keys up as a `Counter` does, are data.
+        """
+        new = {key: value for key, value in target.items() if key not in saved}
+        self._make_equal(target, saved)
+        if new and not hasattr(target, "__missing__"):
+            target.update(new)
+            logger.info("the checkpoint's %r lacks %s, which stay as they are.", name, list(new))
+
+    def _make_equal(self, target: MutableMapping[Any, Any], saved: Mapping[Any, Any]) -> None:
         items = {key: self._merged(target.get(key), value) for key, value in saved.items()}
         target.clear()
         target.update(items)
@@ -58,8 +75,8 @@ class Restorer:
         if not (is_dict or type(current) is type(saved)) or id(current) in self._written:
             return saved
         if is_dict:
-            self.restore(current, saved)
-        elif isinstance(current, list):
+            self._make_equal(current, saved)
+        elif isinstance(current, (list, collections.deque)):
             items = self._merged_items(current, saved)
             current.clear()
             current.extend(items)

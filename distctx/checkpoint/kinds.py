@@ -51,17 +51,19 @@ def capture(held: Mapping[str, Stateful]) -> dict[str, Any]:
     return state
 
 
-def parameter_paths(held: Mapping[str, Stateful], state: Mapping[str, Any]) -> set[nested.Path]:
-    """Where the parameters are in what `capture` has returned."""
-    paths: set[nested.Path] = set()
+def watched_paths(
+    held: Mapping[str, Stateful], state: Mapping[str, Any]
+) -> dict[nested.Path, bool]:
+    """Where parameters and buffers are in a captured `state`, and whether each is trained."""
+    paths: dict[nested.Path, bool] = {}
     for name, each in held.items():
         if each.model is not None:
             prefix = (name, "value", "model") if each.kind == "engine" else (name, "value")
-            own = (plain_name(each.model, key) for key, _ in each.model.named_parameters())
-            paths.update((*prefix, key) for key in own)
+            for key, tensor in (*each.model.named_parameters(), *each.model.named_buffers()):
+                paths[(*prefix, plain_name(each.model, key))] = tensor.requires_grad
         elif each.kind == "dict":
             leaves = nested.leaves(state[name], (name,))
-            paths.update(path for path, leaf in leaves if isinstance(leaf, nn.Parameter))
+            paths.update({p: v.requires_grad for p, v in leaves if isinstance(v, nn.Parameter)})
     return paths
 
 
@@ -109,7 +111,11 @@ def _stateful(
         weights = functools.partial(named_state.model_state, value)
         load = functools.partial(named_state.load_model, value)
         return Stateful(
-            "model", weights, lambda saved: named_state.check_weights(weights(), saved), load, value
+            "model",
+            weights,
+            lambda saved: named_state.check_weights(value, weights(), saved),
+            load,
+            value,
         )
     if isinstance(value, torch.optim.Optimizer):
         named = named_state.NamedOptimizer.of(value, names)
@@ -123,7 +129,7 @@ def _stateful(
             "dict",
             lambda: dict(value),
             functools.partial(in_place.check, value),
-            lambda saved: restorer.restore(value, _in_memory(saved, value)),
+            lambda saved: restorer.restore(name, value, _in_memory(saved, value)),
         )
     raise UsageError(
         f"{name!r} is {type(value).__name__}, which cannot be restored in place. Put it in a "

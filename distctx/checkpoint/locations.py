@@ -12,7 +12,8 @@ from fsspec.core import split_protocol
 
 from distctx.checkpoint.local import LocalStorage
 from distctx.checkpoint.remote import RemoteStorage
-from distctx.checkpoint.storage import Storage
+from distctx.checkpoint.s3 import S3Storage
+from distctx.checkpoint.storage import Storage, without_passwords
 from distctx.errors import UsageError
 from distctx.timeouts import Timeouts
 
@@ -27,8 +28,8 @@ def local_path(location: Location) -> Path | None:
     scheme, colon, _ = text.partition(":/")
     if colon and scheme in fsspec.available_protocols():
         raise UsageError(
-            f"{text} looks like a URL that has lost a slash, as it does in pathlib.Path. Pass it "
-            f"as a string. For a folder of that name, write ./{text}"
+            f"{without_passwords(text)} looks like a URL that has lost a slash, as it does in "
+            "pathlib.Path. Pass it as a string. For a folder of that name, start it with ./"
         )
     return Path(text).expanduser().absolute()
 
@@ -43,7 +44,8 @@ def open_storage(
     if path := local_path(location):
         return LocalStorage(path)
     options = {**getattr(location, "storage_options", {}), **(options or {})}
-    return RemoteStorage(_text(location), options, lambda: timeouts().unreachable, check)
+    kind = S3Storage if split_protocol(_text(location))[0] in ("s3", "s3a") else RemoteStorage
+    return kind(_text(location), options, lambda: timeouts().unreachable, check)
 
 
 def split(location: Location) -> tuple[str, str]:
@@ -54,6 +56,8 @@ def split(location: Location) -> tuple[str, str]:
 
 def _text(location: Location) -> str:
     """A path object for object stores shows its URL as a string, and may download on `fspath`."""
+    if not (isinstance(location, (str, os.PathLike)) or _is_url(str(location))):
+        raise UsageError(f"{location!r:.80} is no place to save or load. Give a path or a URL.")
     return str(location) if _is_url(str(location)) else os.fspath(location)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import PurePosixPath
 
 import attrs
@@ -15,8 +16,13 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 STATE = "state.pt"
 SHARDS = "shards"
+#: The run of every checkpoint that was written before manifests named one.
+EARLIER_RUN = "earlier"
+#: A job's name: its number within its run, and a random part. That of `EARLIER_RUN` is empty.
+JOB = re.compile(r"([0-9]{8}-\w+)?")
 
 _NUMBER = validators.instance_of(int)
+_TEXT = validators.instance_of(str)
 
 
 class Damaged(Exception):
@@ -36,9 +42,12 @@ class Manifest:
         world_size: The number of ranks that saved it.
         pinned: Whether it is never pruned.
         files: The fingerprint of each of its other files.
-        pins: The names that it took when it was saved. Each has a count, and belongs to the
-            checkpoint with the highest, so that moving a name is part of the commit.
-        nan: A parameter that holds NaN, if any does.
+        pins: The names that it was given, each with a count. See `Run.pins`.
+        nan: A tensor of a model that holds NaN, or a trained one that holds infinity, if any does.
+        run: The run that it belongs to.
+        job: The job that saved it. Within a run, a later job's name sorts after an earlier one's.
+        order: Its place among that job's saves.
+        superseded: Whether a later job of the run had committed before it was.
     """
 
     step: int = attrs.field(validator=_NUMBER)
@@ -57,7 +66,11 @@ class Manifest:
             validators.instance_of(str), _NUMBER, validators.instance_of(dict)
         ),
     )
-    nan: str | None = None
+    nan: str | None = attrs.field(default=None, validator=validators.optional(_TEXT))
+    run: str = attrs.field(default=EARLIER_RUN, validator=_TEXT)
+    job: str = attrs.field(default="", validator=validators.matches_re(JOB))
+    order: int = attrs.field(default=0, validator=_NUMBER)
+    superseded: bool = attrs.field(default=False, validator=validators.instance_of(bool))
 
     @property
     def shard_files(self) -> list[str]:
@@ -69,8 +82,8 @@ class Manifest:
         return json.dumps({"format": FORMAT, **attrs.asdict(self)}, indent=1).encode()
 
     @classmethod
-    def decode(cls, data: bytes, step: int) -> Manifest:
-        """The inverse of `encode`, for the folder of `step`."""
+    def decode(cls, data: bytes, step: int | None) -> Manifest:
+        """The inverse of `encode`. `step` is the one in the folder's name, if that has one."""
         try:
             fields = json.loads(data)
             if fields["format"] > FORMAT:
@@ -80,7 +93,7 @@ class Manifest:
             )
             names = manifest.files
             escapes = any(os.path.isabs(n) or ".." in PurePosixPath(n).parts for n in names)
-            if manifest.step != step or STATE not in names or escapes:
+            if step not in (None, manifest.step) or STATE not in names or escapes:
                 raise ValueError("it describes another checkpoint")
         except (ValueError, LookupError, TypeError) as error:
             raise Damaged(f"{MANIFEST} cannot be read ({error!s:.200})") from None

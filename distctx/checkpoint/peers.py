@@ -1,4 +1,4 @@
-"""What a save and a restore must know of ranks that hold the same part of a model."""
+"""What a restore must know of ranks that compute one model together."""
 
 from __future__ import annotations
 
@@ -7,14 +7,10 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from distctx._adapters import deepspeed_private, dtensors
-from distctx._internal import frames, random_state
+from distctx._internal import random_state
 from distctx._internal.stateful import Stateful
-from distctx.collectives.call import Call
 from distctx.collectives.group import Group
-from distctx.errors import DivergenceWarning
-from distctx.training.model.replicas import checksum, first_copy, is_plain
-from distctx.training.model.wrappers import plain_name, shared_parameters
+from distctx.training.model.replicas import first_copy
 
 
 @contextlib.contextmanager
@@ -38,23 +34,3 @@ def keeping_draws_alike(group: Group, held: Mapping[str, Stateful]) -> Iterator[
         restored = first_peers()
         alike = {name: restored[name][1] for name in were_alike}
         random_state.restore({**random_state.capture(group.device), **alike}, group.device)
-
-
-def warn_of_differences(group: Group, held: Mapping[str, Stateful], step: int) -> None:
-    """Say so if the ranks' copies of a parameter differ, since only the leader's is saved."""
-    for name, each in held.items():
-        if each.model is None or group.size == 1:
-            continue
-        own = {
-            plain_name(each.model, key): int(checksum(p))
-            for key, p in shared_parameters(each.model).items()
-            if not (dtensors.is_dtensor(p) or deepspeed_private.differs_by_rank(p)) and is_plain(p)
-        }
-        with Call(group, "comparing the ranks' weights", patient=True) as call:
-            agreed = call.exchange(own, lambda a, b: {k: v for k, v in a.items() if b.get(k) == v})
-        if key := next((key for key in own if key not in agreed), None):
-            frames.warn(
-                f"at the save of {name!r} in step {step}, {key} differs between the ranks, and the "
-                "checkpoint holds only the leader's.",
-                DivergenceWarning,
-            )

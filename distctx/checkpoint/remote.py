@@ -12,35 +12,47 @@ import contextlib
 import errno
 import functools
 import io
+import re
 import zlib
-from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, NoReturn, TypeVar, cast
 
 from distctx._internal.abandonable import call_abandonably
-from distctx.checkpoint.storage import PIECE, Fingerprint, Storage
+from distctx.checkpoint.storage import PASSWORD, PIECE, Fingerprint, Storage, without_passwords
 from distctx.errors import CheckpointError
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # The store was reached, and had something to say about the request itself.
 _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 _MISUSE = (TypeError, ValueError, NotImplementedError, ImportError)
+_FINAL = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.ENOSYS)
+_READS_AT_ONCE = 16
+#: How many times the limit of an ordinary request a long one may take.
+_LONG_REQUEST_LIMITS = 60
+#: Blanking less than this would garble a message, and hide nothing.
+_SHORTEST_SECRET = 3
 
 
 def _check_driver(url: str) -> None:
     """Raise `CheckpointError` unless fsspec has all that it needs for `url`."""
     import fsspec
 
+    shown = without_passwords(url)
     for link in url.split("::"):
         protocol = link.partition("://")[0]
         try:
             fsspec.get_filesystem_class(protocol)
         except ImportError as error:
             how = f"pip install 'distctx[{_EXTRAS[protocol]}]'" if protocol in _EXTRAS else error
-            raise CheckpointError(f"{url} needs a driver that is not installed: {how}") from None
+            raise CheckpointError(f"{shown} needs a driver that is not installed: {how}") from None
         except ValueError:
-            raise CheckpointError(f"fsspec knows no protocol {protocol!r}, as in {url}.") from None
+            raise CheckpointError(
+                f"fsspec knows no protocol {protocol!r}, as in {shown}."
+            ) from None
 
 
 class RemoteStorage(Storage):
@@ -53,8 +65,6 @@ class RemoteStorage(Storage):
         check: Called now and then during a request. It ends the wait by raising.
     """
 
-    finishes_abandoned_writes = True
-
     def __init__(
         self,
         url: str,
@@ -64,24 +74,22 @@ class RemoteStorage(Storage):
     ) -> None:
         _check_driver(url)
         self._url, self._options, self._limit, self._check = url, options, limit, check
+        self._shown = without_passwords(url)
 
     def locate(self, name: str = "") -> str:
-        """The URL."""
-        return f"{self._url.rstrip('/')}/{name}" if name else self._url
+        """The URL, less its password."""
+        return f"{self._shown.rstrip('/')}/{name}" if name else self._shown
 
     def names(self, folder: str = "") -> list[str]:
-        """`ls` fails alike for a prefix with no objects and for a bucket that does not exist."""
-        path = self._path(folder)
-        try:
-            found = self._request(self._fs.ls, path, detail=False)
-        except FileNotFoundError:
-            try:
-                self._request(self._fs.find, path)
-            except FileNotFoundError:
-                raise CheckpointError(f"the bucket of {self._url} does not exist") from None
-            return []
-        paths = (each.rstrip("/") for each in found)
-        return [each.rpartition("/")[2] for each in paths if each != path]
+        """See `Storage.names`."""
+        return self._list(self._path(folder))
+
+    def map(self, read: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Several at a time if there are many, since each mostly waits."""
+        if len(items) <= _READS_AT_ONCE:
+            return super().map(read, items)
+        with ThreadPoolExecutor(_READS_AT_ONCE, "distctx-read") as pool:
+            return list(pool.map(read, items))
 
     def size(self, name: str) -> int:
         """See `Storage.size`."""
@@ -100,29 +108,20 @@ class RemoteStorage(Storage):
     ) -> Fingerprint:
         """The object appears only once all of it is there."""
         meanwhile()
-        path = self._with_folder(name)
-        file = self._request(self._fs.open, path, "wb", block_size=PIECE, autocommit=False)
-        upload = _Upload(functools.partial(self._request, file.write))
-        buffered = io.BufferedWriter(upload, PIECE // 2)
-        try:
-            produce(cast(BinaryIO, buffered))
-            buffered.flush()
-            self._request(file.close)
-            self._request(file.commit)
-        except BaseException as error:
-            upload.close()  # so that what is buffered is dropped
-            if not isinstance(error, ConnectionError):
-                with contextlib.suppress(Exception):
-                    self._request(file.discard)
-            with contextlib.suppress(AttributeError):
-                file.closed = True  # or its finalizer would go on uploading
-            raise
+        with self._uploading(self._with_folder(name)) as send:
+            upload = _Upload(send)
+            buffered = io.BufferedWriter(upload, PIECE // 2)
+            try:
+                produce(cast(BinaryIO, buffered))
+                buffered.flush()
+            finally:
+                upload.close()  # so that what is still buffered after an error is dropped
         return [upload.size, upload.checksum]
 
     def create(self, name: str, data: bytes) -> None:
         """A client repeats a request whose answer was lost, and then meets its own object."""
         try:
-            self._request(self._fs.pipe_file, self._with_folder(name), data, mode="create")
+            self._put_new(self._with_folder(name), data)
         except FileExistsError:
             if self.read(name) != data:
                 raise
@@ -138,6 +137,41 @@ class RemoteStorage(Storage):
             if self._has_folders:
                 self._request(self._fs.rmdir, self._path(folder))
 
+    def _list(self, path: str) -> list[str]:
+        """`ls` fails alike for a prefix with no objects and for a bucket that does not exist."""
+        try:
+            found = self._request(self._fs.ls, path, detail=False)
+        except FileNotFoundError:
+            try:
+                self._request(self._fs.find, path)
+            except FileNotFoundError:
+                raise self._no_bucket() from None
+            return []
+        paths = (each.rstrip("/") for each in found)
+        return [each.rpartition("/")[2] for each in paths if each != path]
+
+    def _no_bucket(self) -> CheckpointError:
+        return CheckpointError(f"the bucket of {self._shown} does not exist")
+
+    def _put_new(self, path: str, data: bytes) -> None:
+        self._request(self._fs.pipe_file, path, data, mode="create")
+
+    @contextlib.contextmanager
+    def _uploading(self, path: str) -> Iterator[Callable[[bytes], object]]:
+        """Yield a function that sends the next bytes. The object appears at a clean exit."""
+        file = self._request(self._fs.open, path, "wb", block_size=PIECE, autocommit=False)
+        try:
+            yield functools.partial(self._request, file.write)
+            self._request(file.close)
+            self._long_request(file.commit)
+        except BaseException as error:
+            if not isinstance(error, ConnectionError):
+                with contextlib.suppress(Exception):
+                    self._request(file.discard)
+            with contextlib.suppress(AttributeError):
+                file.closed = True  # or its finalizer would go on uploading
+            raise
+
     @functools.cached_property
     def _connection(self) -> tuple[Any, str]:
         import fsspec
@@ -145,6 +179,13 @@ class RemoteStorage(Storage):
         options = {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
         fs, root = self._request(fsspec.core.url_to_fs, self._url, **options)
         return fs, root.rstrip("/")
+
+    @functools.cached_property
+    def _root(self) -> str:
+        """A doubled slash counts as one, as on a disk, unless the store has objects under it."""
+        given = self._connection[1]
+        single = re.sub(r"(?<=[^:/])//+", "/", given)
+        return given if given == single or self._list(given) else single
 
     @property
     def _fs(self) -> Any:
@@ -156,7 +197,7 @@ class RemoteStorage(Storage):
         return not self._fs.async_impl
 
     def _path(self, name: str) -> str:
-        return f"{self._connection[1]}/{name}" if name else self._connection[1]
+        return f"{self._root}/{name}" if name else self._root
 
     def _with_folder(self, name: str) -> str:
         path = self._path(name)
@@ -165,33 +206,68 @@ class RemoteStorage(Storage):
         return path
 
     def _request(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Make a request, and give it up if it takes longer than the limit."""
+        return self._send(functools.partial(method, *args, **kwargs), self._give_up)
+
+    def _long_request(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Make a request that may rightly take minutes, for as long as the store answers others."""
+        asked_at = [0.0]
+
+        def ask_something_else(waited: float) -> None:
+            if waited > self._limit() * _LONG_REQUEST_LIMITS:
+                self._give_up(waited)
+            if waited - asked_at[0] > self._limit():
+                self.names()
+                asked_at[0] = waited
+
+        return self._send(functools.partial(method, *args, **kwargs), ask_something_else)
+
+    def _give_up(self, waited: float) -> NoReturn:
+        raise ConnectionError(
+            f"{self._shown} has not answered for {waited:.0f} s. If it is only slow, raise "
+            "Timeouts(unreachable=...)"
+        )
+
+    def _send(self, request: Callable[[], T], when_late: Callable[[float], None]) -> T:
         def check(waited: float) -> None:
             self._check()
             if waited > self._limit():
-                raise ConnectionError(
-                    f"{self._url} has not answered for {waited:.0f} s. If it is only slow, raise "
-                    "Timeouts(unreachable=...)"
-                )
+                when_late(waited)
 
         def ask() -> T:
             try:
-                return method(*args, **kwargs)
+                return request()
             except Exception as error:
-                raise self._explained(error) from error.__cause__
+                raise self._explained(self._without_password(error)) from error.__cause__
 
         self._check()
         return call_abandonably(ask, check)
 
     def _explained(self, error: Exception) -> Exception:
         kind = type(error).__name__
-        if isinstance(error, PermissionError) or "Credential" in kind:
+        if _is_refusal(error):
             return CheckpointError(
-                f"{self._url} refuses the credentials, or there are none ({kind}: {error})"
+                f"{self._shown} refuses the credentials, or there are none ({kind}: {error})"
             )
-        is_final = getattr(error, "errno", None) in (errno.EINVAL, errno.ENOSPC, errno.EDQUOT)
-        if is_final or isinstance(error, (*_ANSWERS, *_MISUSE)):
+        if getattr(error, "errno", None) in _FINAL or isinstance(error, (*_ANSWERS, *_MISUSE)):
             return error
-        return ConnectionError(f"{self._url} cannot be reached ({kind}: {error})")
+        return ConnectionError(f"{self._shown} cannot be reached ({kind}: {error})")
+
+    def _without_password(self, error: Exception) -> Exception:
+        """Blank the URL's password in a driver's error, which may quote all of it or a part."""
+        found = PASSWORD.search(self._url)
+        parts = [found[2], *re.split(r"[/@?#:]", found[2])] if found else []
+        secrets = [re.escape(part) for part in parts if len(part) >= _SHORTEST_SECRET]
+        if secrets:
+            error.args = tuple(re.sub("|".join(secrets), "***", str(each)) for each in error.args)
+            error.__cause__ = None
+        return error
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether the store has turned the credentials down. gcsfs has no class for that."""
+    is_of_gcs = str(error).startswith("Forbidden:") or getattr(error, "code", None) == 401
+    return is_of_gcs or isinstance(error, PermissionError) or "Credential" in type(error).__name__
 
 
 class _Upload(io.RawIOBase):

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from distctx._internal import nested
+from distctx._internal import frames, nested
 from distctx._internal.clock import polls
-from distctx.checkpoint import candidates, sharded
+from distctx.checkpoint import candidates, differences, files, sharded
 from distctx.checkpoint.archive import Archive
 from distctx.checkpoint.candidates import Candidates
-from distctx.checkpoint.directory import Directory, Entry
-from distctx.checkpoint.manifest import MANIFEST, STATE, Damaged, Manifest
+from distctx.checkpoint.directory import Directory
+from distctx.checkpoint.history import Entry
+from distctx.checkpoint.manifest import MANIFEST, STATE, Damaged, Manifest, NewerFormat
 from distctx.checkpoint.storage import Storage
 from distctx.collectives import objects
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank
-from distctx.errors import CheckpointError
+from distctx.errors import CheckpointError, DistctxError, DivergenceWarning
 
 RESTORE = "checkpoints.restore()"
 # How long a shared file system may take to show what another host has just written.
@@ -32,15 +34,25 @@ class Found(NamedTuple):
 
     Attributes:
         manifest: Its manifest.
-        where: Its path or URL.
-        state: What the ranks share, by name. Large tensors may be deferred.
-        own: This rank's own state as it was saved, or None if the saved run had no such rank.
+        state: This rank's `state`, by name. Large tensors may be deferred.
+        own: The bytes of its random and `per_rank` state, or None if the job had no such rank.
     """
 
     manifest: Manifest
-    where: str
     state: dict[str, Any]
     own: torch.Tensor | None
+
+
+class _Own(NamedTuple):
+    """The bytes that a state file holds for one rank alone.
+
+    Attributes:
+        listed: See `Found.own`.
+        differences: The parts of `state` in which it differed from the writer, if it did.
+    """
+
+    listed: torch.Tensor | None = None
+    differences: torch.Tensor | None = None
 
 
 def need_shared(group: Group, storage: Storage, name: str, is_it: Callable[[bytes], bool]) -> None:
@@ -65,55 +77,84 @@ class Search:
         group: The ranks that restore.
         reader: The rank that chooses, and that reads what is not sharded.
         directory: Where the checkpoints are.
-        wanted: A step, the name of a pin, or None for the newest.
-        resources: Keeps files open for as long as deferred tensors may be read.
+        choices: Offers them in order. Only the reader's is used.
     """
 
     def __init__(
-        self,
-        group: Group,
-        reader: int,
-        directory: Directory,
-        wanted: int | str | None,
-        resources: contextlib.ExitStack,
+        self, group: Group, reader: int, directory: Directory, choices: Candidates
     ) -> None:
         self._group, self._reader, self._directory = group, reader, directory
-        self._resources = resources
-        self.candidates = Candidates(directory, wanted)
+        self._candidates = choices
+        #: Keeps a candidate's files open for as long as deferred tensors may be read.
+        self._resources = contextlib.ExitStack()
 
-    def find(self, into_shards: bool) -> Found | None:
-        """The best checkpoint that is whole, or None if there is none at all.
+    def restore(self, into_shards: bool, load: Callable[[Found], None]) -> Manifest | None:
+        """Load the best checkpoint that is whole, and return its manifest, if there is any.
 
         Args:
             into_shards: Whether the state that it is for is sharded, and so may not fit one rank.
+            load: Puts a checkpoint into the user's objects. If one rank raises, all must.
         """
-        while candidate := self._on_reader(self.candidates.next):
+        searching = f"restore from {self._directory.storage.locate()}"
+        while True:
+            with files.reporting(searching):
+                candidate = self._on_reader(self._candidates.next)
+            if candidate is None:
+                return None
             entry, manifest = candidate
-            try:
-                self._verify_shards(entry, manifest)
-                in_parts = into_shards and self._all_see(entry, manifest)
-                read = self._read_in_parts if in_parts else self._read_on_reader
-                content, own = read(entry, manifest)
-            except Damaged as damage:
-                if self._group.rank == self._reader:
-                    self.candidates.reject(entry, damage)
-                continue
-            state = self._on_every_rank(lambda e=entry, c=content: self._with_shards(e, c))
-            candidates.warn(self._on_reader(lambda m=manifest: self.candidates.about_nan(m)))
-            return Found(manifest, self._directory.locate(entry), state, own)
-        return None
+            with files.reporting(f"restore {self._directory.locate(entry)}"):
+                if self._try(entry, manifest, into_shards, load):
+                    return cast(Manifest, manifest)
 
-    def _verify_shards(self, entry: Entry, manifest: Manifest) -> None:
-        """Each rank checks some of the files, which at the same world size is its own."""
+    def _try(
+        self, entry: Entry, manifest: Manifest, into_shards: bool, load: Callable[[Found], None]
+    ) -> bool:
+        """Load one checkpoint. False if it is damaged, or was pruned while it was being read."""
+        try:
+            with self._resources:
+                load(self._open(entry, manifest, into_shards))
+        except Exception as error:
+            if isinstance(error, DistctxError) and not isinstance(error, CheckpointError):
+                raise
+            if self._on_reader(functools.partial(self._candidates.pass_over, entry, error)):
+                return False
+            raise
+        candidates.warn(self._on_reader(lambda: self._candidates.about_nan(manifest)))
+        return True
+
+    def _open(self, entry: Entry, manifest: Manifest, into_shards: bool) -> Found:
+        shards = sharded.Files(self._directory.storage, entry)
+        self._verify_shards(entry, manifest, shards)
+        in_parts = into_shards and self._all_see(entry, manifest)
+        content, own = (self._read_in_parts if in_parts else self._read_on_reader)(entry, manifest)
+        if "differences" in content and manifest.world_size != self._group.size:
+            _do_without(content["differences"], manifest.world_size, self._group.size)
+            own = own._replace(differences=None)
+
+        def assemble() -> Any:
+            state, keys = content["state"], content["sharded"]
+            if own.differences is not None:
+                mine = files.from_bytes(own.differences)
+                state, keys = differences.with_own(state, mine["parts"]), mine["sharded"]
+            return sharded.put_in(state, keys, shards)
+
+        return Found(manifest, self._on_every_rank(assemble), own.listed)
+
+    def _verify_shards(self, entry: Entry, manifest: Manifest, shards: sharded.Files) -> None:
+        """Each rank checks some of the files, and keeps the first, which may well be its own."""
         group, directory = self._group, self._directory
         names = [name for name in manifest.shard_files if name != sharded.INDEX]
         names.sort(key=lambda name: (len(name), name))  # by rank: "__2_0" before "__10_0"
         if sharded.INDEX in manifest.files:
             names.append(sharded.INDEX)
+        share = names[group.rank :: group.size]
 
         def verify() -> None:
             need_shared(group, directory.storage, entry.file(MANIFEST), _decodes_to(manifest))
-            directory.verify(entry, manifest, names[group.rank :: group.size])
+            for name in share[:1]:
+                file = self._resources.enter_context(directory.verified(entry, manifest, name))
+                shards.hold(name, file)
+            directory.verify(entry, manifest, share[1:])
 
         if names:
             self._on_every_rank(verify)
@@ -121,30 +162,30 @@ class Search:
     def _all_see(self, entry: Entry, manifest: Manifest) -> bool:
         try:
             sees = self._directory.manifest(entry) == manifest
-        except (Damaged, CheckpointError, OSError):
+        except (Damaged, NewerFormat, CheckpointError, OSError):
             sees = False
         return objects.vote(self._group, RESTORE, sees, every=True)
 
-    def _read_on_reader(self, entry: Entry, manifest: Manifest) -> tuple[Any, Any]:
+    def _read_on_reader(self, entry: Entry, manifest: Manifest) -> tuple[Any, _Own]:
         group, ranks = self._group, []
 
         def read() -> Any:
             with self._directory.verified(entry, manifest, STATE) as file:
                 archive = Archive(file)
                 content = archive.load(archive.content)
-            ranks.extend(content.pop("ranks"))
+            ranks.extend(_take_own_parts(content))
             return content
 
         content = self._on_reader(read)
-        padded = (ranks + [None] * group.size)[: group.size]
+        padded = (ranks + [_Own()] * group.size)[: group.size]
         call = Call(group, RESTORE, patient=True)
         return content, objects.scatter_objects(call, padded, self._reader)
 
-    def _read_in_parts(self, entry: Entry, manifest: Manifest) -> tuple[Any, Any]:
+    def _read_in_parts(self, entry: Entry, manifest: Manifest) -> tuple[Any, _Own]:
         """Even of a checkpoint that was saved whole, a rank then reads only what it needs."""
         self._on_reader(lambda: self._directory.verify(entry, manifest, [STATE]))
 
-        def read() -> tuple[Any, Any]:
+        def read() -> tuple[Any, _Own]:
             file = self._resources.enter_context(self._directory.storage.open(entry.file(STATE)))
             archive, rank = Archive(file), self._group.rank
             content, saved = archive.content, archive.content["state"]
@@ -153,16 +194,12 @@ class Search:
                 kind = saved[path[0]]["kind"]
                 return (path[2] if kind == "engine" else kind) in ("model", "optimizer")
 
-            ranks = content["ranks"]
-            own = archive.load(ranks[rank]) if rank < len(ranks) else None
+            ranks = _take_own_parts(content)
+            own = archive.load(ranks[rank]) if rank < len(ranks) else _Own()
             return {**content, "state": archive.load(saved, is_model_or_optimizer)}, own
 
-        result: tuple[Any, Any] = self._on_every_rank(read)
+        result: tuple[Any, _Own] = self._on_every_rank(read)
         return result
-
-    def _with_shards(self, entry: Entry, content: Any) -> Any:
-        storage = self._directory.storage
-        return sharded.put_in(content["state"], content["sharded"], storage, entry.name)
 
     def _on_reader(self, work: Callable[..., Any]) -> Any:
         return from_rank(self._group, self._reader, RESTORE, work)
@@ -170,6 +207,30 @@ class Search:
     def _on_every_rank(self, work: Callable[..., Any]) -> Any:
         """Every rank raises the same error, so that all go on to the same checkpoint."""
         return on_every_rank(self._group, RESTORE, work, alike=True)
+
+
+def _take_own_parts(content: dict[str, Any]) -> list[_Own]:
+    """Take each rank's bytes out of a state file's content."""
+    listed = content.pop("ranks")
+    differing = content.get("differences", {}).pop("ranks", [None] * len(listed))
+    return list(map(_Own, listed, differing))
+
+
+def _do_without(differing: Mapping[str, Any], saved_size: int, size: int) -> None:
+    """Say that all ranks take the leader's state, or refuse if that would lose trained weights."""
+    if trained := differing["trained"]:
+        raise CheckpointError(
+            f"{trained} is trained, and differed between the {saved_size} ranks that saved it, so "
+            f"{size} cannot take it over. Resume on {saved_size}, or take the leader's weights "
+            "with distctx.read_weights"
+        )
+    names = differing["names"]
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    frames.warn(
+        f"{', '.join(names[:5])}{more} differed between the {saved_size} ranks that saved it. "
+        f"There are now {size}, so all take the leader's value.",
+        DivergenceWarning,
+    )
 
 
 def _decodes_to(manifest: Manifest) -> Callable[[bytes], bool]:

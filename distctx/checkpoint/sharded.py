@@ -18,6 +18,7 @@ import torch
 from distctx._adapters.dtensors import Box
 from distctx._internal import nested
 from distctx.checkpoint import files, shard_index
+from distctx.checkpoint.history import Entry
 from distctx.checkpoint.manifest import SHARDS, Damaged
 from distctx.checkpoint.shard_index import Place, Stored
 from distctx.checkpoint.snapshot import Chunk
@@ -43,18 +44,38 @@ def write_chunks(rank: int, chunks: Iterable[Chunk], file: BinaryIO) -> list[Pla
     return places
 
 
-def read(storage: Storage, folder: str, verify: bool = False) -> dict[str, Deferred]:
+class Files:
+    """The files of one checkpoint's shards, some of which may be open already.
+
+    One that is open need not be fetched again, and on a disk it outlasts pruning.
+    """
+
+    def __init__(self, storage: Storage, entry: Entry) -> None:
+        self._storage, self._entry = storage, entry
+        self._open: dict[str, BinaryIO] = {}
+
+    def hold(self, name: str, file: BinaryIO) -> None:
+        """From now on, read the manifest's file `name` from `file`, which the caller closes."""
+        self._open[name] = file
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
+        """See `Storage.read`."""
+        if name not in self._open:
+            return self._storage.read(self._entry.file(name), start, length)
+        self._open[name].seek(start)
+        return self._open[name].read(-1 if length is None else length)
+
+
+def read(shards: Files, verify: bool = False) -> dict[str, Deferred]:
     """Each stored tensor by key. Asked for a box of itself, it reads just the chunks that overlap.
 
     Args:
-        storage: The directory.
-        folder: The checkpoint.
+        shards: The checkpoint's files.
         verify: Check each chunk by its own checksum, since the files have not been verified.
     """
 
     def read_chunk(place: Place) -> torch.Tensor:
-        name = f"{folder}/{SHARDS}/{place.file}"
-        data = io.BytesIO(storage.read(name, place.start, place.length))
+        data = io.BytesIO(shards.read(f"{SHARDS}/{place.file}", place.start, place.length))
         if verify and (not zipfile.is_zipfile(data) or zipfile.ZipFile(data).testzip()):
             raise Damaged(f"{place.key} has the wrong checksum")
         data.seek(0)
@@ -71,7 +92,7 @@ def read(storage: Storage, folder: str, verify: bool = False) -> dict[str, Defer
         return result
 
     tensors = {}
-    for key, stored in shard_index.loads(storage.read(f"{folder}/{INDEX}")).items():
+    for key, stored in shard_index.loads(shards.read(INDEX)).items():
         part = functools.partial(read_box, stored)
         fetch = functools.partial(part, Box.whole(stored.shape))
         tensors[key] = Deferred(stored.shape, stored.dtype, fetch, part)
@@ -81,13 +102,12 @@ def read(storage: Storage, folder: str, verify: bool = False) -> dict[str, Defer
 def put_in(
     state: Any,
     keys: Mapping[nested.Path, str],
-    storage: Storage,
-    folder: str,
+    shards: Files,
     path: nested.Path = (),
     verify: bool = False,
 ) -> Any:
     """`state`, which is at `path` in the state file, with a reader for each sharded tensor."""
     if not keys:
         return state
-    stored = read(storage, folder, verify=verify)
+    stored = read(shards, verify=verify)
     return nested.map_leaves(lambda p, leaf: stored[keys[p]] if p in keys else leaf, state, path)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,14 @@ from torch import nn
 from distctx._adapters import dtensors
 from distctx._adapters.dtensors import Box
 from distctx._internal import nested
+from distctx.checkpoint import files
 from distctx.checkpoint.buffers import Buffers
+from distctx.checkpoint.differences import Comparison
+from distctx.checkpoint.finite import Watched, first_not_finite
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
-from distctx.collectives.objects import gather_objects, scatter_objects
+from distctx.collectives.leader import on_every_rank
+from distctx.collectives.objects import gather_objects, scatter_objects, vote
 from distctx.errors import CheckpointError
 from distctx.training.state.deferred import Deferred
 from distctx.training.state.named_state import once_for_tied
@@ -24,6 +28,8 @@ from distctx.training.state.named_state import once_for_tied
 SAVE = "checkpoints.save()"
 # A smaller tensor is not worth dividing among the ranks.
 _SMALLEST_DIVIDED = 2**16
+
+Shapes = dict[str, tuple[torch.Size, torch.dtype]]
 
 
 class Chunk(NamedTuple):
@@ -40,21 +46,26 @@ class Snapshot(NamedTuple):
     Attributes:
         content: What goes into the state file, or None if this rank is not the writer.
         chunks: Its parts of the sharded tensors.
-        sharded: The shape and dtype of each sharded tensor, by key.
-        parameters: Those of its tensors that are parameters, each with its name.
+        sharded: The shape and dtype of each sharded tensor, by key. The writer knows all.
+        watched: Those of its tensors that belong to a model.
+        is_sharded: Whether any rank has a sharded tensor, so that all take part in writing.
+        nan: A tensor of another rank's own that is known not to be finite.
     """
 
     content: dict[str, Any] | None
     chunks: list[Chunk]
-    sharded: dict[str, tuple[torch.Size, torch.dtype]]
-    parameters: list[tuple[str, torch.Tensor]]
+    sharded: Shapes
+    watched: list[Watched]
+    is_sharded: bool
+    nan: str | None = None
 
 
 def take(
     group: Group,
     writer: int,
-    content: dict[str, Any],
-    parameters: Collection[nested.Path],
+    state: dict[str, Any],
+    comparison: Comparison,
+    watched: Mapping[nested.Path, bool],
     buffers: Buffers | None,
 ) -> Snapshot:
     """Divide a captured state among the ranks. Collective.
@@ -62,37 +73,101 @@ def take(
     Args:
         group: The ranks that save.
         writer: The one that writes all that is not sharded.
-        content: The `state`, and on the writer what the `ranks` have of their own.
-        parameters: The paths of the parameters in `state`.
+        state: This rank's state.
+        comparison: How it differs from the writer's.
+        watched: The paths of the models' tensors in `state`, and whether each is trained.
         buffers: Where to copy everything, so that training can go on. None if it waits.
     """
-    leaves = dict(nested.leaves(content["state"]))
+    leaves = dict(nested.leaves(state))
     sharded = {
         path: leaf
         for path, leaf in leaves.items()
         if isinstance(leaf, Deferred) or dtensors.is_dtensor(leaf)
     }
-    keys = once_for_tied(lambda path, _: _name(path), sharded)
+    keys = once_for_tied(lambda path, _: name_of(path) + comparison.suffix(path), sharded)
     tensors = {keys[path]: leaf for path, leaf in sharded.items()}
     if buffers:
         whole = [leaf for path, leaf in leaves.items() if path not in keys]
         buffers.expect(_bytes_on_device(group, tensors.values(), whole * (group.rank == writer)))
-    chunks = _own_shards(group, writer, tensors, buffers.copy if buffers else torch.Tensor.detach)
+    keep = buffers.copy if buffers else torch.Tensor.detach
+    chunks, shapes = _own_shards(group, writer, tensors, keep)
     chunks += _own_rows(group, tensors, buffers.copy if buffers else _copy_to_host)
-    of_parameters = {keys[path] for path in keys.keys() & parameters}
-    named = [(chunk.key, chunk.data) for chunk in chunks if chunk.key in of_parameters]
-    shapes = {key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
-    if group.rank != writer:
-        return Snapshot(None, chunks, shapes, named)
+    shapes.update({key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()})
+    is_trained = {keys[path]: watched[path] for path in keys.keys() & watched.keys()}
+    named = [Watched(c.key, c.data, is_trained[c.key]) for c in chunks if c.key in is_trained]
 
-    state = content["state"]
-    if keys:
-        state = nested.map_leaves(lambda path, leaf: None if path in keys else leaf, state)
-    if buffers:
-        state = _copy_of(state, buffers)
-    copies = ((path, leaf) for path, leaf in nested.leaves(state) if path in parameters)
-    named += [(_name(path), leaf) for path, leaf in copies if leaf is not None]
-    return Snapshot({**content, "state": state, "sharded": keys}, chunks, shapes, named)
+    def without_shards(part: Any, path: nested.Path) -> Any:
+        return nested.map_leaves(lambda p, leaf: None if p in keys else leaf, part, path)
+
+    own = {path: without_shards(part, path) for path, part in comparison.own.items()}
+    differences = _gather_differences(group, writer, own, keys, comparison.identity(), watched)
+    if group.rank != writer:
+        return Snapshot(None, chunks, shapes, named, differences.is_sharded)
+
+    state = without_shards(state, ()) if keys else state
+    state = _copy_of(state, buffers) if buffers else state
+    content = {"state": state, "sharded": keys, **differences.content}
+    named += _watched_in({(): state}, watched)
+    return Snapshot(content, chunks, shapes, named, differences.is_sharded, differences.nan)
+
+
+class _Differences(NamedTuple):
+    """What the ranks' own parts add to a snapshot. See `Snapshot`."""
+
+    content: dict[str, Any]
+    is_sharded: bool
+    nan: str | None = None
+
+
+def _gather_differences(
+    group: Group,
+    writer: int,
+    own: Mapping[nested.Path, Any],
+    keys: Mapping[nested.Path, str],
+    identity: str,
+    watched: Mapping[nested.Path, bool],
+) -> _Differences:
+    """Bring each rank's `own` parts to the writer, once for all ranks that have the same."""
+    every = gather_objects(_call(group), (identity if own else None, bool(keys)))
+    identities, is_sharded = [each for each, _ in every], any(has for _, has in every)
+    if not any(identities):
+        return _Differences({}, is_sharded)
+    first_with = {each: rank for rank, each in reversed(list(enumerate(identities)))}
+
+    def pack() -> Any:
+        if not own or first_with[identity] != group.rank:
+            return None
+        paths = [leaf for path, part in own.items() for leaf, _ in nested.leaves(part, path)]
+        trained = next((name_of(path) for path in paths if watched.get(path)), None)
+        files.check_loadable(own)
+        data = files.as_bytes({"parts": own, "sharded": keys})
+        return data, list(map(name_of, own)), trained, first_not_finite(_watched_in(own, watched))
+
+    packed = gather_objects(_call(group), on_every_rank(group, SAVE, pack), writer)
+    if group.rank != writer:
+        return _Differences({}, is_sharded)
+    _, names, trained, nans = zip(*filter(None, packed), strict=True)
+    differences = {
+        "ranks": [each and packed[first_with[each]][0] for each in identities],
+        "names": list(dict.fromkeys(name for own_names in names for name in own_names)),
+        "trained": next(filter(None, trained), None),
+    }
+    return _Differences({"differences": differences}, is_sharded, next(filter(None, nans), None))
+
+
+def _call(group: Group) -> Call:
+    return Call(group, SAVE, patient=True)
+
+
+def _watched_in(
+    parts: Mapping[nested.Path, Any], watched: Mapping[nested.Path, bool]
+) -> list[Watched]:
+    leaves = (pair for path, part in parts.items() for pair in nested.leaves(part, path))
+    return [
+        Watched(name_of(path), leaf, watched[path])
+        for path, leaf in leaves
+        if path in watched and isinstance(leaf, torch.Tensor)
+    ]
 
 
 def _bytes_on_device(group: Group, sharded: Iterable[Any], whole: list[Any]) -> list[int]:
@@ -107,9 +182,9 @@ def _bytes_on_device(group: Group, sharded: Iterable[Any], whole: list[Any]) -> 
     return sizes
 
 
-def _name(path: nested.Path) -> str:
+def name_of(path: nested.Path) -> str:
     """A tensor's name: its path, less the "value" key that `stateful.capture` puts second."""
-    return "/".join(map(str, (path[0], *path[2:])))
+    return "/".join(map(str, (*path[:1], *path[2:])))
 
 
 def _copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -133,21 +208,28 @@ def _own_shards(
     writer: int,
     tensors: Mapping[str, Any],
     keep: Callable[[torch.Tensor], torch.Tensor],
-) -> list[Chunk]:
-    """DTensors' shards stay where they are. Of the ranks that have the same one, one writes it."""
+) -> tuple[list[Chunk], Shapes]:
+    """This rank's chunks of the DTensors, and on the writer the shapes of all ranks' DTensors.
+
+    Shards stay where they are. Of the ranks that have the same one, one writes it.
+    """
     held = {key: _summed(each) for key, each in tensors.items() if dtensors.is_dtensor(each)}
-    if not held:
-        return []
+    if not vote(group, SAVE, held, every=False):
+        return [], {}
     boxes = {key: dtensors.box_of(tensor) for key, tensor in held.items()}
-    every = gather_objects(Call(group, SAVE, patient=True), boxes, writer)
-    shares = _share_out(every, {key: each.numel() for key, each in held.items()}) if every else None
-    mine = scatter_objects(Call(group, SAVE, patient=True), shares, writer)
+    shapes = {key: (tensor.shape, tensor.dtype) for key, tensor in held.items()}
+    shares = None
+    if every := gather_objects(_call(group), (boxes, shapes), writer):
+        shapes = {key: shape for _, own in every for key, shape in own.items()}
+        sizes = {key: shape.numel() for key, (shape, _) in shapes.items()}
+        shares = _share_out([own for own, _ in every], sizes)
+    mine = scatter_objects(_call(group), shares, writer)
     if isinstance(mine, str):
         raise CheckpointError(
             f"{mine} is sharded over ranks that are not in this context, so a part would be "
             "missing. Save through the whole job's context: ctx.checkpoints(...)"
         )
-    return [Chunk(key, boxes[key], keep(dtensors.local(held[key]))) for key in mine]
+    return [Chunk(key, boxes[key], keep(dtensors.local(held[key]))) for key in mine], shapes
 
 
 def _summed(tensor: Any) -> Any:

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import io
+import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, BinaryIO, cast
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO, TypeVar, cast
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 #: A file's size and CRC-32.
 Fingerprint = list[int]
 #: The most that one request carries, so that a request that takes long means a fault.
 PIECE = 16 * 2**20
+#: The password in a URL's "user:password@". It may itself have slashes and at signs.
+PASSWORD = re.compile(r"(:/+[^:/@\s]*:)(\S+)(@)")
+
+
+def without_passwords(text: str) -> str:
+    """`text` with stars in place of the password of any URL in it."""
+    return PASSWORD.sub(r"\1***\3", text)
 
 
 class Storage(ABC):
@@ -19,12 +30,7 @@ class Storage(ABC):
 
     A file that is absent gives `FileNotFoundError`, and storage that cannot be reached gives
     `ConnectionError`. Neither is ever taken for the other.
-
-    Attributes:
-        finishes_abandoned_writes: Whether a write that was given up may still land later.
     """
-
-    finishes_abandoned_writes = False
 
     @abstractmethod
     def locate(self, name: str = "") -> str:
@@ -66,6 +72,10 @@ class Storage(ABC):
     def is_own(self, name: str) -> bool:
         """False if `name` is, or lies behind, a link to somewhere else."""
         return True
+
+    def map(self, read: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """`read(item)` for each item, where each takes a few small requests."""
+        return [read(item) for item in items]
 
     def fingerprint(self, name: str, copy_to: BinaryIO | None = None) -> Fingerprint:
         """Read a whole file, and pass it on to `copy_to` if that is given."""

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from distctx._internal import nested
+from distctx._internal import frames, nested
 from distctx.checkpoint import files, locations, sharded
 from distctx.checkpoint.archive import Archive
 from distctx.checkpoint.candidates import Candidates, check_step, warn
-from distctx.checkpoint.directory import Directory, Entry, entry_named
+from distctx.checkpoint.directory import Directory
+from distctx.checkpoint.history import Entry
 from distctx.checkpoint.locations import Location
 from distctx.checkpoint.manifest import STATE, Damaged, Manifest
-from distctx.errors import CheckpointError
+from distctx.errors import CheckpointError, DivergenceWarning
 from distctx.training.state.deferred import Deferred, whole
 from distctx.training.state.named_state import once_for_tied
 
 #: Work that is over sooner than this, in seconds, shows no progress bar.
-PROGRESS_DELAY = 2.0
+_PROGRESS_DELAY = 2.0
+#: How many files of shards a reader keeps open, well within the usual limit of a process.
+_MOST_OPEN = 256
+
+T = TypeVar("T")
+#: A model's state dict, in which tensors may be `Deferred`. Tied ones are one object.
+Weights = Mapping[str, Any]
 
 
 def read_weights(
@@ -42,49 +50,84 @@ def read_weights(
     Raises:
         CheckpointError: There is no such checkpoint or model, or none that is whole.
     """
-    wanted: int | str | Entry | None = step
-    if step is not None and not isinstance(step, str):
-        wanted = check_step(step)
-    location, (parent, last) = directory_or_url, locations.split(directory_or_url)
-    if step is None and (entry := entry_named(last)):
-        location, wanted = parent, entry
     with files.reporting(f"read weights from {directory_or_url}"):
-        directory = Directory(locations.open_storage(location, storage_options))
-        candidates = Candidates(directory, wanted)
-        while candidate := candidates.next():
-            try:
-                weights = _read(directory, *candidate, name)
-            except Damaged as damage:
-                candidates.reject(candidate[0], damage)
+        directory = Directory(locations.open_storage(directory_or_url, storage_options))
+        return use_weights(directory, name, step, _read_all)
+
+
+def use_weights(
+    directory: Directory, name: str | None, step: int | str | None, use: Callable[[Weights], T]
+) -> T:
+    """Call `use` with one model's state, whose tensors are read as they are fetched.
+
+    If the checkpoint proves to be damaged, or is pruned meanwhile, `use` is called with the next.
+    See `read_weights` for `name` and `step`.
+    """
+    wanted = step if step is None or isinstance(step, str) else check_step(step)
+    candidates = Candidates(directory, wanted)
+    while candidate := candidates.next():
+        entry, manifest = candidate
+        try:
+            with _opened(directory, entry, manifest, name) as weights:
+                result = use(weights)
+        except Exception as error:
+            if candidates.pass_over(entry, error):
                 continue
-            warn(candidates.about_nan(candidate[1]))
-            return weights
-        raise CheckpointError("there is no checkpoint")
+            raise
+        warn(candidates.about_nan(manifest))
+        return result
+    raise CheckpointError("there is no checkpoint")
 
 
-def _read(
+def progress_bar(total: int) -> tqdm[Any]:
+    """A bar that counts bytes. It shows only on a terminal, and only if the work takes a while."""
+    return tqdm(total=total, unit="B", unit_scale=True, delay=_PROGRESS_DELAY, disable=None)
+
+
+@contextlib.contextmanager
+def _opened(
     directory: Directory, entry: Entry, manifest: Manifest, name: str | None
-) -> dict[str, Any]:
-    """The files' checksums would need all of them read, so each tensor's own is checked."""
+) -> Iterator[Weights]:
+    """One model's state. The files' checksums would need all read, so each tensor's is checked."""
+    storage, shards = directory.storage, sharded.Files(directory.storage, entry)
     directory.check_sizes(entry, manifest)
-    with directory.storage.open(entry.file(STATE)) as file:
-        archive = Archive(file)
-        path, weights = _find_model(archive.content["state"], name)
-        weights = archive.load(weights, lambda path: len(path) == 1)
-        keys = archive.content["sharded"]
-        if keys:
-            directory.verify(entry, manifest, [sharded.INDEX])
-        weights = sharded.put_in(weights, keys, directory.storage, entry.name, path, verify=True)
-        sizes = {id(value): _size(value) for value in weights.values()}
-        total = sum(sizes.values())
-        with tqdm(total=total, unit="B", unit_scale=True, delay=PROGRESS_DELAY) as progress:
+    try:
+        with contextlib.ExitStack() as stack:
+            archive = Archive(stack.enter_context(storage.open(entry.file(STATE))))
+            for each in manifest.shard_files[:_MOST_OPEN]:
+                shards.hold(each, stack.enter_context(storage.open(entry.file(each))))
+            path, weights = _find_model(archive.content["state"], name)
+            weights = archive.load(weights, lambda path: len(path) == 1)
+            if keys := archive.content["sharded"]:
+                directory.verify(entry, manifest, [sharded.INDEX])
+            _warn_of_other_ranks(archive.content.get("differences"), path[0])
+            yield sharded.put_in(weights, keys, shards, path, verify=True)
+    except (Damaged, CheckpointError, ConnectionError):
+        raise
+    except Exception:
+        directory.verify(entry, manifest, manifest.files)  # damage can raise anything in a parser
+        raise
 
-            def read(key: str, value: Any) -> Any:
-                tensor = whole(value)
-                progress.update(sizes[id(value)])
-                return tensor
 
-            return once_for_tied(read, weights)
+def _warn_of_other_ranks(differences: Mapping[str, Any] | None, name: str) -> None:
+    if differences and (differences["trained"] or "").startswith(f"{name}/"):
+        frames.warn(
+            f"{differences['trained']} differed between the ranks, and these weights are the "
+            "leader's. Restore on as many ranks as saved it to get each one's own.",
+            DivergenceWarning,
+        )
+
+
+def _read_all(weights: Weights) -> dict[str, Any]:
+    sizes = {id(value): _size(value) for value in weights.values()}
+    with progress_bar(sum(sizes.values())) as progress:
+
+        def read(key: str, value: Any) -> Any:
+            tensor = whole(value)
+            progress.update(sizes[id(value)])
+            return tensor
+
+        return once_for_tied(read, weights)
 
 
 def _find_model(state: Mapping[str, Any], name: str | None) -> tuple[nested.Path, Any]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from distctx.cli.tables import printable
 from distctx.errors import DistctxError
 
 
@@ -16,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(getattr(import_module(f"distctx.cli.{module}"), function)(**arguments))
     except DistctxError as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        lines = f"{type(error).__name__}: {error}".split("\n")
+        print("\n".join(map(printable, lines)), file=sys.stderr)
         return 1
 
 
@@ -48,10 +50,11 @@ def _parser() -> argparse.ArgumentParser:
         "checkpoints", "checkpoints.show", "list checkpoints, and check that each is whole"
     )
     command.add_argument("location", metavar="DIR", help="a directory or a URL")
+    command.add_argument("--remove-run", metavar="ID", help="delete this run, pins and all")
 
     command = add("export", "checkpoints.export", "write one model's whole weights", json=False)
     command.add_argument("location", metavar="DIR", help="a directory or a URL")
     command.add_argument("out", metavar="OUT", help="a file that ends in .safetensors or .pt")
     command.add_argument("--name", help="the model's name in the state, if there are several")
-    command.add_argument("--step", help="a step or a pin's name; the default is the newest")
+    command.add_argument("--step", help="a step or a pin's name; the default is the last commit")
     return parser

@@ -4,36 +4,62 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any, BinaryIO, cast
 
 import torch
 from tqdm import tqdm
 
 from distctx.checkpoint import files, locations
-from distctx.checkpoint.directory import Directory, Entry, pin_holders
+from distctx.checkpoint.directory import Directory
+from distctx.checkpoint.history import Entry, Owner, Run
 from distctx.checkpoint.manifest import Damaged, Manifest
-from distctx.checkpoint.weights import PROGRESS_DELAY, read_weights
-from distctx.cli.tables import table
+from distctx.checkpoint.weights import progress_bar, read_weights
+from distctx.cli.tables import printable, table
 from distctx.errors import CheckpointError, UsageError
 
 
-def show(location: str, as_json: bool) -> int:
+def show(location: str, as_json: bool, remove_run: str | None) -> int:
     """List a directory's checkpoints. The exit status is 1 if any is damaged, or there is none."""
+    if remove_run is not None:
+        return _remove_run(location, remove_run)
     with files.reporting(f"list {location}"):
         directory = Directory(locations.open_storage(location, None))
-        entries = directory.entries()[::-1]
-        manifests = directory.manifests(entries)
-        holders = pin_holders(manifests)
-        total = sum(map(_size, manifests.values()))
-        with tqdm(total=total, unit="B", unit_scale=True, delay=PROGRESS_DELAY) as progress:
-            rows = [_examine(directory, entry, holders, progress) for entry in entries]
+        history = directory.history()
+        rows = [_row(entry, problem=error) for entry, error in history.unreadable.items()]
+        with progress_bar(sum(map(_size, history.commits.values()))) as progress:
+            for run in history.runs().values():
+                rows += _examine(directory, run, progress)
     if as_json:
         print(json.dumps(rows, indent=2))
     elif rows:
-        print(table([("step", "size", "ranks", "pins", "state"), *map(_as_text, rows)]))
+        heads = ("run", "folder", "step", "size", "ranks", "pins", "state")
+        print(table([heads, *map(_as_text, rows)]))
     else:
-        print(f"there is no checkpoint in {location}", file=sys.stderr)
+        print(printable(f"there is no checkpoint in {directory.storage.locate()}"), file=sys.stderr)
     return 0 if rows and all(row["whole"] for row in rows) else 1
+
+
+def _remove_run(location: str, name: str) -> int:
+    """Remove a run's checkpoints, the pinned ones too, and its unfinished folders."""
+    with files.reporting(f"remove the run {name} from {location}"):
+        directory = Directory(locations.open_storage(location, None))
+        history = directory.history()
+        commits = history.run(name).commits
+        unfinished = [e for e, owner in history.unfinished.items() if owner and owner.run == name]
+        if not (commits or unfinished):
+            raise CheckpointError(f"there is no such run; the runs are {list(history.runs())}")
+        if foreign := [entry for entry in commits if not directory.can_remove(entry)]:
+            raise CheckpointError(
+                f"{directory.locate(foreign[0])} is a link, or the directory itself. Remove it "
+                "by hand"
+            )
+        for entry in unfinished:
+            directory.clear_away(entry)
+        for entry in reversed(commits):  # if this is cut short, the last commit is still the last
+            directory.remove(entry, commits[entry], Owner(name, ""))
+    print(printable(f"removed the run {name}, which had {len(commits)} checkpoints"))
+    return 0
 
 
 def export(location: str, out: str, name: str | None, step: str | None) -> int:
@@ -44,7 +70,7 @@ def export(location: str, out: str, name: str | None, step: str | None) -> int:
     total = sum(value.nbytes for value in weights.values() if isinstance(value, torch.Tensor))
 
     def produce(file: BinaryIO) -> None:
-        with tqdm.wrapattr(file, "write", total=total, delay=PROGRESS_DELAY) as counted:
+        with tqdm.wrapattr(file, "write", total=total, disable=None) as counted:
             if out.endswith(".safetensors"):
                 counted.write(_as_safetensors(weights))
             else:
@@ -73,28 +99,54 @@ def _size(manifest: Manifest) -> int:
     return sum(size for size, _ in manifest.files.values())
 
 
-def _examine(
-    directory: Directory, entry: Entry, holders: dict[str, Entry], progress: tqdm[Any]
-) -> dict[str, Any]:
-    row: dict[str, Any] = {"step": entry.step, "folder": entry.name, "whole": False}
-    row.update(bytes=None, world_size=None, pinned=False, nan=None, problem=None)
-    row["pins"] = sorted(name for name, holder in holders.items() if holder == entry)
-    try:
-        manifest = directory.manifest(entry)
-        row.update(bytes=_size(manifest), world_size=manifest.world_size)
-        row.update(pinned=manifest.pinned, nan=manifest.nan)
-        for name, (size, _) in manifest.files.items():
-            directory.verify(entry, manifest, [name])
-            progress.update(size)
-    except (Damaged, CheckpointError) as problem:
-        return {**row, "problem": str(problem)}
-    return {**row, "whole": True}
+def _examine(directory: Directory, run: Run, progress: tqdm[Any]) -> Iterator[dict[str, Any]]:
+    """A row for each of a run's checkpoints, in the order in which they were committed."""
+    pins = run.pins()
+    for entry, manifest in reversed(run.commits.items()):
+        problem = None
+        try:
+            for name, (size, _) in manifest.files.items():
+                directory.verify(entry, manifest, [name])
+                progress.update(size)
+        except (Damaged, PermissionError) as error:
+            problem = error
+            if entry not in directory.history().commits:  # a live job has pruned it
+                continue
+        yield {
+            **_row(entry, problem),
+            "run": manifest.run,
+            "step": manifest.step,
+            "bytes": _size(manifest),
+            "world_size": manifest.world_size,
+            "pinned": manifest.pinned,
+            "pins": sorted(name for name, holder in pins.items() if holder == entry),
+            "nan": manifest.nan,
+            "superseded": manifest.superseded,
+        }
+
+
+def _row(entry: Entry, problem: Exception | None) -> dict[str, Any]:
+    """What can be said of a checkpoint without its manifest."""
+    return {
+        "run": None,
+        "folder": entry.name or ".",
+        "step": entry.step if entry.name else None,
+        "whole": problem is None,
+        "problem": problem and str(problem),
+        **dict.fromkeys(("bytes", "world_size", "nan")),
+        "pinned": False,
+        "pins": [],
+        "superseded": False,
+    }
 
 
 def _as_text(row: dict[str, Any]) -> tuple[str, ...]:
-    size = "?" if row["bytes"] is None else tqdm.format_sizeof(row["bytes"], "B")
+    size = row["bytes"] and tqdm.format_sizeof(row["bytes"], "B")
     pins = ", ".join(["pinned", *row["pins"]] if row["pinned"] else row["pins"]) or "-"
     state = "whole" if row["whole"] else f"damaged: {row['problem']}"
     if row["nan"]:
-        state += f", with NaN in {row['nan']}"
-    return str(row["step"]), size, str(row["world_size"] or "?"), pins, state
+        state += f", with NaN in {row['nan']}, or infinity"
+    if row["superseded"]:
+        state += ", from a job that was superseded"
+    cells = (row["run"], row["folder"], row["step"], size, row["world_size"], pins, state)
+    return tuple("?" if cell is None else str(cell) for cell in cells)

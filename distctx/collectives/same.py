@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import hashlib
 import io
 import pickle
@@ -66,6 +67,8 @@ def _parts(value: Any, place: str) -> Iterator[tuple[str, str]]:
     """(where, what) for each leaf. Equal values give equal text, however they were built."""
     if isinstance(value, torch.nn.Module):
         value = value.state_dict()
+    elif isinstance(value, collections.deque):
+        value = list(value)
     children = list(nested.children(value) or ())
     if not children and _is_plain_object(value):
         yield place, type(value).__name__

@@ -234,6 +234,8 @@ class Session(ABC):
                 self._wait_for_everyone(outermost)
             else:
                 teardown.raise_real_cause(self.state, error)
+                if outermost and isinstance(error, SystemExit):
+                    self._finish_saves()
         except BaseException as raised:
             error = raised
             raise
@@ -289,6 +291,12 @@ class Session(ABC):
         except (Interrupt, RuntimeError) as error:
             teardown.raise_real_cause(self.state, error)
             raise
+
+    @exposed
+    def _finish_saves(self) -> None:
+        with contextlib.suppress(Interrupt):  # a quicker rank has left already
+            for in_flight in self._saves_in_flight.values():
+                in_flight.finish_before_exit()
 
     def _disconnect(self) -> None:
         for communicator in self._communicators.values():

@@ -16,6 +16,7 @@ from torch import nn
 from benchmarks import kills
 from distctx import CheckpointError, CollectiveMismatch, UsageError
 from distctx.checkpoint import sharded
+from distctx.checkpoint.history import ITSELF
 from distctx.checkpoint.local import LocalStorage
 from distctx.testing import fake_context, simulate
 from tests import jobs, training
@@ -46,7 +47,7 @@ def test_pruning_keeps_the_newest_the_pinned_and_what_is_not_ours(tmp_path):
     for step in (2, 3, 4, 5, 5):
         checkpoints.save(step)
     assert names(tmp_path / "step-00000001") == ["plot.png"]
-    steps = ["00000000", "00000001", "00000002.1", "00000004", "00000005.1"]
+    steps = ["00000000", "00000001", "00000002", "00000004", "00000005.1"]
     assert names(tmp_path) == ["notes.txt", *(f"step-{step}" for step in steps)]
     assert checkpoints.restore(2) == 2
     with pytest.raises(CheckpointError, match="no step 3"):
@@ -114,6 +115,7 @@ def test_save_refuses_what_restore_would(dist_ctx, where, tmp_path):
     values["colour"] = Colour.RED
     with pytest.raises(CheckpointError, match="Colour"):
         checkpoints.save(2)
+    values.clear()
     assert checkpoints.restore() == 1 and names(tmp_path) == ["step-00000001"]
     assert list(values) == ["args", "best", "seen"] and values["args"].out == tmp_path
 
@@ -147,10 +149,10 @@ def test_misuse_is_named(tmp_path):
 
 
 def test_the_index_of_the_shards_cannot_run_code(tmp_path):
-    (tmp_path / "step" / "shards").mkdir(parents=True)
-    (tmp_path / "step" / "shards" / ".metadata").write_bytes(pickle.dumps(os.getpid))
+    (tmp_path / "shards").mkdir()
+    (tmp_path / "shards" / ".metadata").write_bytes(pickle.dumps(os.getpid))
     with pytest.raises(CheckpointError, match="could run code"):
-        sharded.read(LocalStorage(tmp_path), "step")
+        sharded.read(sharded.Files(LocalStorage(tmp_path), ITSELF))
 
 
 def test_checkpoints_of_format_1_open_whole_and_resume_alike(tmp_path):

@@ -129,7 +129,7 @@ def test_a_killed_save_is_no_damage_and_is_cleared_away(tmp_path, caplog):
     checkpoints, _ = saved(tmp_path, [])
     assert checkpoints.restore() is None and not caplog.text
     checkpoints.save(5)
-    assert names(tmp_path) == ["step-00000005"]
+    assert names(tmp_path) == [".step-00000005.abandoned", "step-00000005.1"]
 
 
 @pytest.mark.ranks(2)

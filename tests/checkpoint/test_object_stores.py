@@ -1,3 +1,4 @@
+import functools
 import secrets
 import sys
 from pathlib import Path
@@ -8,8 +9,11 @@ import torch
 import distctx
 from benchmarks import kills
 from distctx import CheckpointError, Timeouts, UsageError
+from distctx.checkpoint.s3 import part_size
 from distctx.testing import fake_context
-from tests import jobs, s3, training
+from distctx.training.state.deferred import Deferred
+from tests import jobs, s3, stores, training
+from tests.checkpoint import histories
 
 pytest.importorskip("s3fs")
 
@@ -149,3 +153,124 @@ def test_a_url_is_never_taken_for_a_local_folder(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="lost a slash"):
         ctx.checkpoints(Path("s3://bucket/run"), {})
     assert not list(tmp_path.iterdir())
+
+
+def test_random_histories_lose_nothing(server, bucket):
+    def main():
+        return [histories.play(f"{bucket}/{seed}", seed)["save"] for seed in range(4)]
+
+    assert sum(jobs.alone(main, server.environment)) > 10
+
+
+@pytest.mark.parametrize("path", ["//run", "/runs//run"])
+def test_a_doubled_slash_counts_as_one_unless_objects_are_stored_under_it(server, bucket, path):
+    def main():
+        import s3fs
+
+        def open_at(url):
+            return fake_context().checkpoints(url, {"state": {}}, keep=1)
+
+        doubled, single = bucket + path, bucket + path.replace("//", "/")
+        open_at(doubled).save(1)
+        assert open_at(doubled).restore() == open_at(single).restore() == 1
+
+        store = s3fs.S3FileSystem(skip_instance_cache=True)
+        for name in listing(single):  # to where 0.2.0 would have put them
+            store.pipe_file(f"{doubled}/{name}", store.cat_file(f"{single}/{name}"))
+            store.rm_file(f"{single}/{name}")
+        resumed = open_at(doubled)
+        assert resumed.restore() == 1
+        resumed.save(2)
+        return open_at(doubled).steps(), open_at(single).steps()
+
+    assert jobs.alone(main, server.environment) == ([2], [])
+
+
+def with_odd_s3(test, *habits):
+    """`test(store, open_at)` in a fresh process, where `open_at` is as `ctx.checkpoints`."""
+
+    def main():
+        import s3fs
+
+        store, name = stores.OddS3(*habits), f"bucket-{secrets.token_hex(4)}"
+        with stores.serving(store) as url, distctx.DistributedContext.auto() as ctx:
+            options = {"storage_options": {"endpoint_url": url}}
+            s3fs.S3FileSystem(endpoint_url=url).mkdir(name)
+            return test(store, functools.partial(ctx.checkpoints, f"s3://{name}/run", **options))
+
+    return jobs.alone(main, s3.ENVIRONMENT)
+
+
+def in_shards(tensor):
+    return Deferred(tensor.shape, tensor.dtype, tensor.clone)
+
+
+@pytest.mark.parametrize(
+    ("habit", "keep", "steps"),
+    [("no conditional PUT", 1, [3]), ("no deletes", None, [1, 2, 3]), ("no deletes", 1, [1, 2, 3])],
+)
+def test_a_store_with_fewer_features_works(habit, keep, steps):
+    def test(store, open_at):
+        checkpoints = open_at({"state": {"x": in_shards(torch.ones(2))}}, keep=keep)
+        for step in (1, 2, 3):
+            checkpoints.save(step, background=step == 2)
+        return checkpoints.steps(), checkpoints.restore()
+
+    assert with_odd_s3(test, habit) == (steps, 3)
+
+
+def test_parts_go_up_together_completion_may_be_slow_and_a_shard_is_read_once():
+    def test(store, open_at):
+        values = torch.arange(10_000_000.0)
+        state = {"x": in_shards(values)}
+        checkpoints = open_at({"state": state})
+        checkpoints.steps()
+        with distctx.DistributedContext.auto(timeouts=Timeouts(unreachable=5)):
+            checkpoints.save(1)
+        checkpoints.restore()
+        assert torch.equal(state["x"], values) and store.parts_overlap.is_set()
+        return store.bytes_read / values.nbytes
+
+    assert 1 <= with_odd_s3(test, "slow completion") < 1.1
+
+
+def test_the_parts_of_an_object_grow_within_the_limits_of_s3():
+    sizes = list(map(part_size, range(10_000)))
+    assert max(sizes) <= 5 * 2**30 and sum(sizes) > 2 * 2**40
+
+
+@pytest.mark.parametrize("keeps_folders", [False, True])
+def test_gcs_saves_prunes_and_resumes_through_gcsfs(keeps_folders):
+    def main():
+        store = stores.GCS(keeps_folders)
+        with stores.serving(store) as url:
+            options = {"token": "anon", "endpoint_url": url, "project": "none"}
+
+            def open_at(place, state):
+                ctx = fake_context()
+                return ctx.checkpoints(
+                    f"gs://{place}", {"s": state}, keep=2, storage_options=options
+                )
+
+            for step in (1, 2):  # saves that are cut off after their first file
+                first = open_at("bucket/run", {"x": in_shards(torch.ones(2))})
+                assert first.restore() is None
+                first._directory.commit = lambda *args: sys.exit()
+                with pytest.raises(SystemExit):
+                    first.save(step)
+            values, fresh = torch.arange(5_000_000.0), {}
+            checkpoints = open_at("bucket/run", {"x": values, "y": in_shards(torch.ones(2))})
+            assert checkpoints.restore() is None
+            for step in range(1, 5):
+                checkpoints.save(step)
+            assert open_at("bucket/run", fresh).restore() == 4 and torch.equal(fresh["x"], values)
+            assert sum(name.endswith("state.pt") for name in store.objects) == 2
+            with pytest.raises(CheckpointError, match="bucket of gs://other/run does not exist"):
+                open_at("other/run", {}).restore()
+            store.refuses = True
+            with pytest.raises(CheckpointError, match="refuses the credentials") as caught:
+                checkpoints.restore()
+            assert not isinstance(caught.value.__cause__, ConnectionError)
+
+    (outcome,) = jobs.outcomes_of(main, [{}], stores.GCS_ENVIRONMENT)
+    assert jobs.values([outcome]) == [None] and "damaged" not in outcome.output

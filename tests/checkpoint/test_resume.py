@@ -84,8 +84,7 @@ def test_wrappers_leave_no_mark_on_the_names(dist_ctx, tmp_path):
     dist_ctx.checkpoints(tmp_path, {"model": plain, "optimizer": reordered}).restore()
     assert dist_ctx.unwrap(wrapped) is model
     same(list(plain.parameters()), list(model.parameters()))
-    leaders = dist_ctx.broadcast(optimizer.state[model.module.bias])
-    same(reordered.state[plain.module.bias], leaders)
+    same(reordered.state[plain.module.bias], optimizer.state[model.module.bias])
 
 
 @pytest.mark.ranks(3)

@@ -1,6 +1,7 @@
 """Getting a model out: `read_weights`, `distctx export` and `distctx checkpoints`."""
 
 import json
+import random
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 from distctx import CheckpointError, cli, read_weights
 from distctx.testing import fake_context
+from distctx.training.state.deferred import Deferred
 from tests import jobs, training
 from tests.checkpoint.test_directory import FIXTURES, flip_a_bit, saved
 
@@ -116,3 +118,23 @@ def test_a_shared_channels_last_block_is_exported_under_each_name(tmp_path):
     out = tmp_path / "model.safetensors"
     assert cli.main(["export", str(tmp_path), str(out)]) == 0
     torch.testing.assert_close(load_file(out), model.state_dict(), rtol=0, atol=0)
+
+
+def test_any_damage_to_a_shard_gives_the_right_weights_or_the_step_before(tmp_path, caplog):
+    class Sharded(nn.Linear):
+        def state_dict(self):
+            return {k: Deferred(v.shape, v.dtype, v.clone) for k, v in super().state_dict().items()}
+
+    model = Sharded(2, 2)
+    checkpoints = fake_context().checkpoints(tmp_path, {"model": model})
+    checkpoints.save(1), checkpoints.save(2)
+    rng, expected = random.Random(0), nn.Linear.state_dict(model)
+    for path in (tmp_path / "step-00000002" / name for name in ("state.pt", "shards/__0_0.distcp")):
+        whole = path.read_bytes()
+        for _ in range(200):
+            data = bytearray(whole)
+            data[-rng.randrange(1, 1500)] ^= 1 << rng.randrange(8)  # near the archive's index
+            path.write_bytes(data)
+            torch.testing.assert_close(read_weights(tmp_path), expected, rtol=0, atol=0)
+        path.write_bytes(whole)
+    assert "step-00000002 is damaged" in caplog.text

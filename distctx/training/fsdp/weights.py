@@ -24,6 +24,7 @@ from distctx.training.model import replacement
 from distctx.training.model.sharded_weights import ShardedWeights, all_have_room, refuse_steps_of
 from distctx.training.scope import Scope
 from distctx.training.state.deferred import laid_out_like
+from distctx.training.state.named_state import STAND_IN
 
 _hook_hidden_outputs = eager(fsdp_private.hook_hidden_outputs)
 
@@ -95,11 +96,14 @@ class FSDPWeights(ShardedWeights):
         """See `ShardedWeights.put_in`."""
         self._places = whole.places_in(self.model)
         for shard, value in zip(self._shards, values, strict=True):
-            whole.put(self._places[id(shard)], nn.Parameter(value, shard.requires_grad))
+            stand_in = nn.Parameter(value, shard.requires_grad)
+            whole.put(self._places[id(shard)], stand_in)
+            vars(shard)[STAND_IN] = id(stand_in)  # the optimizer's state is saved under its name
 
     def write_back(self) -> None:
         """See `ShardedWeights.write_back`."""
         for shard in self._shards:
+            del vars(shard)[STAND_IN]
             whole.put_back(shard, self._places[id(shard)])
 
     def give_back(self) -> None:

@@ -66,7 +66,7 @@ class ReplicaCheck:
         with Call(self._group, _COMPARING) as call:
             self._compare_learning_rates(call, when)
             flags = torch.zeros(len(replicas), dtype=torch.int64, device=device)
-            own = [checksum(each.values).to(device) for each in replicas]
+            own = [_checksum(each.values).to(device) for each in replicas]
             nothing = flags.new_zeros(())
             for process_group in dict.fromkeys(g for each in replicas for g in each.groups):
                 pairs = zip(own, replicas, strict=True)
@@ -85,7 +85,7 @@ class ReplicaCheck:
             _fail(self._group, f"{when}, the learning rates are {rates}")
 
 
-def checksum(tensor: torch.Tensor) -> torch.Tensor:
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """The sum of the bit patterns, which is exact in any order, and takes NaN as equal to NaN."""
     values = tensor.detach().reshape(-1).contiguous()
     integers = _INTEGERS[min(values.element_size(), 4)]

@@ -47,7 +47,7 @@ def capture(steps: Steps) -> dict[str, Any]:
 def check(steps: Steps, saved: Mapping[str, Any]) -> None:
     """Raise `CheckpointError` unless `load` can take `saved`."""
     strategy = steps.strategy
-    named_state.check_weights(strategy.weights(), saved["model"])
+    named_state.check_weights(strategy.model, strategy.weights(), saved["model"])
     for part, own in (
         ("optimizer", strategy.optimizers),
         ("scheduler", steps.updater.schedulers.all),

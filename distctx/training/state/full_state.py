@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from distctx._adapters.module_private import EXTRA_STATE
 from distctx.collectives import leader, objects
 from distctx.collectives.group import Group
 from distctx.errors import CheckpointError, UsageError
@@ -36,30 +37,34 @@ def load(group: Group, strategy: Strategy, state: Any) -> None:
     """`engine.load_full_state_dict`."""
     objects.meet(group, _LOAD, patient=True)
     current = strategy.weights()
-    leader.on_every_rank(group, _LOAD, lambda: _check(current, state) if group.rank == 0 else None)
+    shapes = leader.from_rank(group, 0, _LOAD, lambda: _shapes_of(strategy.model, current, state))
 
-    def fetch(name: str, like: Any) -> Any:
-        if not isinstance(like, (torch.Tensor, Deferred)):  # a module's extra state
-            return strategy.ctx.broadcast(state[name] if group.rank == 0 else None)
-        tensor = torch.zeros(like.shape, dtype=like.dtype, device=group.device)
+    def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.zeros(shapes[name], dtype=dtype, device=group.device)
         if group.rank == 0:
             tensor.copy_(state[name].detach())
         objects.sync_params(group, tensor, 0, name)
         return tensor
 
     def defer(name: str, like: Any) -> Any:
-        if isinstance(like, (torch.Tensor, Deferred)):
-            return Deferred(like.shape, like.dtype, functools.partial(fetch, name, like))
-        return fetch(name, like)
+        if name not in shapes:
+            return strategy.ctx.broadcast(state[name] if group.rank == 0 else None)
+        return Deferred(shapes[name], like.dtype, functools.partial(fetch, name, like.dtype))
 
     strategy.load_weights({name: defer(name, like) for name, like in current.items()})
     torch.clear_autocast_cache()
 
 
-def _check(current: Mapping[str, Any], state: Any) -> None:
+def _shapes_of(model: torch.nn.Module, current: Mapping[str, Any], state: Any) -> dict[str, Any]:
+    """The shape of each parameter and buffer in `state`, once that is known to fit."""
     if not isinstance(state, Mapping):
         raise UsageError(f"{_LOAD} got {type(state).__name__} on the leader. Pass a state dict.")
     try:
-        named_state.check_weights(current, state, "state dict")
+        named_state.check_weights(model, current, state, "state dict")
     except CheckpointError as error:
         raise UsageError(f"{_LOAD} got a state that does not fit: {error}.") from None
+    return {
+        name: state[name].shape
+        for name, like in current.items()
+        if isinstance(like, (torch.Tensor, Deferred)) and not name.endswith(EXTRA_STATE)
+    }

@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch import nn
 
-from distctx._adapters import deepspeed_private
+from distctx._adapters import deepspeed_private, module_private
 from distctx._internal import nested
 from distctx.errors import CheckpointError
 from distctx.training.model.wrappers import plain_name, without_recomputation
@@ -21,6 +21,8 @@ R = TypeVar("R")
 
 #: The attribute in which an optimizer keeps its `ShardedOptimizerState`, while ZeRO has its state.
 SHARDED_STATE = "_distctx_sharded_state"
+#: The attribute in which a shard has the `id` of the whole parameter that is in its place for now.
+STAND_IN = "_distctx_stand_in"
 
 
 def is_held_by_zero(value: object) -> bool:
@@ -62,9 +64,9 @@ def model_state(
 
 
 def check_weights(
-    mine: Mapping[str, Any], saved: Mapping[str, Any], source: str = "checkpoint"
+    model: nn.Module, mine: Mapping[str, Any], saved: Mapping[str, Any], source: str = "checkpoint"
 ) -> None:
-    """Raise `CheckpointError` unless the two states have the same names and shapes."""
+    """Raise `CheckpointError` unless `saved` has the names and shapes of the state `mine`."""
     problems = [f"{name} is not in the {source}" for name in mine if name not in saved]
     problems += [f"{name} is not in the model" for name in saved if name not in mine]
     problems += [
@@ -73,10 +75,23 @@ def check_weights(
         if isinstance(value, (torch.Tensor, Deferred))
         and not isinstance(value, (nn.UninitializedParameter, nn.UninitializedBuffer))
         and getattr(saved.get(name), "shape", value.shape) != value.shape
+        and not takes_any_shape(model, name)
     ]
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise CheckpointError("; ".join(problems[:5]) + more)
+
+
+def takes_any_shape(model: nn.Module, name: str) -> bool:
+    """Whether a module loads this entry of its state by its own code, as an observer does."""
+    if name.endswith(module_private.EXTRA_STATE):
+        return True
+    return any(
+        plain_name(model, f"{prefix}.{key}".lstrip(".")) == name
+        for prefix, module in model.named_modules()
+        if module_private.loads_in_its_own_way(module)
+        for key, _ in module.named_buffers(recurse=False)
+    )
 
 
 def load_model(model: nn.Module, saved: Mapping[str, Any]) -> None:
@@ -114,7 +129,10 @@ class NamedOptimizer:
     def of(cls, optimizer: torch.optim.Optimizer, names: Names) -> NamedOptimizer:
         """Name the optimizer's parameters from `names`, and any others by their position."""
         groups = [
-            [names.get(id(p), f"#{number}.{index}") for index, p in enumerate(group["params"])]
+            [
+                names.get(vars(p).get(STAND_IN, id(p)), f"#{number}.{index}")
+                for index, p in enumerate(group["params"])
+            ]
             for number, group in enumerate(optimizer.param_groups)
         ]
         return cls(optimizer, groups)

@@ -164,8 +164,10 @@ class ShardedStrategy(DeepSpeedStrategy):
                     attachment.shards.load_weight(current, value)
                 elif name.endswith(module_private.EXTRA_STATE):
                     model.get_submodule(name.rpartition(".")[0]).set_extra_state(whole(value))
-                else:
+                elif current.shape == value.shape:
                     current.copy_(whole(value))
+                else:  # see `named_state.takes_any_shape`
+                    current.data = whole(value).to(current.device, current.dtype, copy=True)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
         """Each tensor is left to be fetched from the shards."""

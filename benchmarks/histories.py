@@ -1,0 +1,30 @@
+"""Random histories of a directory of checkpoints, many more than the tests play."""
+
+import collections
+import secrets
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+from tests import jobs, s3
+from tests.checkpoint import histories
+
+ON_DISK, ON_S3 = range(1800), range(1800, 2000)
+SHOWN = ("save", "restore", "roll back", "fresh", "superseded", "stall", "kill", "error")
+
+
+def row(storage, root, seeds, environment):
+    """A history that goes wrong ends the run, with its seed and its events."""
+
+    def play():
+        return sum((histories.play(f"{root}/{s}", s) for s in seeds), collections.Counter())
+
+    (counts,) = jobs.values(jobs.outcomes_of(play, [{}], environment, deadline=3600))
+    return {"storage": storage, "histories": len(seeds), **{key: counts[key] for key in SHOWN}}
+
+
+def run():
+    with tempfile.TemporaryDirectory() as folder, s3.server() as server:
+        bucket = server.make_bucket(f"histories-{secrets.token_hex(4)}")
+        cases = [("disk", folder, ON_DISK, {}), ("S3", bucket, ON_S3, server.environment)]
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda case: row(*case), cases))

@@ -1,0 +1,175 @@
+"""Finding what a rank's state has that the writer's has not, so that each gets its own back.
+
+Nearly all state is the same on every rank, and is written once. But a counter, a rank's own expert
+or a pipeline's second stage is not, and nothing says so. So each rank takes a digest of every part
+of its state, and compares it with the writer's. Only the parts that differ are saved for it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from distctx._adapters import dtensors
+from distctx._internal import nested
+from distctx._internal.nested import Path
+from distctx.checkpoint import files
+from distctx.collectives.call import Call
+from distctx.collectives.group import Group
+from distctx.collectives.leader import on_every_rank
+from distctx.collectives.objects import broadcast_object, gather_objects
+from distctx.collectives.same import fingerprint
+from distctx.training.model.replicas import is_plain
+from distctx.training.state.deferred import Deferred
+from distctx.transport.packing import raw_view
+
+COMPARING = "comparing the ranks' state"
+# A tensor is summed as a table with this many columns. A prime shares no period with its own rows.
+_COLUMNS = 1021
+_SMALLEST_SUMMED = 2**16
+
+#: For each container and each leaf of a state, a text that is equal where they are.
+Digests = dict[Path, str]
+
+
+class Comparison(NamedTuple):
+    """One rank's state beside the writer's.
+
+    Attributes:
+        own: The largest parts that differ, by path. None lies inside another.
+        digests: Those of this rank's state.
+        writers: Those of the writer's.
+    """
+
+    own: dict[Path, Any]
+    digests: Digests
+    writers: Digests
+
+    def suffix(self, path: Path) -> str:
+        """What tells this rank's sharded tensor at `path` from the writer's, in its key."""
+        digest = self.digests.get(path)
+        return "" if digest == self.writers.get(path) else f"@{_hash(str(digest).encode())}"
+
+    def identity(self) -> str:
+        """A text that is equal on ranks that differ from the writer in the same way."""
+        paths = (leaf for path, part in self.own.items() for leaf, _ in _nodes(part, path))
+        return _hash(repr([(path, self.digests[path]) for path in paths]).encode())
+
+
+def _digests_of(group: Group, state: Mapping[str, Any], watched: Mapping[Path, bool]) -> Digests:
+    """The digests of this rank's `state`. A DTensor's is as yet that of this rank's shard."""
+    digests: Digests = {}
+    sums: dict[Path, torch.Tensor] = {}
+    for path, node in _nodes(state, ()):
+        if (children := nested.children(node)) is not None:
+            digests[path] = f"{type(node).__name__} {sorted(repr(key) for key, _ in children)}"
+        elif not isinstance(node, (torch.Tensor, Deferred)):
+            digests[path] = _digest_of_object(node)
+        elif isinstance(node, Deferred) or _spans(group, node):  # all ranks hold it together
+            digests[path] = f"sharded {node.dtype} {node.shape}"
+        elif is_plain(values := dtensors.local(node)) and not values.is_quantized:
+            digests[path] = f"{node.dtype} {node.shape}"
+            sums[path] = _condensed(values, both_ways=not watched.get(path))
+        else:
+            digests[path] = _digest_of_object(node)
+    for path, condensed in sums.items():  # only now, so that a device works through them in a row
+        digests[path] += _hash(raw_view(condensed.cpu()) if condensed.numel() else b"")
+    return digests
+
+
+def compare(
+    group: Group, writer: int, state: Mapping[str, Any], watched: Mapping[Path, bool]
+) -> Comparison:
+    """Set this rank's `state` beside the writer's. Collective. See `snapshot.take`."""
+    if group.size == 1:
+        return Comparison({}, {}, {})
+    digests = on_every_rank(group, COMPARING, lambda: _digests_of(group, state, watched))
+    partial = {
+        path: leaf
+        for path, leaf in nested.leaves(state)
+        if dtensors.is_dtensor(leaf) and not _spans(group, leaf)
+    }
+    # Such a tensor equals one on another mesh if all of its shards do.
+    every = gather_objects(_call(group), {path: digests[path] for path in partial})
+    of_rank = dict(zip(group.members, every, strict=True))
+    for path, tensor in partial.items():
+        ranks = tensor.device_mesh.mesh.flatten().tolist()
+        shards = [of_rank.get(rank, {}).get(path) for rank in ranks]
+        digests[path] = _hash(repr((tensor.placements, shards)).encode())
+    writers: Digests = broadcast_object(_call(group), digests, writer)
+    own = {} if digests == writers else dict(_unequal(state, (), digests, writers))
+    return Comparison(own, digests, writers)
+
+
+def with_own(value: Any, own: Mapping[Path, Any]) -> Any:
+    """The inverse of `compare`: the writer's state `value`, with a rank's `own` parts in it."""
+    above = {path[:length] for path in own for length in range(len(path))}
+
+    def replace(node: Any, path: Path) -> Any:
+        if path not in above:
+            return own.get(path, node)
+        children = nested.children(node) or ()
+        return nested.remake(node, [replace(child, (*path, key)) for key, child in children])
+
+    return replace(value, ())
+
+
+def _call(group: Group) -> Call:
+    return Call(group, COMPARING, patient=True)
+
+
+def _nodes(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """Each container and each leaf, with its path."""
+    yield path, value
+    for key, child in nested.children(value) or ():
+        yield from _nodes(child, (*path, key))
+
+
+def _unequal(value: Any, path: Path, own: Digests, other: Digests) -> Iterator[tuple[Path, Any]]:
+    if own[path] != other.get(path):
+        yield path, value
+    else:
+        for key, child in nested.children(value) or ():
+            yield from _unequal(child, (*path, key), own, other)
+
+
+def _spans(group: Group, tensor: Any) -> bool:
+    """Whether `tensor` is a DTensor whose mesh has as many ranks as the group."""
+    return dtensors.is_dtensor(tensor) and tensor.device_mesh.size() >= group.size
+
+
+def _condensed(tensor: torch.Tensor, both_ways: bool) -> torch.Tensor:
+    """A small tensor that stands for a large one, made on its device at the speed of one read.
+
+    It has the sums of the bit patterns in each column. Values that have only changed places may
+    leave those as they were, so the rows are summed too, except in a trained parameter.
+    """
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+    if len(data) < _SMALLEST_SUMMED:
+        return data
+    if data.storage_offset() % 4:
+        data = data.clone()
+    length = len(data) - len(data) % (4 * _COLUMNS)
+    table = data[:length].view(torch.int32).view(-1, _COLUMNS)
+    sums = [table.sum(axis, dtype=torch.int32) for axis in ((0, 1) if both_ways else (0,))]
+    return torch.cat([*(each.view(torch.uint8) for each in sums), data[length:]])
+
+
+def _digest_of_object(value: Any) -> str:
+    if value is None or type(value) in (bool, int, float):
+        return repr(value)
+    try:
+        return fingerprint(value)
+    except Exception:  # then it counts as equal where it would be written in the same bytes
+        file = io.BytesIO()
+        files.write(value, file)
+        return _hash(file.getbuffer())
+
+
+def _hash(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

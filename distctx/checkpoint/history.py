@@ -1,0 +1,172 @@
+"""What a directory's checkpoints mean: which is a run's last, which holds a pin, and which may go.
+
+A *job* is whatever saves between one `restore` and the next. A *run* is one job, and those that
+resume from it. Steps cannot order a run, because a rollback goes back to a lower one, and clocks
+cannot, because hosts disagree. So each job takes a number above those of the run's earlier jobs,
+and counts its own saves. Nothing here reads or writes.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import attrs
+
+from distctx.checkpoint.manifest import Manifest
+
+_FOLDER = re.compile(r"step-([0-9]{8,})(?:\.([0-9]+))?")
+
+
+@attrs.frozen(order=True)
+class Entry:
+    """One checkpoint's folder."""
+
+    step: int
+    #: Each save has a folder of its own, so saving a step again takes a higher version.
+    version: int = 0
+
+    @classmethod
+    def named(cls, name: str) -> Entry | None:
+        """The entry whose folder has this name, if it is that of a checkpoint."""
+        found = _FOLDER.fullmatch(name)
+        entry = cls(int(found[1]), int(found[2] or 0)) if found else None
+        return entry if entry and entry.name == name else None
+
+    @property
+    def name(self) -> str:
+        """The folder's name, which is empty for `ITSELF`."""
+        if self == ITSELF:
+            return ""
+        return f"step-{self.step:08d}" + (f".{self.version}" if self.version else "")
+
+    def file(self, name: str) -> str:
+        """The name, within the directory, of one of its files."""
+        return f"{self.name}/{name}".removeprefix("/")
+
+
+#: The entry of a directory that is itself one checkpoint's folder.
+ITSELF = Entry(-1)
+
+
+class Owner(NamedTuple):
+    """The job that is writing or removing a folder, and its run."""
+
+    run: str
+    job: str
+
+
+class Run:
+    """One run's checkpoints.
+
+    Attributes:
+        commits: Their manifests, the last commit first. What a superseded job committed after it
+            was superseded comes behind all others.
+    """
+
+    def __init__(self, commits: Mapping[Entry, Manifest]) -> None:
+        def recency(entry: Entry) -> tuple[object, ...]:
+            manifest = commits[entry]
+            return not manifest.superseded, manifest.job, manifest.order, entry
+
+        self.commits = {e: commits[e] for e in sorted(commits, key=recency, reverse=True)}
+
+    def best_first(self) -> list[Entry]:
+        """The order in which a restore tries them, NaN aside, and in which pruning keeps them.
+
+        It is that of the commits, except that the steps which a rollback has undone come last.
+        """
+        current: list[Entry] = []
+        undone: list[Entry] = []
+        lowest = math.inf
+        for entry, manifest in self.commits.items():
+            is_current = manifest.step <= lowest and not manifest.superseded
+            (current if is_current else undone).append(entry)
+            lowest = min(lowest, manifest.step)
+        return current + undone
+
+    def pins(self) -> dict[str, Entry]:
+        """The checkpoint that each name belongs to: the last that was given it, NaN aside.
+
+        So moving a name is part of a commit. The count orders those that do not record a job.
+        """
+        claims = [
+            ((not m.nan, not m.superseded, m.job, m.order, count, entry), name)
+            for entry, m in self.commits.items()
+            for name, count in m.pins.items()
+        ]
+        return {name: claim[-1] for claim, name in sorted(claims)}
+
+    def prunable(self, newest: Entry, keep: int | None, damaged: Collection[Entry]) -> list[Entry]:
+        """What may go, now that `newest` is committed.
+
+        Args:
+            newest: The commit that was just made.
+            keep: How many stay besides the pinned ones, or None for one of each step.
+            damaged: Those that are known not to be whole, and so do not count.
+        """
+        own, entries = self.commits[newest], self.best_first()
+        if own.superseded:  # it must leave alone all that its successor may rely on
+            entries = [e for e in entries if self.commits[e].superseded]
+            entries = [e for e in entries if self.commits[e].job == own.job]
+        good = [entry for entry in entries if not self.commits[entry].nan]
+        with_nan = [entry for entry in entries if self.commits[entry].nan]
+        if own.nan:  # which never causes the removal of one without
+            return list(self._beyond(with_nan, 1 if good else keep, damaged))
+        replaced = [entry for entry in with_nan if self.commits[entry].step == own.step]
+        others = [entry for entry in with_nan if entry not in replaced]
+        return [
+            *self._beyond(good, keep, damaged),
+            *self._beyond(replaced, 0, ()),
+            *self._beyond(others, 1, ()),
+        ]
+
+    def _beyond(
+        self, entries: list[Entry], keep: int | None, damaged: Collection[Entry]
+    ) -> Iterator[Entry]:
+        """The unpinned ones that repeat a step, or that come after `keep` others."""
+        named, steps, kept = set(self.pins().values()), set(), 0
+        for entry in entries:
+            manifest = self.commits[entry]
+            is_pinned = manifest.pinned or entry in named
+            if not is_pinned and manifest.step in steps:
+                yield entry
+            elif not is_pinned and entry not in damaged:
+                kept += 1
+                if keep is not None and kept > keep:
+                    yield entry
+            if entry not in damaged:
+                steps.add(manifest.step)
+
+
+@attrs.frozen
+class History:
+    """What one look at a directory has found.
+
+    Attributes:
+        commits: The manifest of each checkpoint.
+        unreadable: For each that was committed, but whose manifest cannot be read, the reason.
+        emptied: Folders that hold none of a checkpoint's files. Pruning leaves one where the user
+            has put a file into it, and always in a bucket that has real folders.
+        unfinished: Folders that are being written or removed, or were when their job ended. The
+            owner is None where the mark does not say.
+        abandoned: Unfinished folders that another job has given up, and whose files may go.
+        taken: All names that a new save must not use.
+    """
+
+    commits: dict[Entry, Manifest] = attrs.Factory(dict)
+    unreadable: dict[Entry, Exception] = attrs.Factory(dict)
+    emptied: set[Entry] = attrs.Factory(set)
+    unfinished: dict[Entry, Owner | None] = attrs.Factory(dict)
+    abandoned: set[Entry] = attrs.Factory(set)
+    taken: set[Entry] = attrs.Factory(set)
+
+    def run(self, name: str | None) -> Run:
+        """The run of that name, which may have no commit yet."""
+        return Run({entry: m for entry, m in self.commits.items() if m.run == name})
+
+    def runs(self) -> dict[str, Run]:
+        """Each run that has a commit, by name."""
+        return {name: self.run(name) for name in sorted({m.run for m in self.commits.values()})}

@@ -1,0 +1,121 @@
+"""S3, where the file of s3fs sends one part at a time, and its listing drops a leading slash."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from distctx.checkpoint.remote import RemoteStorage
+from distctx.checkpoint.storage import PIECE
+
+_PARTS_AT_ONCE = 4
+# An object may have 10,000 parts, and its size is not known beforehand. Some stores want equal
+# parts, so they grow only towards the end: by then to 4 GiB, for an object of 2 TiB.
+_EQUAL_PARTS, _PARTS_OF_EACH_LARGER_SIZE = 8000, 250
+
+
+def part_size(index: int) -> int:
+    """The bytes in an object's part, counted from 0."""
+    doublings = (index - _EQUAL_PARTS) // _PARTS_OF_EACH_LARGER_SIZE + 1
+    return PIECE << max(doublings, 0)
+
+
+class S3Storage(RemoteStorage):
+    """The directory at an s3:// URL. Requests go through s3fs, and so have the user's options."""
+
+    def _list(self, path: str) -> list[str]:
+        bucket, _, key = path.partition("/")
+        prefix, names = f"{key}/" if key else "", []
+        query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", **self._fs.req_kw}
+        while True:
+            try:
+                page = self._request(self._fs.call_s3, "list_objects_v2", **query)
+            except FileNotFoundError:
+                raise self._no_bucket() from None
+            keys = [each["Key"] for each in page.get("Contents", ())]
+            keys += [each["Prefix"] for each in page.get("CommonPrefixes", ())]
+            names += [each.removeprefix(prefix).rstrip("/") for each in keys]
+            if not page.get("IsTruncated"):
+                return list(filter(None, names))
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _put_new(self, path: str, data: bytes) -> None:
+        """Where the store has no conditional PUT, look first. Two jobs could then both succeed."""
+        try:
+            super()._put_new(path, data)
+        except OSError as error:
+            if error.errno != errno.ENOSYS:
+                raise
+            with contextlib.suppress(FileNotFoundError):
+                self._request(self._fs.cat_file, path)
+                raise FileExistsError(path) from None
+            self._request(self._fs.pipe_file, path, data)
+
+    @contextlib.contextmanager
+    def _uploading(self, path: str) -> Iterator[Callable[[bytes], object]]:
+        bucket, _, key = path.partition("/")
+
+        def call(method: str, **arguments: Any) -> Any:
+            is_long = method == "complete_multipart_upload" or "PartNumber" in arguments
+            request = self._long_request if is_long else self._request
+            return request(self._fs.call_s3, method, Bucket=bucket, Key=key, **arguments)
+
+        upload = _MultipartUpload(call)
+        try:
+            yield upload.send
+            upload.complete()
+        except BaseException as error:
+            upload.abort(is_reachable=not isinstance(error, ConnectionError))
+            raise
+
+
+class _MultipartUpload:
+    """One object's upload, with several parts on their way. A small object takes one request.
+
+    Args:
+        call: Makes a request about the object, given the method's name and further arguments.
+    """
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+        self._pool = ThreadPoolExecutor(_PARTS_AT_ONCE, "distctx-upload")
+        self._unsent = bytearray()
+        self._parts: list[Future[Any]] = []
+        self._id: str | None = None
+
+    def send(self, data: bytes) -> None:
+        """Add bytes to the object. This waits while too many parts are on their way."""
+        self._unsent += data
+        while len(self._unsent) > (size := part_size(len(self._parts))):
+            self._send_part(size)
+
+    def complete(self) -> None:
+        """Make the object appear."""
+        if self._id is None:
+            self._call("put_object", Body=bytes(self._unsent))
+            return
+        self._send_part(len(self._unsent))
+        parts = [
+            {"PartNumber": number, "ETag": part.result()["ETag"]}
+            for number, part in enumerate(self._parts, 1)
+        ]
+        self._pool.shutdown()
+        self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
+
+    def abort(self, is_reachable: bool) -> None:
+        """Stop sending, and have the store drop the parts that it has."""
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        if self._id and is_reachable:
+            with contextlib.suppress(Exception):
+                self._call("abort_multipart_upload", UploadId=self._id)
+
+    def _send_part(self, size: int) -> None:
+        self._id = self._id or self._call("create_multipart_upload")["UploadId"]
+        if len(self._parts) >= _PARTS_AT_ONCE:
+            self._parts[-_PARTS_AT_ONCE].result()
+        part = {"PartNumber": len(self._parts) + 1, "Body": bytes(memoryview(self._unsent)[:size])}
+        del self._unsent[:size]
+        self._parts.append(self._pool.submit(self._call, "upload_part", UploadId=self._id, **part))
