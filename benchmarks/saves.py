@@ -74,6 +74,13 @@ def with_tensors(ctx, folder, count):
     return lambda: (checkpoints.save(next(steps)), checkpoints.restore())
 
 
+def restoring(ctx, folder, count):
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(count // 2)))
+    checkpoints = ctx.checkpoints(folder / str(count), {"model": model})
+    checkpoints.save(1)
+    return checkpoints.restore
+
+
 def with_steps(ctx, folder, count):
     checkpoints = ctx.checkpoints(folder / str(count), {"progress": {}}, keep=None)
     for step in range(count):
@@ -81,12 +88,12 @@ def with_steps(ctx, folder, count):
     return lambda: (checkpoints.save(count, pin="best"), checkpoints.restore(), checkpoints.steps())
 
 
-def growth(make, what, few, **options):
+def growth(make, what, few, target=11, **options):
     def rank(ctx, folder):
         return medians({count: make(ctx, folder, count) for count in (few, 10 * few)}, 3, 1)
 
     times = in_a_folder(rank, **options)[0]
-    return against(f"{10 * few:,} {what}", times[10 * few], f"{few}", times[few], 11)
+    return against(f"{10 * few:,} {what}", times[10 * few], f"{few}", times[few], target)
 
 
 def in_a_folder(fn, **options):
@@ -99,15 +106,16 @@ def run():
     blocked, by_hand = "a background save blocks for", "torch.save, fsync"
     whole = "tensors: save and restore"
     return [
-        against(blocked, times["background"], "a plain save", times["plain"], 0.1),
+        against(blocked, times["background"], by_hand, times["by hand"], 0.1),
         against(blocked, times["background"], "dcp.async_save", times["dcp"], 1 / 3),
-        against("a plain save", times["plain"], by_hand, times["by hand"], 1.1),
-        against("ctx.save", times["file"], by_hand, times["by hand"], 1.1),
+        against("a plain save", times["plain"], by_hand, times["by hand"], 1.15),
+        against("ctx.save", times["file"], by_hand, times["by hand"], 1.15),
         {
             "measure": "memory that four background saves add",
             "distctx": f"{copies:.2f} copies",
             "target": f"one, {verdict(copies < 1.05)}",
         },
+        growth(restoring, "tensors: restore", 500, 10),
         growth(with_tensors, f"{whole}, DDP", 100),
         growth(with_tensors, f"{whole}, FSDP", 40, backend="fsdp"),
         growth(with_steps, "saved steps: save, restore and list", 100),

@@ -37,6 +37,7 @@ def check() -> None:
         "_load_state_dict_pre_hooks",
         "_modules",
         "_parameters",
+        "_state_dict_hooks",
         "_state_dict_pre_hooks",
         LOAD_OWN_STATE,
     )
@@ -91,6 +92,21 @@ def loads_in_its_own_way(module: Any) -> bool:
     """Whether a module may change its buffers as it loads. torch's norms only add a missing one."""
     method = getattr(type(module), LOAD_OWN_STATE)
     return not method.__module__.startswith("torch.nn.modules.")
+
+
+def only_holds_children(module: Any) -> bool:
+    """Whether loading each of a module's children by itself is the same as loading the module."""
+    plain = torch.nn.Module
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    hooks = hooks or module._state_dict_hooks
+    return (
+        not (hooks or module._parameters or module._buffers)
+        and getattr(type(module), LOAD_OWN_STATE) is getattr(plain, LOAD_OWN_STATE)
+        and type(module).set_extra_state is plain.set_extra_state
+        and all(
+            type(m).load_state_dict is plain.load_state_dict for m in (module, *module.children())
+        )
+    )
 
 
 def convert_tensors(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:

@@ -111,6 +111,8 @@ class Archive:
 
 def _storages_in(value: Any) -> set[int]:
     """The address of each tensor's memory."""
+    if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized:
+        return {value.untyped_storage().data_ptr()}  # the usual case, which needs no search
     found = set()
 
     class Finder(pickle.Pickler):

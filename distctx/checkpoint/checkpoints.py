@@ -198,7 +198,7 @@ class Checkpoints:
         watched = kinds.watched_paths(held, state)
         # A loader has put every rank's part into its state by itself.
         compared = {name: each for name, each in state.items() if each["kind"] != "loader"}
-        comparison = differences.compare(group, writer, compared, watched)
+        comparison = differences.compare(group, writer, compared)
 
         def take() -> Snapshot:
             try:

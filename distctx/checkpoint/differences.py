@@ -18,6 +18,7 @@ from distctx._adapters import dtensors
 from distctx._internal import nested
 from distctx._internal.nested import Path
 from distctx.checkpoint import files
+from distctx.checkpoint.kinds import FREE_FORM
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.leader import on_every_rank
@@ -60,7 +61,7 @@ class Comparison(NamedTuple):
         return _hash(repr([(path, self.digests[path]) for path in paths]).encode())
 
 
-def _digests_of(group: Group, state: Mapping[str, Any], watched: Mapping[Path, bool]) -> Digests:
+def _digests_of(group: Group, state: Mapping[str, Any]) -> Digests:
     """The digests of this rank's `state`. A DTensor's is as yet that of this rank's shard."""
     digests: Digests = {}
     sums: dict[Path, torch.Tensor] = {}
@@ -73,7 +74,8 @@ def _digests_of(group: Group, state: Mapping[str, Any], watched: Mapping[Path, b
             digests[path] = f"sharded {node.dtype} {node.shape}"
         elif is_plain(values := dtensors.local(node)) and not values.is_quantized:
             digests[path] = f"{node.dtype} {node.shape}"
-            sums[path] = _condensed(values, both_ways=not watched.get(path))
+            is_learnt = values.is_floating_point() and state[path[0]]["kind"] not in FREE_FORM
+            sums[path] = _condensed(values, both_ways=not is_learnt)
         else:
             digests[path] = _digest_of_object(node)
     for path, condensed in sums.items():  # only now, so that a device works through them in a row
@@ -81,13 +83,11 @@ def _digests_of(group: Group, state: Mapping[str, Any], watched: Mapping[Path, b
     return digests
 
 
-def compare(
-    group: Group, writer: int, state: Mapping[str, Any], watched: Mapping[Path, bool]
-) -> Comparison:
-    """Set this rank's `state` beside the writer's. Collective. See `snapshot.take`."""
+def compare(group: Group, writer: int, state: Mapping[str, Any]) -> Comparison:
+    """Set this rank's `state`, as `kinds.capture` gives it, beside the writer's. Collective."""
     if group.size == 1:
         return Comparison({}, {}, {})
-    digests = on_every_rank(group, COMPARING, lambda: _digests_of(group, state, watched))
+    digests = on_every_rank(group, COMPARING, lambda: _digests_of(group, state))
     partial = {
         path: leaf
         for path, leaf in nested.leaves(state)
@@ -145,8 +145,9 @@ def _spans(group: Group, tensor: Any) -> bool:
 def _condensed(tensor: torch.Tensor, both_ways: bool) -> torch.Tensor:
     """A small tensor that stands for a large one, made on its device at the speed of one read.
 
-    It has the sums of the bit patterns in each column. Values that have only changed places may
-    leave those as they were, so the rows are summed too, except in a trained parameter.
+    It has the sums of the bit patterns in each row. Values that have only changed places, as in a
+    permutation or a mask, may leave those as they were. `both_ways` adds the sums of the columns,
+    which take three times as long, and which a model's or optimizer's floats can do without.
     """
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
     data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
@@ -156,7 +157,7 @@ def _condensed(tensor: torch.Tensor, both_ways: bool) -> torch.Tensor:
         data = data.clone()
     length = len(data) - len(data) % (4 * _COLUMNS)
     table = data[:length].view(torch.int32).view(-1, _COLUMNS)
-    sums = [table.sum(axis, dtype=torch.int32) for axis in ((0, 1) if both_ways else (0,))]
+    sums = [table.sum(axis, dtype=torch.int32) for axis in ((0, 1) if both_ways else (1,))]
     return torch.cat([*(each.view(torch.uint8) for each in sums), data[length:]])
 
 

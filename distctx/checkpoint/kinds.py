@@ -18,8 +18,8 @@ from distctx.training.model.wrappers import plain_name
 from distctx.training.state import named_state
 from distctx.training.state.deferred import laid_out_like
 
-# Kinds whose fresh objects may have nothing that says where a restored tensor belongs.
-_FREE_FORM = ("dict", "object")
+#: Kinds that may hold anything, so that nothing need say where a restored tensor belongs.
+FREE_FORM = ("dict", "object")
 
 
 def statefuls(objects: Mapping[str, Any]) -> dict[str, Stateful]:
@@ -45,7 +45,7 @@ def capture(held: Mapping[str, Stateful]) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for name, each in held.items():
         state[name] = {"kind": each.kind, "value": each.capture()}
-        leaves = nested.leaves(state[name]["value"]) if each.kind in _FREE_FORM else ()
+        leaves = nested.leaves(state[name]["value"]) if each.kind in FREE_FORM else ()
         if on_device := [p for p, v in leaves if isinstance(v, torch.Tensor) and not v.is_cpu]:
             state[name]["on_device"] = on_device
     return state

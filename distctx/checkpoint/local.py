@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
+from distctx._internal.threads import in_parallel
 from distctx.checkpoint.storage import Fingerprint, Storage
+
+_WORTH_A_THREAD = 2**20
 
 
 class LocalStorage(Storage):
@@ -68,30 +70,19 @@ class LocalStorage(Storage):
     def write(
         self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], None]
     ) -> Fingerprint:
-        """The checksum is taken while the file is forced to disk, which hides its cost."""
+        """Checksums and `meanwhile` run beside the writes and the sync, which hides their cost."""
         path = self._with_folder(name)
         with path.open("wb") as file:
-            produce(file)
-        errors: list[OSError] = []
-
-        def force_to_disk() -> None:
+            counted = _Fingerprinting(file)
+            produce(cast(BinaryIO, counted))
+            file.flush()
+            syncing = in_parallel(os.fsync, file.fileno())
             try:
-                with path.open("rb") as written:
-                    os.fsync(written.fileno())
-                sync_directory(path.parent)
-            except OSError as error:
-                errors.append(error)
-
-        forcing = threading.Thread(target=force_to_disk, name="distctx-fsync", daemon=True)
-        forcing.start()
-        try:
-            meanwhile()
-            fingerprint = self.fingerprint(name)
-        finally:
-            forcing.join()
-        if errors:
-            raise errors[0]
-        return fingerprint
+                meanwhile()
+            finally:
+                syncing.result()
+        sync_directory(path.parent)
+        return [counted.size, counted.checksum]
 
     def create(self, name: str, data: bytes) -> None:
         """See `Storage.create`."""
@@ -120,6 +111,36 @@ class LocalStorage(Storage):
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
+
+
+class _Fingerprinting:
+    """Passes what is written on to `file`, and takes its fingerprint."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush, self.tell = file, file.flush, file.tell
+        self.size = self.checksum = 0
+
+    def write(self, data: bytes | memoryview) -> int:
+        if len(data) < _WORTH_A_THREAD:
+            count, self.checksum = self._file.write(data), zlib.crc32(data, self.checksum)
+        else:
+            checksum = in_parallel(zlib.crc32, data, self.checksum)
+            try:
+                count = self._file.write(data)
+            finally:
+                self.checksum = checksum.result()  # `data` may be freed after this call
+            self._start_writing_back(self.size, count)
+        self.size += count
+        return count
+
+    def _start_writing_back(self, start: int, length: int) -> None:
+        """Have the disk work while the rest is serialized, and not only at the final sync.
+
+        This advice does that without waiting. An early sync would end a mounted bucket's upload.
+        """
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
 
 
 def sync_directory(path: Path) -> None:

@@ -15,10 +15,10 @@ import io
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NoReturn, TypeVar, cast
 
 from distctx._internal.abandonable import call_abandonably
+from distctx._internal.threads import in_parallel
 from distctx.checkpoint.storage import PASSWORD, PIECE, Fingerprint, Storage, without_passwords
 from distctx.errors import CheckpointError
 
@@ -88,8 +88,11 @@ class RemoteStorage(Storage):
         """Several at a time if there are many, since each mostly waits."""
         if len(items) <= _READS_AT_ONCE:
             return super().map(read, items)
-        with ThreadPoolExecutor(_READS_AT_ONCE, "distctx-read") as pool:
-            return list(pool.map(read, items))
+        results = []
+        for start in range(0, len(items), _READS_AT_ONCE):
+            started = [in_parallel(read, item) for item in items[start : start + _READS_AT_ONCE]]
+            results += [each.result() for each in started]
+        return results
 
     def size(self, name: str) -> int:
         """See `Storage.size`."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import errno
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
+from distctx._internal.threads import in_parallel
 from distctx.checkpoint.remote import RemoteStorage
 from distctx.checkpoint.storage import PIECE
 
@@ -81,7 +82,6 @@ class _MultipartUpload:
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self._call = call
-        self._pool = ThreadPoolExecutor(_PARTS_AT_ONCE, "distctx-upload")
         self._unsent = bytearray()
         self._parts: list[Future[Any]] = []
         self._id: str | None = None
@@ -102,12 +102,10 @@ class _MultipartUpload:
             {"PartNumber": number, "ETag": part.result()["ETag"]}
             for number, part in enumerate(self._parts, 1)
         ]
-        self._pool.shutdown()
         self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
 
     def abort(self, is_reachable: bool) -> None:
-        """Stop sending, and have the store drop the parts that it has."""
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        """Have the store drop the parts that it has."""
         if self._id and is_reachable:
             with contextlib.suppress(Exception):
                 self._call("abort_multipart_upload", UploadId=self._id)
@@ -118,4 +116,4 @@ class _MultipartUpload:
             self._parts[-_PARTS_AT_ONCE].result()
         part = {"PartNumber": len(self._parts) + 1, "Body": bytes(memoryview(self._unsent)[:size])}
         del self._unsent[:size]
-        self._parts.append(self._pool.submit(self._call, "upload_part", UploadId=self._id, **part))
+        self._parts.append(in_parallel(self._call, "upload_part", UploadId=self._id, **part))

@@ -205,3 +205,13 @@ def test_no_error_shows_a_password(url):
 def test_no_directory_is_a_usage_error():
     with pytest.raises(UsageError, match="None is no place"):
         fake_context().checkpoints(None, {})
+
+
+def test_a_container_of_many_modules_is_restored_whole(tmp_path):
+    def build():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(1, 1), Growing(1)) for _ in range(120)))
+
+    saved, fresh = build(), build()
+    fake_context().checkpoints(tmp_path, {"model": saved}).save(1)
+    fake_context().checkpoints(tmp_path, {"model": fresh}).restore()
+    torch.testing.assert_close(fresh.state_dict(), saved.state_dict(), rtol=0, atol=0)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distctx._adapters import autograd_private
+from distctx._adapters import autograd_private, dtensors
 from distctx._internal.patches import Patches
 from distctx.training.loop import gradient_hooks
 from distctx.training.optimizers import parameters_of
@@ -88,6 +88,7 @@ class HeldGradients:
         self._patches, self._kept = patches, kept
         #: Each parameter with its gradient and that gradient's version, while any are held.
         self._held: list[tuple[torch.Tensor, torch.Tensor, int]] | None = None
+        self._held_norms: torch.Tensor | None = None
         self._arrivals: _Arrivals | None = None
         if strategy.exposes_gradients and not self._access.is_shared_at_each_pass:
             self._listen()
@@ -104,6 +105,7 @@ class HeldGradients:
         self._listen().any = False
         pairs = self._access.gradients()
         self._held = [(p, grad, autograd_private.version(grad)) for p, grad in pairs]
+        self._held_norms = self._norms_of_scaled_shards()
 
     @contextlib.contextmanager
     def during_another_engines_pass(self) -> Iterator[None]:
@@ -138,7 +140,9 @@ class HeldGradients:
             was_replaced = parameter.grad is not gradient and parameter.grad is not None
             if was_replaced or autograd_private.version(gradient) != version:
                 return Change.EDITED
-        return Change.NONE
+        now, before = self._norms_of_scaled_shards(), self._held_norms
+        is_unchanged = now is None or before is None or torch.equal(now, before)
+        return Change.NONE if is_unchanged else Change.EDITED
 
     def release(self) -> None:
         """Stop holding, and put back any gradient that a stray `parameter.grad = None` took."""
@@ -165,6 +169,15 @@ class HeldGradients:
         strategy.discard()
         for parameter, gradient in kept:
             self._kept.keep(parameter, gradient)
+
+    def _norms_of_scaled_shards(self) -> torch.Tensor | None:
+        """What shows that held DTensors were clipped, which leaves their versions as they were.
+
+        Looking waits for the device, so it is done only where that clipping gives a wrong update.
+        """
+        held = (self._held or ()) if self._access.is_scaled else ()
+        shards = [dtensors.local(grad) for _, grad, _ in held if dtensors.is_dtensor(grad)]
+        return autograd_private.norms(shards).nan_to_num(-1) if shards else None
 
     def _listen(self) -> _Arrivals:
         if self._arrivals is None:

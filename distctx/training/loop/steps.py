@@ -206,6 +206,8 @@ class Steps:
         """Answer `optimizer.step(closure)`, whose backward passes come within the step."""
         self._begin_unannounced_batch()
         window = self.window
+        if window.phase not in AFTER_STEP:
+            transition(window.phase, Event.BACKWARD)  # whose errors name the cause
         if not self.strategy.exposes_gradients:
             problem = "needs whole gradients, which this backend does not have. Use backend='torch'"
         elif self._access.is_scaled:

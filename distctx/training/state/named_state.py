@@ -23,6 +23,7 @@ R = TypeVar("R")
 SHARDED_STATE = "_distctx_sharded_state"
 #: The attribute in which a shard has the `id` of the whole parameter that is in its place for now.
 STAND_IN = "_distctx_stand_in"
+_MANY_CHILDREN = 100
 
 
 def is_held_by_zero(value: object) -> bool:
@@ -94,11 +95,17 @@ def takes_any_shape(model: nn.Module, name: str) -> bool:
     )
 
 
-def load_model(model: nn.Module, saved: Mapping[str, Any]) -> None:
-    """The inverse of `model_state`."""
+def load_model(model: nn.Module, saved: Mapping[str, Any], prefix: str = "") -> None:
+    """The inverse of `model_state`, whose names begin with `prefix`."""
+    children = dict(model.named_children())
+    # For each child torch looks through all keys, which takes seconds if there are thousands.
+    if len(children) > _MANY_CHILDREN and module_private.only_holds_children(model):
+        for name, child in children.items():
+            load_model(child, saved, f"{prefix}{name}.")
+        return
     state = model.state_dict()  # keeps the metadata that modules read as they load
     for name, current in state.items():
-        state[name] = laid_out_like(saved[plain_name(model, name)], current)
+        state[name] = laid_out_like(saved[prefix + plain_name(model, name)], current)
     model.load_state_dict(state)
 
 
