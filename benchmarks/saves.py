@@ -50,7 +50,7 @@ def blocking(ctx, folder):
         "by hand": lambda: by_hand(folder / "plain.pt"),
         "dcp": with_dcp,
     }
-    times = medians(contenders, 9, 1, settle)
+    times = medians(contenders, 25, 1, settle)
     settle()
     return times
 

@@ -873,11 +873,11 @@ class DistributedContext:
         Args:
             directory: Where the checkpoints go: a path, or a URL such as "s3://bucket/run". All
                 ranks must reach it only if state is sharded.
-            state: What is the same on every rank, by name: engines, models, optimizers, loaders,
-                dicts, or anything with `state_dict` and `load_state_dict`.
-            per_rank: The same for state that each rank has its own of. Random generators are
-                always saved, and need not be listed.
-            keep: How many of the newest checkpoints to keep, or None for all.
+            state: What to save, by name: engines, models, optimizers, loaders, dicts, or anything
+                with `state_dict` and `load_state_dict`. Each rank gets its own values back.
+            per_rank: The same for state that is of no use at another world size, where restoring
+                it is an error. Random generators are always saved, and need not be listed.
+            keep: How many of the run's last checkpoints to keep, or None for all.
             storage_options: Passed to fsspec's file system, for a URL.
         """
         group = self._open("checkpoints")

@@ -63,4 +63,4 @@ class CheckpointError(DistctxError):
 
 
 class DivergenceWarning(UserWarning):
-    """Ranks hold different weights, or met in one reduction or gather from different lines."""
+    """Ranks saved different state, or met in one reduction or gather from different lines."""
