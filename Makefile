@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint .pins.txt
 TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets submitit hatchling mypy \
-	s3fs gcsfs peft 'moto[s3]' flask flask-cors accelerate hydra-core lightning torchmetrics webdataset obstore tifffile
+	s3fs gcsfs 'moto[s3]' flask flask-cors accelerate hydra-core lightning torchmetrics webdataset obstore tifffile
 # Its own requirements would bring a torchvision that is built for another torch.
 ALONE := --no-deps litdata
 

@@ -14,6 +14,8 @@ NAMES = [
     "engine",
     "fsdp",
     "perplexity",
+    "pretrained",
+    "limited",
     "profiled",
     "programs",
     "data",

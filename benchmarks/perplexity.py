@@ -1,4 +1,4 @@
-"""The fine-tuning example on distilgpt2, under each backend, and resumed across them."""
+"""The fine-tuning example on real models: stopped, resumed and exported under each backend."""
 
 import argparse
 import functools
@@ -8,11 +8,17 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import torch
+
 from distctx import DeepSpeedBackend
 from tests import jobs
+from tests.examples.exported import exported_perplexity
 
 BACKENDS = {"DDP": "torch", "ZeRO-3": DeepSpeedBackend(zero=3), "FSDP": "fsdp"}
-RUNS = [["DDP"], ["ZeRO-3"], ["FSDP"], ["DDP", "FSDP", "ZeRO-3"], ["ZeRO-3", "FSDP", "DDP"]]
+GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: Each is a model, whether it gets LoRA, and the backends of the jobs that train it in turn.
+RUNS = [(m, lora, [name] * 2) for m in (GPT2, LLAMA) for lora in (False, True) for name in BACKENDS]
+RUNS += [(GPT2, False, ["DDP"]), (GPT2, False, ["DDP", "FSDP", "ZeRO-3"])]
 
 
 def fine_tune(ctx, arguments, stops):
@@ -21,7 +27,7 @@ def fine_tune(ctx, arguments, stops):
     loss_of = finetune.loss_of
 
     def stopping_after_one_update(model, batch):
-        if stops and hasattr(model, "updates"):
+        if stops and torch.is_grad_enabled():
             signal.raise_signal(signal.SIGTERM)
         return loss_of(model, batch)
 
@@ -30,25 +36,38 @@ def fine_tune(ctx, arguments, stops):
     return jobs.my_output()
 
 
-def row(names):
+def row(model, lora, names):
     with tempfile.TemporaryDirectory() as name:
         text = Path(name, "text.txt")
         text.write_text(" ".join(topics["exceptions"].split() + topics["naming"].split())[:2400])
-        sizes = {"epochs": 1, "block": 32, "batch": 1, "accumulate": 2, "lr": 5e-5}
+        sizes = {
+            "epochs": 1,
+            "block": 32,
+            "batch": 1,
+            "accumulate": 2,
+            "lr": 1e-3 if lora else 5e-5,
+        }
         arguments = argparse.Namespace(
-            text=text, model="distilbert/distilgpt2", out=Path(name), precision="fp32", **sizes
+            text=text, model=model, lora=lora, out=Path(name), precision="fp32", **sizes
         )
         output = ""
         for index, backend in enumerate(names, 1):
             rank = functools.partial(fine_tune, arguments=arguments, stops=index < len(names))
             main = jobs.in_block(rank, backend=BACKENDS[backend])
             output += jobs.values(jobs.outcomes_of(main, 2, deadline=900))[0]
+        exported = jobs.alone(lambda: exported_perplexity(arguments))
     assert output.count("resumed at step") == len(names) - 1
     before, after = (
         re.search(rf"perplexity {when} (\S+)", output)[1] for when in ("before", "after")
     )
-    return {"trained under": ", then ".join(names), "perplexity before": before, "after": after}
+    return {
+        "model": model.partition("/")[2] + ", LoRA" * lora,
+        "trained under": ", then ".join(names),
+        "perplexity before": before,
+        "after": after,
+        "of the export": f"{exported:.3f}",
+    }
 
 
 def run():
-    return [row(names) for names in RUNS]
+    return [row(*each) for each in RUNS]

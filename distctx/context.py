@@ -702,6 +702,7 @@ class DistributedContext:
         scheduler: Any = None,
         clip_norm: float | None = None,
         precision: str = DEFAULT_PRECISION,
+        dtype: torch.dtype | None = None,
         nonfinite: Literal["skip", "raise", "apply"] | None = "skip",
         init: Callable[[nn.Module], object] | None = None,
         compare_weights: bool = True,
@@ -715,12 +716,13 @@ class DistributedContext:
         Args:
             model: A plain module, or one that `fully_shard` or `parallelize_module` has sharded.
                 It may be on the `meta` device. If you use `torch.compile`, compile it first.
-            optimizer: One optimizer over the model's parameters, or a list of them. Only a
-                DeepSpeed config that defines one may stand in for it.
+            optimizer: One optimizer over the model's parameters, or a list of them. With none, the
+                model is frozen until the block ends, unless a DeepSpeed config defines one.
             scheduler: Stepped at each update. It may be a list, and a function of the optimizer
                 may take a scheduler's place.
             clip_norm: Scale the gradient of all optimizers together down to at most this norm.
             precision: "fp32", or "bf16" or "fp16" for autocast. fp16 also scales the loss.
+            dtype: Cast the floating-point parameters to this, as they are sharded.
             nonfinite: What all ranks do when an update's gradient is NaN or infinite. "skip" warns
                 and leaves the weights alone, and "raise" gives `FloatingPointError`. "apply" never
                 waits for a GPU, and lets DDP and FSDP ruin the weights. None means "skip".
@@ -738,7 +740,7 @@ class DistributedContext:
         if init is not None and not callable(init):
             raise UsageError(f"init={init!r:.80} is not a function. Give one that takes a module.")
         options.update(nonfinite=nonfinite, init=init, compare_weights=compare_weights)
-        options.update(outside_gradients=outside_gradients)
+        options.update(outside_gradients=outside_gradients, dtype=dtype)
         return self._backend.prepare(self, model, optimizer, **options)
 
     # Data
@@ -867,6 +869,7 @@ class DistributedContext:
         per_rank: Mapping[str, Any] | None = None,
         keep: int | None = 3,
         storage_options: Mapping[str, Any] | None = None,
+        skip_frozen: bool = False,
     ) -> Checkpoints:
         """An object that saves a run's state, and restores it in place.
 
@@ -879,6 +882,8 @@ class DistributedContext:
                 it is an error. Random generators are always saved, and need not be listed.
             keep: How many of the run's last checkpoints to keep, or None for all.
             storage_options: Passed to fsspec's file system, for a URL.
+            skip_frozen: Leave out the parameters that are frozen now, for as long as they keep
+                their values. `restore` then needs the same base model. True makes this collective.
         """
         group = self._open("checkpoints")
         assert self._session
@@ -892,6 +897,7 @@ class DistributedContext:
             per_rank or {},
             keep,
             storage_options,
+            skip_frozen,
         )
 
     def watch_preemption(

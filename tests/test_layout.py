@@ -20,6 +20,7 @@ LAYERS = [
     {"context", "guards"},
     {"runtime"},
     {"backends"},
+    {"export"},
     {"checkpoint"},
     {"training"},
     {"data"},

@@ -19,7 +19,9 @@ BROKEN = manual.block_with("README.md", "ctx.rank == 2")
 REPORT = manual.block_with("README.md", "CollectiveMismatch:")
 MAKE = manual.block_with("README.md", "make demo")
 DIAGRAM = manual.block_with("architecture.md", "flowchart")
-IN_TEST_RECIPES = [b for b in manual.BLOCKS if b.page in ("recipes.md", "integrations.md")]
+IN_TEST_RECIPES = [
+    b for b in manual.BLOCKS if b.page in ("recipes.md", "integrations.md", "pretrained.md")
+]
 STATUS = manual.block_with("debugging.md", "holds the job up")
 STRAGGLER = manual.block_with("debugging.md", "is a straggler")
 EXPORT = manual.block_with("checkpoints.md", "distctx export")

@@ -17,7 +17,6 @@ BLOCKS = {
     "averaged_model": manual.block_with(RECIPES, "AveragedModel"),
     "gan": manual.block_with(RECIPES, "discriminator"),
     "contrastive_loss": manual.block_with(RECIPES, "grad=True"),
-    "save_pretrained": manual.block_with(RECIPES, "save_pretrained"),
     "trainer": manual.block_with(INTEGRATIONS, "TrainingArguments"),
     "lightning": manual.block_with(INTEGRATIONS, "import lightning"),
     "torchmetrics": manual.block_with(INTEGRATIONS, "torchmetrics"),
@@ -145,23 +144,6 @@ def test_contrastive_loss_is_that_of_one_big_batch(backend, tmp_path):
         queries, keys = normalize(model(views), dim=-1).unbind(1)
         update(sgd(model), cross_entropy(queries @ keys.T / 0.5, torch.arange(8)))
     assert_close(torch.load(tmp_path / "encoder.pt"), model.state_dict())
-
-
-@every_backend
-def test_save_pretrained_loads_as_the_model_of_one_process(backend, tmp_path):
-    need("transformers")
-
-    def loaded_and_expected(names):
-        kind = names["GPT2LMHeadModel"]
-        loaded = kind.from_pretrained("trained")
-        torch.manual_seed(0)
-        data, model = torch.randint(32, (32, 8)), kind(names["config"])
-        for tokens in batches(data):
-            update(sgd(model), model(tokens, labels=tokens).loss)
-        return loaded.state_dict(), model.state_dict()
-
-    for loaded, expected in run("save_pretrained", tmp_path, loaded_and_expected, backend):
-        assert_close(loaded, expected)
 
 
 def test_trainer_shares_the_data_and_the_gradients(tmp_path):

@@ -79,6 +79,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which `tensor` is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The 2-norm of each, in one kernel where the device has one."""
     return torch.stack([norm.to(tensors[0].device) for norm in torch._foreach_norm(tensors)])

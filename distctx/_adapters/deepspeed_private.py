@@ -145,6 +145,20 @@ def vouching_for(kind: type) -> Iterator[None]:
         tested.remove(kind)
 
 
+def partition(parameters: Iterator[nn.Parameter], config: dict[str, Any]) -> None:
+    """Partition the leader's values of each parameter, before the next is taken. Collective."""
+    require_in_source(
+        "deepspeed.runtime.zero.partition_parameters",
+        "self._convert_to_zero_parameters(module.parameters(",
+    )
+
+    class OneAtATime(nn.Module):
+        def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+            return parameters
+
+    importlib.import_module("deepspeed").zero.Init(OneAtATime(), config_dict_or_path=config)
+
+
 def is_partitioned(parameter: torch.Tensor) -> bool:
     """Whether ZeRO-3 has taken the parameter's data, and left each rank a part."""
     return hasattr(parameter, "ds_id")

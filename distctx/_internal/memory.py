@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import resource
 from pathlib import Path
 
 import psutil
@@ -24,6 +26,15 @@ def available() -> int:
                 files = _VERSION_1 if controllers else _VERSION_2
                 rooms += filter(None, (_room_in(each, *files) for each in (group, *group.parents)))
     return min(rooms)
+
+
+def left_to_this_process() -> float:
+    """The bytes that this process may still take under its own limits, as `ulimit` sets them."""
+    used = psutil.Process().memory_info()
+    pairs = ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, getattr(used, "data", 0)))
+    limits = ((resource.getrlimit(kind)[0], taken) for kind, taken in pairs)
+    rooms = [limit - taken for limit, taken in limits if limit != resource.RLIM_INFINITY]
+    return float(min(rooms, default=math.inf))
 
 
 def _room_in(group: Path, limit: str, use: str, droppable: str) -> int | None:

@@ -17,7 +17,8 @@ class Stateful(NamedTuple):
         capture: Returns the state.
         check: Raises `CheckpointError` for a saved state that `load` could not take.
         load: Takes a saved state.
-        model: A module in it, whose parameters a save compares across ranks.
+        model: A module in it, whose parameters a save looks at.
+        weights: Returns the state of that module alone.
         is_sharded: Whether ZeRO has divided its state, which its model's parameters may not show.
         peer_groups: The process groups along which ranks compute that model together.
     """
@@ -27,6 +28,7 @@ class Stateful(NamedTuple):
     check: Callable[[Any], None]
     load: Callable[[Any], None]
     model: nn.Module | None = None
+    weights: Callable[[], dict[str, Any]] = dict
     is_sharded: bool = False
     peer_groups: Sequence[Any] = ()
 

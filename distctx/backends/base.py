@@ -20,15 +20,18 @@ from distctx._internal.abandonable import call_abandonably
 from distctx.errors import LaunchError, UsageError
 from distctx.health.recovery import release
 from distctx.launch.info import LaunchInfo
+from distctx.training import frozen
 from distctx.training.ddp.strategy import DDPStrategy
 from distctx.training.engine import Engine
 from distctx.training.fsdp.strategy import FSDPStrategy, is_sharded
 from distctx.training.model import meta
+from distctx.training.model.casting import cast_parameters
 from distctx.training.model.wrappers import unwrap
 from distctx.training.options import (
     DEFAULT_PRECISION,
     LoopOptions,
     as_list,
+    check_dtype,
     check_options,
     check_schedulers,
 )
@@ -107,10 +110,15 @@ class Backend:
         """
         autograd_private.check()
         scope, optimizers = ctx._scope("prepare"), as_list(optimizer)
-        options = {"clip_norm": None, "precision": DEFAULT_PRECISION, **options}
+        options = {"clip_norm": None, "precision": DEFAULT_PRECISION, "dtype": None, **options}
         loop_options = LoopOptions.taken_from(options)
         check_options(model, options["clip_norm"], options["precision"])
         check_schedulers(as_list(loop_options.scheduler), optimizers)
+        check_dtype(options["dtype"])
+        if optimizers or self._makes_an_optimizer(model, options):
+            frozen.refuse_training(model)
+        else:
+            frozen.freeze(scope, model, loop_options.scheduler)
         strategy = self._make_strategy(ctx, model, optimizers, options)
         return Engine(scope, strategy, optimizer, loop_options)
 
@@ -132,10 +140,26 @@ class Backend:
         empty = meta.fill_whole(plain, optimizers, ctx.device, options.pop("init", None))
         if empty and not self._fills_later:
             meta.refuse_empty(plain, meta.first_empty(plain, empty))
-        strategy = self.strategy(ctx, model, optimizers, **options)
+        strategy = self._strategy_for_whole(ctx, model, optimizers, options)
         if empty and self._fills_later:
             meta.EmptyGuard(plain, empty, lambda name: name)
         return strategy
+
+    def _strategy_for_whole(
+        self,
+        ctx: DistributedContext,
+        model: nn.Module,
+        optimizers: list[Any],
+        options: dict[str, Any],
+    ) -> Strategy:
+        """The strategy for a model that has memory, and is not sharded yet."""
+        cast_parameters(model, optimizers, options.pop("dtype"))
+        kind = self.strategy if optimizers else frozen.FrozenStrategy
+        return kind(ctx, model, optimizers, **options)
+
+    def _makes_an_optimizer(self, model: nn.Module, options: dict[str, Any]) -> bool:
+        """Whether it trains this model although `prepare` was given no optimizer."""
+        return False
 
 
 class TorchBackend(Backend):

@@ -11,9 +11,12 @@ import torch.distributed as dist
 
 from distctx._adapters import deepspeed_private
 from distctx.backends.base import Backend
+from distctx.backends.fsdp import FSDPBackend
+from distctx.errors import UsageError
 from distctx.launch.info import LaunchInfo
 from distctx.training.engine import Engine
-from distctx.training.zero.config import Source, read, refuse_two_schedulers, stage_of
+from distctx.training.strategy import Strategy
+from distctx.training.zero.config import Plan, Source, plan, read, refuse_two_schedulers, stage_of
 from distctx.training.zero.strategy import zero_strategy
 
 if TYPE_CHECKING:
@@ -66,3 +69,54 @@ class DeepSpeedBackend(Backend):
         config = self._config if own is None else read(own)
         refuse_two_schedulers(config, options.get("scheduler"))
         return super().prepare(ctx, model, optimizer, config=config, zero=self._zero, **options)
+
+    def _makes_an_optimizer(self, model: torch.nn.Module, options: dict[str, Any]) -> bool:
+        has_trainable = any(parameter.requires_grad for parameter in model.parameters())
+        return has_trainable and bool((options["config"] or {}).get("optimizer"))
+
+    def _make_strategy(
+        self,
+        ctx: DistributedContext,
+        model: torch.nn.Module,
+        optimizers: list[Any],
+        options: dict[str, Any],
+    ) -> Strategy:
+        """A frozen model needs nothing of DeepSpeed's. At stage 3, FSDP shards it."""
+        if optimizers or self._makes_an_optimizer(model, options):
+            return super()._make_strategy(ctx, model, optimizers, options)
+        if any(map(deepspeed_private.is_partitioned, model.parameters())):
+            raise UsageError(
+                "prepare got no optimizer, and a model that ZeRO-3 has partitioned. Build a frozen "
+                "model outside zero.Init, or copy it before the one that you train is prepared."
+            )
+        settled = plan(
+            options.pop("config"),
+            options.pop("zero"),
+            optimizer=None,
+            clip_norm=None,
+            precision=options["precision"],
+            world_size=ctx.world_size,
+            on_cpu=ctx.device.type == "cpu",
+        )
+        options.update(precision=settled.autocast, dtype=settled.half or options["dtype"])
+        backend = _fsdp_like(settled) if settled.stage == 3 else Backend()
+        return backend._make_strategy(ctx, model, optimizers, options)
+
+    def _strategy_for_whole(
+        self,
+        ctx: DistributedContext,
+        model: torch.nn.Module,
+        optimizers: list[Any],
+        options: dict[str, Any],
+    ) -> Strategy:
+        return self.strategy(ctx, model, optimizers, **options)
+
+
+def _fsdp_like(settled: Plan) -> FSDPBackend:
+    """An FSDP backend that offloads parameters if the ZeRO-3 config does."""
+    offload = settled.config["zero_optimization"].get("offload_param") or {}
+    if offload.get("device", "none") == "none":
+        return FSDPBackend()
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    return FSDPBackend(offload_policy=CPUOffloadPolicy(pin_memory=bool(offload.get("pin_memory"))))

@@ -59,13 +59,22 @@ class FSDPBackend(Backend):
     ) -> Strategy:
         fsdp_private.check()
         if not fsdp_private.sharded_modules(model):
-            options["shard"] = functools.partial(self._shard, ctx)
+            options["shard"] = functools.partial(self._shard, ctx, not optimizers)
         return self.strategy(ctx, model, optimizers, **options)
 
-    def _shard(self, ctx: DistributedContext, model: nn.Module) -> None:
+    def _shard(
+        self,
+        ctx: DistributedContext,
+        is_frozen: bool,
+        model: nn.Module,
+        dtype: torch.dtype | None,
+        half: torch.dtype | None,
+    ) -> None:
         chosen = blocks.choose(model, blocks.as_predicate(self._wrap))
         options = {**self._options, "mesh": self._options.get("mesh") or self._mesh(ctx, model)}
-        blocks.shard(ctx._scope("prepare").group, model, chosen, options)
+        if is_frozen:  # the root would stay gathered for a backward pass that may never come
+            options.setdefault("reshard_after_forward", True)
+        blocks.shard(ctx._scope("prepare").group, model, chosen, options, dtype, half)
 
     def _mesh(self, ctx: DistributedContext, model: nn.Module) -> Any:
         scope = ctx._scope("prepare")

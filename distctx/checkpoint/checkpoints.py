@@ -12,7 +12,7 @@ import torch
 from distctx._adapters import tracing
 from distctx._internal import random_state
 from distctx._internal.stateful import Stateful
-from distctx.checkpoint import differences, files, kinds, peers, snapshot
+from distctx.checkpoint import differences, files, frozen, kinds, peers, snapshot
 from distctx.checkpoint.background import InFlight, check_on_this_thread, warn_of_nan
 from distctx.checkpoint.buffers import Buffers
 from distctx.checkpoint.candidates import Candidates, check_step
@@ -43,6 +43,7 @@ class Checkpoints:
         per_rank: Mapping[str, Any],
         keep: int | None,
         storage_options: Mapping[str, Any] | None,
+        skip_frozen: bool,
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise UsageError(f"keep={keep!r} is not a count. Give an int from 1, or None for all.")
@@ -56,6 +57,7 @@ class Checkpoints:
         #: The rank that reads and writes everything but shards.
         self._writer = writer
         self._in_flight, self._buffers = in_flight, Buffers()
+        self._base = self._find_frozen() if skip_frozen else None
 
     @collective
     def save(self, step: int, *, pin: bool | str = False, background: bool = False) -> None:
@@ -139,6 +141,8 @@ class Checkpoints:
         search = Search(group, self._writer, self._directory, candidates)
 
         def load(found: Found) -> None:
+            fill_in = functools.partial(frozen.fill_in, group, statefuls(self._state), found.state)
+            on_every_rank(group, RESTORE, fill_in, alone=False)
             loads = on_every_rank(group, RESTORE, lambda: self._fit(found, optional))
             with peers.keeping_draws_alike(group, statefuls(self._state)):
                 on_every_rank(group, RESTORE, lambda: [each() for each in loads], alone=False)
@@ -151,6 +155,11 @@ class Checkpoints:
         job.damaged.update(candidates.damaged)
         self._act_as(job)
         return manifest.step if manifest else None
+
+    @collective
+    def _find_frozen(self) -> frozen.FrozenBase:
+        objects.meet(self._group, "checkpoints(skip_frozen=True)", patient=True)
+        return frozen.FrozenBase(self._group, statefuls(self._state))
 
     def _names(self) -> str:
         return str(sorted([*self._state, *self._per_rank]))
@@ -195,6 +204,8 @@ class Checkpoints:
         group, writer, held = self._group, self._writer, statefuls(self._state)
         state, own = on_every_rank(group, SAVE, lambda: self._capture(held), alone=False)
         ranks = objects.gather_objects(Call(group, SAVE, patient=True), own, writer)
+        if self._base:
+            self._base.leave_out(state)
         watched = kinds.watched_paths(held, state)
         # A loader has put every rank's part into its state by itself.
         compared = {name: each for name, each in state.items() if each["kind"] != "loader"}

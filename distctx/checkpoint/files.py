@@ -6,13 +6,11 @@ import argparse
 import collections
 import contextlib
 import copyreg
-import errno
 import io
 import os
 import pathlib
 import pickle
 import secrets
-import shutil
 import stat
 import sys
 import threading
@@ -27,7 +25,7 @@ import torch
 from distctx._adapters import dtensors, save_private, tracing
 from distctx._internal import nested
 from distctx.checkpoint import locations
-from distctx.checkpoint.local import sync_directory
+from distctx.checkpoint.local import move
 from distctx.checkpoint.locations import Location
 from distctx.checkpoint.manifest import Damaged
 from distctx.checkpoint.storage import Storage, without_passwords
@@ -39,7 +37,6 @@ from distctx.health.recovery.interrupt import shielded
 from distctx.transport.packing import raw_bytes
 
 Options = Mapping[str, Any] | None
-_CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP)
 _HARMLESS = (
     *(bool, bytes, dict, float, frozenset, int, list, range, str, tuple),
     *(collections.defaultdict, collections.deque, types.SimpleNamespace),
@@ -114,7 +111,7 @@ def save(obj: object, location: Location, options: Options, state: RankState | N
         if state:
             state.failure.check()
 
-    with tracing.named_range("save"):
+    with tracing.named_range("save"), reporting(f"save {location}"):
         write_whole(location, options, state, produce)
 
 
@@ -125,12 +122,11 @@ def write_whole(
     produce: Callable[[BinaryIO], None],
 ) -> None:
     """Make a file of what `produce` writes. If that raises, any old file stays as it was."""
-    with reporting(f"save {location}"):
-        if path := locations.local_path(location):
-            _replace(Path(os.path.realpath(path)), produce)
-        else:
-            folder, name = locations.split(location)
-            _storage(folder, options, state).write(name, produce, lambda: None)
+    if path := locations.local_path(location):
+        _replace(Path(os.path.realpath(path)), produce)
+    else:
+        folder, name = locations.split(location)
+        storage_at(folder, options, state).write(name, produce, lambda: None)
 
 
 def refuse_shards(obj: object) -> None:
@@ -163,15 +159,9 @@ def _replace(target: Path, produce: Callable[[BinaryIO], None]) -> None:
             produce(file)
             file.flush()
             os.fsync(file.fileno())
-        try:
-            partial.replace(target)
-        except OSError as error:
-            if error.errno not in _CANNOT_RENAME:
-                raise
-            shutil.copyfile(partial, target)  # a mounted bucket shows a file once it is closed
+        move(partial, target)
     finally:
         partial.unlink(missing_ok=True)
-    sync_directory(target.parent)
 
 
 @contextlib.contextmanager
@@ -238,14 +228,15 @@ def load_everywhere(
         source: Path | BinaryIO | None = locations.local_path(location)
         if source is None:
             folder, name = locations.split(location)
-            source, _ = _storage(folder, options, group.state).fetch(name)
+            source, _ = storage_at(folder, options, group.state).fetch(name)
         return load(source, **{"map_location": on_own_device, **torch_options})
 
     with reporting(f"load {location}"):
         return from_rank(group, reader, "load()", read)
 
 
-def _storage(folder: str, options: Options, state: RankState | None) -> Storage:
+def storage_at(folder: Location, options: Options, state: RankState | None) -> Storage:
+    """The storage of a folder, whose requests end when the job of the rank `state` fails."""
     if state is None:
         return locations.open_storage(folder, options)
     return locations.open_storage(folder, options, lambda: state.timeouts, state.failure.check)

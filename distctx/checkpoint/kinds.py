@@ -116,6 +116,7 @@ def _stateful(
             lambda saved: named_state.check_weights(value, weights(), saved),
             load,
             value,
+            weights,
         )
     if isinstance(value, torch.optim.Optimizer):
         named = named_state.NamedOptimizer.of(value, names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import shutil
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -98,6 +99,10 @@ class LocalStorage(Storage):
         """See `Storage.remove`."""
         (self.root / name).unlink(missing_ok=True)
 
+    def move(self, name: str, target: str) -> None:
+        """See `Storage.move`."""
+        move(self.root / name, self._with_folder(target))
+
     def remove_if_empty(self, folder: str) -> None:
         """See `Storage.remove_if_empty`."""
         with contextlib.suppress(OSError):
@@ -141,6 +146,18 @@ class _Fingerprinting:
         if hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file durably. A mounted bucket cannot, but shows a copy only once it is whole."""
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        shutil.copyfile(source, target)
+        source.unlink()
+    sync_directory(target.parent)
 
 
 def sync_directory(path: Path) -> None:

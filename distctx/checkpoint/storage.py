@@ -1,4 +1,4 @@
-"""The little that checkpoints ask of a disk or an object store. Nothing is ever renamed."""
+"""The little that checkpoints ask of a disk or an object store."""
 
 from __future__ import annotations
 
@@ -64,6 +64,10 @@ class Storage(ABC):
     @abstractmethod
     def remove(self, name: str) -> None:
         """Remove a file, if it is there."""
+
+    @abstractmethod
+    def move(self, name: str, target: str) -> None:
+        """Give a file another name, in place of any that has it. A store may have to copy it."""
 
     @abstractmethod
     def remove_if_empty(self, folder: str) -> None:

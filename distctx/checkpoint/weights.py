@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import torch
 from tqdm import tqdm
 
 from distctx._internal import frames, nested
@@ -52,23 +53,28 @@ def read_weights(
     """
     with files.reporting(f"read weights from {directory_or_url}"):
         directory = Directory(locations.open_storage(directory_or_url, storage_options))
-        return use_weights(directory, name, step, _read_all)
+        return use_weights(directory, name, step, read_all)
 
 
 def use_weights(
-    directory: Directory, name: str | None, step: int | str | None, use: Callable[[Weights], T]
+    directory: Directory,
+    name: str | None,
+    step: int | str | None,
+    use: Callable[[Weights], T],
+    needs_all: bool = False,
 ) -> T:
     """Call `use` with one model's state, whose tensors are read as they are fetched.
 
     If the checkpoint proves to be damaged, or is pruned meanwhile, `use` is called with the next.
-    See `read_weights` for `name` and `step`.
+    See `read_weights` for `name` and `step`. With `needs_all`, it is an error if the checkpoint
+    has left frozen parameters out.
     """
     wanted = step if step is None or isinstance(step, str) else check_step(step)
     candidates = Candidates(directory, wanted)
     while candidate := candidates.next():
         entry, manifest = candidate
         try:
-            with _opened(directory, entry, manifest, name) as weights:
+            with _opened(directory, entry, manifest, name, needs_all) as weights:
                 result = use(weights)
         except Exception as error:
             if candidates.pass_over(entry, error):
@@ -86,7 +92,7 @@ def progress_bar(total: int) -> tqdm[Any]:
 
 @contextlib.contextmanager
 def _opened(
-    directory: Directory, entry: Entry, manifest: Manifest, name: str | None
+    directory: Directory, entry: Entry, manifest: Manifest, name: str | None, needs_all: bool
 ) -> Iterator[Weights]:
     """One model's state. The files' checksums would need all read, so each tensor's is checked."""
     storage, shards = directory.storage, sharded.Files(directory.storage, entry)
@@ -97,6 +103,7 @@ def _opened(
             for each in manifest.shard_files[:_MOST_OPEN]:
                 shards.hold(each, stack.enter_context(storage.open(entry.file(each))))
             path, weights = _find_model(archive.content["state"], name)
+            _check_has_all(archive.content["state"][path[0]], needs_all)
             weights = archive.load(weights, lambda path: len(path) == 1)
             if keys := archive.content["sharded"]:
                 directory.verify(entry, manifest, [sharded.INDEX])
@@ -118,14 +125,24 @@ def _warn_of_other_ranks(differences: Mapping[str, Any] | None, name: str) -> No
         )
 
 
-def _read_all(weights: Weights) -> dict[str, Any]:
+def _check_has_all(saved: Mapping[str, Any], needs_all: bool) -> None:
+    if left_out := saved.get("frozen"):
+        problem = f"it was saved with skip_frozen=True, and lacks {len(left_out)} frozen parameters"
+        if needs_all:
+            raise CheckpointError(f"{problem}. Restore it into its model, and call engine.export")
+        frames.warn(f"{problem}. Load the rest into the base model, with strict=False.")
+
+
+def read_all(weights: Weights, dtype: torch.dtype | None = None) -> dict[str, Any]:
+    """All of `weights` in memory, with floats in `dtype` if that is given."""
     sizes = {id(value): _size(value) for value in weights.values()}
     with progress_bar(sum(sizes.values())) as progress:
 
         def read(key: str, value: Any) -> Any:
             tensor = whole(value)
             progress.update(sizes[id(value)])
-            return tensor
+            is_cast = dtype and isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+            return tensor.to(dtype) if is_cast else tensor
 
         return once_for_tied(read, weights)
 
@@ -145,4 +162,4 @@ def _find_model(state: Mapping[str, Any], name: str | None) -> tuple[nested.Path
 
 
 def _size(value: Any) -> int:
-    return value.shape.numel() * value.dtype.itemsize if isinstance(value, Deferred) else 0
+    return value.nbytes if isinstance(value, Deferred) else 0

@@ -52,9 +52,13 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("location", metavar="DIR", help="a directory or a URL")
     command.add_argument("--remove-run", metavar="ID", help="delete this run, pins and all")
 
-    command = add("export", "checkpoints.export", "write one model's whole weights", json=False)
+    command = add("export", "export.run", "write one model's whole weights", json=False)
     command.add_argument("location", metavar="DIR", help="a directory or a URL")
-    command.add_argument("out", metavar="OUT", help="a file that ends in .safetensors or .pt")
+    command.add_argument("out", metavar="OUT", help="a folder, or a .safetensors or .pt file")
+    command.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="cast floats to this")
+    command.add_argument(
+        "--max-shard-size", dest="size", default="5GB", help="of a folder's files; 5GB by default"
+    )
     command.add_argument("--name", help="the model's name in the state, if there are several")
     command.add_argument("--step", help="a step or a pin's name; the default is the last commit")
     return parser

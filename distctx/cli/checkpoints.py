@@ -1,22 +1,21 @@
-"""`distctx checkpoints` and `distctx export`."""
+"""`distctx checkpoints`."""
 
 from __future__ import annotations
 
 import json
 import sys
 from collections.abc import Iterator
-from typing import Any, BinaryIO, cast
+from typing import Any
 
-import torch
 from tqdm import tqdm
 
 from distctx.checkpoint import files, locations
 from distctx.checkpoint.directory import Directory
 from distctx.checkpoint.history import Entry, Owner, Run
 from distctx.checkpoint.manifest import Damaged, Manifest
-from distctx.checkpoint.weights import progress_bar, read_weights
+from distctx.checkpoint.weights import progress_bar
 from distctx.cli.tables import printable, table
-from distctx.errors import CheckpointError, UsageError
+from distctx.errors import CheckpointError
 
 
 def show(location: str, as_json: bool, remove_run: str | None) -> int:
@@ -60,39 +59,6 @@ def _remove_run(location: str, name: str) -> int:
             directory.remove(entry, commits[entry], Owner(name, ""))
     print(printable(f"removed the run {name}, which had {len(commits)} checkpoints"))
     return 0
-
-
-def export(location: str, out: str, name: str | None, step: str | None) -> int:
-    """Write one model's whole weights to the file `out`."""
-    if not out.endswith((".safetensors", ".pt", ".pth", ".bin")):
-        raise UsageError(f"{out} says no format. End it with .safetensors or .pt.")
-    weights = read_weights(location, name, step=int(step) if step and step.isdecimal() else step)
-    total = sum(value.nbytes for value in weights.values() if isinstance(value, torch.Tensor))
-
-    def produce(file: BinaryIO) -> None:
-        with tqdm.wrapattr(file, "write", total=total, disable=None) as counted:
-            if out.endswith(".safetensors"):
-                counted.write(_as_safetensors(weights))
-            else:
-                files.write(weights, cast(BinaryIO, counted))
-
-    files.write_whole(out, None, None, produce)
-    print(f"wrote {len(weights)} tensors to {out}")
-    return 0
-
-
-def _as_safetensors(weights: dict[str, Any]) -> bytes:
-    """The format cannot tie, so a tied weight is written under each name, and loads anywhere."""
-    from safetensors.torch import save
-
-    tensors, seen = {}, set()
-    for name, value in weights.items():
-        if not isinstance(value, torch.Tensor):
-            raise CheckpointError(f"{name} is no tensor, which safetensors needs. Export to .pt")
-        address = value.untyped_storage().data_ptr()
-        tensors[name] = (value.clone() if address in seen else value).contiguous()
-        seen.add(address)
-    return save(tensors, metadata={"format": "pt"})
 
 
 def _size(manifest: Manifest) -> int:

@@ -2,7 +2,9 @@
 
 python -m distctx.examples.finetune book.txt --nproc 2
 python -m distctx.examples.finetune book.txt --nproc 2 --zero 3
-DISTCTX_BACKEND=fsdp python -m distctx.examples.finetune book.txt --nproc 2
+DISTCTX_BACKEND=fsdp python -m distctx.examples.finetune book.txt --nproc 2 --lora
+
+Under FSDP and ZeRO-3 no rank holds the whole model. The result is a Hugging Face folder, OUT/model.
 """
 
 import argparse
@@ -31,9 +33,8 @@ def read_text(path: Path) -> str:
     return io.StringIO(str(text), newline=None).read()
 
 
-def blocks_of(args: argparse.Namespace) -> torch.Tensor:
+def blocks_of(tokenizer: Any, args: argparse.Namespace) -> torch.Tensor:
     """The text's tokens, cut into rows of equal length."""
-    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
     tokens = tokenizer(read_text(args.text), verbose=False)["input_ids"]
     if len(tokens) < 2 * args.block:
         raise SystemExit(f"{args.text} has {len(tokens)} tokens. Give {2 * args.block} or more.")
@@ -54,10 +55,23 @@ def predicted_tokens(batch: torch.Tensor) -> int:
 def perplexity(ctx: DistributedContext, engine: Engine, blocks: torch.Tensor, size: int) -> float:
     """Collective: the perplexity on `blocks`, each of which counts once."""
     total = 0.0
-    with engine.evaluating() as model:
-        for batch in ctx.loader(blocks, train=False, batch_size=size):
-            total += float(loss_of(model, ctx.to_device(batch))) * len(batch)
+    loader = ctx.loader(blocks, train=False, batch_size=size)
+    with engine.evaluating(gather=False):  # the model stays sharded, so ranks keep in step
+        for batch, is_real in ctx.padded(loader):
+            total += is_real * float(loss_of(engine, ctx.to_device(batch))) * len(batch)
     return math.exp(ctx.all_reduce(total) / len(blocks))
+
+
+def with_lora(model: Any) -> Any:
+    """The model, frozen, with a small adapter to train beside each of its linear layers."""
+    from peft import LoraConfig, get_peft_model
+    from transformers.pytorch_utils import Conv1D
+
+    is_transposed = any(isinstance(module, Conv1D) for module in model.modules())  # as in GPT-2
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=8, target_modules="all-linear", fan_in_fan_out=is_transposed
+    )
+    return get_peft_model(model, config)
 
 
 def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
@@ -65,15 +79,21 @@ def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
     preemption = ctx.watch_preemption()
     ctx.seed(0, per_rank=True)
     with ctx.node.leader_first():  # one download a node
-        model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-        blocks = blocks_of(args)
+        # In the file's own dtype, the weights stay in the file until `prepare` takes a shard.
+        model: Any = AutoModelForCausalLM.from_pretrained(args.model)
+        tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    blocks = blocks_of(tokenizer, args)
     if args.block > (most := getattr(model.config, "max_position_embeddings", args.block)):
         raise SystemExit(f"--block {args.block} is too long for this model. Give {most} or less.")
     held = max(len(blocks) // 10, 1)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
-    engine = ctx.prepare(model.train(), optimizer, clip_norm=1.0, precision=args.precision)
+    model = with_lora(model) if args.lora else model
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
+    engine = ctx.prepare(
+        model.train(), optimizer, clip_norm=1.0, precision=args.precision, dtype=torch.float32
+    )
     loader = ctx.loader(blocks[:-held], train=True, batch_size=args.batch)
-    checkpoints = ctx.checkpoints(args.out, {"engine": engine, "loader": loader}, keep=1)
+    state = {"engine": engine, "loader": loader}
+    checkpoints = ctx.checkpoints(args.out, state, keep=1, skip_frozen=True)
     if step := checkpoints.restore():
         ctx.print(f"resumed at step {step}")
     ctx.print(f"perplexity before {perplexity(ctx, engine, blocks[-held:], args.batch):.3f}")
@@ -88,7 +108,8 @@ def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
                 return
         checkpoints.save(engine.updates)
     ctx.print(f"perplexity after {perplexity(ctx, engine, blocks[-held:], args.batch):.3f}")
-    ctx.save(engine.full_state_dict(), args.out / "model.pt")
+    engine.export(args.out / "model")
+    ctx.from_leader(tokenizer.save_pretrained, args.out / "model")
 
 
 def main() -> None:
@@ -103,6 +124,7 @@ def main() -> None:
     parser.add_argument("--accumulate", type=int, default=2)
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
+    parser.add_argument("--lora", action="store_true", help="train and export only an adapter")
     parser.add_argument("--zero", type=int, help="train with DeepSpeed at this ZeRO stage")
     parser.add_argument("--nproc", type=int, help="start this many ranks, with no launcher")
     parser.add_argument("--device", help="such as cpu; the default is a GPU for each rank, if any")

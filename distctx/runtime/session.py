@@ -25,6 +25,7 @@ from distctx.collectives.group import Group
 from distctx.collectives.objects import gather_objects
 from distctx.data.defaults import DataDefaults
 from distctx.errors import DistctxError, UsageError
+from distctx.export.collective import export
 from distctx.health import reports
 from distctx.health.rank.state import RankState
 from distctx.health.recovery.interrupt import Interrupt, exposed, shielded
@@ -129,7 +130,8 @@ class Session(ABC):
         self._engines = self._engines or Engines(self.exit_hooks)
         new_mesh = functools.partial(self.mesh, group)
         ranks_on_node = self._placement.info.local_world_size or 1
-        return Scope(group, self.exit_hooks, self._engines, new_mesh, ranks_on_node)
+        write = functools.partial(export, group)
+        return Scope(group, self.exit_hooks, self._engines, new_mesh, write, ranks_on_node)
 
     def save_in_flight(self, group: Group) -> InFlight:
         """Where `group`'s ranks keep their background save, whichever `Checkpoints` began it."""

@@ -77,7 +77,8 @@ def main(descriptor: int) -> None:
         with DistributedContext(resolver, backend, **options) as ctx:
             failure = ctx._open("spawn").state.failure
             pipe.send(Report(entered=True))
-            result = cloudpickle.dumps(fn(ctx, *args, **kwargs))
+            returned = fn(ctx, *args, **kwargs)
+        result = cloudpickle.dumps(returned)  # the end of the block has made a sharded model whole
     except BaseException as error:
         if os.getpid() != own_pid:  # a child that the function forked
             raise

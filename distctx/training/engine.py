@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from distctx.errors import UsageError
 from distctx.training.loop.accumulation import Accumulation, SizedAccumulation
 from distctx.training.loop.steps import Steps
 from distctx.training.model.wrappers import to_device, unwrap
-from distctx.training.options import LoopOptions
+from distctx.training.options import LoopOptions, check_dtype
 from distctx.training.scope import Scope
 from distctx.training.state import engine_state, full_state
 from distctx.training.strategy import Strategy
@@ -29,7 +30,8 @@ class Engine:
 
     For each batch, call `backward` and then `step`. The batches that make up one optimizer update
     are called a *window*: one batch, unless you use `accumulate`. Every rank must make the same
-    updates.
+    updates. An engine with no optimizer is *frozen*: it can be called, and gradients pass through
+    it to its inputs.
 
     Attributes:
         module: The plain model. Outside `evaluating` and `editing`, and until the block ends, its
@@ -47,7 +49,9 @@ class Engine:
         self.module: nn.Module = unwrap(strategy.model)
         self.optimizer: Any = _in_the_form_of(optimizer, list(strategy.optimizers))
         self.scheduler: Any = _in_the_form_of(options.scheduler, self._updater.schedulers.all)
-        scope.engines.add(self._steps)
+        self._export = scope.export
+        if strategy.optimizers:
+            scope.engines.add(self._steps)
 
     @property
     def updates(self) -> int:
@@ -78,6 +82,7 @@ class Engine:
             loss: The batch's mean loss, from `engine(x)` or from the plain model. Do not divide
                 it by the number of batches or of ranks.
         """
+        self._check_not_frozen("backward")
         self._steps.backward(loss)
 
     def step(self) -> bool:
@@ -89,6 +94,7 @@ class Engine:
         Raises:
             FloatingPointError: The gradient is not finite, and `nonfinite=` says to raise.
         """
+        self._check_not_frozen("step")
         return self._steps.step()
 
     def accumulate(
@@ -107,6 +113,7 @@ class Engine:
                 then that of one big batch, made of the window's batches on all ranks. A batch of
                 weight 0 adds nothing, even if its loss is NaN. All ranks must pass it, or none.
         """
+        self._check_not_frozen("accumulate")
         if not isinstance(steps, int) or steps < 1:
             raise UsageError(f"accumulate got steps={steps!r}. Give a whole number from 1.")
         if (configured := self._strategy.accumulation_steps) not in (None, steps):
@@ -165,6 +172,41 @@ class Engine:
         """A CPU copy of the plain model's state on the leader, and None elsewhere. Collective."""
         return full_state.gather(self._group, self._strategy)
 
+    def full_weights(self) -> Iterator[tuple[str, Any]]:
+        """Yield each name of the plain model's state, with its whole tensor. Collective at each.
+
+        Every rank gets them, one at a time. Copy one that you keep, as it may be the model's own.
+        """
+        return full_state.one_at_a_time(self._group, self._strategy)
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype | None = None,
+        max_shard_size: int | str = "5GB",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write the model as safetensors files, gathering one tensor at a time. Collective.
+
+        For a transformers or PEFT model, the folder gets what its `save_pretrained` would write.
+
+        Args:
+            folder: A directory or a URL, which the leader must reach. An earlier export's weights
+                in it are replaced, and all else stays.
+            dtype: Cast floating-point tensors to this.
+            max_shard_size: The most that one file holds, in bytes or as a text such as "5GB".
+            storage_options: Passed to fsspec's file system, for a URL.
+
+        Raises:
+            CheckpointError: It could not be written. An earlier export is as it was.
+        """
+        self._group.check_open("engine.export")
+        check_dtype(dtype)
+        weights = self._strategy.weights()
+        with self._strategy._naming_weights():
+            self._export(self.module, weights, folder, dtype, max_shard_size, storage_options)
+
     def load_full_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Overwrite the model's state on every rank: the inverse of `full_state_dict`. Collective.
 
@@ -201,9 +243,17 @@ class Engine:
             functools.partial(engine_state.check, self._steps),
             functools.partial(engine_state.load, self._steps),
             self.module,
+            self._strategy.weights,
             is_sharded=not self._strategy.exposes_gradients,
             peer_groups=self._strategy._gradients.peer_groups(),
         )
+
+    def _check_not_frozen(self, method: str) -> None:
+        if not self._strategy.optimizers:
+            raise UsageError(
+                f"engine.{method}() needs an optimizer, and prepare got none, so this model is "
+                "frozen. Pass one, or call the engine of the model that you train."
+            )
 
     @contextlib.contextmanager
     def _without_gradients(self, what: str, gather: bool) -> Iterator[nn.Module]:

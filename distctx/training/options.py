@@ -74,10 +74,16 @@ def check_options(model: Any, clip_norm: float | None, precision: str) -> None:
         raise UsageError(f"clip_norm={clip_norm!r} is not above zero. Use None for no clipping.")
 
 
+def check_dtype(dtype: object) -> None:
+    """Refuse a `dtype=` that parameters cannot be cast to."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise UsageError(f"dtype={dtype!r} is no floating-point dtype. Give, say, torch.float32.")
+
+
 def check_trainable(model: nn.Module) -> None:
     """Refuse a model whose parameters are all frozen."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UsageError("this model has nothing to train. Use model.to(ctx.device) instead.")
+        raise UsageError("this model has nothing to train. Call prepare with no optimizer.")
 
 
 def check_optimizers(model: nn.Module, optimizers: Sequence[Any]) -> None:

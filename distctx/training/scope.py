@@ -21,6 +21,7 @@ class Scope:
         exit_hooks: What is undone when the block ends.
         engines: The rank's `Engines`, which all of its contexts share.
         new_mesh: Makes a `DeviceMesh` from a tensor of the group's ranks and the names of its axes.
+        export: Writes a model's weights to a folder. See `distctx.export.collective.export`.
         ranks_on_node: How many ranks of the job share this host's memory.
     """
 
@@ -28,4 +29,5 @@ class Scope:
     exit_hooks: ExitHooks
     engines: Any
     new_mesh: Callable[[torch.Tensor, tuple[str, ...]], Any]
+    export: Callable[..., None]
     ranks_on_node: int

@@ -204,6 +204,10 @@ class Strategy(ABC):
         """The model's state under the names of the plain model, without copying it."""
         return named_state.model_state(self.model)
 
+    def _naming_weights(self) -> AbstractContextManager[Any]:
+        """While this is entered, `state_dict()` may be called on the model for its names."""
+        return contextlib.nullcontext()
+
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Overwrite the model's state. Collective.
 

@@ -7,6 +7,7 @@ import pytest
 from distctx.examples import finetune
 from distctx.testing import fake_context
 from tests import jobs, training
+from tests.examples.exported import exported_perplexity
 
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat"]
 
@@ -26,15 +27,18 @@ def arguments(tmp_path):
     (tmp_path / "text.txt").write_text("the cat sat on a mat the dog ran " * 28)
     paths = {"text": tmp_path / "text.txt", "model": tmp_path / "tiny", "out": tmp_path / "out"}
     numbers = {"epochs": 2, "block": 8, "batch": 2, "accumulate": 2, "lr": 0.02}
-    return argparse.Namespace(**paths, **numbers, precision="fp32")
+    return argparse.Namespace(**paths, **numbers, precision="fp32", lora=False)
 
 
-def test_it_learns_alike_under_every_backend_and_resumes_after_sigterm(arguments):
+@pytest.mark.parametrize("lora", [False, True])
+def test_it_learns_alike_under_every_backend_and_resumes_after_sigterm(arguments, lora):
+    arguments.lora = lora
+
     def rank(ctx):
         real = finetune.loss_of
 
         def signalling(model, batch):
-            if ctx.rank == 1 and getattr(model, "updates", None) == 2:
+            if ctx.rank == 1 and model.updates == 2:
                 signal.raise_signal(signal.SIGTERM)
             return real(model, batch)
 
@@ -48,6 +52,7 @@ def test_it_learns_alike_under_every_backend_and_resumes_after_sigterm(arguments
             arguments.out = arguments.out.with_name(f"run-{index}")
             for kind in kinds:
                 jobs.in_block(rank, backend=training.backend(kind))()
+            print(f"exported {exported_perplexity(arguments):.3f}")
         return jobs.my_output()
 
     pairs = [("ddp", "ddp"), (3, 3), *[("fsdp", 3), ("ddp", "fsdp")] * training.HAS_FSDP]
@@ -55,7 +60,9 @@ def test_it_learns_alike_under_every_backend_and_resumes_after_sigterm(arguments
     assert output.count("stopped at step 3") == output.count("resumed at step 3") == len(pairs)
     before = float(re.search(r"perplexity before ([\d.]+)", output)[1])
     ddp, *others = map(float, re.findall(r"perplexity after ([\d.]+)", output))
-    assert others == pytest.approx([ddp] * (len(pairs) - 1), abs=0.01) and ddp < 0.8 * before
+    others += map(float, re.findall(r"exported ([\d.]+)", output))
+    assert others == pytest.approx([ddp] * (2 * len(pairs) - 1), abs=0.01)
+    assert ddp < (1 if lora else 0.8) * before
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

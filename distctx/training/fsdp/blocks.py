@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._adapters import autograd_private, ddp_private, dtensors
+from distctx._adapters import autograd_private, ddp_private, dtensors, module_private
 from distctx._internal import nested
 from distctx.collectives import objects
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
 from distctx.training.model.averaging import sparse_parameters
+from distctx.training.model.casting import cast_to
 
 Wrap = type | Sequence[type] | Callable[[nn.Module], bool] | None
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -53,35 +54,90 @@ def choose(model: nn.Module, wanted: Callable[[nn.Module], bool] | None) -> list
 
 
 def shard(
-    group: Group, model: nn.Module, blocks: Sequence[nn.Module], options: Mapping[str, Any]
+    group: Group,
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    options: Mapping[str, Any],
+    dtype: torch.dtype | None,
+    half: torch.dtype | None,
 ) -> None:
     """Apply `fully_shard` to each block and the root, with the leader's weights. Collective.
 
-    Only one block at a time is whole on the device.
+    Only one block at a time is whole on the device. The given weights are only read, since they may
+    be a mapped file, of which each page that is written to becomes this rank's own.
+
+    Args:
+        group: The ranks that train the model.
+        model: The plain model.
+        blocks: What `choose` has returned.
+        options: For `fully_shard`.
+        dtype: What the parameters are going to be cast to, if anything.
+        half: What autocast computes in, if anything.
     """
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     own = ddp_private.ignored_by_ddp(model)
-    local = {p for name, p in model.named_parameters() if name in own}
     # FSDP can shard none of these, so every rank keeps them whole.
     left_whole: set[torch.Tensor] = {
-        p for p in model.parameters() if not (p.dim() and p.is_floating_point())
+        p
+        for name, p in model.named_parameters()
+        if name in own or not (p.dim() and p.is_floating_point())
     }
-    left_whole.update(local, sparse_parameters(model), options.get("ignored_params") or ())
+    left_whole.update(sparse_parameters(model), options.get("ignored_params") or ())
+    is_double = any(cast_to(p, dtype) == torch.float64 for p in model.parameters())
+    if half and "mp_policy" not in options and not is_double:  # which autocast leaves alone
+        policy = MixedPrecisionPolicy(half, torch.float32, cast_forward_inputs=False)
+        options = {**options, "mp_policy": policy}
+        left_whole.update(_of_norms(model))
     seen: set[torch.Tensor] = set()
     for module in (*blocks, model):
-        own_parameters = [p for p in module.parameters() if not (p in seen or p in left_whole)]
-        left_whole.update(_of_other_dtypes(own_parameters))
+        fresh = {n: p for n, p in module.named_parameters() if not (p in seen or p in left_whole)}
+        left_whole.update(() if dtype else _of_other_dtypes(list(fresh.values())))
         if left_whole:
             options = {**options, "ignored_params": set(left_whole)}
-        plain = [p for p in module.parameters() if not (dtensors.is_dtensor(p) or p.is_meta)]
-        for parameter in plain:
+        plain = {
+            name: p
+            for name, p in fresh.items()
+            if not (p in left_whole or dtensors.is_dtensor(p) or p.is_meta)
+        }
+        objects.meet(group, f"prepare() of {objects.describe_tensors(plain)}", patient=True)
+        for parameter in plain.values():
             parameter.data = parameter.data.to(group.device).contiguous()
-        objects.sync_params(group, [p for p in plain if p not in local], 0, None)
         if module is not model:
             module.register_forward_hook(copy_views)
         fully_shard(module, **options)
+        for name, parameter in plain.items():
+            _take_leaders_part(group, parameter, module.get_parameter(name))
         seen.update(module.parameters())
+    for tensor in left_whole:
+        if not dtensors.is_dtensor(tensor):
+            tensor.data = tensor.data.clone()
+
+
+def _take_leaders_part(group: Group, given: nn.Parameter, shard: nn.Parameter) -> None:
+    """Fill a shard from the leader's `given` parameter, and let go of this rank's. Collective."""
+    values, given.data = given.data, given.data.new_empty(0)
+    values = values if group.rank == 0 else torch.empty_like(values)
+    objects.sync_params(group, values, 0, None)
+    if (own := dtensors.local(shard).detach()).numel():
+        own.copy_(dtensors.box_of(shard).of(values))
+
+
+def _of_norms(model: nn.Module) -> Iterator[nn.Parameter]:
+    """The parameters of modules that have only vectors, such as norms. They are next to nothing.
+
+    Autocast leaves these in their own precision, and BatchNorm fails if they are in another.
+    """
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        if all(p.dim() == 1 and not dtensors.is_dtensor(p) for p in own):
+            yield from own
+
+
+def cast(model: nn.Module, dtype: torch.dtype) -> None:
+    """Cast the parameters of a sharded model, each shard by itself."""
+    floats = {id(parameter) for parameter in model.parameters() if parameter.is_floating_point()}
+    module_private.convert_tensors(model, lambda t: t.to(dtype) if id(t) in floats else t)
 
 
 def _of_other_dtypes(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:

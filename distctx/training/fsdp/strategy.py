@@ -13,13 +13,15 @@ from distctx._adapters import dtensors, fsdp_private
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.errors import UsageError
+from distctx.training.fsdp import blocks
 from distctx.training.fsdp.initialize import initialize
 from distctx.training.fsdp.layout import Layout
 from distctx.training.fsdp.weights import FSDPWeights
 from distctx.training.model import averaging, meta
+from distctx.training.model.casting import cast_state
 from distctx.training.model.replacement import Replacement
 from distctx.training.model.wrappers import shared_buffers, shared_parameters, unwrap
-from distctx.training.options import DDP_TUNING, check_optimizers, check_trainable
+from distctx.training.options import AUTOCAST, DDP_TUNING, check_optimizers, check_trainable
 from distctx.training.strategy import Strategy
 
 
@@ -37,7 +39,9 @@ class FSDPStrategy(Strategy):
 
     Args:
         *args: As for `Strategy`.
-        shard: Applies `fully_shard` to the plain model. None if the user has sharded it.
+        shard: Applies `fully_shard` to the plain model, given `dtype` and autocast's dtype. None if
+            the user has sharded it.
+        dtype: What to cast the parameters to.
         init: Called on each module, once it has memory.
         broadcast_buffers: Whether every rank gets the leader's buffers at each update.
         **options: `Strategy`'s own, and those that only tune DDP.
@@ -48,7 +52,8 @@ class FSDPStrategy(Strategy):
         *args: Any,
         precision: str = "fp32",
         clip_norm: float | None = None,
-        shard: Callable[[nn.Module], None] | None = None,
+        shard: Callable[..., None] | None = None,
+        dtype: torch.dtype | None = None,
         init: meta.Init | None = None,
         broadcast_buffers: bool = True,
         **options: Any,
@@ -59,6 +64,7 @@ class FSDPStrategy(Strategy):
                 "FSDPBackend(...), or to fully_shard."
             )
         self._shard, self._init, self._shares_buffers = shard, init, broadcast_buffers
+        self._dtype = dtype
         super().__init__(*args, precision=precision, clip_norm=clip_norm)
 
     def setup(self) -> None:
@@ -67,15 +73,19 @@ class FSDPStrategy(Strategy):
         self._plain = model = unwrap(self.model)
         for unit in fsdp_private.units(model):
             unit.reshard()
-        check_optimizers(model, self.optimizers)
-        check_trainable(model)
+        if self.optimizers:
+            check_optimizers(model, self.optimizers)
+            check_trainable(model)
         empty, replacement = meta.meta_names(model), Replacement(model)
         # Only a model that arrived whole is known to fit, and so is made whole again at the end.
         gives_back = self._shard is not None and not empty and not is_sharded(model)
         if self._shard:
-            self._shard(model)
+            self._shard(model, self._dtype, AUTOCAST[self.precision])
+        if self._dtype:
+            blocks.cast(model, self._dtype)
         self._give_memory()
         originals = replacement.finish(self.optimizers)
+        cast_state(self.optimizers if self._dtype else ())
         _one_at_a_time_if_mixed(self.optimizers)
 
         shared = shared_parameters(model) | shared_buffers(model)
@@ -93,12 +103,14 @@ class FSDPStrategy(Strategy):
 
         weights.add_optimizers(self.optimizers)
         if self._shard:
-            self._scope.exit_hooks.new_patches().add(weights.let_groups_go)
+            self._scope.exit_hooks.new_patches().add(weights.leave_sharded)
+            if half := AUTOCAST[self.precision]:
+                weights.compute_in(half)
         if gives_back:
             weights.give_back_to(originals)
         if empty:
             meta.EmptyGuard(model, empty, self._first_of_all_ranks)
-        if self.precision == "fp16":
+        if self.precision == "fp16" and self.optimizers:
             self.scaler = torch.GradScaler(group.device.type)
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:

@@ -18,10 +18,15 @@ from distctx.collectives.call import eager
 from distctx.collectives.lane import Lane
 from distctx.errors import UsageError
 from distctx.training.fsdp import blocks, whole
+from distctx.training.fsdp.half_precision import HalfPrecisionBlock, widen_output
 from distctx.training.fsdp.unit_steps import UnitSteps
 from distctx.training.fsdp.writes import GatheredCopies
 from distctx.training.model import replacement
-from distctx.training.model.sharded_weights import ShardedWeights, all_have_room, refuse_steps_of
+from distctx.training.model.sharded_weights import (
+    ShardedWeights,
+    all_have_room,
+    refuse_steps_of,
+)
 from distctx.training.scope import Scope
 from distctx.training.state.deferred import laid_out_like
 from distctx.training.state.named_state import STAND_IN
@@ -109,7 +114,7 @@ class FSDPWeights(ShardedWeights):
     def give_back(self) -> None:
         """Also point the optimizers at the whole parameters, with their state."""
         super().give_back()
-        self.let_groups_go()
+        self._let_groups_go()
         for reference in self._optimizers:
             optimizer = reference()
             if all_have_room(self._scope, _size_of_state(optimizer) if optimizer else None):
@@ -118,7 +123,25 @@ class FSDPWeights(ShardedWeights):
             elif optimizer:
                 refuse_steps_of(optimizer)
 
-    def let_groups_go(self) -> None:
+    def compute_in(self, half: torch.dtype) -> None:
+        """Have a model whose weights are gathered in `half` compute as under autocast alone."""
+        for module in {unit.module for unit in self.units}:
+            HalfPrecisionBlock(self._group.device, half).hook(module, self._ours)
+        for module in self.model.modules():
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+                widen = functools.partial(widen_output, module.weight.dtype, half)
+                self._ours.add_hook(module.register_forward_hook(widen))
+
+    def leave_sharded(self) -> None:
+        """See `ShardedWeights.leave_sharded`."""
+        self._let_groups_go()
+        super().leave_sharded()
+
+    def size(self) -> int:
+        """See `ShardedWeights.size`."""
+        return sum(shard.numel() * shard.element_size() for shard in self._shards)
+
+    def _let_groups_go(self) -> None:
         """Stop keeping the block's process groups alive."""
         for unit in self.units:
             unit.let_groups_go()
@@ -194,8 +217,8 @@ def _refuse_save_pretrained(
     """It would write a rank's shards, or start a collective that the leader is usually alone in."""
     if kw.get("state_dict") is None:
         raise UsageError(
-            "save_pretrained needs whole weights, but this model is sharded. Enter `with "
-            "engine.evaluating():` on all ranks, and call it there on the leader."
+            "save_pretrained needs whole weights, but this model is sharded. Call "
+            "engine.export(folder) on all ranks, or call it inside `with engine.evaluating():`."
         )
     return save(*args, **kw)
 

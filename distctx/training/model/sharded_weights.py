@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import logging
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,9 @@ from distctx.training.scope import Scope
 
 #: The most of the free memory that copies which nobody has asked for may take.
 _SHARE_OF_FREE_MEMORY = 0.5
+EXPORT_INSIDE = "To keep its weights, call engine.export(folder) inside the block."
+
+logger = logging.getLogger("distctx")
 
 
 class ShardedWeights(ABC):
@@ -48,6 +52,10 @@ class ShardedWeights(ABC):
         for module in self.model.modules():
             if module is self.model or next(module.parameters(recurse=False), None) is not None:
                 patches.intercept(module, module_private.CONVERT, _convert_unless_cast)
+
+    @abstractmethod
+    def size(self) -> int:
+        """The bytes that the sharded parameters take when they are whole."""
 
     @abstractmethod
     def gather(self, device: torch.device) -> list[torch.Tensor]:
@@ -90,9 +98,32 @@ class ShardedWeights(ABC):
             self.model.cpu()
 
     def give_back_at_exit(self) -> None:
-        """Have a clean exit call `give_back`, if every rank still has the model by then."""
-        hook = functools.partial(_give_back_if_kept, self._scope, weakref.ref(self))
-        self._scope.exit_hooks.on_clean_exit(hook)
+        """Have a clean exit call `give_back`, if all ranks then have the model and room for it.
+
+        Collective. If there is no room even now, it says so.
+        """
+        if all_have_room(self._scope, self.size()):
+            hook = functools.partial(_give_back_if_kept, self._scope, weakref.ref(self))
+            self._scope.exit_hooks.on_clean_exit(hook)
+        else:
+            self.warn_of_no_room()
+
+    def leave_sharded(self) -> None:
+        """At the end of the block, have a model that was not given back refuse to be used."""
+        for module in self.model.modules() if self.is_sharded else ():
+            if next(module.parameters(), None) is not None:
+                module.register_forward_pre_hook(_refuse_after_the_block, prepend=True)
+                module.register_state_dict_pre_hook(_refuse_after_the_block)
+
+    def warn_of_no_room(self) -> None:
+        """Say that the model stays sharded after the block."""
+        if self._group.rank == 0:
+            logger.warning(
+                "a whole copy of this model (%.1f GB) on each rank is not sure to fit in memory, "
+                "so it stays sharded when the block ends. %s",
+                self.size() / 1e9,
+                EXPORT_INSIDE,
+            )
 
     def _let_go(self, values: Sequence[torch.Tensor]) -> None:
         """Take everything off the model, and leave `values` in its parameters."""
@@ -106,17 +137,21 @@ def all_have_room(scope: Scope, size: int | None) -> bool:
 
     A rank passes None if it no longer has what the room is for.
     """
-    fits = size is not None
-    fits = fits and (size or 0) * scope.ranks_on_node <= memory.available() * _SHARE_OF_FREE_MEMORY
+    room = min(memory.available() / scope.ranks_on_node, memory.left_to_this_process())
+    fits = size is not None and size <= room * _SHARE_OF_FREE_MEMORY
     return objects.vote(scope.group, "making sharded state whole again", fits, every=True)
+
+
+def _refuse_after_the_block(*arguments: object) -> NoReturn:
+    """A module's hook that raises the error for using a model that has stayed sharded."""
+    raise UsageError(f"this model has stayed sharded, and its block has ended. {EXPORT_INSIDE}")
 
 
 def refuse_cast() -> NoReturn:
     """Raise the error for a change of dtype or memory format that the shards have no part in."""
     raise UsageError(
         "the model was cast after it had been sharded, which does not reach its shards. Cast it "
-        "before prepare, or give prepare precision=. To export in another dtype, cast the tensors "
-        "of engine.full_state_dict()."
+        "before prepare, or give prepare dtype= or precision=. engine.export takes a dtype too."
     )
 
 
@@ -150,7 +185,10 @@ def _give_back_if_kept(scope: Scope, reference: weakref.ref[ShardedWeights]) -> 
     is_here = weights is not None and weights.is_sharded
     if objects.vote(scope.group, "giving a sharded model's weights back", is_here, every=True):
         assert weights
-        weights.give_back()
+        if all_have_room(scope, weights.size()):
+            weights.give_back()
+        else:
+            weights.warn_of_no_room()
     elif is_here:
         del weights
         gc.collect()

@@ -18,6 +18,7 @@ class Deferred:
     Attributes:
         fetch: Returns all of it. That may be collective.
         read: Returns a box of it, where that is cheaper than fetching all.
+        own: The elements that this rank holds, if each is held by one of all ranks.
     """
 
     def __init__(
@@ -26,8 +27,15 @@ class Deferred:
         dtype: torch.dtype,
         fetch: Callable[[], torch.Tensor],
         read: Callable[[Box], torch.Tensor] | None = None,
+        own: torch.Tensor | None = None,
     ) -> None:
         self.shape, self.dtype, self.fetch, self.read = torch.Size(shape), dtype, fetch, read
+        self.own = own
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all of it."""
+        return self.shape.numel() * self.dtype.itemsize
 
 
 def whole(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,6 +31,13 @@ def gather(group: Group, strategy: Strategy) -> dict[str, Any] | None:
 
     state = named_state.once_for_tied(copy_to_leader, strategy.weights())
     return state if group.rank == 0 else None
+
+
+def one_at_a_time(group: Group, strategy: Strategy) -> Iterator[tuple[str, Any]]:
+    """`engine.full_weights`."""
+    for name, value in strategy.weights().items():
+        objects.meet(group, f"engine.full_weights() at {name}", patient=True)
+        yield name, whole(value)
 
 
 def load(group: Group, strategy: Strategy, state: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from distctx._internal.environment import exported
 from distctx.collectives import objects
 from distctx.errors import UsageError
 from distctx.timeouts import backstop
+from distctx.training.model.casting import cast_parameters
 from distctx.training.options import as_list, check_optimizers
 from distctx.training.strategy import Strategy
 from distctx.training.zero import attachment
@@ -33,6 +34,7 @@ class DeepSpeedStrategy(Strategy):
         optimizers: As for `Strategy`, or none if the config defines one.
         plan: The config, reconciled with the arguments of `prepare`.
         shares_buffers: Whether every rank gets the leader's buffers at each update.
+        dtype: What to cast the parameters to.
     """
 
     def __init__(
@@ -42,8 +44,9 @@ class DeepSpeedStrategy(Strategy):
         optimizers: Sequence[Optimizer],
         plan: Plan,
         shares_buffers: bool,
+        dtype: torch.dtype | None,
     ) -> None:
-        self._plan, self._shares_buffers = plan, shares_buffers
+        self._plan, self._shares_buffers, self._dtype = plan, shares_buffers, dtype
         self.accumulation_steps = plan.window
         if not dist.is_initialized() or ctx.world_size != dist.get_world_size():
             raise UsageError(
@@ -66,14 +69,24 @@ class DeepSpeedStrategy(Strategy):
         attachment.detach_from(self._scope, self.model, self.optimizers)
         if self.optimizers or not self._plan.config.get("optimizer"):
             check_optimizers(self.model, self.optimizers)
+        if self._plan.stage < 3:  # which casts each as it is partitioned
+            cast_parameters(self.model, self.optimizers, self._dtype)
         self._start()
 
     @abstractmethod
     def _start(self) -> None:
         """Hand the model and the optimizers to DeepSpeed."""
 
-    def _initialize(self, optimizer: Optimizer | None, config: dict[str, Any]) -> EngineInternals:
-        """Call `deepspeed.initialize`. With no `optimizer`, the config's becomes the strategy's."""
+    def _initialize(
+        self,
+        optimizer: Optimizer | None,
+        config: dict[str, Any],
+        partition: Callable[[], None] | None = None,
+    ) -> EngineInternals:
+        """Call `deepspeed.initialize`, and before it any `partition`.
+
+        With no `optimizer`, the config's becomes the strategy's.
+        """
         group, exit_hooks = self._group, self._scope.exit_hooks
         deepspeed = deepspeed_private.load(group.device)
         deepspeed_private.attach(deepspeed)
@@ -90,11 +103,14 @@ class DeepSpeedStrategy(Strategy):
         if group.device.type == "cpu" and "LOCAL_SIZE" not in os.environ:
             # Without it ZeRO-3 would start numactl at every step, to count the NUMA nodes.
             exit_hooks.hold(exported({"LOCAL_SIZE": os.environ.get("LOCAL_WORLD_SIZE", "1")}))
+        known = set(c10d_private.all_groups())
+        if partition:
+            with exported(agreeing):
+                partition()
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             if tensor.layout == torch.strided and not tensor.is_contiguous():
                 tensor.data = tensor.data.contiguous()  # DeepSpeed cannot send channels_last
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        known = set(c10d_private.all_groups())
         with (
             exported(agreeing),
             deepspeed_private.vouching_for(PiecewiseOptimizer),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import torch
 
 from distctx._adapters import deepspeed_private
 from distctx.errors import UsageError
@@ -125,9 +126,10 @@ class Plan:
     window: int | None
 
     @property
-    def casts_model(self) -> bool:
-        """Whether DeepSpeed's own half-precision mode is on, in place of autocast."""
-        return any(self.config.get(key, {}).get("enabled") for key in ("bf16", "bfloat16", "fp16"))
+    def half(self) -> torch.dtype | None:
+        """What DeepSpeed's own half-precision mode, in place of autocast, casts the model to."""
+        modes = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
+        return next((modes[key] for key in modes if self.config.get(key, {}).get("enabled")), None)
 
     @property
     def offload_devices(self) -> set[str]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from distctx.errors import CheckpointError, UsageError
 from distctx.training.model.averaging import sparse_parameters
+from distctx.training.model.casting import cast_to
 from distctx.training.model.wrappers import plain_name
 from distctx.training.optimizers import parameters_of
 from distctx.training.scope import Scope
@@ -33,13 +35,16 @@ class ZeroOptimizers:
         model: The plain model.
         given: The user's optimizers, or none if the config defines one.
         plan: The config.
+        dtype: What the parameters are being cast to.
 
     Attributes:
         for_deepspeed: The optimizer to start DeepSpeed with.
     """
 
-    def __init__(self, model: nn.Module, given: Sequence[Optimizer], plan: Plan) -> None:
-        self._plan = plan
+    def __init__(
+        self, model: nn.Module, given: Sequence[Optimizer], plan: Plan, dtype: torch.dtype | None
+    ) -> None:
+        self._plan, self._dtype = plan, dtype
         self._parameters = {plain_name(model, name): p for name, p in model.named_parameters()}
         self._piecewise: PiecewiseOptimizer | None = None
         self._states: list[ShardedOptimizerState] = []
@@ -141,14 +146,14 @@ class ZeroOptimizers:
     def _refuse_what_cannot_be_sharded(self, model: nn.Module, given: Sequence[Optimizer]) -> None:
         stage = self._plan.stage
         if not any(p.requires_grad for p in parameters_of(given) or model.parameters()):
-            raise UsageError("this model has nothing to train. Use model.to(ctx.device) instead.")
+            raise UsageError("this model has nothing to train. Call prepare with no optimizer.")
         if stage and any(p.requires_grad for p in sparse_parameters(model)):
             raise UsageError(
                 f"an embedding has sparse=True, and ZeRO {stage} cannot shard sparse gradients. "
                 f"{_OTHER_BACKEND}"
             )
-        dtypes = {p.dtype for p in model.parameters() if p.requires_grad}
-        if stage and len(dtypes) > 1 and not self._plan.casts_model:
+        dtypes = {cast_to(p, self._dtype) for p in model.parameters() if p.requires_grad}
+        if stage and len(dtypes) > 1 and not self._plan.half:
             raise UsageError(
                 f"the model trains parameters of {' and '.join(sorted(map(str, dtypes)))}, and "
                 f"ZeRO {stage} keeps them in buffers of one dtype. Cast the model to one, and use "

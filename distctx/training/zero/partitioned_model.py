@@ -10,6 +10,7 @@ from torch import nn
 
 from distctx._adapters import autograd_private, deepspeed_private
 from distctx._adapters.deepspeed_engine import PartitionedParameters
+from distctx._internal.patches import Patches
 from distctx.collectives.lane import Lane
 from distctx.training.model.sharded_weights import ShardedWeights
 from distctx.training.scope import Scope
@@ -37,6 +38,7 @@ class PartitionedModel(Attachment, ShardedWeights):
 
     Attributes:
         empty: Guards the parameters while they are empty.
+        state_guard: The hooks that keep `state_dict()` from returning empty parameters.
         had_other_backward: Whether a pass that is not the strategy's has gone through the model.
     """
 
@@ -55,6 +57,7 @@ class PartitionedModel(Attachment, ShardedWeights):
         self._lane, self._parameters = lane, list(model.parameters())
         self._own_attributes, self._gives_back = own_attributes or {}, own_attributes is not None
         self.empty = EmptyParameters(self._parameters)
+        self.state_guard = Patches()
         self.had_other_backward = False
         self._other_backward_id = -1
         #: What each parameter held before `put_in`.
@@ -70,15 +73,17 @@ class PartitionedModel(Attachment, ShardedWeights):
         self.patches.add(self._take_attributes)
         for handle in internals.module_hooks():
             self.patches.add_hook(handle)
+        self.patches.add(self.state_guard.take_off)
         # These stay on a model that a failed block leaves empty.
         for module in self._names:
-            self.patches.add_hook(module.register_state_dict_pre_hook(_refuse_empty_state))
+            self.state_guard.add_hook(module.register_state_dict_pre_hook(_refuse_empty_state))
             self.patches.add_hook(module.register_load_state_dict_pre_hook(_refuse_loading))
         self.refuse_casts(self.patches)
         self.patches.set_attribute(model, "__reduce_ex__", _refuse_pickling)
         self.patches.add(self._unguard)
         self.empty.guard()
         if self._gives_back:
+            scope.exit_hooks.new_patches().add(self.leave_sharded)
             self.give_back_at_exit()
 
     def end(self) -> None:
@@ -98,6 +103,10 @@ class PartitionedModel(Attachment, ShardedWeights):
                 self._other_backward_id = backward_id
                 self.internals.begin_other_backward()
         self._hand_over(index, parameter)
+
+    def size(self) -> int:
+        """See `ShardedWeights.size`."""
+        return sum(self.shards.shape(p).numel() * p.element_size() for p in self._parameters)
 
     def gather(self, device: torch.device) -> list[torch.Tensor]:
         """See `ShardedWeights.gather`."""

@@ -30,7 +30,8 @@ def refuse_empty(what: str, cause: Exception | None = None) -> NoReturn:
     raise UsageError(
         f"{what} needs whole weights, but under ZeRO-3 parameters are empty outside their own "
         "module's passes. Do it inside `with engine.editing():` or `with "
-        "engine.evaluating():`, or use ZeRO 2 or backend='torch'."
+        "engine.evaluating():`, or use ZeRO 2 or backend='torch'. Once the block has ended it is "
+        "too late: call engine.export(folder) inside the block."
     ) from cause
 
 

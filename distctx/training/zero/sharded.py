@@ -53,7 +53,7 @@ class ShardedStrategy(DeepSpeedStrategy):
 
     def _start(self) -> None:
         model = unwrap(self.model)
-        self._optimizers = ZeroOptimizers(model, self.optimizers, self._plan)
+        self._optimizers = ZeroOptimizers(model, self.optimizers, self._plan, self._dtype)
         self._names = named_state.parameter_names(model)
         self._attachment = self._attach(model)
         self._gradients = _ShardedGradients(self._group, model, self._attachment)

@@ -168,7 +168,7 @@ class Shards:
             reduce(group, full, "sum", None, None, True, "a ZeRO shard")
             return full.view(shape)
 
-        return Deferred(shape, source.dtype, fetch)
+        return Deferred(shape, source.dtype, fetch, own=piece.within(source))
 
 
 def _adopt(master: torch.Tensor, current: torch.Tensor) -> None:

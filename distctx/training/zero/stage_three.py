@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,9 +12,14 @@ from torch import nn
 
 from distctx._adapters import deepspeed_private, module_private
 from distctx._adapters.deepspeed_engine import PartitionedParameters
+from distctx.collectives import objects
 from distctx.errors import UsageError
 from distctx.health import reports
+from distctx.training.model.casting import cast_to
+from distctx.training.model.wrappers import shared_buffers
 from distctx.training.zero.attachment import Attachment
+from distctx.training.zero.config import Config
+from distctx.training.zero.memory import Recasts, with_small_buffers
 from distctx.training.zero.partitioned_model import PartitionedModel
 from distctx.training.zero.sharded import ShardedStrategy
 
@@ -29,14 +35,38 @@ class StageThreeStrategy(ShardedStrategy):
                 "ZeRO-3 cannot take what torch.compile(model) returns. Call model.compile() and "
                 "pass the model itself, or use ZeRO 2 or backend='torch'."
             )
-        own_attributes = None
+        own_attributes, partition = None, None
+        config = with_small_buffers(self._plan.config, model)
         if not any(map(deepspeed_private.is_partitioned, model.parameters())):
             own_attributes = {id(p): set(vars(p)) for p in model.parameters()}
-            model.to(self.ctx.device)
-            self.share_weights()
-        internals = self._initialize(self._optimizers.for_deepspeed, self._plan.config)
+            partition = functools.partial(self._partition, model, config)
+        elif self._dtype and any(cast_to(p, self._dtype) != p.dtype for p in model.parameters()):
+            raise UsageError("zero.Init has partitioned this model already. Give that the dtype.")
+        internals = self._initialize(self._optimizers.for_deepspeed, config, partition)
+        self._recasts = Recasts(model) if self.precision != "fp32" else None
         assert isinstance(internals, PartitionedParameters)
         return PartitionedModel(self._scope, model, internals, self._lane, own_attributes)
+
+    def _partition(self, model: nn.Module, config: Config) -> None:
+        """Give each rank its part of the leader's parameters, with one at a time whole.
+
+        By itself DeepSpeed would move the whole model to the device, and write to all of it. The
+        given weights may be a mapped file, of which each written page becomes this rank's own.
+        """
+        group, device = self._group, self.ctx.device
+        named = dict(model.named_parameters())
+        objects.meet(group, f"prepare() of {objects.describe_tensors(named)}", patient=True)
+
+        def staged() -> Iterator[nn.Parameter]:
+            for p in named.values():
+                dtype = cast_to(p, self._plan.half or self._dtype)
+                p.data = p.data.to(device, dtype, memory_format=torch.contiguous_format, copy=True)
+                yield p
+
+        with self._lane.syncing("prepare()"):
+            deepspeed_private.partition(staged(), config)
+        model.to(device)
+        objects.sync_params(group, shared_buffers(model) if self._shares_buffers else {}, 0, None)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model. That gathers weights, so it counts as a sync."""
@@ -45,7 +75,8 @@ class StageThreeStrategy(ShardedStrategy):
             if not attachment.is_attached or attachment.is_whole:
                 return self.model(*args, **kwargs)
             syncing = self._lane.syncing("a ZeRO-3 forward pass")
-            with self._working(), syncing, attachment.empty.in_forward():
+            recasting = self._recasts.in_forward() if self._recasts else contextlib.nullcontext()
+            with self._working(), syncing, attachment.empty.in_forward(), recasting:
                 return attachment.internals.forward(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
@@ -70,6 +101,9 @@ class StageThreeStrategy(ShardedStrategy):
             return contextlib.nullcontext()
         with self._working():  # which refuses an assignment to `.data` that was made meanwhile
             return self._attachment.made_whole()
+
+    def _naming_weights(self) -> contextlib.AbstractContextManager[Any]:
+        return self._attachment.state_guard.suspended()
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Also wait for any gather in flight, which would deliver the old values."""

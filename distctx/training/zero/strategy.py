@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -27,6 +28,7 @@ def zero_strategy(
     clip_norm: float | None,
     config: configs.Config | None,
     zero: int | None,
+    dtype: torch.dtype | None = None,
     broadcast_buffers: bool = True,
     **unused: Any,
 ) -> Strategy:
@@ -43,6 +45,6 @@ def zero_strategy(
     if unknown := sorted(unused.keys() - DDP_TUNING):
         raise UsageError(f"DeepSpeed has no option {unknown[0]}=. Put its settings in config=.")
     kind: type[DeepSpeedStrategy] = StageThreeStrategy if plan.stage == 3 else ShardedStrategy
-    if not (plan.stage or plan.casts_model):
+    if not (plan.stage or plan.half):
         kind = StageZeroStrategy
-    return kind(ctx, model, optimizers, plan, broadcast_buffers)
+    return kind(ctx, model, optimizers, plan, broadcast_buffers, dtype)

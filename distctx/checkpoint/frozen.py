@@ -1,0 +1,104 @@
+"""Leaving frozen parameters out of a checkpoint, and making sure that a resumed job has the same.
+
+A checkpoint keeps a checksum in place of each. It is the sum of the values' bit patterns as fp32,
+so the ranks can add it up from their shards, and it is the same under any backend and world size.
+
+Not every frozen parameter can be had again: a layer may be frozen once it has been trained, and a
+momentum teacher is written without gradients. So only those are left out that were frozen when
+`ctx.checkpoints` was called, and that still have the values of that moment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from distctx._adapters import dtensors
+from distctx._internal.stateful import Stateful
+from distctx.collectives.call import Call
+from distctx.collectives.group import Group
+from distctx.collectives.reduce import reduce
+from distctx.errors import CheckpointError
+from distctx.training.model.replicas import is_plain
+from distctx.training.model.wrappers import plain_name
+from distctx.training.state.deferred import Deferred
+
+#: By a parameter's name, its shape and the sum of its bit patterns.
+Checksums = dict[str, tuple[tuple[int, ...], int]]
+
+
+class FrozenBase:
+    """The frozen parameters of the models in a state, as they were at its making. Collective."""
+
+    def __init__(self, group: Group, held: Mapping[str, Stateful]) -> None:
+        self._group, self._first = group, {}
+        for name, each in held.items():
+            if each.model is not None:
+                named = each.model.named_parameters(remove_duplicate=False)
+                frozen = [plain_name(each.model, key) for key, p in named if not p.requires_grad]
+                self._first[name] = _checksums(group, each.weights(), frozen)
+
+    def leave_out(self, state: dict[str, Any]) -> None:
+        """Replace the unchanged ones in a captured `state` by their checksums. Collective."""
+        for name, first in self._first.items():
+            weights = _weights_in(state[name])
+            now = _checksums(self._group, weights, first)
+            changed = {key for key in first if now.get(key) != first[key]}
+            with Call(self._group, "comparing frozen parameters", patient=True) as call:
+                changed = call.exchange(changed, set.union)
+            state[name]["frozen"] = {key: first[key] for key in first if key not in changed}
+            for key in state[name]["frozen"]:
+                del weights[key]
+
+
+def fill_in(group: Group, held: Mapping[str, Stateful], saved: Mapping[str, Any]) -> None:
+    """Put the models' own values where `saved` has left them out, if they fit. Collective."""
+    problem = None
+    for name, each in held.items():
+        if each.model is not None and (expected := saved.get(name, {}).get("frozen")):
+            weights = each.weights()
+            found = _checksums(group, weights, expected)
+            if other := next((key for key in expected if found.get(key) != expected[key]), None):
+                problem = problem or f"{name}/{other}"
+            _weights_in(saved[name]).update({key: weights[key] for key in found})
+    if problem:
+        raise CheckpointError(
+            f"it was saved with skip_frozen=True on another base model: {problem} is missing here, "
+            "or has other values. Load the same pretrained weights before you restore"
+        )
+
+
+def _weights_in(saved: Mapping[str, Any]) -> dict[str, Any]:
+    weights: dict[str, Any] = (
+        saved["value"]["model"] if saved["kind"] == "engine" else saved["value"]
+    )
+    return weights
+
+
+def _checksums(group: Group, weights: Mapping[str, Any], names: Collection[str]) -> Checksums:
+    """Those of the `weights` with these names, where they are tensors of an ordinary kind."""
+    sums: dict[str, torch.Tensor] = {}
+    #: The names of the sharded ones, by how they are sharded.
+    layouts: dict[Any, list[str]] = {}
+    for name in sorted(weights.keys() & set(names)):
+        value = weights[name]
+        own = value.own if isinstance(value, Deferred) else dtensors.local(value)
+        if own is not None and is_plain(own) and not (own.is_quantized or own.is_complex()):
+            bits = own.detach().float().contiguous().view(torch.int32)
+            sums[name] = bits.sum(dtype=torch.int64).to(group.device)
+            if isinstance(value, Deferred):
+                layouts.setdefault(None, []).append(name)
+            elif dtensors.is_dtensor(value):
+                layouts.setdefault((value.device_mesh, value.placements), []).append(name)
+    for layout, sharded in layouts.items():
+        parts = torch.stack([sums[name] for name in sharded])
+        if layout is None:
+            parts = reduce(group, parts, "sum", None, None, False, "frozen parameters")
+        else:
+            mesh, placements = layout
+            for axis in (axis for axis, each in enumerate(placements) if not each.is_replicate()):
+                torch.distributed.all_reduce(parts, group=mesh.get_group(axis))
+        sums.update(zip(sharded, parts, strict=True))
+    return {name: (tuple(weights[name].shape), int(each)) for name, each in sums.items()}

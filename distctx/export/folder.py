@@ -1,0 +1,123 @@
+"""Putting an export's files into a folder, in place of an earlier export's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, BinaryIO
+
+import torch
+
+from distctx.checkpoint.storage import Storage
+from distctx.checkpoint.weights import progress_bar
+from distctx.errors import CheckpointError, UsageError
+from distctx.export import safetensors_file
+from distctx.training.state.deferred import Deferred
+
+#: By its name within the folder, a function that writes each file.
+Files = dict[str, Callable[[BinaryIO], object]]
+
+_SINGLE, _INDEX, _ADAPTER = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "adapter_config.json",
+)
+#: The files by which a loader finds weights. Without one of these, a folder loads nothing.
+_ENTRY_POINTS = (_SINGLE, _INDEX, _ADAPTER)
+_SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
+_STAGED = re.compile(r"\.distctx-export-[0-9a-f]+-[0-9]+")
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_UNITS.update({f"{letter}I": 1024**power for power, letter in enumerate("KMGT", 1)})
+
+
+def parse_size(size: int | str) -> int:
+    """A number of bytes, from an int or from a text such as "5GB" or "500MiB"."""
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([KMGT]I?|)B?", str(size).strip().upper())
+    if not found or (count := int(float(found[1]) * _UNITS[found[2]])) < 1:
+        raise UsageError(f"{size!r} is no size for a file. Give bytes, or a text such as '5GB'.")
+    return count
+
+
+def as_deferred(weights: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, Deferred]:
+    """Each of `weights` as it is to be written, with floats in `dtype`. Tied ones stay one."""
+    converted: dict[int, Deferred] = {}
+    for name, value in weights.items():
+        if not isinstance(value, (torch.Tensor, Deferred)):
+            raise CheckpointError(f"{name} is no tensor, which safetensors needs. Save a .pt file")
+        fetch = value.fetch if isinstance(value, Deferred) else value.detach
+        wanted = dtype if dtype and value.dtype.is_floating_point else value.dtype
+        converted.setdefault(id(value), Deferred(value.shape, wanted, fetch))
+    return {name: converted[id(value)] for name, value in weights.items()}
+
+
+def without_ties(tensors: Mapping[str, Deferred]) -> dict[str, Deferred]:
+    """A tied tensor under its first name alone, since the format cannot tie."""
+    first_names: dict[int, str] = {}
+    return {n: each for n, each in tensors.items() if first_names.setdefault(id(each), n) == n}
+
+
+@contextlib.contextmanager
+def weight_files(tensors: Mapping[str, Deferred], max_size: int) -> Iterator[Files]:
+    """Yield the files for `tensors`, named as transformers does, whose writing shows progress."""
+    shards: list[dict[str, Deferred]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and size + tensor.nbytes > max_size:
+            shards, size = [*shards, {}], 0
+        shards[-1][name], size = tensor, size + tensor.nbytes
+    count, total = len(shards), sum(tensor.nbytes for tensor in tensors.values())
+    names = [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+    by_file = dict(zip(names if count > 1 else [_SINGLE], shards, strict=True))
+    with progress_bar(total) as progress:
+        files: Files = {
+            name: functools.partial(safetensors_file.write, shard, progress=progress.update)
+            for name, shard in by_file.items()
+        }
+        if count > 1:
+            places = {key: name for name, shard in by_file.items() for key in shard}
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            files[_INDEX] = lambda file: file.write(json.dumps(index, indent=2).encode())
+        yield files
+
+
+def publish(storage: Storage, files: Files, is_base: bool = False) -> None:
+    """Write `files`, and remove the weights of an earlier export. All else in the folder stays.
+
+    They are first written under other names, so that an error leaves the earlier export whole.
+    Its entry points then go before anything else changes, and the new ones come last. So whenever
+    this is cut short, the folder loads as one export or not at all.
+
+    Args:
+        storage: The folder.
+        files: What to write.
+        is_base: Whether they are an adapter of the model that the folder holds.
+    """
+    before, token = storage.names(), secrets.token_hex(4)
+    is_adapter = not {_SINGLE, _INDEX} & files.keys()
+    if is_adapter and not is_base and {_SINGLE, _INDEX} & set(before):
+        raise CheckpointError(
+            "it holds a whole model, which a loader would take for this adapter's base. Export the "
+            "adapter to another folder"
+        )
+    for name in filter(_STAGED.fullmatch, before):  # of an export that was killed
+        storage.remove(name)
+    staged = {name: f".distctx-export-{token}-{index}" for index, name in enumerate(files)}
+    try:
+        for name, produce in files.items():
+            storage.write(staged[name], produce, lambda: None)
+    except BaseException as error:
+        for name in () if isinstance(error, ConnectionError) else staged.values():
+            with contextlib.suppress(OSError, CheckpointError):
+                storage.remove(name)
+        raise
+    earlier = [name for name in before if name in (_ADAPTER, "adapter_model.safetensors")]
+    if not is_adapter:
+        earlier += [name for name in before if name in (_SINGLE, _INDEX) or _SHARD.fullmatch(name)]
+    for name in sorted(earlier, key=lambda name: name not in _ENTRY_POINTS):
+        storage.remove(name)
+    for name in sorted(files, key=lambda name: name in _ENTRY_POINTS):
+        storage.move(staged[name], name)

@@ -1,0 +1,80 @@
+"""Models that are prepared with no optimizer: a reference, a reward model or a teacher."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+from torch import nn
+
+from distctx.errors import UsageError
+from distctx.training.optimizers import parameters_of
+from distctx.training.options import DDP_TUNING
+from distctx.training.scope import Scope
+from distctx.training.strategy import Strategy
+
+#: The attribute that marks a parameter which `freeze` has frozen.
+_MARK = "_distctx_frozen"
+_OWN_COPY = "Give the frozen model parameters of its own, by copy.deepcopy before any prepare."
+
+
+class FrozenStrategy(Strategy):
+    """Every rank holds the whole of a model that is not trained.
+
+    Args:
+        *args: As for `Strategy`.
+        broadcast_buffers: Whether every rank gets the leader's buffers.
+        **options: `Strategy`'s own, and those that only tune DDP.
+    """
+
+    def __init__(self, *args: Any, broadcast_buffers: bool = True, **options: Any) -> None:
+        own = {key: options.pop(key) for key in ("precision", "clip_norm") if key in options}
+        if unknown := sorted(options.keys() - DDP_TUNING):
+            raise UsageError(f"prepare has no option {unknown[0]}= for a model with no optimizer.")
+        self._shares_buffers = broadcast_buffers
+        super().__init__(*args, **own)
+
+    def setup(self) -> None:
+        """Give every rank the leader's model, on the device."""
+        self.model.to(self.ctx.device)
+        self.share_weights()
+
+    def share_gradients(self) -> None:
+        """Do nothing, since there are none."""
+
+
+def freeze(scope: Scope, model: nn.Module, scheduler: Any) -> None:
+    """Keep gradients off the model's parameters, until the block ends."""
+    if scheduler is not None:
+        raise UsageError("prepare got a scheduler, and no optimizer. Pass that too.")
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    optimizers = (
+        each for steps in scope.engines.others(None) for each in steps.strategy.optimizers
+    )
+    trained = set(map(id, parameters_of(list(optimizers))))
+    if shared := [name for name, parameter in trainable.items() if id(parameter) in trained]:
+        raise UsageError(
+            f"prepare got no optimizer, so it would freeze {shared[0]}, which another engine "
+            f"trains. {_OWN_COPY}"
+        )
+    for parameter in trainable.values():
+        vars(parameter.requires_grad_(False))[_MARK] = True
+    scope.exit_hooks.new_patches().add(functools.partial(_thaw, weakref.ref(model)))
+
+
+def refuse_training(model: nn.Module) -> None:
+    """Refuse to train a model of which `freeze` has frozen a part, which would stay as it is."""
+    for name, parameter in model.named_parameters():
+        if _MARK in vars(parameter) and not parameter.requires_grad:
+            raise UsageError(
+                f"{name} is frozen, because it also belongs to a model that was prepared with no "
+                f"optimizer. {_OWN_COPY}"
+            )
+
+
+def _thaw(reference: weakref.ref[nn.Module]) -> None:
+    model = reference()
+    for parameter in model.parameters() if model is not None else ():
+        if vars(parameter).pop(_MARK, False):
+            parameter.requires_grad_(True)

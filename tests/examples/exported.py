@@ -1,0 +1,18 @@
+"""Reading what the fine-tuning example has exported, with transformers alone."""
+
+import math
+
+import torch
+
+
+def exported_perplexity(arguments):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from distctx.examples import finetune
+
+    folder = arguments.out / "model"
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    blocks = finetune.blocks_of(AutoTokenizer.from_pretrained(folder), arguments)
+    held_out = blocks[-max(len(blocks) // 10, 1) :]
+    with torch.no_grad():
+        return math.exp(model(held_out, labels=held_out).loss)

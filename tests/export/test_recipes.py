@@ -1,0 +1,107 @@
+"""The scripts of the page on pretrained models, on two real ranks, against plain torch."""
+
+import os
+
+import pytest
+import torch
+
+from tests import jobs, manual, training
+from tests.export import models
+from tests.test_recipes import batches, sgd, update
+
+BACKENDS = {"torch": "ddp", "zero-3": 3, **dict.fromkeys(training.FSDP, "fsdp")}
+MARKERS = (
+    "activation_checkpointing_enable",
+    "LoraConfig",
+    "logsigmoid",
+    "generate(",
+    "DistributedConfig",
+)
+WHOLE, LORA, PREFERENCES, GENERATING, CONVERTED = (
+    manual.block_with("pretrained.md", marker) for marker in MARKERS
+)
+
+
+def test_no_script_is_left_out():
+    assert sum(block.page == "pretrained.md" for block in manual.BLOCKS) == len(MARKERS)
+
+
+def run(block, kind):
+    """Run a block's script in this rank, and return its names."""
+    code = block.code.replace("auto()", "auto(backend=backend)")
+    names = {"backend": training.backend(kind)}
+    exec(compile(code, "train.py", "exec"), names)
+    return names
+
+
+def load(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def check_tuned(model, data, loss, folder="tuned"):
+    """The export must compute what `model` does, once one process has trained it."""
+    before = model(data[0].view(1, -1)).logits
+    for batch in batches(data):
+        update(sgd(model), loss(model, batch))
+    expected = model(data[0].view(1, -1)).logits
+    torch.testing.assert_close(load(folder)(data[0].view(1, -1)).logits, expected)
+    assert not torch.allclose(before, expected)
+
+
+def next_token_loss(model, tokens):
+    return model(tokens, labels=tokens).loss
+
+
+def on_two_ranks(check, folder, base):
+    def main():
+        os.chdir(folder)
+        jobs.fail_on_our_warnings()
+        jobs.in_block(lambda ctx: ctx.from_leader(save_base))()
+        check()
+
+    def save_base():
+        models.build(base).bfloat16().save_pretrained("base")
+
+    jobs.values(jobs.outcomes_of(main, 2, models.OFFLINE, deadline=2 * jobs.DEADLINE))
+
+
+@pytest.mark.parametrize("kind", BACKENDS.values(), ids=BACKENDS)
+def test_each_script_gives_what_one_process_does(kind, tmp_path):
+    def check():
+        check_tuned(load("base"), run(WHOLE, kind)["data"], next_token_loss)
+
+        names = run(LORA, kind)
+        torch.manual_seed(0)
+        torch.randint(32, (16, 8))
+        config = names["LoraConfig"](r=4, target_modules=["q_proj", "v_proj"])
+        base = names["AutoModelForCausalLM"].from_pretrained("base")
+        adapted = names["get_peft_model"](base, config)
+        for parameter in adapted.parameters():
+            parameter.data = parameter.data.float()
+        check_tuned(adapted, names["data"], next_token_loss, "adapter")
+        if kind == 3 and not training.HAS_FSDP:
+            return
+
+        names, reference = run(PREFERENCES, kind), load("base")
+
+        def preference_loss(model, pairs):
+            gain = names["margin"](model, pairs) - names["margin"](reference, pairs)
+            return -torch.nn.functional.logsigmoid(0.1 * gain).mean()
+
+        check_tuned(load("base"), names["data"], preference_loss)
+
+        names = run(GENERATING, kind)
+        count = 3 + int(os.environ["RANK"])
+        assert torch.equal(names["text"], reference.generate(names["prompt"], max_new_tokens=count))
+
+    on_two_ranks(check, tmp_path, "llama")
+
+
+@pytest.mark.skipif(not training.HAS_FSDP, reason="FSDP2 needs a GPU on this torch")
+def test_a_model_that_transformers_shards_as_it_loads(tmp_path):
+    def check():
+        check_tuned(load("base"), run(CONVERTED, "fsdp")["data"], next_token_loss)
+
+    on_two_ranks(check, tmp_path, "mixtral")
