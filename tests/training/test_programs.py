@@ -6,7 +6,7 @@ from tests import jobs, manual, training
 from tests.training import programs
 
 #: Programs that have found a fault under some strategy.
-ONCE_WRONG = (202, 267, 381, 413, 749, 1517)
+ONCE_WRONG = (202, 267, 381, 413, 749, 1517, 1795)
 
 
 @pytest.mark.parametrize("kind", [*training.KINDS, "flat"])

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from distctx._adapters import fsdp_private
+from distctx._adapters import autograd_private, fsdp_private
 from distctx._adapters.fsdp_private import Unit
 from distctx._internal.patches import Patches
 from distctx.collectives.lane import Lane
@@ -84,6 +84,10 @@ class UnitSteps:
         """The shards to whose gradient this rank has added nothing but zeros of ours."""
         return [shard for key, shard in self._filled.items() if key not in self._reached]
 
+    def _finish_if_it_left_gradients(self) -> None:
+        if any(unit.is_gathered and unit.with_gradients() for unit in self.units):
+            self.finish()
+
     def _gather(self, unit: Unit, gather: Callable[[], None]) -> None:
         direction = "backward" if fsdp_private.is_in_backward() else "forward"
         with self.step(f"{direction} pass through {unit.name} (FSDP)"):
@@ -101,6 +105,8 @@ class UnitSteps:
     def _reduce(self, unit: Unit, reduce: Callable[[], None]) -> None:
         self._holding |= torch.is_grad_enabled()  # inside a backward pass, that is `create_graph`
         if self._holding:
+            if not torch.is_grad_enabled():  # an ordinary pass, after which the loop may clip
+                autograd_private.after_backward(self._finish_if_it_left_gradients)
             return
         used = unit.with_gradients()
         if not (used or unit.reduces_unused):
