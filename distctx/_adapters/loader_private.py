@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +16,8 @@ from torch.utils.data import DataLoader
 from distctx._adapters.versions import require, require_in_source
 from distctx._internal.patches import Patches
 
+_WAIT, _HURRIED_WAIT = 5.0, 0.2
+
 
 @functools.cache
 def check() -> None:
@@ -22,6 +25,7 @@ def check() -> None:
     require(
         "torch.utils.data:DataLoader._index_sampler",
         "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers",
         "torch.utils.data._utils.worker:_worker_info",
     )
     require_in_source(
@@ -54,6 +58,31 @@ def time_all_loaders(patches: Patches, timer: Callable[..., Any]) -> None:
     check()
     iterators = torch.utils.data.dataloader._BaseDataLoaderIter
     patches.intercept(iterators, "__next__", lambda _, fetch, iterator: timer(fetch, iterator))
+
+
+def end_workers_together(patches: Patches, is_hurried: Callable[[], bool]) -> None:
+    """Have the workers of any `DataLoader` share one wait as they end. torch gives each 5 s.
+
+    Args:
+        patches: Records the change.
+        is_hurried: Says whether the job has failed, so that they need not finish their batches.
+    """
+    check()
+
+    def shut_down(_: type, original: Callable[[Any], None], iterator: Any) -> None:
+        deadline = time.monotonic() + (_HURRIED_WAIT if is_hurried() else _WAIT)
+        for worker in getattr(iterator, "_workers", ()):
+            worker.join = functools.partial(_join_by, weakref.ref(worker), deadline)
+        original(iterator)  # which terminates those that are left
+
+    iterators = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    patches.intercept(iterators, "_shutdown_workers", shut_down)
+
+
+def _join_by(reference: weakref.ref[Any], deadline: float, timeout: float | None = None) -> None:
+    if worker := reference():
+        left = None if timeout is None else max(deadline - time.monotonic(), 0)
+        type(worker).join(worker, left)
 
 
 def redirect_termination(iterator: Any, number: int) -> None:

@@ -35,6 +35,11 @@ def close_in_children(descriptor: int) -> None:
     _descriptors.append(descriptor)
 
 
+def forget_descriptors() -> None:
+    """Undo `close_in_children`, for descriptors that are being closed here."""
+    _descriptors.clear()
+
+
 def _after_fork() -> None:
     for action in _temporary_actions:
         action()

@@ -96,6 +96,11 @@ class InFlight:
         self._exit_hooks: ExitHooks | None = exit_hooks
         self._current: tuple[Group, int, BackgroundSave] | None = None
 
+    @property
+    def is_writing(self) -> bool:
+        """Whether this rank's thread is still at work, so that `finish` would wait."""
+        return self._current is not None and not self._current[2].ended.is_set()
+
     def start(self, group: Group, writer: int, save: Save) -> None:
         """Run `save` on a thread. All ranks call this together, after `finish`."""
         if self._exit_hooks:

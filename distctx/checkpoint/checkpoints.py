@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from distctx.checkpoint.directory import Directory, mark_of
 from distctx.checkpoint.job import Job
 from distctx.checkpoint.kinds import statefuls
 from distctx.checkpoint.locations import Location, open_storage
+from distctx.checkpoint.pace import Pace
 from distctx.checkpoint.restore import RESTORE, Found, Search, need_shared
 from distctx.checkpoint.save import Save
 from distctx.checkpoint.snapshot import SAVE, Snapshot
@@ -28,6 +31,7 @@ from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank
 from distctx.errors import CheckpointError, UsageError
+from distctx.timeouts import seconds
 
 
 class Checkpoints:
@@ -53,6 +57,7 @@ class Checkpoints:
         storage = open_storage(location, storage_options, lambda: group.state.timeouts, check)
         self._directory, self._keep = Directory(storage), keep
         self._job: Job | None = None
+        self._pace = Pace()
         self._group, self._state, self._per_rank = group, state, per_rank
         #: The rank that reads and writes everything but shards.
         self._writer = writer
@@ -87,7 +92,23 @@ class Checkpoints:
             raise CheckpointError(f"{earlier} Step {step} has been saved since.") from (
                 earlier.__cause__
             )
+        began = time.monotonic()
         self._save(step, pin, background)
+        self._pace.note_save(began)
+
+    @collective
+    def due(self, every: float | timedelta | None = None) -> bool:
+        """Whether to save now. Collective: all ranks get the same answer.
+
+        It is false while a background save is still being written.
+
+        Args:
+            every: Seconds from one save to the next. The default is as often as keeps training
+                blocked for 1% of the time, and at most every 5 seconds.
+        """
+        interval = None if every is None else seconds(every, "every")
+        is_due = self._pace.is_due(interval) and not self._in_flight.is_writing
+        return objects.vote(self._group, "checkpoints.due()", is_due, every=True)
 
     @collective
     def wait(self) -> None:
@@ -154,6 +175,7 @@ class Checkpoints:
         job.resume(candidates.history, run)
         job.damaged.update(candidates.damaged)
         self._act_as(job)
+        self._pace.note_restore()
         return manifest.step if manifest else None
 
     @collective

@@ -2,18 +2,31 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from distctx.cli.tables import printable
 from distctx.errors import DistctxError
 
 
+class _Parser(argparse.ArgumentParser):
+    """Gives a bad argument one line, without the usage."""
+
+    def error(self, message: str) -> NoReturn:
+        """Print the line, and exit."""
+        self.exit(2, f"{self.prog}: {printable(message)}. See {self.prog} --help.\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that `argv` names, and return its exit status."""
     arguments = vars(_parser().parse_args(argv))
-    module, function = arguments.pop("handler").split(".")
+    handler = arguments.pop("handler")
     del arguments["command"], arguments["local_rank"]
+    if handler == "doctor.run" and (count := arguments.pop("count")):
+        words = ["distctx", "doctor", *["--json"] * arguments["as_json"]]
+        return main(["run", "-n", str(count), "-m", *words])
+    module, function = handler.split(".")
     try:
         return int(getattr(import_module(f"distctx.cli.{module}"), function)(**arguments))
     except DistctxError as error:
@@ -22,8 +35,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
+def _at_least(least: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least}")
+        return int(text)
+
+    return convert
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="distctx", description="Look into jobs and checkpoints.")
+    parser = _Parser(
+        prog="distctx", description="Start jobs, and look into them and their checkpoints."
+    )
     # The `deepspeed` command puts this before the script's own arguments.
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -35,11 +59,35 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
         return command
 
+    command = add("run", "run.run", "start a script's ranks, here or under a launcher", json=False)
+    command.add_argument(
+        "-n",
+        dest="count",
+        type=_at_least(1),
+        metavar="N",
+        help="ranks for each task; by default one for each GPU in a shell, or one under a launcher",
+    )
+    command.add_argument(
+        "--max-restarts",
+        type=_at_least(0),
+        default=0,
+        metavar="K",
+        help="how often all ranks may start again after a death or a passing error",
+    )
+    command.add_argument(
+        "--preload",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import this once, ahead of all ranks and restarts",
+    )
+    command.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
+    command.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
+
     add("explain", "explain.run", "say which launcher this environment means, and why")
-    add(
-        "doctor",
-        "doctor.run",
-        "under your launcher: start the job, compare ranks, time the network",
+    command = add("doctor", "doctor.run", "start a job, compare its ranks, and time the network")
+    command.add_argument(
+        "-n", dest="count", type=_at_least(1), metavar="N", help="start ranks, as `run` does"
     )
 
     command = add("status", "status.run", "show what the ranks of your running jobs are doing")

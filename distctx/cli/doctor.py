@@ -22,6 +22,7 @@ from distctx.cli.tables import table
 from distctx.context import DistributedContext
 from distctx.errors import DistctxError
 from distctx.launch.resolvers.single import unused_allocation
+from distctx.rendezvous.keys import SECRET
 
 _PAYLOAD = 16 * 2**20
 _SETTINGS = ("NCCL_", "TORCH_NCCL_", "GLOO_", "DISTCTX_", "OMP_NUM_THREADS")
@@ -91,7 +92,11 @@ def _describe(ctx: DistributedContext) -> dict[str, Any]:
         "local": ctx.local_rank,
         "device": str(ctx.device),
         "versions": versions,
-        "settings": {name: v for name, v in os.environ.items() if name.startswith(_SETTINGS)},
+        "settings": {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(_SETTINGS) and name != SECRET
+        },
     }
 
 

@@ -67,7 +67,9 @@ class Trainer:
                     self.checkpoints.save(engine.updates)
                     ctx.print(f"stopped at step {engine.updates}; run again to resume")
                     return False
-            self.checkpoints.save(engine.updates)
+                if self.checkpoints.due():
+                    self.checkpoints.save(engine.updates, background=True)
+        self.checkpoints.save(engine.updates)
         ctx.save(engine.full_state_dict(), self.out / "model.pt")
         return True
 

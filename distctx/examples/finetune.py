@@ -102,11 +102,15 @@ def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
         batches = engine.accumulate(loader, args.accumulate, weight=predicted_tokens)
         for batch in tqdm(batches, initial=loader.position, disable=not ctx.is_leader):
             engine.backward(loss_of(engine, ctx.to_device(batch)))
-            if engine.step() and preemption.requested():
+            if not engine.step():
+                continue
+            if preemption.requested():
                 checkpoints.save(engine.updates)
                 ctx.print(f"stopped at step {engine.updates}; run again to resume")
                 return
-        checkpoints.save(engine.updates)
+            if checkpoints.due():
+                checkpoints.save(engine.updates, background=True)
+    checkpoints.save(engine.updates)
     ctx.print(f"perplexity after {perplexity(ctx, engine, blocks[-held:], args.batch):.3f}")
     engine.export(args.out / "model")
     ctx.from_leader(tokenizer.save_pretrained, args.out / "model")

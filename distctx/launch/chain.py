@@ -19,6 +19,7 @@ from distctx.launch.resolvers.openmpi import OpenMpiResolver
 from distctx.launch.resolvers.openpai import OpenPaiResolver
 from distctx.launch.resolvers.pals import PalsResolver
 from distctx.launch.resolvers.pmi import BarePmiResolver, HydraResolver
+from distctx.launch.resolvers.run import RunResolver
 from distctx.launch.resolvers.sagemaker import SageMakerResolver
 from distctx.launch.resolvers.single import SingleResolver
 from distctx.launch.resolvers.skypilot import SkyPilotResolver
@@ -81,6 +82,7 @@ def in_order(extra: Iterable[EnvResolver] | None = None) -> Iterator[EnvResolver
     """Every resolver, in the order in which they are tried."""
     yield from map(check_resolver, extra or ())
     yield TorchrunResolver()
+    yield RunResolver()
     yield from _plugins()
     yield PlainResolver(_SCHEDULERS)
     yield from _SCHEDULERS

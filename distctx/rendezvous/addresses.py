@@ -1,5 +1,6 @@
 """Which address and interface of this host its peers can reach."""
 
+import os
 import socket
 from ipaddress import ip_address
 
@@ -63,6 +64,17 @@ def gloo_interface(ip: str) -> str | None:
         if any(each.address == wanted for each in addresses):
             return str(name)
     return None
+
+
+def keep_alive(link: socket.socket, limit: float) -> None:
+    """Have the kernel give up on a host in `limit` seconds. A frozen process's kernel answers."""
+    if limit > 86_400 or os.uname().sysname != "Linux":
+        return
+    interval = max(int(limit / 6), 1)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, max(int(limit / interval) - 2, 1))
 
 
 def _family(ip: str) -> socket.AddressFamily:

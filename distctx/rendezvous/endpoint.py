@@ -20,12 +20,12 @@ class Endpoint:
     """Where the store is.
 
     Attributes:
-        path: A file that all ranks can write to. With one, `host` and `ports` do not count.
-        host: The leader's host.
+        path: A file that all ranks can write to. With one, `ports` do not count.
+        host: The leader's host, or with a file this one.
         ports: The leader takes the first of these that is free, and the rest try each in turn.
         job_id: Tells this job's store from another's on one of the same ports.
         hosted: Whether torchrun's agent runs the store, and not rank 0.
-        spans_nodes: Whether the launcher says that some ranks are on other hosts.
+        spans_nodes: Whether some ranks may be on other hosts, even if `host` is loopback.
     """
 
     path: str | None = None
@@ -56,14 +56,17 @@ def find_endpoint(
     """Where the job of `info` meets. Whatever `info` leaves open is asked of its resolver."""
     url = urlsplit(info.init_method or "")
     if url.scheme == "file":
-        return Endpoint(path=unquote(url.path), job_id=info.job_id)
+        return at_open_store(info, path=unquote(url.path))
     host, port = url.hostname or info.master_addr, url.port or info.master_port
-    if host and port and agent_listens_on(port, environ):
-        return Endpoint(host=host, ports=(port,), hosted=True)
-
-    one_node = info.local_world_size == info.world_size or info.num_nodes == 1
+    one_node = _has_one_node(info)
     if one_node and not (host and addresses.is_loopback(host)):
-        host = addresses.LOOPBACK  # a node's name need not resolve
+        host = (
+            addresses.LOOPBACK
+        )  # a node's name need not resolve, and may lead to a public address
+    spans_nodes = not one_node and bool(info.num_nodes or info.local_world_size)
+    if host and port and agent_listens_on(port, environ):
+        return Endpoint(host=host, ports=(port,), hosted=True, spans_nodes=spans_nodes)
+
     info = attrs.evolve(info, master_addr=host, master_port=port)
     if not (host and port):
         info = find_leader(resolver, info, environ, timeout)
@@ -75,5 +78,19 @@ def find_endpoint(
     else:
         assert info.master_port
         ports = (info.master_port,)
-    spans_nodes = not one_node and bool(info.num_nodes or info.local_world_size)
     return Endpoint(host=info.master_addr, ports=ports, job_id=info.job_id, spans_nodes=spans_nodes)
+
+
+def at_open_store(info: LaunchInfo, path: str | None = None) -> Endpoint:
+    """The endpoint of a store that nobody listens for: a file, or else an adopted group's."""
+    if _has_one_node(info):
+        return Endpoint(path, job_id=info.job_id if path else None)
+    known = addresses.look_up(info.master_addr) if info.master_addr and not path else []
+    host = known[0] if known else addresses.own_address()
+    is_loopback_by_choice = bool(known) and addresses.is_loopback(info.master_addr or "")
+    spans_nodes = bool(info.num_nodes or info.local_world_size) or not is_loopback_by_choice
+    return Endpoint(path, host, job_id=info.job_id if path else None, spans_nodes=spans_nodes)
+
+
+def _has_one_node(info: LaunchInfo) -> bool:
+    return info.local_world_size == info.world_size or info.num_nodes == 1

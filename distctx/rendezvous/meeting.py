@@ -8,6 +8,9 @@ ranks, or the error.
 A store may also hold what earlier blocks and restarted workers left. So the leader opens each
 meeting under a fresh token, which prefixes all of its keys: that is the meeting's *room*. A
 follower checks in at whichever meeting is current, and again whenever the token changes.
+
+Every value is signed (see `keys`), and one that is not counts as absent. A follower's check-in has
+a nonce, which the leader's answer must repeat, so that a recording of an old meeting admits nobody.
 """
 
 from __future__ import annotations
@@ -31,6 +34,7 @@ from distctx.errors import LaunchError, RankFailure
 from distctx.launch.info import LaunchInfo
 from distctx.rendezvous import addresses
 from distctx.rendezvous.endpoint import Endpoint
+from distctx.rendezvous.keys import SECRET, Key, key_for
 from distctx.rendezvous.store import (
     Connection,
     NoAnswer,
@@ -51,6 +55,11 @@ _LINGER = 1.0
 _RIVAL_ANSWERS = 0.8
 # A request that takes this long is a sign of the store's host, and not of a busy machine.
 _NO_ANSWER = 5.0
+_OTHER_KEY = (
+    "has another key than this rank, so it is another user's or another job's. If it is this "
+    f"job's, on another machine or in another container, give every rank the same {SECRET}. If "
+    "not, choose another MASTER_PORT."
+)
 
 
 @attrs.frozen
@@ -66,6 +75,7 @@ class Peer:
     port: int
     #: The address at which it reached the store.
     store_ip: str
+    nonce: str
 
     def __str__(self) -> str:
         return f"pid {self.pid} on {self.host}"
@@ -76,22 +86,30 @@ class Meeting:
     """A meeting that has admitted everyone.
 
     Attributes:
-        token: Its secret, which watchdogs also greet each other with.
+        key: Signs what is written to its room.
         store: Its room, empty of earlier blocks' keys.
         connection: The store that the room is in.
         listener: The socket for this rank's watchdog, whose port the others already know.
     """
 
-    token: str
+    key: Key
     store: dist.Store
     connection: Connection
     listener: socket.socket
     #: An address of this host that the other ranks can reach.
     ip: str
 
+    @property
+    def token(self) -> str:
+        """The secret that watchdogs greet each other with."""
+        return _token_of(self.key)
+
     def peer(self, rank: int) -> Peer:
         """Where to reach another rank's watchdog."""
-        return _locate(Peer(**_read(self.store, f"rank/{rank}")), self.connection)
+        found = _Room(self.store, self.key).read(f"rank/{rank}")
+        if found is None:
+            raise LaunchError(f"another program has overwritten the address of rank {rank}.")
+        return _locate(Peer(**found), self.connection)
 
 
 def greeting(token: str, rank: int) -> bytes:
@@ -101,7 +119,7 @@ def greeting(token: str, rank: int) -> bytes:
 
 def meet(info: LaunchInfo, endpoint: Endpoint, limit: float, adopted: Connection | None) -> Meeting:
     """Return once every rank has checked in. `adopted` is a store that is already open."""
-    shared = adopted or (open_file(endpoint.path) if endpoint.path else None)
+    shared = adopted or (open_file(endpoint.path, endpoint.host) if endpoint.path else None)
     attendee = _Attendee(info, endpoint, limit, shared)
     try:
         return attendee.lead() if info.rank == 0 else attendee.follow()
@@ -111,17 +129,47 @@ def meet(info: LaunchInfo, endpoint: Endpoint, limit: float, adopted: Connection
         raise
 
 
-def _read(store: dist.Store, key: str) -> Any:
-    value = peek(store, key)
-    return None if value is None else json.loads(value)
+@attrs.frozen
+class _Room:
+    """Signed JSON values in a store."""
+
+    store: dist.Store
+    key: Key
+
+    def read(self, name: str) -> Any:
+        """The value of `name`, or None if it has none that is signed."""
+        signed = peek(self.store, name)
+        value = signed and self.key.verified(name, signed)
+        return json.loads(value) if value else None
+
+    def write(self, name: str, value: Any) -> None:
+        """Sign `value`, and set `name` to it."""
+        self.store.set(name, self.key.sign(name, json.dumps(value).encode()))  # type: ignore[arg-type]
+
+    def has(self, name: str) -> bool:
+        """Whether `name` is set, by whomever."""
+        return bool(self.store.check([name]))
+
+    def add(self, name: str, count: int) -> int:
+        """Add to a counter, and return the sum."""
+        return int(self.store.add(name, count))
 
 
-def _write(store: dist.Store, key: str, value: Any) -> None:
-    store.set(key, json.dumps(value))
-
-
-def _room(connection: Connection, token: str) -> dist.Store:
+def _store_of_room(connection: Connection, token: str) -> dist.Store:
     return dist.PrefixStore(f"distctx/{token}", connection.store)
+
+
+def _token_of(key: Key) -> str:
+    return key.derive("watchdogs").secret[:16].hex()
+
+
+@functools.cache
+def _warn_of_no_key() -> None:
+    logger.warning(
+        "this job spans machines and %s is not set, so whoever reaches its ports while it starts "
+        "can join it. Set that to the same random text on every rank.",
+        SECRET,
+    )
 
 
 def _locate(peer: Peer, connection: Connection) -> Peer:
@@ -159,7 +207,8 @@ class _Attendee:
         self.info, self.endpoint, self.limit, self.shared = info, endpoint, limit, shared
         self.listener: socket.socket | None = None
         self._leader_hosts = shared is None and not endpoint.hosted
-        self._warned = False
+        self._key, self._nonce = key_for(os.environ, endpoint.is_local), secrets.token_hex(8)
+        self._warned = self._has_seen_other_key = False
         self._clock = Clock()
 
     def lead(self) -> Meeting:
@@ -168,13 +217,17 @@ class _Attendee:
         me, token = self._introduce(connection), secrets.token_hex(16)
         room = self._room(connection, token)
         current = {"token": token, "job": self.endpoint.job_id, "host": me.host}
-        _write(self._store(connection), _CURRENT, current)
+        self._lobby(connection).write(_CURRENT, current)
         peers, read = {0: me}, 0
         try:
             for _ in polls():
                 before = read
-                while len(peers) < me.world_size and (found := _read(room, f"ticket/{read + 1}")):
-                    peer, read = Peer(**found), read + 1
+                while len(peers) < me.world_size and room.has(f"ticket/{read + 1}"):
+                    read += 1
+                    if (found := room.read(f"ticket/{read}")) is None:
+                        self._has_seen_other_key = True
+                        continue
+                    peer = Peer(**found)
                     if peer.world_size != me.world_size or peer.rank in peers:
                         rival = me if peer.world_size != me.world_size else peers[peer.rank]
                         raise LaunchError(_conflict(rival, peer))
@@ -183,8 +236,8 @@ class _Attendee:
                     break
                 missing = name_ranks(set(range(me.world_size)) - peers.keys())
                 if read != before:
-                    _write(room, "missing", missing)
-                if _read(self._store(connection), _CURRENT) != current:
+                    room.write("missing", missing)
+                if self._lobby(connection).read(_CURRENT) != current:
                     raise LaunchError(
                         f"two processes claim rank 0 at {self.endpoint}. Give each process its own "
                         "RANK, and each job its own place to meet."
@@ -195,10 +248,12 @@ class _Attendee:
             self._turn_away(room, problem)
             raise
         for peer in peers.values():
-            _write(room, f"rank/{peer.rank}", attrs.asdict(peer))
+            room.write(f"rank/{peer.rank}", attrs.asdict(peer))
+        if not self._key.secret and len({peer.host for peer in peers.values()}) > 1:
+            _warn_of_no_key()
         seen_as = (p.store_ip for p in peers.values() if not addresses.is_loopback(p.store_ip))
-        verdict = {"admitted": read, "store_ip": next(seen_as, connection.ip)}
-        _write(room, "verdict", verdict)
+        verdict = {"store_ip": next(seen_as, connection.ip)}
+        room.write("verdict", verdict)
         return self._admitted(connection, token, me, verdict)
 
     def follow(self) -> Meeting:
@@ -207,23 +262,23 @@ class _Attendee:
         for _ in polls():
             try:
                 connection = connection or self._find()
-                if connection and (latest := _read(self._store(connection), _CURRENT)):
+                if connection and (latest := self._current_meeting(connection)):
                     if latest["job"] != self.endpoint.job_id and self._leader_hosts:
                         raise port_taken(self.endpoint)
                     room = self._room(connection, latest["token"])
                     if latest != current:
                         current, me = latest, self._introduce(connection)
                         ticket = self._check_in(room, me)
-                    verdict = _read(room, "verdict") if ticket else None
+                    verdict = room.read("verdict") if ticket else None
                     if verdict and "error" in verdict:
                         room.add("turned away", 1)
                         raise LaunchError(verdict["error"])
-                    if verdict and ticket <= verdict["admitted"]:
+                    if verdict and room.read(f"rank/{me.rank}") == attrs.asdict(me):
                         return self._admitted(connection, latest["token"], me, verdict)
                     if verdict:
                         ticket = None
                         self._refuse_if_running(connection, latest["token"], me)
-                    missing = (ticket and _read(room, "missing")) or "rank 0"
+                    missing = (ticket and room.read("missing")) or "rank 0"
             except dist.DistError as error:
                 if current and ticket:
                     host = current["host"]
@@ -232,6 +287,17 @@ class _Attendee:
                 connection, current = self.shared, None  # an earlier program's store has closed
             self._keep_waiting(missing)
         raise AssertionError("polls() never ends")
+
+    def _current_meeting(self, connection: Connection) -> Any:
+        """What the leader has announced, if anything. A store that outlives jobs may have more."""
+        lobby = self._lobby(connection)
+        if not lobby.has(_CURRENT):
+            return None
+        current = lobby.read(_CURRENT)
+        self._has_seen_other_key = current is None
+        if current is None and self._leader_hosts:
+            raise LaunchError(f"the store at {self.endpoint} {_OTHER_KEY}")
+        return current
 
     def _host(self) -> Connection:
         if self._leader_hosts:
@@ -254,7 +320,7 @@ class _Attendee:
             if connection is None:
                 return
             for waited in polls():  # it may have opened its store, and not yet its meeting
-                current = _read(self._store(connection), _CURRENT)
+                current = self._lobby(connection).read(_CURRENT)
                 if current or waited > _LINGER:
                     break
             if current and current["job"] == self.endpoint.job_id:
@@ -280,7 +346,7 @@ class _Attendee:
                 continue
             if connection is None:
                 continue
-            current = _read(self._store(connection), _CURRENT)
+            current = self._lobby(connection).read(_CURRENT)
             if len(self.endpoint.ports) == 1 or (
                 current and current["job"] == self.endpoint.job_id
             ):
@@ -290,40 +356,43 @@ class _Attendee:
     def _introduce(self, connection: Connection) -> Peer:
         ip = addresses.route_to(connection.ip)
         if self.listener is None:
-            local = addresses.is_loopback(ip) if self.shared else self.endpoint.is_local
-            self.listener = addresses.listen(ip if local else None, 0)
+            # From a loopback address it cannot be told which one other hosts will dial.
+            is_known = self.endpoint.is_local or not addresses.is_loopback(ip)
+            is_known |= self.shared is not None
+            self.listener = addresses.listen(ip if is_known else None, 0)
         port = self.listener.getsockname()[1]
         rank, size = self.info.rank, self.info.world_size
-        return Peer(rank, size, socket.gethostname(), os.getpid(), ip, port, connection.ip)
+        host = socket.gethostname()
+        return Peer(rank, size, host, os.getpid(), ip, port, connection.ip, self._nonce)
 
-    def _check_in(self, room: dist.Store, me: Peer) -> int | None:
+    def _check_in(self, room: _Room, me: Peer) -> int | None:
         """This rank's ticket, or None if the meeting is an old one."""
-        verdict = _read(room, "verdict")
+        verdict = room.read("verdict")
         if verdict and "error" in verdict and not self._leader_hosts:
             return None
         if room.add(f"seen/{me.host}/{me.pid}/{me.rank}", 1) > 1:
             return None
         ticket = room.add("tickets", 1)
-        _write(room, f"ticket/{ticket}", attrs.asdict(me))
+        room.write(f"ticket/{ticket}", attrs.asdict(me))
         return ticket
 
     def _refuse_if_running(self, connection: Connection, token: str, me: Peer) -> None:
         """We are late for a full meeting. If its job still runs, our place in it is taken."""
         room = self._room(connection, token)
-        found = _read(room, f"rank/{me.rank}") or _read(room, "rank/0")
+        found = room.read(f"rank/{me.rank}") or room.read("rank/0")
         holder = _locate(Peer(**found), connection)
         with (
             contextlib.suppress(OSError),
             socket.create_connection((holder.ip, holder.port), timeout=1.5) as link,
         ):
             if holder.port != me.port or holder.host != me.host:
-                link.sendall(greeting(token, -1))
+                link.sendall(greeting(_token_of(room.key), -1))
                 if link.recv(1) == b"{":
                     raise LaunchError(_conflict(holder, me))
 
-    def _turn_away(self, room: dist.Store, problem: str) -> None:
+    def _turn_away(self, room: _Room, problem: str) -> None:
         with contextlib.suppress(dist.DistError):
-            _write(room, "verdict", {"error": problem})
+            room.write("verdict", {"error": problem})
             for waited in polls():  # the store may end with this process
                 expected = max(room.add("tickets", 0), self.info.world_size - 1)
                 if waited > _LINGER or room.add("turned away", 0) >= expected:
@@ -332,13 +401,15 @@ class _Attendee:
     def _admitted(self, connection: Connection, token: str, me: Peer, verdict: Any) -> Meeting:
         assert self.listener
         ip = verdict["store_ip"] if addresses.is_loopback(me.ip) else me.ip
-        return Meeting(token, _room(connection, token), connection, self.listener, ip)
+        store = _store_of_room(connection, token)
+        return Meeting(self._key.derive(token), store, connection, self.listener, ip)
 
-    def _store(self, connection: Connection) -> dist.Store:
-        return self._watched(connection.store)
+    def _lobby(self, connection: Connection) -> _Room:
+        """The store outside all rooms, where the current meeting is announced."""
+        return _Room(self._watched(connection.store), self._key)
 
-    def _room(self, connection: Connection, token: str) -> dist.Store:
-        return self._watched(_room(connection, token))
+    def _room(self, connection: Connection, token: str) -> _Room:
+        return _Room(self._watched(_store_of_room(connection, token)), self._key.derive(token))
 
     def _watched(self, store: dist.Store) -> dist.Store:
         in_this_process = self._leader_hosts and self.info.rank == 0
@@ -366,6 +437,8 @@ class _Attendee:
                 " Ranks on other hosts cannot reach a loopback address; for those, set MASTER_ADDR "
                 "to the name of rank 0's host on every rank."
             )
+        if self._has_seen_other_key:
+            problem += f" Something there {_OTHER_KEY}"
         if waited >= self.limit:
             raise LaunchError(f"{problem} To wait longer, raise Timeouts(startup=...).")
         if not self._warned:

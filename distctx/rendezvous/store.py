@@ -19,6 +19,7 @@ from distctx._internal.clock import polls
 from distctx.errors import LaunchError
 from distctx.rendezvous import addresses
 from distctx.rendezvous.endpoint import Endpoint
+from distctx.rendezvous.keys import Key
 
 _REQUEST_TIMEOUT = timedelta(minutes=5)
 
@@ -53,7 +54,9 @@ class NoAnswer(NotAStore):
 def serve(endpoint: Endpoint) -> Connection:
     """Run the store on the first of the endpoint's ports that is free."""
     ip = next(iter(addresses.look_up(endpoint.host)), addresses.LOOPBACK)
-    bind = ip if endpoint.is_local else None
+    # A name that leads to loopback here, or to no address of ours, says nothing of the network.
+    is_own = addresses.gloo_interface(ip) is not None and not addresses.is_loopback(ip)
+    bind = ip if endpoint.is_local or is_own else None
     for port in endpoint.ports:
         if (bind, port) not in _servers:
             try:
@@ -68,6 +71,12 @@ def serve(endpoint: Endpoint) -> Connection:
             _servers[bind, port] = _server(bind or addresses.LOOPBACK, port, descriptor)
         return Connection(_servers[bind, port], ip, port)
     raise port_taken(endpoint)
+
+
+def stop_serving() -> None:
+    """End this process's stores and their threads, once nothing else refers to them."""
+    _servers.clear()
+    forks.forget_descriptors()
 
 
 def _server(host: str, port: int, descriptor: int) -> dist.Store:
@@ -132,8 +141,8 @@ def _ping(link: socket.socket) -> bytes:
         return answer
 
 
-def open_file(path: str) -> Connection:
-    """The store in a file that all ranks share."""
+def open_file(path: str, ip: str) -> Connection:
+    """The store in a file that all ranks share. `ip` is this host's address."""
     try:
         open(path, "ab").close()  # torch would wait minutes for a missing directory
     except OSError as error:
@@ -141,7 +150,7 @@ def open_file(path: str) -> Connection:
             f"cannot meet at the file {path}: {error.strerror}. Give init_method a path in a "
             "directory that every rank can write to."
         ) from None
-    return Connection(dist.FileStore(path, -1), addresses.own_address())
+    return Connection(dist.FileStore(path, -1), ip)
 
 
 def peek(store: dist.Store, key: str) -> bytes | None:
@@ -157,12 +166,23 @@ class PollingStore(dist.Store):
     Args:
         store: The store to pass requests on to.
         check: Called at every use and during every wait. It ends the wait by raising.
+        signer: Signs each value that is set. One that it has not signed then counts as not set.
     """
 
-    def __init__(self, store: dist.Store, check: Check) -> None:
+    def __init__(self, store: dist.Store, check: Check, signer: Key | None = None) -> None:
         super().__init__()
         self._store: Any = store
-        self._check = check
+        self._check, self._signer = check, signer
+
+    def _signed(self, key: str, value: bytes | str) -> bytes | str:
+        data = value.encode() if isinstance(value, str) else value
+        return self._signer.sign(key, data) if self._signer else value
+
+    def _verified(self, key: str, value: bytes | None) -> bytes | None:
+        is_count = value is not None and value.removeprefix(b"-").isdigit()  # as `add` leaves it
+        return (
+            self._signer.verified(key, value) if self._signer and value and not is_count else value
+        )
 
     def _ask(self, request: Callable[..., Any], *arguments: Any) -> Any:
         self._check(0)
@@ -182,12 +202,11 @@ class PollingStore(dist.Store):
 
     def peek(self, key: str) -> bytes | None:
         """The value of `key`, or None if it is not set yet."""
-        value: bytes | None = self._ask(peek, self._store, key)
-        return value
+        return self._verified(key, self._ask(peek, self._store, key))
 
     def set(self, key: str, value: Any) -> None:
         """Set `key` to `value`."""
-        self._ask(self._store.set, key, value)
+        self._ask(self._store.set, key, self._signed(key, value))
 
     def add(self, key: str, value: int) -> Any:
         """Add `value` to the counter at `key`, and return the sum."""
@@ -199,7 +218,9 @@ class PollingStore(dist.Store):
 
     def compare_set(self, key: str, expected_value: Any, desired_value: Any) -> Any:
         """Set `key` if it has the expected value, and return what it then has."""
-        return self._ask(self._store.compare_set, key, expected_value, desired_value)
+        expected = expected_value and self._signed(key, expected_value)  # empty stands for absent
+        found = self._ask(self._store.compare_set, key, expected, self._signed(key, desired_value))
+        return self._verified(key, found) or b""
 
     def delete_key(self, key: str) -> Any:
         """Remove `key`, and say whether it was there."""

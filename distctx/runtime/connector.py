@@ -19,6 +19,7 @@ from distctx.backends.base import Backend
 from distctx.health.rank.state import RankState
 from distctx.health.recovery import grace, release
 from distctx.launch.info import LaunchInfo
+from distctx.rendezvous.keys import Key
 from distctx.rendezvous.store import PollingStore
 from distctx.timeouts import FOREVER, backstop
 from distctx.transport.exchange import GlooExchange, new_device
@@ -39,16 +40,17 @@ class Connector:
     Args:
         state: The rank.
         store: Where the ranks swap addresses.
+        key: Signs them, in a job of several ranks.
         backend: Makes the process groups.
         adopting: Whether the default group existed before the block, and must outlive it.
     """
 
     def __init__(
-        self, state: RankState, store: dist.Store, backend: Backend, adopting: bool
+        self, state: RankState, store: dist.Store, key: Key | None, backend: Backend, adopting: bool
     ) -> None:
         self._state, self._backend, self._adopting = state, backend, adopting
         self._plain_store = store
-        self._polling_store = PollingStore(store, state.check_while_waiting)
+        self._polling_store = PollingStore(store, state.check_while_waiting, key)
         #: All Gloo groups of our own, in one list that the watchdog's thread can copy at any time.
         self._gloos: list[Any] = []
         #: What belongs to each set of ranks, by the name that it was connected under.

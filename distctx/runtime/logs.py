@@ -1,13 +1,15 @@
 """Sending a rank's output to a file of its own.
 
 The descriptors are redirected, and not `sys.stdout`, so that what NCCL or a crash writes is in the
-file too. The leader's output is copied by `tee`. A thread of ours could not empty the pipe while
-native code holds the GIL, and would lose the last words of a process that crashes.
+file too. They lead to `tee`, which for the leader also copies to where they led before, and which
+goes on reading when the disk is full, so that no `print` fails. A thread of ours could not empty
+the pipe while native code holds the GIL, and would lose the last words of a process that crashes.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import os
 import subprocess
@@ -23,40 +25,46 @@ from distctx.health.rank.state import RankState
 
 _STDOUT, _STDERR = 1, 2
 # A scheduler signals every process of the job, but `tee` must last for as long as the rank writes.
-_TEE = 'trap "" HUP INT PIPE TERM USR1 USR2; exec tee -a "$0"'
+_TEE = 'trap "" HUP INT PIPE TERM USR1 USR2 XFSZ; exec tee -a "$0"'
 _WAIT_FOR_TEE = 0.5
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextlib.contextmanager
 def redirected(directory: str | os.PathLike[str], state: RankState) -> Iterator[None]:
     """Append the rank's output to `rank-<n>.log`, and at the end the job's failure, if any."""
     path = Path(directory).expanduser().absolute() / f"rank-{state.rank}.log"
+    now = time.strftime("%Y-%m-%d %H:%M:%S")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+        _append(path, f"--- {now}: rank {state.rank} on {state.host}, pid {os.getpid()}")
     except OSError as error:
-        raise LaunchError(
-            f"rank {state.rank} cannot write {path}: {error.strerror}. Choose another log_dir."
-        ) from None
-    with file:
-        now = time.strftime("%Y-%m-%d %H:%M:%S")
-        file.write(f"--- {now}: rank {state.rank} on {state.host}, pid {os.getpid()}\n")
-        try:
-            with contextlib.ExitStack() as stack:
-                _flush()
-                for descriptor in (_STDOUT, _STDERR):
-                    target = file.fileno()
-                    if state.rank == 0:
-                        target = stack.enter_context(_tee(path, descriptor))
-                    stack.enter_context(_pointing(descriptor, target))
-                stack.callback(_flush)
-                for stream in (sys.stdout, sys.stderr):
-                    stack.enter_context(_line_by_line(stream))
-                yield
-        finally:
-            if failure := state.failure.error:
-                with contextlib.suppress(OSError):
-                    file.write(f"{type(failure).__name__}: {failure}\n")
+        if error.errno not in _FULL:  # which `tee` reports
+            raise LaunchError(
+                f"rank {state.rank} cannot write {path}: {error.strerror}. Choose another log_dir."
+            ) from None
+    try:
+        with contextlib.ExitStack() as stack:
+            _flush()
+            if state.rank == 0:
+                targets = [stack.enter_context(_tee(path, each)) for each in (_STDOUT, _STDERR)]
+            else:
+                targets = [stack.enter_context(_tee(path, subprocess.DEVNULL))] * 2
+            for descriptor, target in zip((_STDOUT, _STDERR), targets, strict=True):
+                stack.enter_context(_pointing(descriptor, target))
+            stack.callback(_flush)
+            for stream in (sys.stdout, sys.stderr):
+                stack.enter_context(_line_by_line(stream))
+            yield
+    finally:
+        if failure := state.failure.error:
+            with contextlib.suppress(OSError):
+                _append(path, f"{type(failure).__name__}: {failure}")
+
+
+def _append(path: Path, line: str) -> None:
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(f"{line}\n")
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.torch_version import __version__ as TORCH_VERSION
 
 from distctx._adapters import c10d_private
-from distctx._internal import accelerator, forks
+from distctx._internal import accelerator, forks, parent
 from distctx._internal.environment import exported
 from distctx.backends.base import Backend
 from distctx.collectives.call import Call
@@ -31,7 +31,7 @@ from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import EnvResolver
 from distctx.launch.resolvers.single import unused_allocation
 from distctx.rendezvous import addresses
-from distctx.rendezvous.endpoint import Endpoint, find_endpoint
+from distctx.rendezvous.endpoint import at_open_store, find_endpoint
 from distctx.rendezvous.meeting import Meeting, meet
 from distctx.rendezvous.store import Connection
 from distctx.runtime import logs, teardown
@@ -93,7 +93,8 @@ def _start(
     else:
         meeting, info = _meet(info, resolver, adopting, state.timeouts.startup)
         store, own_ip = meeting.store, meeting.ip
-    connector = Connector(state, store, backend, adopting)
+    resources.enter_context(parent.in_a_block(lambda: state.progress.updates))
+    connector = Connector(state, store, meeting.key if meeting else None, backend, adopting)
     resources.callback(connector.close)
     watchdog = Watchdog(state, meeting, world)
     resources.enter_context(watchdog.running(connector.abort, info.launcher == "torchrun"))
@@ -153,9 +154,9 @@ def _meet(
 ) -> tuple[Meeting, LaunchInfo]:
     """The meeting, and `info` with the address at which it really took place."""
     if adopting:
-        known = addresses.look_up(info.master_addr) if info.master_addr else []
-        ip = known[0] if known else addresses.own_address()
-        return meet(info, Endpoint(), limit, Connection(c10d_private.default_store(), ip)), info
+        endpoint = at_open_store(info)
+        connection = Connection(c10d_private.default_store(), endpoint.host)
+        return meet(info, endpoint, limit, connection), info
     endpoint = find_endpoint(info, os.environ, limit, resolver)
     meeting = meet(info, endpoint, limit, None)
     if port := meeting.connection.port:

@@ -36,9 +36,9 @@ class ProcessSession(Session):
         super().__init__(state, placement, world_links, resources)
         self.watchdog = watchdog
         self._connector = connector
-        loader_private.time_all_loaders(
-            self.exit_hooks.new_patches(), state.progress.stopwatch.load
-        )
+        patches = self.exit_hooks.new_patches()
+        loader_private.time_all_loaders(patches, state.progress.stopwatch.load)
+        loader_private.end_workers_together(patches, lambda: state.failure.error is not None)
 
     def connect(self, name: str, members: Sequence[int]) -> Links:
         """Watch the members first, so that a death among them ends the connecting."""

@@ -11,25 +11,25 @@ import copy
 import gc
 import logging
 import os
-import re
+import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
-import torch
 import torch.distributed as dist
 
+from distctx._adapters import loader_private
+from distctx._internal.patches import Patches
 from distctx.context import DistributedContext
 from distctx.errors import (
-    CollectiveMismatch,
-    CollectiveTimeout,
     DistctxError,
     LaunchError,
     RankFailure,
     UsageError,
 )
 from distctx.runtime.session import Session
+from distctx.supervision import faults
 from distctx.timeouts import Timeouts, check_timeouts
 
 T = TypeVar("T")
@@ -37,17 +37,16 @@ Kinds = type[BaseException] | tuple[type[BaseException], ...]
 
 logger = logging.getLogger("distctx")
 
-_NEVER = (CollectiveMismatch, CollectiveTimeout, UsageError, torch.OutOfMemoryError)
-_DEVICE_ERROR = re.compile(r"\b(CUDA|HIP|XPU|NCCL|cuDNN|cuBLAS)\b.* error|CUBLAS_|CUDNN_", re.I)
 # A rank leaves a failed block within `grace`, or is ended. It is then back in a moment.
 _TO_COME_BACK = 10.0
+_MOST_COLLECTIONS = 4
 
 
 def run(
     fn: Callable[..., T],
     *,
     max_restarts: int,
-    retry_on: Kinds = (ConnectionError, TimeoutError),
+    retry_on: Kinds = faults.PASSING,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     **auto_options: Any,
@@ -55,7 +54,7 @@ def run(
     """Call `fn(ctx, *args, **kwargs)` in a block, and call it again after a passing fault.
 
     It works under any launcher, since no process ends. `fn` must build its own model and restore
-    its last checkpoint, as it would in a new job. A process that dies is the launcher's to restart.
+    its last checkpoint, as it would in a new job. A process that dies needs `distctx run`.
 
     Args:
         fn: What each rank runs, inside an open context.
@@ -76,14 +75,19 @@ def run(
         raise UsageError(f"retry_on={retry_on!r} is not exception classes. Give, say, (OSError,).")
 
     attempt, outer = _Attempt(kinds), DistributedContext.current(None)
+    pauses = faults.Pauses()
     for restart in range(1, max_restarts + 2):
+        began = time.monotonic()
         try:
             return attempt.make(lambda ctx: fn(ctx, *args, **(kwargs or {})), auto_options)
         except Exception as error:
             if restart > max_restarts or not attempt.is_worth_repeating(error, outer):
                 raise
+            pause = pauses.after(time.monotonic() - began, attempt.has_updated)
             attempt = attempt.following(error, f"restart {restart} of {max_restarts}")
-        gc.collect()  # the old model is usually in a cycle, and two may not fit the device
+            attempt.longest_pause = pauses.longest
+        _free_the_last_attempt()
+        time.sleep(pause if outer is None else 0)  # a test double must not slow its test down
     raise AssertionError("the last attempt returns or raises")
 
 
@@ -95,21 +99,28 @@ class _Attempt:
         kinds: The user's `retry_on`.
         earlier: The report of the error that ended the attempt before, if there was one.
         was_told_to_stop: Whether a scheduler's warning came during an earlier attempt.
+        longest_pause: The most that another rank may have waited before it.
     """
 
     kinds: tuple[type[BaseException], ...]
     earlier: RankFailure | None = None
     was_told_to_stop: bool = False
+    longest_pause: float = 0
     _session: Session | None = None
     _has_returned: bool = False
     _is_leader: bool = False
     _failure: DistctxError | None = None
 
+    @property
+    def has_updated(self) -> bool:
+        """Whether it has got as far as an update."""
+        return self._session is not None and self._session.state.progress.updates > 0
+
     def make(self, call: Callable[[DistributedContext], T], options: dict[str, Any]) -> T:
         """Open a block, and call the function in it."""
         if self.earlier:
             limits = check_timeouts(options.get("timeouts")) or Timeouts()
-            startup = min(limits.startup, limits.grace + _TO_COME_BACK)
+            startup = min(limits.startup, limits.grace + _TO_COME_BACK + self.longest_pause)
             options = {**options, "timeouts": attrs.evolve(limits, startup=startup)}
         ctx = DistributedContext.auto(**options)
         try:
@@ -162,7 +173,7 @@ class _Attempt:
         return _Attempt(self.kinds, earlier, told)
 
     def _is_passing(self, error: BaseException) -> bool:
-        chain = list(_with_causes(error))
+        chain = list(faults.with_causes(error))
         if self._has_returned or not isinstance(error, Exception) or any(map(_is_final, chain)):
             return False
         return any(isinstance(each, self.kinds) for each in chain)
@@ -173,15 +184,20 @@ def _was_found_passing(report: DistctxError | None) -> bool:
     return isinstance(report, RankFailure) and report._is_passing
 
 
-def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Not `__context__`: an error in the code that handles a passing fault is a bug."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__
-
-
 def _is_final(error: BaseException) -> bool:
-    is_of_device = isinstance(error, RuntimeError) and _DEVICE_ERROR.search(str(error))
-    return isinstance(error, _NEVER) or bool(is_of_device)
+    return faults.would_come_again(error) or faults.is_of_device(error)
+
+
+def _free_the_last_attempt() -> None:
+    """The old model is usually in a cycle, and two may not fit the device.
+
+    One collection can leave garbage that its finalizers have let go of.
+    """
+    patches = Patches()
+    loader_private.end_workers_together(patches, lambda: True)
+    try:
+        for _ in range(_MOST_COLLECTIONS):
+            if not gc.collect():
+                return
+    finally:
+        patches.undo()

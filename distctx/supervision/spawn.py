@@ -25,14 +25,13 @@ from distctx.errors import LaunchError, RankFailure, UsageError
 from distctx.launch.chain import resolve
 from distctx.supervision import child
 from distctx.supervision.child import Assignment, Report
+from distctx.supervision.local import SHORT_GRACE, describe_end, reserved_port, threads_for
 from distctx.timeouts import Timeouts, check_timeouts
 
 T = TypeVar("T")
 
 _OPTIONS = ("backend", "device", "init_method", "log_dir", "timeouts")
 _FORWARDED = (signal.SIGTERM, signal.SIGUSR1)
-# For the rest to end, when no open block will tell them of a failure.
-_SHORT_GRACE = 3.0
 _CHILD = "import sys; sys.path[:] = {path!r}; import distctx.supervision.child as c; c.main({fd})"
 
 
@@ -114,7 +113,7 @@ def spawn_on_nodes(
     job = _dumps_for_children((fn, tuple(args), dict(kwargs or {}), auto_options))
     grace = (check_timeouts(auto_options.get("timeouts")) or Timeouts()).grace
     placement, ranks = spread(nproc, nodes), list[_Rank]()
-    with _reserved_port() as port, _forwarding_signals(ranks):
+    with reserved_port() as port, _forwarding_signals(ranks):
         try:
             ranks.extend(_start(rank, nproc) for rank in range(nproc))
             for each in ranks:
@@ -149,18 +148,6 @@ def _dumps_for_children(job: Any) -> bytes:
 
 
 @contextlib.contextmanager
-def _reserved_port() -> Iterator[int]:
-    """Bound but not listening: Linux then gives the port to rank 0, and to nobody by chance."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        port = holder.getsockname()[1]
-        if sys.platform != "linux":
-            holder.close()
-        yield port
-
-
-@contextlib.contextmanager
 def _forwarding_signals(ranks: list[_Rank]) -> Iterator[None]:
     def forward(number: int, frame: object) -> None:
         for each in ranks:
@@ -178,14 +165,12 @@ def _forwarding_signals(ranks: list[_Rank]) -> Iterator[None]:
 
 
 def _start(rank: int, nproc: int) -> _Rank:
-    # A scheduler may allow fewer cores than the machine has.
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = {"OMP_NUM_THREADS": str(max(cores // nproc, 1))}
     ours, theirs = Pipe()
     with theirs:
         code = _CHILD.format(path=list(map(str, sys.path)), fd=theirs.fileno())
+        environ = {**os.environ, "OMP_NUM_THREADS": threads_for(nproc)}
         process = subprocess.Popen(
-            [sys.executable, "-c", code], pass_fds=[theirs.fileno()], env={**threads, **os.environ}
+            [sys.executable, "-c", code], pass_fds=[theirs.fileno()], env=environ
         )
     return _Rank(rank, process, ours)
 
@@ -201,7 +186,7 @@ def _supervise(ranks: list[_Rank], grace: float) -> None:
             return
         if failed := [each for each in ranks if each.failed]:
             patience = grace if all(each.report.entered for each in failed) else 0
-            deadline = min(deadline, time.monotonic() + patience + _SHORT_GRACE)
+            deadline = min(deadline, time.monotonic() + patience + SHORT_GRACE)
 
 
 def _listen(each: _Rank) -> bool:
@@ -219,7 +204,7 @@ def _listen(each: _Rank) -> bool:
 
 def _interrupt(ranks: list[_Rank]) -> None:
     """A terminal has sent Ctrl-C to every rank. A notebook has not, so pass it on if need be."""
-    for patience in (1.0, _SHORT_GRACE):
+    for patience in (1.0, SHORT_GRACE):
         deadline = time.monotonic() + patience
         while [each for each in ranks if _listen(each)] and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -240,8 +225,6 @@ def _first_cause(ranks: list[_Rank], failed: list[_Rank]) -> BaseException:
         return culprit.report.outcome.rebuild()
     if blamed and blamed.kind != "died":
         return blamed
-    code, host = culprit.process.returncode, socket.gethostname()
-    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-    how = f"it was ended by {name}" if code < 0 else f"its status was {code}"
+    how, host = describe_end(culprit.process.returncode), socket.gethostname()
     report = blamed or f"rank {culprit.rank} ({host}) died."
     return RankFailure(f"{report}\nSeen from spawn, {how}.", culprit.rank, host, "died")

@@ -1,5 +1,6 @@
 import logging
 import os
+import resource
 import sys
 
 import pytest
@@ -78,3 +79,19 @@ def test_a_directory_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
     (outcome,) = jobs.outcomes_of(jobs.in_block(speak, log_dir=tmp_path / "file"), 1)
     assert isinstance(outcome.error, LaunchError) and "log_dir" in str(outcome.error)
+
+
+def test_a_full_disk_cuts_the_log_short_and_the_job_goes_on(tmp_path):
+    def rank(ctx):
+        for step in range(2000):
+            print("step", step, "." * 100)
+        return ctx.all_reduce(1)
+
+    def main():
+        sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        return [jobs.in_block(rank, log_dir=tmp_path)() for _ in range(2)]
+
+    assert jobs.values(jobs.outcomes_of(main, 2)) == [[2, 2]] * 2
+    assert [path.stat().st_size for path in tmp_path.iterdir()] == [20_000] * 2

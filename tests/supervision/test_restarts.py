@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 import weakref
 
 import psutil
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import distctx
-from distctx import CollectiveMismatch, RankFailure, UsageError
+from distctx import CollectiveMismatch, RankFailure, Timeouts, UsageError
 from distctx.runtime import process
 from distctx.testing import simulate
 from tests import jobs, training
@@ -177,3 +178,63 @@ def test_bad_arguments_and_a_restart_that_cannot_be_made_are_named():
         distctx.run(print, max_restarts=1, retry_on="OSError")
     with pytest.raises(UsageError, match="inside an open block"):
         simulate(lambda ctx: distctx.run(raising(ConnectionError()), max_restarts=1), 2)
+
+
+class Remote(torch.utils.data.Dataset):
+    """While its store is down, one worker raises and the others block."""
+
+    def __init__(self, is_down):
+        self.is_down = is_down
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if self.is_down and torch.utils.data.get_worker_info().id == 0:
+            raise ConnectionError("the data store hung up")
+        time.sleep(600 * self.is_down)
+        return index
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_many_loader_workers_do_not_hold_a_restart_up(persistent):
+    """At 5 s for each of them, the other rank would give up long before."""
+    attempts = []
+
+    def train(ctx):
+        attempts.append(None)
+        fails = ctx.rank == 1 and len(attempts) == 1
+        workers = {"num_workers": 10, "persistent_workers": persistent} if fails else {}
+        loader = ctx.loader(Remote(fails and not persistent), train=True, **workers)
+        loader.itself = loader  # in a cycle, as in a trainer's attributes
+        for _ in loader:
+            if fails:
+                raise ConnectionError
+            ctx.barrier()
+        return len(attempts)
+
+    main = lambda: distctx.run(train, max_restarts=1, timeouts=Timeouts(grace=15))  # noqa: E731
+    assert jobs.values(jobs.outcomes_of(main, 2)) == [2, 2]
+
+
+@pytest.mark.skipif(not training.HAS_FSDP, reason="FSDP2 needs a GPU on this torch")
+def test_the_failed_attempts_sharded_model_is_gone_before_the_next_is_built():
+    models = []
+
+    def train(ctx):
+        if models:
+            return models[0]() is None
+        model = torch.nn.Linear(4, 4)
+        models.append(weakref.ref(model))
+        engine = ctx.prepare(model, torch.optim.AdamW(model.parameters()))
+        for step in range(2):
+            loss = engine(torch.ones(1, 4)).sum()
+            if ctx.rank == 0 and step == 1:
+                raise ConnectionError
+            engine.backward(loss)
+            engine.step()
+        raise AssertionError("the fault was not met")
+
+    main = lambda: distctx.run(train, max_restarts=1, backend="fsdp")  # noqa: E731
+    assert jobs.values(jobs.outcomes_of(main, 2)) == [True, True]

@@ -91,7 +91,7 @@ def test_accumulating_sends_no_gradients_between_boundaries(dist_ctx):
         ({"precision": "half"}, "precision='half'"),
         ({"clip_norm": 0}, "clip_norm=0"),
         ({"config": {}}, "DeepSpeed's"),
-        ({"optimizer": None}, "not a torch optimizer"),
+        ({"optimizer": "sgd"}, "not a torch optimizer"),
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "not the model's"),
     ],
 )

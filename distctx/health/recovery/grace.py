@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 
-from distctx._internal import frames
+from distctx._internal import frames, parent
 from distctx._internal.clock import Clock
 from distctx._internal.other_threads import stack_of
 from distctx.health import output
@@ -32,6 +32,7 @@ def end_process(state: RankState, problem: str) -> None:
         f"{report}Rank {state.rank} {problem} after {state.timeouts.grace:g} s, so distctx ends "
         f"its process. It was at:\n{frames.user_stack(stack)}"
     )
+    parent.tell("stuck", error and [type(error).__name__, str(error), vars(error)])
     os._exit(1)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
+import hmac
 import selectors
 import socket
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -18,6 +18,7 @@ import attrs
 
 from distctx.health.watching import messages
 from distctx.health.watching.messages import ConnectionLost, Message
+from distctx.rendezvous import addresses
 from distctx.rendezvous.meeting import Peer, greeting
 
 _LONGEST_GREETING = 64
@@ -88,7 +89,7 @@ class Network:
         """Start listening to `peer`."""
         link = socket.socket(socket.AF_INET6 if ":" in peer.ip else socket.AF_INET)
         link.setblocking(False)
-        _keep_alive(link, self._unreachable)
+        addresses.keep_alive(link, self._unreachable)
         link.connect_ex((peer.ip, peer.port))
         self._add(_Link(link, peer.rank, True, unsent=greeting(self._token, self._rank)))
 
@@ -184,7 +185,7 @@ class Network:
             self._drop(link)
         elif link.unread.endswith(b"\n"):
             token, _, rank = link.unread.decode("latin-1").partition(" ")
-            if token == self._token:
+            if hmac.compare_digest(token.encode(), self._token.encode()):
                 link.rank = int(rank)
             else:
                 self._drop(link)
@@ -192,14 +193,3 @@ class Network:
 
 def _interest(link: _Link) -> int:
     return selectors.EVENT_READ | (selectors.EVENT_WRITE if link.unsent else 0)
-
-
-def _keep_alive(link: socket.socket, limit: float) -> None:
-    """Have the kernel give up on a host in `limit` seconds. A frozen process's kernel answers."""
-    if limit > 86_400 or os.uname().sysname != "Linux":
-        return
-    interval = max(int(limit / 6), 1)
-    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, max(int(limit / interval) - 2, 1))

@@ -1,0 +1,35 @@
+"""When a save is due."""
+
+from __future__ import annotations
+
+import time
+
+#: The most of the time for which saving may hold training up.
+_SHARE = 0.01
+#: The fewest seconds between saves, however cheap they are, which spares the storage.
+_FLOOR = 5.0
+#: The first save also allocates buffers and imports code, so it takes several times as long.
+_OF_THE_FIRST = 0.25
+
+
+class Pace:
+    """One rank's record of how long ago it has saved, and of what that cost."""
+
+    def __init__(self) -> None:
+        self._since, self._blocked = time.monotonic(), 0.0
+        self._has_saved = False
+
+    def note_save(self, began: float) -> None:
+        """Note that a save, which `began` on the monotonic clock, has just let training go on."""
+        self._since = time.monotonic()
+        self._blocked = (self._since - began) * (1 if self._has_saved else _OF_THE_FIRST)
+        self._has_saved = True
+
+    def note_restore(self) -> None:
+        """Note that there is nothing to lose just now."""
+        self._since = time.monotonic()
+
+    def is_due(self, every: float | None) -> bool:
+        """Whether `every` seconds have passed, or by default as many as the last save calls for."""
+        interval = max(self._blocked / _SHARE, _FLOOR) if every is None else every
+        return time.monotonic() - self._since >= interval

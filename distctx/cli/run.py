@@ -1,0 +1,56 @@
+"""`distctx run`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Sequence
+
+from distctx.errors import UsageError
+from distctx.launch.chain import resolve
+from distctx.launch.resolvers.single import unused_allocation
+from distctx.supervision.forking import script
+from distctx.supervision.forking.script import Script
+from distctx.supervision.forking.signals import Guardian
+from distctx.supervision.local import threads_for
+from distctx.timeouts import Timeouts
+
+
+def run(
+    count: int | None,
+    max_restarts: int,
+    preload: Sequence[str],
+    is_module: bool,
+    words: Sequence[str],
+) -> int:
+    """Start the ranks, and return the job's exit status. In a rank, return its script's."""
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise UsageError("there is nothing to run. Give a script, or -m and a module.")
+    target = Script(words[0], is_module, words[1:])
+    target.set_path()
+    script.check_preloads(preload)
+    status = _supervise(count, max_restarts, preload)
+    return target.run() if status is None else status
+
+
+def _supervise(count: int | None, max_restarts: int, preload: Sequence[str]) -> int | None:
+    """The job's exit status, or None in a rank that has just been forked."""
+    info, timeouts = resolve(), Timeouts()
+    with contextlib.closing(Guardian()) as guardian:
+        if count:  # NumPy reads this as it is imported
+            os.environ["OMP_NUM_THREADS"] = threads_for(count * (info.local_world_size or 1))
+        script.import_ahead(preload)
+        from distctx.supervision.forking import ranks, supervisor, tasks  # these need torch
+
+        if count is None:
+            count = max(ranks.count_devices(), 1) if info.launcher == "single" else 1
+            os.environ["OMP_NUM_THREADS"] = threads_for(count * (info.local_world_size or 1))
+        if info.launcher == "single" and count == 1 and (hint := unused_allocation(os.environ)):
+            logging.getLogger("distctx").warning(hint)
+        with contextlib.closing(tasks.join(info, count, timeouts)) as task:
+            try:
+                return supervisor.Supervisor(task, guardian, max_restarts, timeouts.grace).run()
+            except ranks.Forked:
+                return None

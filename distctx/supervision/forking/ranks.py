@@ -1,0 +1,122 @@
+"""The processes of one task's ranks, for one attempt."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+
+from distctx._internal import parent
+from distctx.health.watching.messages import FailureReport
+from distctx.supervision.forking import signals, verdicts
+from distctx.supervision.forking.channel import Channel
+from distctx.supervision.forking.verdicts import Fault
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Forked(BaseException):
+    """Raised in a new rank, so that it leaves the parent's code, and later exits as any script."""
+
+
+class Rank:
+    """One child process. Making it forks, and raises `Forked` in the child.
+
+    Attributes:
+        is_in_a_block: Whether it would hear of a failure, and then leave by itself.
+        has_updated: Whether it is known to have made an update.
+        has_failed: Whether it has reported a fault, and so has no more work to do.
+        code: Its return code, once it has ended.
+    """
+
+    def __init__(self, rank: int, variables: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        parents_pid = os.getpid()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        with signals.blocked():
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of threads: NumPy's BLAS starts some at import
+                self.pid = os.fork()
+            if self.pid == 0:
+                ours.close()
+                _leave_the_parent(parents_pid)
+                parent.connect(theirs)
+                os.environ.update(variables)
+                raise Forked
+        theirs.close()
+        self.rank, self.channel = rank, Channel(ours)
+        self.is_in_a_block = self.has_updated = self.has_failed = False
+        self.code: int | None = None
+
+    def news(self) -> Iterator[Fault | None]:
+        """Yield its fault when that becomes known, or None when it has finished."""
+        has_just_ended = self.code is None and self._reap()
+        for name, *fields in self.channel.receive():
+            if name in ("entered", "left"):
+                self.is_in_a_block = name == "entered"
+                self.has_updated |= any(fields)
+            elif not self.has_failed:
+                self.has_failed = True
+                yield Fault(*fields) if name == "failed" else _fault_of_stuck(*fields)
+        if has_just_ended and not self.has_failed:
+            yield verdicts.death(self.code) if self.code else None
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it is still on its way out of a block, where it may be finishing a save."""
+        return self.code is None and self.is_in_a_block and not self.has_failed
+
+    def send_signal(self, number: int) -> None:
+        """Signal it. What a terminal sends also goes to all that it has started."""
+        if self.code is None and number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            os.kill(self.pid, number)
+        elif self.code is None:
+            signals.signal_group(self.pid, number)
+
+    def kill(self) -> None:
+        """End it and all that it has started, and wait until it has gone."""
+        signals.signal_group(self.pid, signal.SIGKILL)
+        if self.code is None:
+            os.kill(self.pid, signal.SIGKILL)  # it may not have its own group yet
+            self.code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        self.channel.close()
+
+    def _reap(self) -> bool:
+        pid, status = os.waitpid(self.pid, os.WNOHANG)
+        if pid:
+            self.code = os.waitstatus_to_exitcode(status)
+        return bool(pid)
+
+
+def count_devices() -> int:
+    """How many GPUs this task sees. A child counts them, since asking may spoil CUDA for forks."""
+    if (pid := os.fork()) == 0:
+        count = 0
+        with contextlib.suppress(BaseException):
+            from distctx.rendezvous import hardware
+
+            count = hardware.count_gpus(hardware.gpu_type(None))
+        os._exit(count)
+    return max(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), 0)
+
+
+def _leave_the_parent(parents_pid: int) -> None:
+    """Begin a session, which can still read the terminal, and end with the parent."""
+    os.setsid()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parents_pid:
+        os._exit(1)
+
+
+def _fault_of_stuck(failure: list[str] | None) -> Fault:
+    """The fault of a rank that could not leave its block in time, after the job's `failure`."""
+    if failure is None:
+        return Fault("cause", False, 1, "it could not destroy its process groups")
+    return verdicts.classify(FailureReport(*failure).to_error())  # type: ignore[arg-type]

@@ -1,0 +1,124 @@
+"""The user's script: checking it, importing ahead of it, and running it as `python` would."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import importlib.machinery
+import importlib.util
+import io
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from types import TracebackType
+
+import attrs
+
+from distctx._internal import frames, parent
+from distctx._internal.environment import exported
+from distctx.errors import UsageError
+from distctx.supervision.forking import verdicts
+
+
+@attrs.frozen
+class Script:
+    """A file, or a module, with its arguments."""
+
+    target: str
+    is_module: bool
+    arguments: Sequence[str]
+
+    def set_path(self) -> None:
+        """Begin `sys.path` as `python` would for this script, and refuse one that is not there."""
+        first = os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.target))
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = first
+        if self.is_module and not _exists(self.target):
+            raise UsageError(f"there is no module {self.target!r}.")
+        if not self.is_module and not os.access(self.target, os.R_OK):
+            raise UsageError(f"there is no script {self.target!r} that can be read.")
+
+    def run(self) -> int:
+        """Run it in a rank that has just been forked, and return the exit status."""
+        _become_fresh()
+        sys.argv = [self.target, *self.arguments]
+        try:
+            if self.is_module:
+                runpy.run_module(self.target, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(self.target, run_name="__main__")
+        except SystemExit as error:
+            _report(error)
+            raise
+        except BaseException as error:
+            _report(error)
+            trace = _from_the_script(error.__traceback__)
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
+            return verdicts.status_of(error)
+        return 0
+
+
+def check_preloads(modules: Sequence[str]) -> None:
+    """Refuse a `--preload` that names no module."""
+    for name in modules:
+        if not _exists(name):
+            raise UsageError(f"--preload {name}: there is no such module.")
+
+
+def import_ahead(modules: Sequence[str]) -> None:
+    """Import in the parent what every rank would, without starting a device or any threads."""
+    # With this, a library that asks whether there is a GPU does not start CUDA to find out.
+    with exported({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+        import torch
+
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and a child would hang
+        importlib.import_module("distctx.context")
+        torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler
+        for name in modules:
+            try:
+                importlib.import_module(name)
+            except Exception as error:
+                raise UsageError(f"--preload {name} does not import: {error!r}.") from error
+            if torch.cuda.is_initialized():
+                raise UsageError(f"--preload {name} starts CUDA, which no fork can use. Drop it.")
+    gc.freeze()  # or each child's first collection would visit, and so copy, all of it
+
+
+def _exists(module: str) -> bool:
+    """Whether it can be found. This imports none of the packages around it, which are user code."""
+    top, *rest = module.split(".")
+    spec = importlib.util.find_spec(top) if top.isidentifier() else None
+    for name in rest:
+        places = spec.submodule_search_locations if spec else None
+        spec = importlib.machinery.PathFinder.find_spec(name, places) if places else None
+    return spec is not None or module in sys.modules
+
+
+def _become_fresh() -> None:
+    """Undo what a fork shares with its siblings. Python's `random` does that by itself."""
+    import torch
+
+    torch.default_generator.seed()
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed()
+    threads = os.environ["OMP_NUM_THREADS"].partition(",")[0].strip()
+    torch.set_num_threads(max(int(threads), 1) if threads.isdecimal() else 1)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a rank that is killed loses what it has buffered
+        sys.stdout.reconfigure(line_buffering=True)
+
+
+def _report(error: BaseException) -> None:
+    """Tell the parent how the script has ended. If the job restarts, this does not return."""
+    if parent.is_connected() and verdicts.status_of(error):
+        parent.tell("failed", *verdicts.classify(error))
+        parent.wait_for_leave()
+
+
+def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
+    """A traceback without the frames that have started the script."""
+    while trace and (
+        frames.is_ours(trace.tb_frame.f_code.co_filename) or trace.tb_frame.f_globals is vars(runpy)
+    ):
+        trace = trace.tb_next
+    return trace

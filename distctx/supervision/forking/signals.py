@@ -1,0 +1,135 @@
+"""Passing each signal to the ranks once, and ending them if the parent is killed.
+
+A terminal and torchrun signal the parent's process group, `kill` only the parent, and Slurm every
+process of the job. Each rank has a session of its own, which keeps it out of the first. To tell the
+other two apart there is a *guardian*: a small process, in its own session too. If it has had the
+signal, so have the ranks. It also ends all that they have started once the parent has gone, which
+the parent cannot do after a SIGKILL.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from distctx.supervision.forking.channel import Channel
+from distctx.supervision.forking.verdicts import STOP_SIGNALS
+
+PASSED_ON = (*STOP_SIGNALS, signal.SIGUSR2, signal.SIGTSTP)
+#: Seconds within which a sender that signals every process has reached the guardian too.
+_SAME_MOMENT = 0.2
+
+
+class Guardian:
+    """The parent's side of the guardian. Make it before torch is imported, to keep it small."""
+
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with blocked():
+            if (pid := os.fork()) == 0:
+                ours.close()
+                _guard(Channel(theirs))
+        theirs.close()
+        self._pid, self._parent, self._channel = pid, os.getpid(), Channel(ours)
+        #: When it has last had each signal, on the machine's monotonic clock.
+        self._signalled: dict[int, float] = {}
+
+    def watch(self, groups: list[int]) -> None:
+        """Say which process groups it should end."""
+        self._channel.send(*groups)
+
+    def has_had(self, number: int, about: float) -> bool:
+        """Whether it has had this signal at `about` the same time. That may take a moment."""
+        while True:
+            self._signalled.update(map(tuple, self._channel.receive()))
+            if self._signalled.pop(number, -_SAME_MOMENT) >= about - _SAME_MOMENT:
+                return True
+            left = about + _SAME_MOMENT - time.monotonic()
+            if left <= 0 or not self._channel.is_open:
+                return False
+            select.select([self._channel], [], [], left)
+
+    def close(self) -> None:
+        """Let it go, and in the parent wait until it has."""
+        self._channel.close()
+        if os.getpid() == self._parent:
+            os.waitpid(self._pid, 0)
+
+
+class Signals:
+    """Catches signals for the parent's loop, which waits for this as for a socket."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self._arrived: list[tuple[int, float]] = []
+        # One that is ignored, as SIGHUP is under nohup, stays so for the ranks too.
+        caught = [n for n in PASSED_ON if signal.getsignal(n) is not signal.SIG_IGN]
+        self._before = {n: signal.signal(n, self._note) for n in (*caught, signal.SIGCHLD)}
+        signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+
+    def fileno(self) -> int:
+        """A descriptor that is readable after a signal, also that of a child's end."""
+        return self._reader.fileno()
+
+    def take(self) -> list[tuple[int, float]]:
+        """Each signal that has arrived since the last call, with its time."""
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(1 << 16)
+        arrived, self._arrived = self._arrived, []
+        return arrived
+
+    def close(self) -> None:
+        """Put the handlers back as they were, and let through any signal that was held up."""
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+        self._reader.close()
+        self._writer.close()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+
+    def _note(self, number: int, frame: object) -> None:
+        if number != signal.SIGCHLD:
+            self._arrived.append((number, time.monotonic()))
+
+
+@contextlib.contextmanager
+def blocked() -> Iterator[None]:
+    """Hold signals up over a fork, until the child has its own handlers and unblocks them."""
+    pid = os.getpid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    try:
+        yield
+    finally:
+        if os.getpid() == pid:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+
+
+def signal_group(pid: int, number: int) -> None:
+    """Signal a rank, and all that it has started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, number)
+
+
+def _guard(channel: Channel) -> NoReturn:
+    groups: list[Any] = []
+    try:
+        os.setsid()
+        os.closerange(0, channel.fileno())  # or a launcher would wait for its output
+        for number in PASSED_ON:
+            signal.signal(number, lambda number, _: channel.send(number, time.monotonic()))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+        while channel.is_open:
+            select.select([channel], [], [])
+            *_, groups = [groups, *channel.receive()]
+        for group in groups:
+            signal_group(group, signal.SIGKILL)
+    finally:
+        os._exit(0)

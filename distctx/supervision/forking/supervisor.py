@@ -1,0 +1,189 @@
+"""A parent's loop: start the ranks, hear how they end, and do as the job's verdict says."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import Any
+
+from distctx._internal.clock import Clock
+from distctx.supervision.faults import Pauses
+from distctx.supervision.forking.ranks import Rank
+from distctx.supervision.forking.signals import Guardian, Signals
+from distctx.supervision.forking.tasks import Task
+from distctx.supervision.forking.verdicts import STOP_SIGNALS, Fault, Judge, Verdict
+from distctx.supervision.local import SHORT_GRACE, reserved_port
+
+_TICK = 0.25
+_LOST_A_TASK = Verdict(False, 1, "another task of the job, or its node, has gone")
+
+
+class Supervisor:
+    """One task's parent. In each rank that it forks, `run` raises `Forked`.
+
+    Args:
+        task: Its place in the job.
+        guardian: Ends the ranks if this process is killed.
+        max_restarts: How often the job may start again. Only the first task's counts.
+        grace: Seconds for a rank to leave a failed block.
+    """
+
+    def __init__(self, task: Task, guardian: Guardian, max_restarts: int, grace: float) -> None:
+        self._task, self._guardian = task, guardian
+        self._max_restarts, self._grace = max_restarts, grace
+        self._clock, self._signals = Clock(), Signals()
+        self._ranks: list[Rank] = []
+        self._restarts = 0
+        self._stop_signal: int | None = None
+        #: The first task's. It gives the verdict on the attempt.
+        self._judge: Judge | None = None
+        #: What the first task has said of this attempt: where its ranks meet, and how it ends.
+        self._port: int | None = None
+        self._verdict: Verdict | None = None
+
+    def run(self) -> int:
+        """Run attempts until one ends the job, and return the exit status."""
+        pauses = Pauses()
+        with contextlib.closing(self._signals):
+            while True:
+                began = self._clock.now()
+                verdict = self._attempt()
+                if not verdict.restarts:
+                    if (verdict.text and self._task.is_first) or verdict == _LOST_A_TASK:
+                        _say(f"the job has failed: {verdict.text}")
+                    return verdict.status
+                self._restarts += 1
+                has_updated = any(rank.has_updated for rank in self._ranks)
+                pause = pauses.after(self._clock.now() - began, has_updated)
+                self._ranks, self._port, self._verdict = [], None, None
+                if self._task.is_first:
+                    later = f" in {pause:g} s" if pause else ""
+                    _say(f"restart {self._restarts} of {self._max_restarts}{later}: {verdict.text}")
+                    self._wait_until(lambda: self._stop_signal is not None, pause)
+
+    def _attempt(self) -> Verdict:
+        pid = os.getpid()
+        with contextlib.ExitStack() as stack:
+            if self._verdict:  # a task has gone during the pause
+                return self._verdict
+            if self._task.is_first and self._stop_signal:
+                self._announce("verdict", *Verdict(False, 128 + self._stop_signal))
+            elif self._task.is_first:
+                # A port for each attempt, so that no rank can meet a leader that is about to end.
+                self._announce("start", stack.enter_context(reserved_port()))
+            self._wait_until(lambda: bool(self._port or self._verdict))
+            try:
+                if self._port:
+                    self._start(self._port)
+                self._wait_until(lambda: self._verdict is not None)
+                assert self._verdict
+                self._let_ranks_end(self._verdict)
+            finally:
+                for rank in self._ranks:
+                    rank.kill() if os.getpid() == pid else rank.channel.close()
+                if os.getpid() == pid:
+                    self._guardian.watch([])
+        return self._verdict
+
+    def _start(self, port: int) -> None:
+        for rank, variables in self._task.ranks(port, self._restarts):
+            self._ranks.append(Rank(rank, variables))
+            self._guardian.watch([each.pid for each in self._ranks])
+
+    def _let_ranks_end(self, verdict: Verdict) -> None:
+        """Wait for the ranks that will end by themselves. The caller kills what is left."""
+        ranks = [rank for rank in self._ranks if rank.rank != verdict.frozen]
+        for rank in () if verdict.restarts else ranks:
+            rank.channel.send()  # it prints its error and exits, where a restart would hide that
+
+        def have_ended() -> bool:
+            return all(rank.code is not None for rank in ranks)
+
+        self._wait_until(lambda: not any(r.is_leaving for r in ranks), self._grace + SHORT_GRACE)
+        if not verdict.restarts:
+            self._wait_until(have_ended, SHORT_GRACE)
+            # One that has failed may still run its exit handlers, which can upload a log.
+            for rank in (rank for rank in ranks if not rank.has_failed):
+                rank.send_signal(signal.SIGTERM)
+            self._wait_until(have_ended, self._grace)
+
+    def _wait_until(self, condition: Callable[[], bool], limit: float = float("inf")) -> None:
+        deadline = self._clock.now() + limit
+        self._listen()
+        while not condition() and (left := deadline - self._clock.now()) > 0:
+            channels = [rank.channel for rank in self._ranks]
+            channels += [] if self._verdict else self._task.others
+            waited_for: list[Any] = [self._signals, *(each for each in channels if each.is_open)]
+            wait(waited_for, min(left, _TICK))
+            self._listen()
+
+    def _listen(self) -> None:
+        """Take in all that has happened, and on the first task give the verdict if it is due."""
+        for number, at in self._signals.take():
+            self._pass_on(number, at)
+        for rank in self._ranks:
+            for fault in rank.news():
+                self._tell_first("ended", self._restarts, rank.rank, fault)
+        for channel in self._task.others:
+            # What follows a verdict is about the next attempt, and waits until that begins.
+            while not self._verdict and (messages := channel.receive(most=1)):
+                self._hear(*messages[0])
+            if not (channel.is_open or self._verdict):
+                self._announce("verdict", *_LOST_A_TASK)
+        if (
+            self._judge
+            and not self._verdict
+            and (verdict := self._judge.verdict(self._clock.now()))
+        ):
+            self._announce("verdict", *verdict)
+
+    def _pass_on(self, number: int, at: float) -> None:
+        if number in STOP_SIGNALS:
+            self._tell_first("stop", number)
+        if number == signal.SIGTSTP:  # Ctrl-Z
+            for rank in self._ranks:
+                rank.send_signal(signal.SIGSTOP)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            number = signal.SIGCONT
+        elif self._guardian.has_had(number, at):
+            return
+        for rank in self._ranks:
+            rank.send_signal(number)
+
+    def _tell_first(self, *message: Any) -> None:
+        if self._task.is_first:
+            self._hear(*message)
+        else:
+            self._task.others[0].send(*message)
+
+    def _announce(self, *message: Any) -> None:
+        """Tell this task, and from the first task all others."""
+        for channel in self._task.others if self._task.is_first else ():
+            channel.send(*message)
+        self._hear(*message)
+
+    def _hear(self, name: str, *fields: Any) -> None:
+        match name, fields:
+            case "start", (port,):
+                self._port = port
+                if self._task.is_first:
+                    may_restart = self._restarts < self._max_restarts
+                    patience = self._grace + SHORT_GRACE
+                    self._judge = Judge(self._task.world_size, may_restart, patience)
+            case "verdict", _:
+                self._verdict, self._judge = Verdict(*fields), None
+            case "stop", (number,):
+                self._stop_signal = number
+                if self._judge:
+                    self._judge.hear_of_stop()
+            case "ended", (restarts, rank, fault) if self._judge and restarts == self._restarts:
+                self._judge.hear(rank, fault and Fault(*fault), self._clock.now())
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"distctx run: {text}", file=sys.stderr, flush=True)

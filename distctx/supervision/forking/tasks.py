@@ -1,0 +1,173 @@
+"""The parents of one job: how they find each other, and which ranks each of them starts.
+
+A launcher's tasks meet just as ranks do. Each then keeps one connection to the first task's parent,
+which hears what happens to all ranks, and decides for the job.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from distctx._internal.clock import Clock
+from distctx.errors import LaunchError
+from distctx.launch.chain import AutoResolver
+from distctx.launch.info import LaunchInfo
+from distctx.launch.resolvers.run import MARKER
+from distctx.rendezvous import addresses, store
+from distctx.rendezvous.endpoint import find_endpoint
+from distctx.rendezvous.meeting import Meeting, greeting, meet
+from distctx.supervision.forking.channel import Channel
+from distctx.timeouts import Timeouts
+
+#: The outer launcher's, which would make a rank, or torch, take itself for one of its tasks.
+_OUTER = ("TORCHELASTIC_", "DISTCTX_LAUNCHER")
+_GREETING_WAIT, _LONGEST_GREETING = 10.0, 64
+
+
+@attrs.frozen
+class Task:
+    """One parent's place in the job.
+
+    Attributes:
+        info: Its place among the tasks, with every number filled in.
+        count: How many ranks each task has.
+        others: For the first task, a channel to each other one. For those, one to the first.
+    """
+
+    info: LaunchInfo
+    count: int
+    others: list[Channel]
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it starts rank 0, and decides for the job."""
+        return self.info.rank == 0
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks in the job."""
+        return self.info.world_size * self.count
+
+    def ranks(self, port: int, restarts: int) -> Iterator[tuple[int, dict[str, str]]]:
+        """Each of its ranks with its variables, under torchrun's names where that has one."""
+        info, count = self.info, self.count
+        for index in range(count):
+            variables = {
+                "RANK": info.rank * count + index,
+                "WORLD_SIZE": self.world_size,
+                "LOCAL_RANK": (info.local_rank or 0) * count + index,
+                "LOCAL_WORLD_SIZE": (info.local_world_size or 1) * count,
+                "GROUP_RANK": info.node_rank,
+                "GROUP_WORLD_SIZE": info.num_nodes,
+                "MASTER_ADDR": info.master_addr,
+                "MASTER_PORT": port,
+                MARKER: restarts,
+            }
+            yield info.rank * count + index, {name: str(each) for name, each in variables.items()}
+
+    def close(self) -> None:
+        """Close its channels."""
+        for channel in self.others:
+            channel.close()
+
+
+def join(info: LaunchInfo, count: int, timeouts: Timeouts) -> Task:
+    """Meet the job's other tasks, each of which is about to start `count` ranks."""
+    if info.world_size == 1:
+        task = Task(LaunchInfo(info.launcher, 0, 1, 0, 1, 0, 1, addresses.LOOPBACK), count, [])
+    else:
+        endpoint = find_endpoint(info, os.environ, timeouts.startup, AutoResolver((), None))
+        meeting = meet(info, endpoint, timeouts.startup, None)
+        with meeting.listener:
+            task = (_lead if info.rank == 0 else _follow)(info, count, meeting, timeouts)
+        del meeting
+        store.stop_serving()  # so that the parent has no thread when it forks
+    for name in [name for name in os.environ if name.startswith(_OUTER)]:
+        del os.environ[name]
+    return task
+
+
+def _lead(info: LaunchInfo, count: int, meeting: Meeting, timeouts: Timeouts) -> Task:
+    """Take each task's call, and tell all of them their nodes."""
+    channels: dict[int, Channel] = {}
+    hellos, clock = {0: _hello(info, count)}, Clock()
+    while len(hellos) < info.world_size:
+        _check_time(clock, timeouts)
+        if select.select([meeting.listener], [], [], 0.5)[0]:
+            link = meeting.listener.accept()[0]
+            if (rank := _caller(link, meeting.token, info.world_size)) is None:
+                link.close()
+            else:
+                channels[rank] = _channel(link, timeouts)
+                hellos[rank] = _next_message(channels[rank], timeouts)
+    counts, hosts = zip(*(hellos[rank] for rank in range(info.world_size)), strict=True)
+    for channel in channels.values():
+        channel.send(counts, hosts, meeting.ip)
+    return _placed(info, counts, hosts, meeting.ip, list(channels.values()))
+
+
+def _follow(info: LaunchInfo, count: int, meeting: Meeting, timeouts: Timeouts) -> Task:
+    leader = meeting.peer(0)
+    try:
+        link = socket.create_connection((leader.ip, leader.port), timeouts.unreachable)
+        link.sendall(greeting(meeting.token, info.rank))
+    except OSError as error:
+        raise LaunchError(f"task {info.rank} cannot reach the first task: {error}.") from None
+    channel = _channel(link, timeouts)
+    channel.send(*_hello(info, count))
+    counts, hosts, address = _next_message(channel, timeouts)
+    return _placed(info, counts, hosts, address, [channel])
+
+
+def _hello(info: LaunchInfo, count: int) -> list[Any]:
+    return [count, socket.gethostname() if info.node_rank is None else info.node_rank]
+
+
+def _placed(info: LaunchInfo, counts: Any, hosts: Any, address: str, others: list[Channel]) -> Task:
+    if len(set(counts)) > 1:
+        raise LaunchError(f"the tasks were given -n {sorted(set(counts))}. Give all the same.")
+    nodes = list(dict.fromkeys(hosts))
+    here = [rank for rank, host in enumerate(hosts) if host == hosts[info.rank]]
+    place = (here.index(info.rank), len(here), nodes.index(hosts[info.rank]), len(nodes))
+    return Task(
+        LaunchInfo(info.launcher, info.rank, len(hosts), *place, address), counts[0], others
+    )
+
+
+def _caller(link: socket.socket, token: str, size: int) -> int | None:
+    """The task that has dialled, or None if it does not know the meeting's secret."""
+    line, wanted = b"", {greeting(token, rank): rank for rank in range(1, size)}
+    link.settimeout(_GREETING_WAIT)
+    with contextlib.suppress(OSError):
+        while not line.endswith(b"\n") and len(line) < _LONGEST_GREETING and (byte := link.recv(1)):
+            line += byte
+    return wanted.get(line)
+
+
+def _channel(link: socket.socket, timeouts: Timeouts) -> Channel:
+    link.settimeout(None)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    addresses.keep_alive(link, timeouts.unreachable)
+    return Channel(link)
+
+
+def _next_message(channel: Channel, timeouts: Timeouts) -> list[Any]:
+    clock = Clock()
+    while not (messages := channel.receive(most=1)):
+        if not channel.is_open:
+            raise LaunchError("another task has ended while the job was starting.")
+        _check_time(clock, timeouts)
+        select.select([channel], [], [], 0.5)
+    return messages[0]
+
+
+def _check_time(clock: Clock, timeouts: Timeouts) -> None:
+    if clock.now() > timeouts.startup:
+        raise LaunchError("the job's tasks have met, and one has then stopped answering.")
