@@ -26,6 +26,8 @@ NAMES = [
     "faults",
     "stragglers",
     "restarts",
+    "starting",
+    "deaths",
     "kills",
     "histories",
     "chaos",
