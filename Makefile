@@ -1,13 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint .pins.txt
-TESTING := pytest-xdist pytest-timeout hypothesis psutil datasets submitit hatchling mypy \
-	s3fs gcsfs 'moto[s3]' flask flask-cors accelerate hydra-core lightning torchmetrics webdataset obstore tifffile
-# Its own requirements would bring a torchvision that is built for another torch.
-ALONE := --no-deps litdata
-
-UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --editable '.[test,examples]' \
-	$(TESTING) pip types-tqdm
+TESTING := --editable '.[test,examples]' --group suite
+ALONE := --no-deps --group suite-no-deps
+UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode $(TESTING)
 SUITE := -m pytest -q -n 3 --dist worksteal
 # The torch of `make test-torch`.
 TORCH ?= 2.16.0
@@ -59,24 +55,26 @@ test-torch: .venv/.test
 	.venv-$(TORCH)/bin/python -m compileall -q distctx tests
 	.venv-$(TORCH)/bin/python $(SUITE) $(ARGS)
 
+# pip reads dependency groups from 25.1.
 .venv/.demo: pyproject.toml .pins.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) --editable . scikit-learn
+	$(BIN)/python $(INSTALL) 'pip>=25.1'
+	$(BIN)/python $(INSTALL) --editable . --group demo
 	touch $@
 
 # After .demo, so that DeepSpeed's build finds torch installed.
 .venv/.test: .venv/.demo
-	$(BIN)/python $(INSTALL) --editable '.[test,examples]' $(TESTING) ruff types-tqdm uv
+	$(BIN)/python $(INSTALL) $(TESTING) --group tools
 	$(BIN)/python $(INSTALL) $(ALONE)
 	touch $@
 
 .venv/.bench: .venv/.test
-	$(BIN)/python $(INSTALL) lightning-fabric pytorch-ignite matplotlib
+	$(BIN)/python $(INSTALL) --group bench
 	touch $@
 
 .venv-oldest/.test: pyproject.toml
 	test -d .venv-oldest || micromamba create -y -q -p ./.venv-oldest -c conda-forge \
-		python=3.10 pytorch-cpu=2.6 pip
-	.venv-oldest/bin/python -m pip install --quiet --editable '.[test,examples]' $(TESTING) types-tqdm
+		python=3.10 pytorch-cpu=2.6 'pip>=25.1'
+	.venv-oldest/bin/python -m pip install --quiet $(TESTING)
 	.venv-oldest/bin/python -m pip install --quiet $(ALONE)
 	touch $@

@@ -1,7 +1,10 @@
 """The share of a whole job's time that goes to steps that were kept, beside Accelerate."""
 
 import json
+import math
+import random
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,7 +15,9 @@ import torch
 from benchmarks.timing import verdict
 from tests import jobs
 
-STEPS, WIDTH, FAULTS = 150, 1536, [46, 106]
+STEPS, WIDTH, FAULTS, RUNS = 150, 1536, 3, 3
+#: For each number of faults, the share of the peer's lost time to aim for.
+TARGETS = {0: 0.6, FAULTS: 0.2}
 
 
 class Run(NamedTuple):
@@ -37,43 +42,63 @@ class Run(NamedTuple):
         return all(torch.equal(self.weights[name], each) for name, each in other.weights.items())
 
 
-def launch(library, steps, width, faults, in_process=True):
-    """Run a script on two ranks. torchrun restarts them after a fault, unless the script does."""
+def launch(library, starter, steps, width, drops=(), kills=(), save_every=None, in_process=False):
+    """Run a script on two ranks. `starter` restarts them after a fault, unless the script does."""
+    faults = len(drops) + len(kills)
     with tempfile.TemporaryDirectory() as folder, jobs.reserved_port() as port:
-        settings = {"folder": folder, "steps": steps, "width": width, "faults": faults}
-        settings["restarts_in_process"] = len(faults) if in_process else 0
-        options = ("--nproc-per-node=2", f"--max-restarts={len(faults)}")
+        settings = {"folder": folder, "steps": steps, "width": width, "save_every": save_every}
+        settings.update(drops=drops, kills=kills, restarts_in_process=faults if in_process else 0)
+        command = {
+            "distctx run": (sys.executable, "-m", "distctx", "run", "-n", 2),
+            "torchrun": jobs.torchrun(port, "--nproc-per-node=2"),
+        }[starter]
         script = ("-m", f"benchmarks.workload.with_{library}", json.dumps(settings))
         start = time.monotonic()
         env = {"GLOO_SOCKET_IFNAME": "lo"}
-        jobs.command(*jobs.torchrun(port, *options, *script), cwd=jobs.ROOT, env=env)
+        jobs.command(*command, f"--max-restarts={faults}", *script, cwd=jobs.ROOT, env=env)
         wall = time.monotonic() - start
         events = list(map(json.loads, Path(folder, "events").read_text().splitlines()))
         return Run(wall, events, torch.load(Path(folder, "weights.pt")))
 
 
-def losses(run):
-    """Seconds that went to no kept step: in all, and between the first step and the last."""
-    kept = STEPS * run.step_seconds()
-    return run.wall - kept, run.times("end")[-1] - run.times("begin")[0] - kept
+def best_interval():
+    """The steps between the peer's saves that lose least, by Young's formula and its own times."""
+    pilot = launch("accelerate", "torchrun", 12, WIDTH, save_every=1)
+    gaps = zip(pilot.times("end"), pilot.times("begin")[1:], strict=False)
+    save = statistics.median(begin - end for end, begin in gaps) / pilot.step_seconds()
+    return round(math.sqrt(2 * save * STEPS / FAULTS))
+
+
+def lost_seconds(run):
+    """Those that went to no kept step."""
+    return run.wall - STEPS * run.step_seconds()
+
+
+def rows(faults, interval, unbroken):
+    runs = {"Accelerate": [], "distctx": []}
+    for seed in range(RUNS):
+        # Fixed steps would favour whichever interval happens to end just before them.
+        steps = random.Random(seed).sample(range(2, STEPS), faults)
+        plan = {"steps": STEPS, "width": WIDTH, "drops": steps[:1], "kills": steps[1:]}
+        runs["Accelerate"].append(launch("accelerate", "torchrun", **plan, save_every=interval))
+        runs["distctx"].append(launch("distctx", "distctx run", **plan))
+    peer = statistics.median(map(lost_seconds, runs["Accelerate"]))
+    for library, each in runs.items():
+        assert all(run.has_weights_of(unbroken.setdefault(library, run)) for run in each)
+        median = sorted(each, key=lost_seconds)[RUNS // 2]
+        lost, losses = lost_seconds(median), list(map(lost_seconds, each))
+        row = {"faults": faults, "library": library}
+        row["saves"] = "by `due()`" if library == "distctx" else f"every {interval} steps"
+        row["wall time"] = f"{median.wall:.1f} s"
+        row["a step"] = f"{median.step_seconds() * 1e3:.0f} ms"
+        row["on kept steps"] = f"{1 - lost / median.wall:.0%}"
+        row["lost"] = f"{lost:.1f} s ({min(losses):.1f} to {max(losses):.1f})"
+        if library == "distctx":
+            row["of the peer's loss"] = f"{lost / peer:.2f}"
+            row["target"] = f"{TARGETS[faults]}, {verdict(lost / peer <= TARGETS[faults])}"
+        yield row
 
 
 def run():
-    rows, unbroken = [], {}
-    for faults in ([], FAULTS):
-        runs = {name: launch(name, STEPS, WIDTH, faults) for name in ("accelerate", "distctx")}
-        for name, each in runs.items():
-            assert each.has_weights_of(unbroken.setdefault(name, each))
-            (lost, lost_training), (peer, peer_training) = losses(each), losses(runs["accelerate"])
-            row = {"faults": len(faults), "library": name.replace("acc", "Acc")}
-            row["wall time"] = f"{each.wall:.1f} s"
-            row["a step"] = f"{each.step_seconds() * 1e3:.0f} ms"
-            row["on kept steps"] = f"{1 - lost / each.wall:.0%}"
-            row["lost"] = f"{lost:.1f} s"
-            row["lost after the first step"] = f"{lost_training:.1f} s"
-            if name == "distctx":
-                row["lost"] += f", {lost / peer:.2f} of the peer's"
-                row["lost after the first step"] += f", {lost_training / peer_training:.2f}"
-                row["target"] = f"0.20, {verdict(lost / peer <= 0.2)}" if faults else ""
-            rows.append(row)
-    return rows
+    interval, unbroken = best_interval(), {}
+    return [row for faults in TARGETS for row in rows(faults, interval, unbroken)]

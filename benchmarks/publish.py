@@ -12,6 +12,7 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 def table(result):
     rows = result if isinstance(result, list) else [result]
     columns = list(dict.fromkeys(key for row in rows for key in row))
+    columns = [each for each in columns if each != "target"]  # those are ours, not the reader's
     lines = [columns, ["---"] * len(columns)]
     lines += [[str(row.get(column, "")) for column in columns] for row in rows]
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)

@@ -1,5 +1,6 @@
 """What a passing fault costs with `distctx.run`, and with `torchrun --max-restarts`."""
 
+import functools
 import statistics
 import time
 import weakref
@@ -49,8 +50,8 @@ def left_by_restarts():
 
 
 def run():
-    unbroken = launch("distctx", STEPS, WIDTH, [])
-    ours, theirs = (launch("distctx", STEPS, WIDTH, FAULTS, mode) for mode in (True, False))
+    job = functools.partial(launch, "distctx", "torchrun", STEPS, WIDTH, save_every=10)
+    unbroken, ours, theirs = job(), job(drops=FAULTS, in_process=True), job(drops=FAULTS)
     equal = ours.has_weights_of(unbroken)
     each_rank = jobs.values(jobs.outcomes_of(left_by_restarts, 2))
     left = [max(counts) for counts in zip(*each_rank, strict=True)]

@@ -22,6 +22,8 @@ from distctx.launch.resolvers.explicit import ExplicitResolver
 from distctx.supervision.spawn import spawn
 from distctx.timeouts import Timeouts
 
+__version__ = "0.3.0"
+
 moved.register()
 
 # These need torch, which `import distctx` must not load.

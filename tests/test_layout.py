@@ -96,6 +96,18 @@ def test_the_tests_mirror_the_package():
     assert folders <= {path.name for path in (jobs.ROOT / "tests").iterdir()}
 
 
+def test_the_tests_do_not_import_the_benchmarks():
+    for path in (jobs.ROOT / "tests").rglob("*.py"):
+        assert not any(name.startswith("benchmarks") for name in imported(path)), path
+
+
+def test_the_version_is_the_changelogs_newest_and_the_command_prints_it():
+    newest = re.search(r"^## (.*)", (jobs.ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert newest in (distctx.__version__, "Unreleased")
+    printed = jobs.command(sys.executable, "-m", "distctx", "--version")
+    assert printed == f"distctx {distctx.__version__}\n"
+
+
 def test_private_torch_names_are_kept_apart():
     private = re.compile(r"\b(torch|dist|nn|dcp)(\.\w+)*\._[A-Za-z]")
     assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {

@@ -22,11 +22,12 @@ DIAGRAM = manual.block_with("architecture.md", "flowchart")
 IN_TEST_RECIPES = [
     b for b in manual.BLOCKS if b.page in ("recipes.md", "integrations.md", "pretrained.md")
 ]
+PRETRAINED = manual.block_with("tutorial.md", "from_pretrained")
 STATUS = manual.block_with("debugging.md", "holds the job up")
 STRAGGLER = manual.block_with("debugging.md", "is a straggler")
 EXPORT = manual.block_with("checkpoints.md", "distctx export")
 RESUMING = manual.block_with("tutorial.md", "checkpoints.restore()")
-ELSEWHERE = (BROKEN, REPORT, MAKE, DIAGRAM, STATUS, STRAGGLER, EXPORT, *IN_TEST_RECIPES)
+ELSEWHERE = (BROKEN, REPORT, MAKE, DIAGRAM, STATUS, STRAGGLER, EXPORT, PRETRAINED, *IN_TEST_RECIPES)
 REST = [block for block in manual.BLOCKS if block not in ELSEWHERE]
 TRAIN = """
 from distctx import DistributedContext

@@ -1,1 +1,1 @@
-"""One training job, written with distctx and with Accelerate. Each is run by torchrun."""
+"""One training job, written with distctx and with Accelerate."""

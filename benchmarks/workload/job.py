@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import nn
 
 SETTINGS = json.loads(sys.argv[1])
 FOLDER, STEPS, WIDTH = Path(SETTINGS["folder"]), SETTINGS["steps"], SETTINGS["width"]
-BATCH, SAVE_EVERY = 256, 10
+BATCH, SAVE_EVERY = 256, SETTINGS["save_every"]
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
@@ -44,11 +45,13 @@ def note(event, step):
 
 
 def begin(step):
-    """Rank 1 loses its connection to the data store, once at each of the chosen steps."""
+    """Rank 1 loses its connection to the data store or is killed, once at each chosen step."""
     mark = FOLDER / f"fault-{step}"
-    if RANK == 1 and step in SETTINGS["faults"] and not mark.exists():
+    if RANK == 1 and step in SETTINGS["drops"] + SETTINGS["kills"] and not mark.exists():
         mark.touch()
         note("fault", step)
+        if step in SETTINGS["kills"]:
+            os.kill(os.getpid(), signal.SIGKILL)
         raise ConnectionResetError("the data store hung up")
     if RANK == 0:
         note("begin", step)

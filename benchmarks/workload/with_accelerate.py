@@ -39,6 +39,7 @@ for step, batch in enumerate(accelerator.skip_first_batches(loader, done), done 
     job.end(step)
     if step % job.SAVE_EVERY == 0:
         accelerator.save_state(job.FOLDER / f"step_{step}")
+        accelerator.wait_for_everyone()  # or a fault could strike while the leader still writes
         for old in saved_steps()[:-2] if accelerator.is_main_process else ():
             shutil.rmtree(job.FOLDER / f"step_{old}")
 job.keep(accelerator.unwrap_model(model))

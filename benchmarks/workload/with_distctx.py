@@ -15,7 +15,7 @@ def train(ctx):
             engine.backward(job.loss_of(engine, batch))
             engine.step()
             job.end(step)
-            if step % job.SAVE_EVERY == 0:
+            if step % job.SAVE_EVERY == 0 if job.SAVE_EVERY else checkpoints.due():
                 checkpoints.save(step, background=True)
     job.keep(model)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from distctx import __version__
 from distctx.cli.tables import printable
 from distctx.errors import DistctxError
 
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="distctx", description="Start jobs, and look into them and their checkpoints."
     )
+    parser.add_argument("--version", action="version", version=f"distctx {__version__}")
     # The `deepspeed` command puts this before the script's own arguments.
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(dest="command", required=True)

@@ -10,12 +10,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from importlib import metadata
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from distctx import __version__
 from distctx._internal import accelerator
 from distctx._internal.ranks import name_ranks
 from distctx.cli.tables import table
@@ -80,7 +80,7 @@ def _describe(ctx: DistributedContext) -> dict[str, Any]:
     versions = {
         "python": ".".join(platform.python_version_tuple()[:2]),
         "torch": str(torch.__version__),
-        "distctx": next((d.version for d in metadata.distributions(name="distctx")), "source"),
+        "distctx": __version__,
         "nccl": accelerator.nccl_version() if "nccl" in dist.get_backend() else "-",
         "device type": ctx.device.type,
         "gpu": module.get_device_name(ctx.device) if on_gpu else "-",

@@ -13,13 +13,13 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import kills
 from distctx import CheckpointError, CollectiveMismatch, UsageError
 from distctx.checkpoint import sharded
 from distctx.checkpoint.history import ITSELF
 from distctx.checkpoint.local import LocalStorage
 from distctx.testing import fake_context, simulate
 from tests import jobs, training
+from tests.checkpoint import kills
 from tests.contract import Colour
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"

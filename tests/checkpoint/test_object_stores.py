@@ -7,13 +7,12 @@ import pytest
 import torch
 
 import distctx
-from benchmarks import kills
 from distctx import CheckpointError, Timeouts, UsageError
 from distctx.checkpoint.s3 import part_size
 from distctx.testing import fake_context
 from distctx.training.state.deferred import Deferred
 from tests import jobs, s3, stores, training
-from tests.checkpoint import histories
+from tests.checkpoint import histories, kills
 
 pytest.importorskip("s3fs")
 

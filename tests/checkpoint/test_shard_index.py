@@ -16,8 +16,12 @@ from tests.checkpoint.test_directory import FIXTURES
 pytestmark = pytest.mark.quick
 
 
-@pytest.mark.parametrize("name", ["sharded-6-fields", "sharded-torch-2.16"])
-def test_what_the_newest_torch_wrote_resumes_to_the_unbroken_runs_weights(name, tmp_path):
+# Each was written by `training.resumable(ctx, folder, stop=2, dropout=0.0)` on 2 ranks.
+STORED = ["sharded-6-fields", "sharded-torch-2.16", "0.2.0-ddp", "0.2.0-fsdp", "0.2.0-zero-3"]
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_what_another_torch_or_release_wrote_resumes_to_the_unbroken_runs_weights(name, tmp_path):
     folder = shutil.copytree(FIXTURES / "format-1" / name, tmp_path / "run")
 
     def rank(ctx, folder):

@@ -20,6 +20,7 @@ MARKERS = (
 WHOLE, LORA, PREFERENCES, GENERATING, CONVERTED = (
     manual.block_with("pretrained.md", marker) for marker in MARKERS
 )
+TUTORIAL = manual.block_with("tutorial.md", "from_pretrained")
 
 
 def test_no_script_is_left_out():
@@ -70,7 +71,8 @@ def on_two_ranks(check, folder, base):
 @pytest.mark.parametrize("kind", BACKENDS.values(), ids=BACKENDS)
 def test_each_script_gives_what_one_process_does(kind, tmp_path):
     def check():
-        check_tuned(load("base"), run(WHOLE, kind)["data"], next_token_loss)
+        for block in (TUTORIAL, WHOLE):
+            check_tuned(load("base"), run(block, kind)["data"], next_token_loss)
 
         names = run(LORA, kind)
         torch.manual_seed(0)

@@ -1,6 +1,15 @@
-from benchmarks import chaos
+"""The first seeds of the chaos run."""
+
+import pytest
+
+from tests.health import chaos
 
 
-def test_a_slice_of_the_chaos_run():
-    result = chaos.run(faulty_jobs=10, healthy_jobs=2, at_once=2)
-    assert (result["hangs"], result["wrong culprits"], result["false alarms"]) == (0, 0, 0)
+@pytest.mark.parametrize("seed", range(10))
+def test_a_random_fault_is_named(seed):
+    assert chaos.fault_trial(seed) == "right"
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_healthy_job_raises_no_alarm(seed):
+    assert chaos.healthy_trial(seed) == "right"
