@@ -24,14 +24,14 @@ def seconds(value: float | timedelta, name: str = "a timeout") -> float:
     return float(number)
 
 
-def as_timedelta(limit: float) -> timedelta:
+def _as_timedelta(limit: float) -> timedelta:
     """A limit in the form that torch takes, where even "never" must be finite."""
     return timedelta(seconds=min(limit, FOREVER.total_seconds()))
 
 
 def backstop(timeouts: "Timeouts") -> timedelta:
     """torch's own timeout. The watchdog keeps the deadline; this is for waits it cannot see."""
-    return as_timedelta(timeouts.collective) + timedelta(days=1)
+    return _as_timedelta(timeouts.collective) + timedelta(days=1)
 
 
 def _default(field: str, fallback: float) -> Any:

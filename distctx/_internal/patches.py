@@ -33,7 +33,7 @@ class Patches:
 
     def add_hook(self, handle: Any) -> None:
         """Record a hook, by the handle that torch returned for it."""
-        self.add(functools.partial(take_off_hook, handle))
+        self.add(functools.partial(_take_off_hook, handle))
 
     def set_attribute(self, owner: object, name: str, value: Any) -> None:
         """Give `owner` an attribute that it does not have."""
@@ -167,7 +167,7 @@ class Intercept:
             vars(owner)[self._name] = method
 
 
-def take_off_hook(handle: Any) -> PutBack | None:
+def _take_off_hook(handle: Any) -> PutBack | None:
     """Take a hook out of its table. Putting it back keeps its place among the others."""
     table = handle.hooks_dict_ref()
     return None if table is None else take_out_of(table, handle.id)

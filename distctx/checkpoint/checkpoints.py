@@ -108,7 +108,9 @@ class Checkpoints:
         """
         interval = None if every is None else seconds(every, "every")
         is_due = self._pace.is_due(interval) and not self._in_flight.is_writing
-        return objects.vote(self._group, "checkpoints.due()", is_due, every=True)
+        is_due = objects.vote(self._group, "checkpoints.due()", is_due, every=True)
+        self._pace.note_answer(is_due)
+        return is_due
 
     @collective
     def wait(self) -> None:

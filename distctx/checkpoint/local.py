@@ -82,7 +82,7 @@ class LocalStorage(Storage):
                 meanwhile()
             finally:
                 syncing.result()
-        sync_directory(path.parent)
+        _sync_directory(path.parent)
         return [counted.size, counted.checksum]
 
     def create(self, name: str, data: bytes) -> None:
@@ -93,7 +93,7 @@ class LocalStorage(Storage):
             file.flush()
             os.fsync(file.fileno())
         for folder in {path.parent, self.root}:
-            sync_directory(folder)
+            _sync_directory(folder)
 
     def remove(self, name: str) -> None:
         """See `Storage.remove`."""
@@ -157,10 +157,10 @@ def move(source: Path, target: Path) -> None:
             raise
         shutil.copyfile(source, target)
         source.unlink()
-    sync_directory(target.parent)
+    _sync_directory(target.parent)
 
 
-def sync_directory(path: Path) -> None:
+def _sync_directory(path: Path) -> None:
     """Force a directory's entries to disk, so that a new file in it survives a power cut."""
     with contextlib.suppress(OSError):  # some file systems refuse, having no need of it
         descriptor = os.open(path, os.O_RDONLY)

@@ -17,13 +17,19 @@ class Pace:
 
     def __init__(self) -> None:
         self._since, self._blocked = time.monotonic(), 0.0
-        self._has_saved = False
+        self._has_saved = self._was_due = False
 
     def note_save(self, began: float) -> None:
         """Note that a save, which `began` on the monotonic clock, has just let training go on."""
         self._since = time.monotonic()
-        self._blocked = (self._since - began) * (1 if self._has_saved else _OF_THE_FIRST)
-        self._has_saved = True
+        # Another save, such as a plain one of the best model, says nothing of what the next costs.
+        if self._was_due:
+            self._blocked = (self._since - began) * (1 if self._has_saved else _OF_THE_FIRST)
+        self._has_saved, self._was_due = True, False
+
+    def note_answer(self, is_due: bool) -> None:
+        """Note what `due` has just told the program."""
+        self._was_due = is_due
 
     def note_restore(self) -> None:
         """Note that there is nothing to lose just now."""

@@ -51,7 +51,8 @@ def examine(ctx: DistributedContext) -> dict[str, Any]:
     ranks = ctx.all_gather(_describe(ctx))
     differences = _differences([{**rank["versions"], **rank["settings"]} for rank in ranks])
     problems = [f"ranks differ in {name}" for name in differences if name in _MUST_AGREE]
-    if ctx.launch_info.launcher == "single" and (hint := unused_allocation(os.environ)):
+    hint = unused_allocation(os.environ, ctx.world_size, ctx.num_nodes)
+    if hint and ctx.launch_info.launcher in ("single", "distctx"):
         problems.append(hint)
 
     payload = torch.full((_PAYLOAD // 4,), ctx.rank + 1.0, device=ctx.device)

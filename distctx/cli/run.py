@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Sequence
 
+from distctx._internal.environment import exported
 from distctx.errors import UsageError
 from distctx.launch.chain import resolve
 from distctx.launch.resolvers.single import unused_allocation
@@ -39,18 +40,20 @@ def _supervise(count: int | None, max_restarts: int, preload: Sequence[str]) -> 
     """The job's exit status, or None in a rank that has just been forked."""
     info, timeouts = resolve(), Timeouts()
     with contextlib.closing(Guardian()) as guardian:
-        if count:  # NumPy reads this as it is imported
-            os.environ["OMP_NUM_THREADS"] = threads_for(count * (info.local_world_size or 1))
-        script.import_ahead(preload)
+        # NumPy reads this as it is imported, which is before the tasks know which cores they share.
+        with exported(
+            {"OMP_NUM_THREADS": threads_for((count or 1) * (info.local_world_size or 1))}
+        ):
+            script.import_ahead(preload)
         from distctx.supervision.forking import ranks, supervisor, tasks  # these need torch
 
         if count is None:
             count = max(ranks.count_devices(), 1) if info.launcher == "single" else 1
-            os.environ["OMP_NUM_THREADS"] = threads_for(count * (info.local_world_size or 1))
-        if info.launcher == "single" and count == 1 and (hint := unused_allocation(os.environ)):
+        if info.launcher == "single" and (hint := unused_allocation(os.environ, count)):
             logging.getLogger("distctx").warning(hint)
         with contextlib.closing(tasks.join(info, count, timeouts)) as task:
+            os.environ["OMP_NUM_THREADS"] = threads_for(count * task.sharing)
             try:
-                return supervisor.Supervisor(task, guardian, max_restarts, timeouts.grace).run()
+                return supervisor.Supervisor(task, guardian, max_restarts, timeouts).run()
             except ranks.Forked:
                 return None

@@ -51,7 +51,7 @@ def collective(fn: F) -> F:
     return eager(shielded(fn))
 
 
-def first_given(low: Any, high: Any) -> Any:
+def _first_given(low: Any, high: Any) -> Any:
     """The merge that keeps the payload of the lowest rank that has one."""
     return high if low is None else low
 
@@ -123,7 +123,7 @@ class Call(Wait):
     def exchange(
         self,
         payload: Any = None,
-        merge: Callable[[Any, Any], Any] = first_given,
+        merge: Callable[[Any, Any], Any] = _first_given,
         problem: str | None = None,
     ) -> Any:
         """Check that all ranks are in this call, and return their payloads merged.

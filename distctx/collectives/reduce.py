@@ -43,7 +43,7 @@ class _Unreducible(Exception):
     """Why this rank's value cannot be reduced. Every rank is told, as a `UsageError`."""
 
 
-def parse_op(op: Any) -> str:
+def _parse_op(op: Any) -> str:
     """Our name for a reduction, given any of its names or torch's `ReduceOp`."""
     name = op
     if not isinstance(op, str):
@@ -60,7 +60,7 @@ def reduce(
     group: Group, value: Any, op: Any, weight: Any, dst: int | None, inplace: bool, tag: object
 ) -> Any:
     """`ctx.reduce`, or `ctx.all_reduce` if `dst` is None."""
-    op = op if type(op) is str and op in _PAIRWISE else parse_op(op)
+    op = op if type(op) is str and op in _PAIRWISE else _parse_op(op)
     if weight is not None and op != "mean":
         raise UsageError(f"weight= makes a weighted mean, but op is {op!r}. Pass op='mean'.")
     arguments = op if weight is None else "weighted mean"

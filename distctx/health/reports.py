@@ -94,10 +94,16 @@ def raised(rank: int, host: str, error: BaseException, is_passing: bool = False)
     """What the other ranks are told when `rank` raises `error`."""
     if isinstance(error, LaunchError):
         return LaunchError(f"rank {rank} ({host}) could not start: {error}")
+    return _exception(
+        rank, host, f"raised {summary_of(error)}", format_traceback(error), is_passing
+    )
+
+
+def summary_of(error: BaseException) -> str:
+    """An error's type and the start of its message, in one line."""
     # A SyntaxError begins with indented lines that show the place.
     lines = "".join(traceback.format_exception_only(error)).splitlines()
-    summary = next(line for line in lines if not line.startswith(" "))
-    return _exception(rank, host, f"raised {summary[:300]}", format_traceback(error), is_passing)
+    return next(line for line in lines if not line.startswith(" "))[:300]
 
 
 def _exception(rank: int, host: str, what: str, trace: str, is_passing: bool) -> RankFailure:

@@ -166,8 +166,8 @@ def _token_of(key: Key) -> str:
 @functools.cache
 def _warn_of_no_key() -> None:
     logger.warning(
-        "this job spans machines and %s is not set, so whoever reaches its ports while it starts "
-        "can join it. Set that to the same random text on every rank.",
+        "%s is not set and this job does not meet on loopback, so whoever reaches its ports while "
+        "it starts can join it. Set that to the same random text on every rank.",
         SECRET,
     )
 
@@ -249,7 +249,7 @@ class _Attendee:
             raise
         for peer in peers.values():
             room.write(f"rank/{peer.rank}", attrs.asdict(peer))
-        if not self._key.secret and len({peer.host for peer in peers.values()}) > 1:
+        if not self._key.secret:
             _warn_of_no_key()
         seen_as = (p.store_ip for p in peers.values() if not addresses.is_loopback(p.store_ip))
         verdict = {"store_ip": next(seen_as, connection.ip)}

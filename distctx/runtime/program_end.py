@@ -9,6 +9,16 @@ import traceback
 from collections.abc import Callable
 from types import TracebackType
 
+#: Those of this process, oldest first.
+_open: list[ProgramEnd] = []
+
+
+def leave_open_blocks(error: BaseException) -> BaseException:
+    """Leave what `open()` has entered as `with` would, and return the error that then stands."""
+    for end in reversed(_open.copy()):
+        error = end.leave_with(error)
+    return error
+
 
 class ProgramEnd:
     """Calls `leave` when the program ends, with its uncaught exception if it has one."""
@@ -19,6 +29,7 @@ class ProgramEnd:
         self._previous = sys.excepthook
         sys.excepthook = self._uncaught
         atexit.register(self._finished)
+        _open.append(self)
 
     def close(self) -> None:
         """Take the hooks out again."""
@@ -26,17 +37,24 @@ class ProgramEnd:
         if sys.excepthook == self._uncaught:
             sys.excepthook = self._previous
         self._pid = None
+        _open.remove(self)
+
+    def leave_with(self, error: BaseException) -> BaseException:
+        """Leave the block, and return `error`, or the first cause if it is only a symptom."""
+        try:
+            if self._pid == os.getpid():
+                self._leave(error)
+        except Exception as cause:
+            cause.__context__ = None if cause is error else error
+            return cause
+        return error
 
     def _uncaught(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         interactive = hasattr(sys, "ps1") or sys.flags.interactive
-        if self._pid == os.getpid() and not interactive:
-            try:
-                self._leave(error)
-            except Exception as cause:
-                cause.__context__ = None if cause is error else error
-                kind, error, trace = type(cause), cause, cause.__traceback__
+        if not interactive and (cause := self.leave_with(error)) is not error:
+            kind, error, trace = type(cause), cause, cause.__traceback__
         self._previous(kind, error, trace)
 
     def _finished(self) -> None:

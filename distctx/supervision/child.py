@@ -63,7 +63,7 @@ def main(descriptor: int) -> None:
     threading.Thread(target=_end_with, args=(parent,), name="distctx-parent", daemon=True).start()
     failure, result = None, cloudpickle.dumps(None)
     try:
-        fn, args, kwargs, options = load_job(assignment.job)
+        fn, args, kwargs, options = _load_job(assignment.job)
         resolver = ExplicitResolver(
             rank,
             len(assignment.nodes),
@@ -93,7 +93,7 @@ def main(descriptor: int) -> None:
         pipe.send(Report(failure is not None, result))
 
 
-def load_job(job: bytes) -> Any:
+def _load_job(job: bytes) -> Any:
     """Unpickle the job, which imports the function's module."""
     from distctx.supervision import shipping
 

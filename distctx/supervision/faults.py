@@ -13,7 +13,10 @@ PASSING = (ConnectionError, TimeoutError)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 #: An attempt that lasts this long has got somewhere, even if it has made no update.
 _LONG_ENOUGH = 10.0
-_DEVICE_ERROR = re.compile(r"\b(CUDA|HIP|XPU|NCCL|cuDNN|cuBLAS)\b.* error|CUBLAS_|CUDNN_", re.I)
+_DEVICE_ERROR = re.compile(
+    r"\b(CUDA|HIP|XPU|NCCL|cuDNN|cuBLAS)\b.* error|CU(BLAS|DNN)_STATUS_", re.I
+)
+_OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED")
 
 
 def with_causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -29,7 +32,8 @@ def would_come_again(error: BaseException) -> bool:
     """Whether it is one that the same program would meet in any attempt."""
     out_of_memory = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     kinds = (CollectiveMismatch, CollectiveTimeout, UsageError, out_of_memory)
-    return isinstance(error, kinds) or (is_of_device(error) and "out of memory" in str(error))
+    is_full = is_of_device(error) and bool(_OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, kinds) or is_full
 
 
 def is_of_device(error: BaseException) -> bool:

@@ -25,11 +25,14 @@ def reserved_port() -> Iterator[int]:
         yield port
 
 
+def own_cores() -> set[int]:
+    """The cores that this process may use. A scheduler may allow fewer than the machine has."""
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+
+
 def threads_for(ranks: int) -> str:
-    """OMP_NUM_THREADS for each of so many ranks, unless the user has set it."""
-    # A scheduler may allow fewer cores than the machine has.
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return os.environ.get("OMP_NUM_THREADS") or str(max(cores // ranks, 1))
+    """OMP_NUM_THREADS for each of so many ranks on our cores, unless the user has set it."""
+    return os.environ.get("OMP_NUM_THREADS") or str(max(len(own_cores()) // ranks, 1))
 
 
 def describe_end(code: int) -> str:

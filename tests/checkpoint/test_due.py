@@ -16,7 +16,8 @@ def test_the_interval_follows_what_saves_cost(monkeypatch):
     monkeypatch.setattr(pace, "time", clock)
     own = pace.Pace()
 
-    def seconds_until_due(blocked, every=None):
+    def seconds_until_due(blocked, every=None, was_due=True):
+        own.note_answer(was_due)
         began, clock.now = clock.now, clock.now + blocked
         own.note_save(began)
         for seconds in range(1000):
@@ -26,6 +27,7 @@ def test_the_interval_follows_what_saves_cost(monkeypatch):
         return None
 
     assert [seconds_until_due(each) for each in (2, 2, 0.25, 0)] == [50, 200, 25, 5]
+    assert seconds_until_due(60, was_due=False) == 5
     assert seconds_until_due(2, every=3) == 3
 
 

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import shutil
-import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -102,11 +101,7 @@ def test_across_hosts_the_secret_decides_and_only_the_jobs_network_is_listened_t
 
 
 def test_a_job_across_hosts_with_no_secret_runs_and_is_told(two_hosts):
-    def named():
-        socket.gethostname = lambda: f"host{os.environ['RANK']}"
-        return count()
-
-    outcomes = on_two_hosts(two_hosts, named, **ONE_A_NODE)
+    outcomes = on_two_hosts(two_hosts, count, **ONE_A_NODE)
     assert jobs.values(outcomes) == [2, 2] and "DISTCTX_SECRET is not set" in outcomes[0].output
 
 

@@ -13,7 +13,8 @@ import psutil
 import pytest
 import torch
 
-from distctx import cli
+from distctx import LaunchInfo, cli
+from distctx.supervision.forking import tasks
 from tests import jobs
 from tests.launchers import test_slurm
 from tests.launchers.conftest import need
@@ -121,14 +122,14 @@ def test_containers_of_a_cloud_platform_become_one_job(script):
             "MASTER_PORT": port,
             "DISTCTX_SECRET": "s",
         }
-        tasks = [
+        started = [
             stack.enter_context(
                 jobs.Command(*RUN, "-n", 2, path, env={**env, "SKYPILOT_NODE_RANK": n})
             )
             for n in range(2)
         ]
-        assert [task.finish() for task in tasks] == [0, 0], tasks[0].output
-        assert "[(0, 0, 0), (1, 1, 0), (2, 0, 1), (3, 1, 1)]" in tasks[0].output
+        assert [task.finish() for task in started] == [0, 0], started[0].output
+        assert "[(0, 0, 0), (1, 1, 0), (2, 0, 1), (3, 1, 1)]" in started[0].output
 
 
 @pytest.mark.launcher
@@ -166,6 +167,62 @@ def test_the_status_is_the_first_causes_and_a_bug_is_not_retried(fault, status, 
         attempts == 1
         or f"2 of 2 in 0.5 s: rank 1: it raised ConnectionError: cut, at {path}:7" in output
     )
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "attempts"),
+    [
+        ("raise ConnectionError", 0, 2),
+        ("sys.exit(99)", 99, 1),
+        ("atexit.register(os.abort)", 134, 1),
+    ],
+)
+def test_a_flat_script_ends_as_one_with_a_block_does(fault, status, attempts, script, tmp_path):
+    """With no limit on `grace`, a rank that fails and stays in its block would hang the job."""
+    script(f"""
+        import atexit, os, pickle, sys, distctx
+        class Own: ...
+        os.chdir(os.path.dirname(__file__))
+        atexit.register(lambda: print("pickled", bool(pickle.dumps(Own()))))
+        ctx = distctx.DistributedContext.auto().open()
+        ctx.print("attempt")
+        ctx.barrier()
+        if ctx.rank == 1 and os.environ["DISTCTX_RESTART_COUNT"] == "0":
+            {fault}
+        ctx.barrier()
+    """)
+    words = (*RUN, "-n", 2, "--max-restarts", 1, "train.py")
+    output = jobs.command(*words, status=status, cwd=tmp_path, env={"DISTCTX_TIMEOUT_GRACE": 9999})
+    assert output.count("attempt\n") == attempts
+    assert "pickled True" in output or status == 134  # an abort ends the exit handlers
+
+
+def test_a_task_does_not_wait_for_ever_for_a_first_task_that_is_frozen(script):
+    path = script("""
+        import distctx
+        with distctx.DistributedContext.auto() as ctx:
+            print("ready")
+            while True:
+                ctx.barrier()
+    """)
+    with jobs.reserved_port() as port:
+        env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        env["DISTCTX_TIMEOUT_GRACE"] = 1
+        with (
+            jobs.Command(*RUN, path, env={**env, "RANK": 0}) as first,
+            jobs.Command(*RUN, path, env={**env, "RANK": 1}) as second,
+        ):
+            first.wait_for("ready"), second.wait_for("ready")
+            first.process.send_signal(signal.SIGSTOP)
+            for process in first.descendants():
+                process.kill()
+            assert second.finish() == 1 and "another task of the job" in second.output
+
+
+@pytest.mark.parametrize(("cores", "sharing"), [((0, 0), 2), ((0, 8), 1)])
+def test_cores_are_divided_only_among_tasks_that_share_them(cores, sharing):
+    hellos = [[1, "host", first] for first in cores]
+    assert tasks._placed(LaunchInfo("env", 1, 2), hellos, "127.0.0.1", []).sharing == sharing
 
 
 def test_each_signal_reaches_every_rank_once_however_it_was_sent(script, tmp_path):
@@ -229,6 +286,12 @@ def test_a_breakpoint_on_the_leader_reads_the_terminal(script):
         process.kill()
         process.wait()
         os.close(ours), os.close(theirs)
+
+
+def test_ranks_that_leave_a_node_of_the_allocation_unused_are_told():
+    words = (sys.executable, "-m", "distctx", "doctor", "-n", 2)
+    output = jobs.command(*words, env={"SLURM_JOB_NUM_NODES": 2}, status=1)
+    assert "2 processes on 1 of the nodes although SLURM_JOB_NUM_NODES=2" in output
 
 
 def test_doctor_starts_its_own_ranks_and_shows_no_secret():

@@ -26,6 +26,8 @@ def caused_by(error, cause):
         (classify(RuntimeError("CUDA error: unspecified launch failure")), True, 1),
         (classify(RankFailure("rank 1 is frozen", 1, kind="unresponsive")), True, 1),
         (classify(RuntimeError("CUDA error: out of memory")), False, 1),
+        (classify(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")), False, 1),
+        (classify(RuntimeError("set CUBLAS_WORKSPACE_CONFIG=:4096:8")), False, 1),
         (classify(torch.OutOfMemoryError()), False, 1),
         (classify(KeyError()), False, 1),
         (classify(CollectiveMismatch()), False, 1),
@@ -47,7 +49,7 @@ def test_a_symptom_decides_if_no_cause_turns_up():
     assert judge.verdict(now=9) is None and judge.verdict(now=10).restarts
 
 
-@pytest.mark.parametrize("before", [Judge.hear_of_stop, lambda judge: judge.hear(0, None, 0)])
+@pytest.mark.parametrize("before", [Judge.rule_out_restart, lambda judge: judge.hear(0, None, 0)])
 def test_there_is_no_restart_after_a_stop_or_once_a_rank_has_finished(before):
     judge = Judge(2, may_restart=True, patience=10)
     before(judge)

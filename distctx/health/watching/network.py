@@ -68,6 +68,7 @@ class Network:
         for each in filter(None, (listener, self._wake_reader)):
             each.setblocking(False)
             self._selector.register(each, selectors.EVENT_READ)
+        #: Only the benchmark of scale reads this.
         self.bytes_sent = 0
 
     @property

@@ -66,7 +66,7 @@ from distctx.health.watching.survey import Survey
 from distctx.rendezvous.meeting import Meeting, Peer
 
 TICK = 0.25
-SILENCE_WARNING = 10.0
+_SILENCE_WARNING = 10.0
 _FAST_TICK = 0.02
 _IDLE_BEAT = 0.9
 # How long news that is probably on its way is waited for.
@@ -279,7 +279,7 @@ class Watchdog:
             failure.record(reports.died(peer.rank, peer.host, "", neighbour.host_gone))
         elif silence >= max(limit, 3 * TICK):
             failure.record(reports.unresponsive(peer.rank, peer.host, neighbour.line, silence))
-        elif silence >= min(SILENCE_WARNING - TICK, max(limit / 2, 2 * TICK)):
+        elif silence >= min(_SILENCE_WARNING - TICK, max(limit / 2, 2 * TICK)):
             text = reports.silent(peer.rank, peer.host, neighbour.line, silence)
             self._warn_of_silence(SilenceWarning(peer.rank, neighbour.progress, text))
 

@@ -54,15 +54,17 @@ def _refuse_half_a_launch(env: Reading) -> None:
             )
 
 
-def unused_allocation(environ: Mapping[str, str]) -> str | None:
-    """A hint for one process that runs in an allocation made for more."""
+def unused_allocation(environ: Mapping[str, str], ranks: int = 1, nodes: int = 1) -> str | None:
+    """A hint for a job of so many ranks and nodes that runs in an allocation made for more."""
     env = Reading("single", environ)
+    running = "one process" if ranks == 1 else f"{ranks} processes on {nodes} of the nodes"
     for name, command in _ALLOCATIONS.items():
         count = env.text(name) or ""
-        if count.isdecimal() and int(count) > 1 and not env.text("DISTCTX_LAUNCHER"):
+        used = nodes if name.endswith("_NODES") else ranks
+        if count.isdecimal() and int(count) > used and not env.text("DISTCTX_LAUNCHER"):
             return (
-                f"running one process although {name}={count}. Start the script with {command} "
+                f"running {running} although {name}={count}. Start the script with {command} "
                 "to use the whole allocation, or set DISTCTX_LAUNCHER=single to say that you "
-                "mean one."
+                "mean it."
             )
     return None

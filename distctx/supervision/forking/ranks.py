@@ -30,7 +30,7 @@ class Rank:
     Attributes:
         is_in_a_block: Whether it would hear of a failure, and then leave by itself.
         has_updated: Whether it is known to have made an update.
-        has_failed: Whether it has reported a fault, and so has no more work to do.
+        has_failed: Whether it has died or reported a fault, and so has no more work to do.
         code: Its return code, once it has ended.
     """
 
@@ -54,18 +54,21 @@ class Rank:
         self.is_in_a_block = self.has_updated = self.has_failed = False
         self.code: int | None = None
 
-    def news(self) -> Iterator[Fault | None]:
-        """Yield its fault when that becomes known, or None when it has finished."""
+    def news(self) -> Iterator[tuple[str, Fault | None]]:
+        """Yield "returned" after its script's last line, and "ended" with its fault or None."""
         has_just_ended = self.code is None and self._reap()
         for name, *fields in self.channel.receive():
             if name in ("entered", "left"):
                 self.is_in_a_block = name == "entered"
                 self.has_updated |= any(fields)
+            elif name == "returned":
+                yield name, None
             elif not self.has_failed:
                 self.has_failed = True
-                yield Fault(*fields) if name == "failed" else _fault_of_stuck(*fields)
+                yield "ended", Fault(*fields) if name == "failed" else _fault_of_stuck(*fields)
         if has_just_ended and not self.has_failed:
-            yield verdicts.death(self.code) if self.code else None
+            self.has_failed = bool(self.code)
+            yield "ended", verdicts.death(self.code) if self.code else None
 
     @property
     def is_leaving(self) -> bool:

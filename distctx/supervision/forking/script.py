@@ -8,10 +8,10 @@ import importlib.machinery
 import importlib.util
 import io
 import os
-import runpy
 import sys
 from collections.abc import Sequence
-from types import TracebackType
+from pathlib import Path
+from types import ModuleType, TracebackType
 
 import attrs
 
@@ -36,27 +36,43 @@ class Script:
             sys.path[0] = first
         if self.is_module and not _exists(self.target):
             raise UsageError(f"there is no module {self.target!r}.")
-        if not self.is_module and not os.access(self.target, os.R_OK):
+        if not self.is_module and not (
+            os.path.isfile(self.target) and os.access(self.target, os.R_OK)
+        ):
             raise UsageError(f"there is no script {self.target!r} that can be read.")
 
     def run(self) -> int:
         """Run it in a rank that has just been forked, and return the exit status."""
+        from distctx.runtime.program_end import leave_open_blocks
+
         _become_fresh()
         sys.argv = [self.target, *self.arguments]
         try:
-            if self.is_module:
-                runpy.run_module(self.target, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(self.target, run_name="__main__")
-        except SystemExit as error:
-            _report(error)
-            raise
+            self._execute()
         except BaseException as error:
-            _report(error)
-            trace = _from_the_script(error.__traceback__)
-            sys.excepthook(type(error), error.with_traceback(trace), trace)
-            return verdicts.status_of(error)
+            if verdicts.status_of(error):
+                # At the program's end the parent would take a rank in a block for one that is done.
+                return _fail(leave_open_blocks(error))
+        parent.tell("returned")
         return 0
+
+    def _execute(self) -> None:
+        """Not by `runpy`, whose `__main__` is gone before exit handlers and threads have ended."""
+        if self.is_module:
+            spec = importlib.util.find_spec(self.target)
+            if spec and spec.submodule_search_locations is not None:
+                spec = importlib.util.find_spec(f"{self.target}.__main__")
+            if not (spec and spec.origin and spec.loader and hasattr(spec.loader, "get_code")):
+                raise UsageError(f"the package {self.target!r} has no __main__ to run.")
+            main, code = importlib.util.module_from_spec(spec), spec.loader.get_code(spec.name)
+            main.__name__, sys.argv[0] = "__main__", spec.origin
+        else:
+            path = Path(self.target).absolute()
+            code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+            main = ModuleType("__main__")
+            main.__file__ = str(path)
+        sys.modules["__main__"] = main
+        exec(code, vars(main))
 
 
 def check_preloads(modules: Sequence[str]) -> None:
@@ -108,17 +124,20 @@ def _become_fresh() -> None:
         sys.stdout.reconfigure(line_buffering=True)
 
 
-def _report(error: BaseException) -> None:
-    """Tell the parent how the script has ended. If the job restarts, this does not return."""
-    if parent.is_connected() and verdicts.status_of(error):
+def _fail(error: BaseException) -> int:
+    """Tell the parent of the error, and show it. If the job restarts, this does not return."""
+    if parent.is_connected():
         parent.tell("failed", *verdicts.classify(error))
         parent.wait_for_leave()
+    if isinstance(error, SystemExit):
+        raise error
+    trace = _from_the_script(error.__traceback__)
+    sys.excepthook(type(error), error.with_traceback(trace), trace)
+    return verdicts.status_of(error)
 
 
 def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
     """A traceback without the frames that have started the script."""
-    while trace and (
-        frames.is_ours(trace.tb_frame.f_code.co_filename) or trace.tb_frame.f_globals is vars(runpy)
-    ):
+    while trace and frames.is_ours(trace.tb_frame.f_code.co_filename):
         trace = trace.tb_next
     return trace

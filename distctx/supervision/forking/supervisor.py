@@ -17,6 +17,7 @@ from distctx.supervision.forking.signals import Guardian, Signals
 from distctx.supervision.forking.tasks import Task
 from distctx.supervision.forking.verdicts import STOP_SIGNALS, Fault, Judge, Verdict
 from distctx.supervision.local import SHORT_GRACE, reserved_port
+from distctx.timeouts import Timeouts
 
 _TICK = 0.25
 _LOST_A_TASK = Verdict(False, 1, "another task of the job, or its node, has gone")
@@ -29,12 +30,16 @@ class Supervisor:
         task: Its place in the job.
         guardian: Ends the ranks if this process is killed.
         max_restarts: How often the job may start again. Only the first task's counts.
-        grace: Seconds for a rank to leave a failed block.
+        timeouts: Those of the environment, since the script's own are not known here.
     """
 
-    def __init__(self, task: Task, guardian: Guardian, max_restarts: int, grace: float) -> None:
+    def __init__(
+        self, task: Task, guardian: Guardian, max_restarts: int, timeouts: Timeouts
+    ) -> None:
         self._task, self._guardian = task, guardian
-        self._max_restarts, self._grace = max_restarts, grace
+        self._max_restarts, self._timeouts = max_restarts, timeouts
+        #: Seconds for a rank to leave a failed block, and for its report to arrive.
+        self._patience = timeouts.grace + SHORT_GRACE
         self._clock, self._signals = Clock(), Signals()
         self._ranks: list[Rank] = []
         self._restarts = 0
@@ -75,12 +80,13 @@ class Supervisor:
             elif self._task.is_first:
                 # A port for each attempt, so that no rank can meet a leader that is about to end.
                 self._announce("start", stack.enter_context(reserved_port()))
-            self._wait_until(lambda: bool(self._port or self._verdict))
+            self._wait_until(lambda: bool(self._port or self._verdict), self._timeouts.startup)
             try:
                 if self._port:
                     self._start(self._port)
-                self._wait_until(lambda: self._verdict is not None)
-                assert self._verdict
+                    self._wait_for_verdict()
+                # A first task that is frozen keeps its connections, and says nothing.
+                self._verdict = self._verdict or _LOST_A_TASK
                 self._let_ranks_end(self._verdict)
             finally:
                 for rank in self._ranks:
@@ -94,6 +100,11 @@ class Supervisor:
             self._ranks.append(Rank(rank, variables))
             self._guardian.watch([each.pid for each in self._ranks])
 
+    def _wait_for_verdict(self) -> None:
+        """Once a rank here has failed, the first task gives one within its patience."""
+        self._wait_until(lambda: bool(self._verdict) or any(r.has_failed for r in self._ranks))
+        self._wait_until(lambda: bool(self._verdict), 2 * self._patience)
+
     def _let_ranks_end(self, verdict: Verdict) -> None:
         """Wait for the ranks that will end by themselves. The caller kills what is left."""
         ranks = [rank for rank in self._ranks if rank.rank != verdict.frozen]
@@ -103,13 +114,13 @@ class Supervisor:
         def have_ended() -> bool:
             return all(rank.code is not None for rank in ranks)
 
-        self._wait_until(lambda: not any(r.is_leaving for r in ranks), self._grace + SHORT_GRACE)
+        self._wait_until(lambda: not any(r.is_leaving for r in ranks), self._patience)
         if not verdict.restarts:
             self._wait_until(have_ended, SHORT_GRACE)
             # One that has failed may still run its exit handlers, which can upload a log.
             for rank in (rank for rank in ranks if not rank.has_failed):
                 rank.send_signal(signal.SIGTERM)
-            self._wait_until(have_ended, self._grace)
+            self._wait_until(have_ended, self._timeouts.grace)
 
     def _wait_until(self, condition: Callable[[], bool], limit: float = float("inf")) -> None:
         deadline = self._clock.now() + limit
@@ -126,8 +137,8 @@ class Supervisor:
         for number, at in self._signals.take():
             self._pass_on(number, at)
         for rank in self._ranks:
-            for fault in rank.news():
-                self._tell_first("ended", self._restarts, rank.rank, fault)
+            for name, fault in rank.news():
+                self._tell_first(name, self._restarts, rank.rank, fault)
         for channel in self._task.others:
             # What follows a verdict is about the next attempt, and waits until that begins.
             while not self._verdict and (messages := channel.receive(most=1)):
@@ -172,14 +183,15 @@ class Supervisor:
                 self._port = port
                 if self._task.is_first:
                     may_restart = self._restarts < self._max_restarts
-                    patience = self._grace + SHORT_GRACE
-                    self._judge = Judge(self._task.world_size, may_restart, patience)
+                    self._judge = Judge(self._task.world_size, may_restart, self._patience)
             case "verdict", _:
                 self._verdict, self._judge = Verdict(*fields), None
             case "stop", (number,):
                 self._stop_signal = number
                 if self._judge:
-                    self._judge.hear_of_stop()
+                    self._judge.rule_out_restart()
+            case "returned", (restarts, *_) if self._judge and restarts == self._restarts:
+                self._judge.rule_out_restart()  # even if it crashes as Python exits
             case "ended", (restarts, rank, fault) if self._judge and restarts == self._restarts:
                 self._judge.hear(rank, fault and Fault(*fault), self._clock.now())
 

@@ -24,10 +24,12 @@ from distctx.rendezvous import addresses, store
 from distctx.rendezvous.endpoint import find_endpoint
 from distctx.rendezvous.meeting import Meeting, greeting, meet
 from distctx.supervision.forking.channel import Channel
+from distctx.supervision.local import own_cores
 from distctx.timeouts import Timeouts
 
 #: The outer launcher's, which would make a rank, or torch, take itself for one of its tasks.
 _OUTER = ("TORCHELASTIC_", "DISTCTX_LAUNCHER")
+_NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _GREETING_WAIT, _LONGEST_GREETING = 10.0, 64
 
 
@@ -38,11 +40,13 @@ class Task:
     Attributes:
         info: Its place among the tasks, with every number filled in.
         count: How many ranks each task has.
+        sharing: How many tasks, with this one, run on its cores. It is 1 if each has its own.
         others: For the first task, a channel to each other one. For those, one to the first.
     """
 
     info: LaunchInfo
     count: int
+    sharing: int
     others: list[Channel]
 
     @property
@@ -81,7 +85,7 @@ class Task:
 def join(info: LaunchInfo, count: int, timeouts: Timeouts) -> Task:
     """Meet the job's other tasks, each of which is about to start `count` ranks."""
     if info.world_size == 1:
-        task = Task(LaunchInfo(info.launcher, 0, 1, 0, 1, 0, 1, addresses.LOOPBACK), count, [])
+        task = Task(LaunchInfo(info.launcher, 0, 1, 0, 1, 0, 1, addresses.LOOPBACK), count, 1, [])
     else:
         endpoint = find_endpoint(info, os.environ, timeouts.startup, AutoResolver((), None))
         meeting = meet(info, endpoint, timeouts.startup, None)
@@ -91,6 +95,8 @@ def join(info: LaunchInfo, count: int, timeouts: Timeouts) -> Task:
         store.stop_serving()  # so that the parent has no thread when it forks
     for name in [name for name in os.environ if name.startswith(_OUTER)]:
         del os.environ[name]
+    if info.launcher == "torchrun" and os.environ.get(_NCCL_ERRORS) == "1":
+        del os.environ[_NCCL_ERRORS]  # torchrun's default, which a rank would take for the user's
     return task
 
 
@@ -107,10 +113,10 @@ def _lead(info: LaunchInfo, count: int, meeting: Meeting, timeouts: Timeouts) ->
             else:
                 channels[rank] = _channel(link, timeouts)
                 hellos[rank] = _next_message(channels[rank], timeouts)
-    counts, hosts = zip(*(hellos[rank] for rank in range(info.world_size)), strict=True)
+    in_order = [hellos[rank] for rank in range(info.world_size)]
     for channel in channels.values():
-        channel.send(counts, hosts, meeting.ip)
-    return _placed(info, counts, hosts, meeting.ip, list(channels.values()))
+        channel.send(in_order, meeting.ip)
+    return _placed(info, in_order, meeting.ip, list(channels.values()))
 
 
 def _follow(info: LaunchInfo, count: int, meeting: Meeting, timeouts: Timeouts) -> Task:
@@ -122,22 +128,28 @@ def _follow(info: LaunchInfo, count: int, meeting: Meeting, timeouts: Timeouts) 
         raise LaunchError(f"task {info.rank} cannot reach the first task: {error}.") from None
     channel = _channel(link, timeouts)
     channel.send(*_hello(info, count))
-    counts, hosts, address = _next_message(channel, timeouts)
-    return _placed(info, counts, hosts, address, [channel])
+    hellos, address = _next_message(channel, timeouts)
+    return _placed(info, hellos, address, [channel])
 
 
 def _hello(info: LaunchInfo, count: int) -> list[Any]:
-    return [count, socket.gethostname() if info.node_rank is None else info.node_rank]
+    host = socket.gethostname() if info.node_rank is None else info.node_rank
+    return [count, host, min(own_cores())]
 
 
-def _placed(info: LaunchInfo, counts: Any, hosts: Any, address: str, others: list[Channel]) -> Task:
+def _placed(info: LaunchInfo, hellos: list[Any], address: str, others: list[Channel]) -> Task:
+    counts, hosts, first_cores = zip(*hellos, strict=True)
     if len(set(counts)) > 1:
         raise LaunchError(f"the tasks were given -n {sorted(set(counts))}. Give all the same.")
     nodes = list(dict.fromkeys(hosts))
     here = [rank for rank, host in enumerate(hosts) if host == hosts[info.rank]]
     place = (here.index(info.rank), len(here), nodes.index(hosts[info.rank]), len(nodes))
+    sharing = sum(first_cores[rank] == first_cores[info.rank] for rank in here)
     return Task(
-        LaunchInfo(info.launcher, info.rank, len(hosts), *place, address), counts[0], others
+        LaunchInfo(info.launcher, info.rank, len(hosts), *place, address),
+        counts[0],
+        sharing,
+        others,
     )
 
 

@@ -75,8 +75,7 @@ def classify(error: BaseException) -> Fault:
             return Fault("cause", True, status, text, failure.rank)
         is_of_network = failure.remote_traceback is None  # a death, or an error that NCCL reports
         return Fault("symptom", is_of_network, status, text)
-    lines = "".join(traceback.format_exception_only(error)).splitlines()
-    text = f"it raised {next(line for line in lines if not line.startswith(' '))[:300]}"
+    text = f"it raised {reports.summary_of(error)}"
     if walked := list(traceback.walk_tb(error.__traceback__)):
         users = [(f, line) for f, line in walked if next(frames.user_frames(f), None) is f]
         text += "".join(f", at {f.f_code.co_filename}:{line}" for f, line in users[-1:])
@@ -115,8 +114,8 @@ class Judge:
         else:
             self._deadline = min(self._deadline, now + self._patience)
 
-    def hear_of_stop(self) -> None:
-        """Note that the job has been asked to stop."""
+    def rule_out_restart(self) -> None:
+        """Note that the job has been asked to stop, or that a rank has done its work."""
         self._may_restart = False
 
     def verdict(self, now: float) -> Verdict | None:

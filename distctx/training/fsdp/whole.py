@@ -40,7 +40,7 @@ def in_place_of(shards: Sequence[nn.Parameter], places: Places) -> Iterator[None
         yield
 
 
-def keep_writes(shard: nn.Parameter, gathered: torch.Tensor) -> None:
+def _keep_writes(shard: nn.Parameter, gathered: torch.Tensor) -> None:
     """Copy this rank's part of a gathered parameter into its shard."""
     shard.requires_grad_(gathered.requires_grad)
     own = dtensors.local(shard).detach()
@@ -62,5 +62,5 @@ def gather(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tensor:
 
 def put_back(shard: nn.Parameter, places: Sequence[tuple[nn.Module, str]]) -> None:
     """Put a shard in its places again, with what was written to the parameter that is there."""
-    keep_writes(shard, getattr(*places[0]))
+    _keep_writes(shard, getattr(*places[0]))
     put(places, shard)
