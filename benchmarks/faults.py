@@ -158,7 +158,7 @@ def judge(job, but):
 def row(kind, design, measure, *arguments):
     limit = design if isinstance(design, str) else None
     cells = {name: measure(name, limit, *arguments) for name in LIBRARIES}
-    return {"rank 1": kind, "design": f"`{limit}`" if limit else f"{design} s", **cells}
+    return {"rank 1": kind, "target": f"`{limit}`" if limit else f"{design} s", **cells}
 
 
 def run():
