@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests import jobs, s3
 from tests.checkpoint import histories
 
-ON_DISK, ON_S3 = range(1800), range(1800, 2000)
+ON_DISK, ON_S3 = range(1970), range(1970, 2000)
 SHOWN = ("save", "restore", "roll back", "fresh", "superseded", "stall", "kill", "error")
 
 

@@ -14,6 +14,7 @@ import random
 import warnings
 from unittest import mock
 
+import fsspec
 import torch
 from torch import nn
 
@@ -270,13 +271,20 @@ class Play:
         assert all(owner.run != run for owner in history.unfinished.values())
 
 
+def with_one_client(location):
+    """A history has hundreds of readers, and an S3 client for each would take most of its time."""
+    fs, _ = fsspec.core.url_to_fs(location, use_listings_cache=False)
+    return mock.patch("fsspec.core.url_to_fs", lambda url, **_: (fs, fs._strip_protocol(url)))
+
+
 def play(location, seed, length=12):
     """Play one history, and return how often each kind of event came up."""
     history = Play(location, seed)
     logging.disable(logging.WARNING)
     try:
         # Or each mark that another job has removed would be waited for, as on NFS.
-        with warnings.catch_warnings(), mock.patch("distctx.checkpoint.restore._CACHE_DELAY", 0):
+        at_once = mock.patch("distctx.checkpoint.restore._CACHE_DELAY", 0)
+        with warnings.catch_warnings(), at_once, with_one_client(location):
             warnings.simplefilter("ignore", RuntimeWarning)  # of NaN
             history.play(length)
     except Exception as error:

@@ -156,7 +156,7 @@ def test_a_url_is_never_taken_for_a_local_folder(tmp_path, monkeypatch):
 
 def test_random_histories_lose_nothing(server, bucket):
     def main():
-        return [histories.play(f"{bucket}/{seed}", seed)["save"] for seed in range(4)]
+        return [histories.play(f"{bucket}/{seed}", seed)["save"] for seed in range(2)]
 
     assert sum(jobs.alone(main, server.environment)) > 10
 

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -64,6 +65,7 @@ def test_another_user_can_neither_read_the_key_nor_take_a_ranks_place():
         return other_user.exitcode
 
     def try_to_join():
+        socket.getaddrinfo("127.0.0.1", None)  # loads a codec, from where nobody may not read
         os.setuid(NOBODY)
         with pytest.raises(PermissionError):
             Path("/tmp/distctx-0/key").read_bytes()
