@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 
-#: The most of the time for which saving may hold training up.
-_SHARE = 0.01
+#: How many times as long as a save holds training up it goes on before the next. Saves then take
+#: two thirds of the 1% that `due` promises, which leaves room for asking it at every step.
+_TIMES_THE_COST = 150
 #: The fewest seconds between saves, however cheap they are, which spares the storage.
 _FLOOR = 5.0
 #: The first save also allocates buffers and imports code, so it takes several times as long.
@@ -37,5 +38,5 @@ class Pace:
 
     def is_due(self, every: float | None) -> bool:
         """Whether `every` seconds have passed, or by default as many as the last save calls for."""
-        interval = max(self._blocked / _SHARE, _FLOOR) if every is None else every
+        interval = max(self._blocked * _TIMES_THE_COST, _FLOOR) if every is None else every
         return time.monotonic() - self._since >= interval

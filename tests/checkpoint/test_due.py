@@ -26,7 +26,7 @@ def test_the_interval_follows_what_saves_cost(monkeypatch):
             clock.now += 1
         return None
 
-    assert [seconds_until_due(each) for each in (2, 2, 0.25, 0)] == [50, 200, 25, 5]
+    assert [seconds_until_due(each) for each in (2, 2, 0.25, 0)] == [75, 300, 38, 5]
     assert seconds_until_due(60, was_due=False) == 5
     assert seconds_until_due(2, every=3) == 3
 
