@@ -81,6 +81,9 @@ def blocks_held(engine):
         return result
 
     tokens = torch.ones(1, 2, dtype=torch.long)
+    for _ in range(2):  # from the third step on, ZeRO-3 prefetches
+        engine.backward(engine(tokens, labels=tokens).loss)
+        engine.step()
     with autograd_private.dispatching(look):
         engine.backward(engine(tokens, labels=tokens).loss)
     engine.step()

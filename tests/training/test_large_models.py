@@ -98,6 +98,28 @@ def test_a_bf16_step_keeps_no_casts_of_weights_and_learns_as_autocast_does(kind)
     jobs.run(rank, 2, backend=training.backend(kind))
 
 
+@pytest.mark.parametrize("trained", [16, 1])
+def test_zero_3_holds_a_few_blocks_also_once_it_has_learnt_to_prefetch(trained):
+    def rank(ctx):
+        layers = ((nn.Linear(1024, 1024, bias=False), nn.Tanh()) for _ in range(16))
+        model = nn.Sequential(*(nn.Sequential(*each) for each in layers))
+        model[trained:].requires_grad_(False)
+        engine = ctx.prepare(model, torch.optim.SGD(model[:trained].parameters()))
+        gathered = []
+
+        def count(*_):
+            gathered.append(sum(p.ds_status.name != "NOT_AVAILABLE" for p in model.parameters()))
+
+        for block in model:
+            block.register_forward_hook(count)
+        for _ in range(4):
+            engine.backward(engine(torch.ones(1024)).sum())
+            engine.step()
+        return max(gathered)
+
+    assert max(jobs.run(rank, 2, backend=distctx.DeepSpeedBackend(zero=3))) <= 3
+
+
 def test_zero_3_still_notices_a_saved_tensor_that_was_overwritten():
     def rank(ctx):
         model = nn.Sequential(Addmm(2, 2), nn.Sigmoid(), nn.ReLU(inplace=True))

@@ -15,19 +15,24 @@ from distctx.training.zero.config import Config
 
 #: So many elements are not worth more messages.
 _SMALL = 2**20
-#: DeepSpeed's defaults for these are 5e7 to 1e9 elements, which is all of many a model.
-_BUFFERS = ("reduce_bucket_size", "prefetch_bucket_size", "max_reuse_distance")
 
 
 def with_small_buffers(config: Config, model: nn.Module) -> Config:
-    """`config`, with the buffers that it leaves open no larger than one of the model's blocks."""
+    """`config`, with the buffers that it leaves open sized by the model's largest block.
+
+    DeepSpeed's defaults are 5e7 to 1e9 elements, which is all of many a model.
+    """
 
     def count(module: nn.Module) -> int:
         return sum(deepspeed_private.whole_shape(p).numel() for p in module.parameters())
 
-    size = min(max([_SMALL, *map(count, blocks.choose(model, None))]), 5 * 10**7)
+    block = max([_SMALL, *map(count, blocks.choose(model, None))])
+    buffers = ("reduce_bucket_size", "prefetch_bucket_size", "max_reuse_distance")
+    sizes = dict.fromkeys(buffers, min(block, 5 * 10**7))
+    # Every module that runs prefetches another bucket, and only this stops that from running ahead.
+    sizes["max_live_parameters"] = min(2 * block, 10**9)
     section = dict(config["zero_optimization"])
-    for name in _BUFFERS:
+    for name, size in sizes.items():
         if f"stage3_{name}" not in section:
             section.setdefault(name, size)
     return {**config, "zero_optimization": section}
