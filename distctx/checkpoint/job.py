@@ -60,9 +60,15 @@ class Job:
         self.damaged.discard(entry)
         return entry, mark
 
-    def look_around(self, directory: Directory) -> Run:
-        """The run as it is just before a commit."""
+    def look_around(self, directory: Directory, keep: int | None) -> Run:
+        """The run as it is just before a commit.
+
+        Manifests that pruning may remove are read again, since a later job may have put its own
+        checkpoint under such a name. With `keep=None` a step is never gone, so no name comes back.
+        """
         assert self._owner
+        if keep is not None:
+            self._known = {e: m for e, m in self._known.items() if m is None or m.pinned}
         run = directory.history_since(self._known).run(self.run)
         is_superseded = any(each.job > self._owner.job for each in run.commits.values())
         if is_superseded and not self._is_superseded:

@@ -135,7 +135,7 @@ class Save:
             )
         pins = {self.pin: 1} if isinstance(self.pin, str) else {}
         manifest = Manifest(self.step, self.world_size, self.pin is True, written, pins, nan)
-        run = job.look_around(directory)
+        run = job.look_around(directory, self.keep)
         check()
         manifest = job.commit(directory, entry, manifest)
         self.entry = None

@@ -114,6 +114,14 @@ def test_a_superseded_job_neither_wins_nor_prunes(tmp_path, caplog):
     assert new.save(8).checkpoints.steps() == [1, 8]
 
 
+def test_a_job_is_superseded_also_by_a_checkpoint_under_a_name_that_it_knows(tmp_path, caplog):
+    old = Job(tmp_path, "old", keep=1).save(1)
+    Job(tmp_path, "new", keep=1).resumed().save(2).save(1, pin="best")
+    old.save(3, pin="best")
+    assert "another job has resumed" in caplog.text
+    assert [Job(tmp_path).restore(each) for each in (None, "best")] == [(1, "new")] * 2
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_a_save_that_a_resumed_job_has_cleared_away_fails(background, tmp_path):
     old = Job(tmp_path, "old", keep=1).save(1)
