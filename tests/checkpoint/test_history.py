@@ -115,11 +115,11 @@ def test_a_superseded_job_neither_wins_nor_prunes(tmp_path, caplog):
 
 
 def test_a_job_is_superseded_also_by_a_checkpoint_under_a_name_that_it_knows(tmp_path, caplog):
-    old = Job(tmp_path, "old", keep=1).save(1)
-    Job(tmp_path, "new", keep=1).resumed().save(2).save(1, pin="best")
+    old = Job(tmp_path, "old", keep=1).save(0, pin="best").save(1)
+    Job(tmp_path, "new", keep=1).resumed().save(2, 1)
     old.save(3, pin="best")
     assert "another job has resumed" in caplog.text
-    assert [Job(tmp_path).restore(each) for each in (None, "best")] == [(1, "new")] * 2
+    assert [Job(tmp_path).restore(each) for each in (None, "best")] == [(1, "new"), (0, "old")]
 
 
 @pytest.mark.parametrize("background", [False, True])
