@@ -81,6 +81,19 @@ def test_a_script_sees_what_it_would_under_python(script, tmp_path):
     assert [each.read_text() for each in elsewhere.iterdir()] == ["flushed"] * 2
 
 
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_no_rank_writes_into_the_middle_of_anothers_line(script, stream):
+    path = script(f"""
+        import sys, distctx
+        with distctx.DistributedContext.auto() as ctx:
+            print("rank", ctx.rank, end=" ", file=sys.{stream})
+            ctx.barrier()
+            print("is whole", file=sys.{stream})
+    """)
+    output = jobs.command(*RUN, "-n", 2, path, env={"PYTHONUNBUFFERED": "1"})
+    assert {"rank 0 is whole", "rank 1 is whole"} <= set(output.splitlines()), output
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -106,7 +119,7 @@ def test_each_task_becomes_n_ranks_and_a_plain_torch_script_restarts(launcher, s
     words = (*outer(launcher, monkeypatch), *RUN, "-n", 2, "--max-restarts", 1, script(PLAIN_TORCH))
     output = jobs.command(*words, env={"GLOO_SOCKET_IFNAME": "lo"})
     size, local = {"shell": (2, 2), "Slurm": (4, 2)}.get(launcher, (4, 4))
-    assert all(f"rank {rank} of {size} local {local}" in output for rank in range(size))
+    assert all(f"rank {rank} of {size} local {local}" in output for rank in range(size)), output
     assert output.count(f"restart 1 of 1: rank {size - 1}: it died: it was ended by SIGABRT") == 1
 
 

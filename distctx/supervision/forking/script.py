@@ -120,8 +120,11 @@ def _become_fresh() -> None:
         numpy.random.seed()
     threads = os.environ["OMP_NUM_THREADS"].partition(",")[0].strip()
     torch.set_num_threads(max(int(threads), 1) if threads.isdecimal() else 1)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a rank that is killed loses what it has buffered
-        sys.stdout.reconfigure(line_buffering=True)
+    # Line by line: a rank that is killed loses what it has buffered, and with no buffer, as under
+    # PYTHONUNBUFFERED, `print` writes each word apart and the other ranks' words get in between.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
 
 
 def _fail(error: BaseException) -> int:
