@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from distctx._internal.lines import write_whole_lines
 from distctx.errors import LaunchError
 from distctx.health.rank.state import RankState
 
@@ -100,17 +101,12 @@ def _tee(path: Path, descriptor: int) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _line_by_line(stream: TextIO) -> Iterator[None]:
-    """Make `stream` write each line at once, and in one piece.
-
-    Buffered, a rank that is killed takes its last 8 KiB of prints with it. Unbuffered, as under
-    torchrun, `print` writes the newline apart from the text, and the other stream's `tee` can get
-    between the two.
-    """
+    """Have `stream` write whole lines, and afterwards as it did before."""
     if not isinstance(stream, io.TextIOWrapper):
         yield
         return
     line_buffering, write_through = stream.line_buffering, stream.write_through
-    stream.reconfigure(line_buffering=True, write_through=False)
+    write_whole_lines(stream)
     try:
         yield
     finally:

@@ -17,6 +17,7 @@ import attrs
 
 from distctx._internal import frames, parent
 from distctx._internal.environment import exported
+from distctx._internal.lines import write_whole_lines
 from distctx.errors import UsageError
 from distctx.supervision.forking import verdicts
 
@@ -120,11 +121,9 @@ def _become_fresh() -> None:
         numpy.random.seed()
     threads = os.environ["OMP_NUM_THREADS"].partition(",")[0].strip()
     torch.set_num_threads(max(int(threads), 1) if threads.isdecimal() else 1)
-    # Line by line: a rank that is killed loses what it has buffered, and with no buffer, as under
-    # PYTHONUNBUFFERED, `print` writes each word apart and the other ranks' words get in between.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(line_buffering=True, write_through=False)
+            write_whole_lines(stream)
 
 
 def _fail(error: BaseException) -> int:
