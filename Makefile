@@ -8,7 +8,7 @@ SUITE := -m pytest -q -n 3 --dist worksteal
 # The torch of `make test-torch`.
 TORCH ?= 2.16.0
 
-.PHONY: demo test test-gpu lint docs bench test-oldest test-newest test-torch
+.PHONY: demo test stress test-gpu lint docs bench test-oldest test-newest test-torch
 
 demo: .venv/.demo
 	rm -rf runs/demo
@@ -18,6 +18,10 @@ demo: .venv/.demo
 test: .venv/.test
 	$(BIN)/python -m compileall -q distctx tests
 	$(BIN)/python $(SUITE) $(ARGS)
+
+stress: .venv/.test
+	$(BIN)/python -m compileall -q distctx tests
+	$(BIN)/python $(SUITE) tests/stress $(ARGS)
 
 # With the torch and pytest that $(PYTHON) already has. It installs and fetches nothing.
 test-gpu:

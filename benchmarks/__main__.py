@@ -5,7 +5,6 @@ import importlib
 import json
 
 from benchmarks import publish
-from tests import jobs
 
 NAMES = [
     "end_to_end",
@@ -13,13 +12,9 @@ NAMES = [
     "overhead",
     "engine",
     "fsdp",
-    "perplexity",
     "pretrained",
     "limited",
-    "profiled",
-    "programs",
     "data",
-    "pipelines",
     "saves",
     "kit",
     "scale",
@@ -27,10 +22,6 @@ NAMES = [
     "stragglers",
     "restarts",
     "starting",
-    "deaths",
-    "kills",
-    "histories",
-    "chaos",
 ]
 
 
@@ -40,7 +31,6 @@ def main():
     names = parser.parse_args().names or NAMES
     if unknown := set(names) - set(NAMES):
         parser.error(f"no benchmark {unknown.pop()!r}")
-    jobs.PRELOAD += ["accelerate", "lightning_fabric", "ignite.distributed", "s3fs"]
     for name in names:
         result = importlib.import_module(f"benchmarks.{name}").run()
         print(name, json.dumps(result, indent=1), flush=True)

@@ -3,9 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from benchmarks import peers
+from benchmarks import peers, ranks
 from benchmarks.timing import medians, verdict
-from tests import jobs
 
 
 def cases(ctx):
@@ -86,5 +85,4 @@ def rank(ctx):
 
 
 def run():
-    outcomes = (jobs.outcomes_of(jobs.in_block(rank), size, deadline=600) for size in (2, 4))
-    return [row for each in outcomes for row in jobs.values(each)[0]]
+    return [row for size in (2, 4) for row in ranks.run(rank, size)[0]]

@@ -1,15 +1,15 @@
 """Loading batches, and resuming late in a long epoch."""
 
+import os
 import resource
 import time
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
+from benchmarks import ranks
 from benchmarks.timing import across_jobs, against, medians, verdict
 from distctx.testing import fake_context
-from tests import jobs
-from tests.data import datasets
 
 
 def loading(ctx):
@@ -47,9 +47,28 @@ def resuming(length):
     }
 
 
+class Stream(IterableDataset):
+    """Numbers, with a state that says which is next."""
+
+    def __init__(self, length):
+        self.length, self.next = length, 0
+
+    def __iter__(self):
+        for number in range(self.next, self.length):
+            self.next = number + 1
+            yield number
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
 def resuming_a_stream(ctx):
     def make():
-        return ctx.loader(datasets.KeepsItsPlace(10**6), train=True, batch_size=1000)
+        return ctx.loader(Stream(10**6), train=True, batch_size=1000)
 
     loader, states = make(), {}
     for step, _ in enumerate(loader, 1):
@@ -59,7 +78,7 @@ def resuming_a_stream(ctx):
     def first_batch(step):
         resumed = make()
         resumed.load_state_dict(states[step])
-        assert next(iter(resumed))["number"][0] == step * 1000
+        assert next(iter(resumed))[0] == step * 1000
 
     times = medians({step: lambda step=step: first_batch(step) for step in states}, 41, 1)
     what = "first batch, 90% into a stream of 1,000,000 with its own state"
@@ -68,7 +87,8 @@ def resuming_a_stream(ctx):
 
 def rows_read(ctx):
     """The share of a Hugging Face stream's rows that this rank reads from their files."""
-    import datasets as hugging_face
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    import datasets
 
     read = []
 
@@ -78,7 +98,7 @@ def rows_read(ctx):
                 read.append(number)
                 yield {"number": number}
 
-    stream = hugging_face.IterableDataset.from_generator(rows, gen_kwargs={"files": [*range(8)]})
+    stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"files": [*range(8)]})
     assert (
         ctx.all_reduce(
             sum(len(batch["number"]) for batch in ctx.loader(stream, train=True, batch_size=50))
@@ -89,7 +109,7 @@ def rows_read(ctx):
 
 
 def reading_a_share(size):
-    most = max(jobs.run(rows_read, size, {"HF_HUB_OFFLINE": 1}))
+    most = max(ranks.run(rows_read, size))
     return {
         "measure": f"rows that each of {size} ranks reads of a Hugging Face stream of 8 shards",
         "distctx": f"{most:.1%}",
@@ -99,6 +119,6 @@ def reading_a_share(size):
 
 def run():
     epoch = "an epoch of 625 batches"
-    rows = [across_jobs(epoch, "DataLoader", lambda: jobs.run(loading, 1)[0], 1.03)]
-    rows += [jobs.alone(lambda n=n: resuming(n)) for n in (10**6, 10**7)]
-    return [*rows, jobs.run(resuming_a_stream, 1)[0], *map(reading_a_share, (2, 4))]
+    rows = [across_jobs(epoch, "DataLoader", lambda: ranks.run(loading, 1)[0], 1.03)]
+    rows += [ranks.run_alone(lambda n=n: resuming(n)) for n in (10**6, 10**7)]
+    return [*rows, ranks.run(resuming_a_stream, 1)[0], *map(reading_a_share, (2, 4))]

@@ -4,7 +4,6 @@ import json
 import math
 import random
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks import ranks
 from benchmarks.timing import verdict
-from tests import jobs
 
 STEPS, WIDTH, FAULTS, RUNS = 150, 1536, 3, 3
 #: For each number of faults, the share of the peer's lost time to aim for.
@@ -45,17 +44,12 @@ class Run(NamedTuple):
 def launch(library, starter, steps, width, drops=(), kills=(), save_every=None, in_process=False):
     """Run a script on two ranks. `starter` restarts them after a fault, unless the script does."""
     faults = len(drops) + len(kills)
-    with tempfile.TemporaryDirectory() as folder, jobs.reserved_port() as port:
+    with tempfile.TemporaryDirectory() as folder:
         settings = {"folder": folder, "steps": steps, "width": width, "save_every": save_every}
         settings.update(drops=drops, kills=kills, restarts_in_process=faults if in_process else 0)
-        command = {
-            "distctx run": (sys.executable, "-m", "distctx", "run", "-n", 2),
-            "torchrun": jobs.torchrun(port, "--nproc-per-node=2"),
-        }[starter]
         script = ("-m", f"benchmarks.workload.with_{library}", json.dumps(settings))
         start = time.monotonic()
-        env = {"GLOO_SOCKET_IFNAME": "lo"}
-        jobs.command(*command, f"--max-restarts={faults}", *script, cwd=jobs.ROOT, env=env)
+        ranks.run_launcher(starter, f"--max-restarts={faults}", *script)
         wall = time.monotonic() - start
         events = list(map(json.loads, Path(folder, "events").read_text().splitlines()))
         return Run(wall, events, torch.load(Path(folder, "weights.pt")))

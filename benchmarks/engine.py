@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
+from benchmarks import ranks
 from benchmarks.overhead import mlp
 from benchmarks.timing import across_jobs, medians, peak_growth
 from distctx import DeepSpeedBackend
-from tests import jobs
 
 CLIP = 1.0
 JOBS = 3
@@ -100,8 +100,8 @@ def backend_of(kind):
 def measure(kind):
     backend = backend_of(kind)
     peer = {"ddp": "by hand", "fsdp": "FSDP2 by hand"}.get(kind, "bare DeepSpeed")
-    runs = [jobs.run(lambda ctx: speeds(ctx, kind), 2, backend=backend)[0] for _ in range(JOBS)]
-    peak = {"peak MiB a rank": f"{max(jobs.run(peak_memory, 2, backend=backend)):.0f}"}
+    runs = [ranks.run(lambda ctx: speeds(ctx, kind), 2, backend=backend)[0] for _ in range(JOBS)]
+    peak = {"peak MiB a rank": f"{max(ranks.run(peak_memory, 2, backend=backend)):.0f}"}
     for name in MODELS:
         times = iter([run[name] for run in runs])
         yield {**across_jobs(f"{NAMES[kind]}, {name}", peer, times.__next__, 1.03, JOBS), **peak}

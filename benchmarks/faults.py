@@ -1,9 +1,12 @@
 """Each fault on rank 1 of 3, with no supervisor: how soon the rest know, and what."""
 
 import contextlib
+import ctypes
 import os
 import re
+import signal
 import socket
+import subprocess
 import time
 import types
 from datetime import timedelta
@@ -12,13 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks import peers
+from benchmarks import peers, ranks
 from distctx import DistributedContext, Timeouts
-from tests import faults, hosts, jobs
 
 LIBRARIES = ("distctx", "torch", "Accelerate", "Fabric", "Ignite")
 PATIENCE = 6
 LIMIT = 3
+TWO_HOSTS = ranks.ROOT / ".ci" / "two-hosts"
+CLONE_NEWNET = 0x40000000
 
 
 def calls(reduce, barrier, wrap):
@@ -46,51 +50,64 @@ def library(name, limit):
         yield calls(dist.all_reduce, dist.barrier, nn.parallel.DistributedDataParallel)
 
 
-def instead(action):
-    def fault(lib):
-        jobs.announce("fault")
-        action(lib)
+def raise_an_error(lib):
+    raise KeyError("label")
 
-    return fault
+
+def signal_itself(number):
+    ranks.Events().mark("fault")
+    signal.raise_signal(number)
 
 
 def die_with_workers(lib):
     batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2))
     next(batches)
-    faults.die()
+    signal_itself(signal.SIGKILL)
 
 
 def drop_off(lib):
-    hosts.unplug(os.environ["HOST"])
-    faults.be_late()
+    subprocess.run(["ip", "link", "set", "wire", "down"], check=True)
+    ranks.Events().mark("fault")
+    time.sleep(600)
 
 
-# name: (what rank 1 does, whether the others are in backward, the design's seconds or its limit)
+def at_once(action):
+    """A fault that begins with `action`, and needs no preparation."""
+
+    def fault(lib):
+        ranks.Events().mark("fault")
+        action(lib)
+
+    return fault
+
+
+# name: (what rank 1 does, whether the others are in backward, the target or its limit)
 RUNNING = {
-    "raises": (lambda lib: faults.raise_key_error(), True, 1),
-    "is killed": (lambda lib: faults.die(), True, 2),
+    "raises": (at_once(raise_an_error), True, 1),
+    "is killed": (lambda lib: signal_itself(signal.SIGKILL), True, 2),
     "is killed, with loader workers": (die_with_workers, True, 2),
     "drops off the network": (drop_off, False, "unreachable"),
-    "freezes": (lambda lib: faults.freeze(), False, "unresponsive"),
-    "holds the GIL": (lambda lib: faults.hold_the_gil(), False, "unresponsive"),
-    "is late": (lambda lib: faults.be_late(), False, "collective"),
-    "calls another collective": (instead(lambda lib: lib.barrier()), False, 1),
-    "passes another shape": (instead(lambda lib: lib.reduce(torch.ones(3))), False, 1),
-    "leaves early": (instead(lambda lib: None), False, 1),
-    "skips a backward pass": (instead(lambda lib: lib.reduce(torch.ones(2))), True, 3),
+    "freezes": (lambda lib: signal_itself(signal.SIGSTOP), False, "unresponsive"),
+    "holds the GIL": (at_once(lambda lib: ctypes.PyDLL(None).sleep(600)), False, "unresponsive"),
+    "is late": (at_once(lambda lib: time.sleep(600)), False, "collective"),
+    "calls another collective": (at_once(lambda lib: lib.barrier()), False, 1),
+    "passes another shape": (at_once(lambda lib: lib.reduce(torch.ones(3))), False, 1),
+    "leaves early": (at_once(lambda lib: None), False, 1),
+    "skips a backward pass": (at_once(lambda lib: lib.reduce(torch.ones(2))), True, 3),
 }
-# name: (each process's rank and world size, the design's seconds or its limit)
+# name: (each process's rank and world size, whether the port is taken, the target or its limit)
 STARTING = {
-    "never starts": ([(0, 3), (2, 3)], "startup"),
-    "starts twice": ([(0, 3), (1, 3), (1, 3)], 2),
-    "has another world size": ([(0, 3), (1, 4), (2, 3)], 2),
-    "(the port is taken)": ([(0, 3), (1, 3), (2, 3)], 2),
+    "never starts": ([(0, 3), (2, 3)], False, "startup"),
+    "starts twice": ([(0, 3), (1, 3), (1, 3)], False, 2),
+    "has another world size": ([(0, 3), (1, 4), (2, 3)], False, 2),
+    "(the port is taken)": ([(0, 3), (1, 3), (2, 3)], True, 2),
 }
 
 
 def train(name, limit, fault, in_backward):
     if "HOST" in os.environ:
-        hosts.move_to(os.environ["HOST"])
+        with open(f"/run/netns/{os.environ['HOST']}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
     with library(name, limit) as lib:
         model = lib.wrap(nn.Linear(2, 2))
         for _ in range(3):
@@ -105,64 +122,78 @@ def train(name, limit, fault, in_backward):
 
 
 def start(name, limit):
-    jobs.announce(f"up{os.getpid()}")
-    jobs.wait_for("fault")
+    events = ranks.Events()
+    events.mark(f"up{os.getpid()}")
+    events.wait_for("fault")
     with library(name, limit) as lib:
         lib.barrier()
 
 
-def variables(rank, size):
-    return {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+@contextlib.contextmanager
+def on_two_hosts():
+    """The variables of three ranks, of which rank 1 has a network namespace to itself."""
+    hosts = f"distctx{os.getpid()}"
+    try:
+        subprocess.run(["bash", TWO_HOSTS, "add", hosts], check=True)
+        yield [
+            {
+                **ranks.variables(rank, 3),
+                "LOCAL_RANK": rank // 2,
+                "LOCAL_WORLD_SIZE": 2 - rank % 2,
+                "HOST": f"{hosts}-{1 + rank % 2}",
+                "MASTER_ADDR": "198.18.0.1",
+                "GLOO_SOCKET_IFNAME": "wire",
+            }
+            for rank in range(3)
+        ]
+    finally:
+        subprocess.run(["bash", TWO_HOSTS, "delete", hosts], check=True)
 
 
 def while_running(name, limit, fault, in_backward):
-    ranks = [variables(rank, 3) for rank in range(3)]
-    with contextlib.ExitStack() as stack:
-        if fault is drop_off:
-            two = stack.enter_context(hosts.two_hosts())
-            for rank, own in enumerate(ranks):
-                own.update(HOST=two[rank % 2], MASTER_ADDR=hosts.ADDRESSES[0])
-                own.update(LOCAL_RANK=rank // 2, LOCAL_WORLD_SIZE=2 - rank % 2)
-                own.update(GLOO_SOCKET_IFNAME="wire")
-        job = stack.enter_context(jobs.Job(lambda: train(name, limit, fault, in_backward), ranks))
-        return judge(job, but=[1])
+    on_one_host = contextlib.nullcontext([ranks.variables(rank, 3) for rank in range(3)])
+    with (
+        on_two_hosts() if fault is drop_off else on_one_host as environments,
+        ranks.Job(lambda: train(name, limit, fault, in_backward), environments) as job,
+    ):
+        return judge(job, survivors=[0, 2])
 
 
-def while_starting(name, limit, pairs):
+def while_starting(name, limit, pairs, is_port_taken):
     with socket.create_server(("127.0.0.1", 0)) as stranger:
-        taken = {"MASTER_PORT": stranger.getsockname()[1]} if len(set(pairs)) == 3 else {}
-        env = taken if {size for _, size in pairs} == {3} else {}
-        with jobs.Job(lambda: start(name, limit), [variables(*pair) for pair in pairs], env) as job:
-            jobs.until(lambda: len(list(job.dir.glob("event-up*"))) >= len(pairs))
-            job.announce("fault")
-            return judge(job, but=[])
+        port = {"MASTER_PORT": stranger.getsockname()[1]} if is_port_taken else {}
+        environments = [{**ranks.variables(*pair), **port} for pair in pairs]
+        with ranks.Job(lambda: start(name, limit), environments) as job:
+            for process in job.processes:
+                job.events.wait_for(f"up{process.pid}")
+            job.events.mark("fault")
+            return judge(job, survivors=range(len(pairs)))
 
 
-def judge(job, but):
-    struck = job.wait_for("fault")
+def judge(job, survivors):
+    struck = job.events.wait_for("fault")
     try:
-        outcomes = job.finish(but, deadline=PATIENCE)
+        endings = job.endings(survivors, PATIENCE)
     except TimeoutError:
         return "hangs"
-    survivors = [each for index, each in enumerate(outcomes) if index not in but]
-    if any(each.status == 0 for each in survivors):
+    if any(each and not each.error for each in endings):
         return "no error"
-    if any(each.at is None for each in survivors):
+    if None in endings:
         return "crashes"
-    texts = [str(each.error) for each in survivors]
+    texts = [each.error for each in endings]
     clues = {"rank": r"rank 1\b(?! of)", "line": r'faults\.py(:|", line )\d+', "port": r"port \d+ "}
     told = [clue for clue, found in clues.items() if all(re.search(found, t) for t in texts)]
-    return f"{max(each.at for each in survivors) - struck:.2f} s, {' and '.join(told) or 'no name'}"
+    return f"{max(each.at for each in endings) - struck:.2f} s, {' and '.join(told) or 'no name'}"
 
 
-def row(kind, design, measure, *arguments):
-    limit = design if isinstance(design, str) else None
+def row(kind, target, measure, *arguments):
+    limit = target if isinstance(target, str) else None
     cells = {name: measure(name, limit, *arguments) for name in LIBRARIES}
-    return {"rank 1": kind, "target": f"`{limit}`" if limit else f"{design} s", **cells}
+    return {"rank 1": kind, "target": f"`{limit}`" if limit else f"{target} s", **cells}
 
 
 def run():
-    running = [row(k, design, while_running, *how) for k, (*how, design) in RUNNING.items()]
+    running = [row(k, target, while_running, *how) for k, (*how, target) in RUNNING.items()]
     return running + [
-        row(k, design, while_starting, pairs) for k, (pairs, design) in STARTING.items()
+        row(k, target, while_starting, *how) for k, (*how, target) in STARTING.items()
     ]

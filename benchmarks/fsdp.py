@@ -5,11 +5,10 @@ import tempfile
 import torch
 from torch import nn
 
+from benchmarks import ranks
 from benchmarks.engine import engine_stepper, prepared
 from benchmarks.overhead import mlp
 from benchmarks.timing import peak_growth, verdict
-from distctx import CollectiveMismatch
-from tests import jobs
 
 MIB = 2**20
 BLOCKS, WIDTH, RANKS = 16, 2048, 4
@@ -27,8 +26,7 @@ def accelerates_kind():
 
 
 def beside_accelerate():
-    ranks = [{"RANK": r, "LOCAL_RANK": r, "WORLD_SIZE": 2} for r in range(2)]
-    kind = jobs.outcomes_of(accelerates_kind, ranks)[0].value
+    kind = ranks.run_bare(accelerates_kind, 2)[0]
     assert kind != "FSDP", "Accelerate now runs FSDP2 on the CPU, so time it"
     return {"measure": "a step", "beside": f"Accelerate: no FSDP2 on the CPU ({kind})"}
 
@@ -38,13 +36,13 @@ def mismatch():
         step = engine_stepper(prepared(ctx, mlp()), torch.randn(4, 512))
         for _ in range(5 - ctx.rank):
             step()
-        jobs.announce(f"ended{ctx.rank}")
+        ranks.Events().mark(f"ended{ctx.rank}")
         ctx.barrier()
 
-    with jobs.Job(jobs.in_block(rank, backend="fsdp"), 2) as job:
-        outcomes, began = job.finish(), jobs.happened("ended1", job.dir)
-    took = max(outcome.at for outcome in outcomes) - began
-    named = all(isinstance(each.error, CollectiveMismatch) for each in outcomes)
+    with ranks.start(rank, 2, backend="fsdp") as job:
+        endings, began = job.endings(), job.events.wait_for("ended1")
+    took = max(each.at for each in endings) - began
+    named = all(str(each.error).startswith("CollectiveMismatch") for each in endings)
     return {
         "measure": "unequal batch counts, until every rank has its error",
         "distctx": f"{took:.2f} s",
@@ -83,7 +81,7 @@ def memory(ctx, folder):
 
 def memory_rows():
     with tempfile.TemporaryDirectory() as folder:
-        measured = jobs.run(lambda ctx: memory(ctx, folder), RANKS, backend="fsdp")[0]
+        measured = ranks.run(lambda ctx: memory(ctx, folder), RANKS, backend="fsdp")[0]
     for what, (growth, state) in measured.items():
         limit = 1.5 * state / RANKS + (WIDTH + 1) * WIDTH * 4
         yield {

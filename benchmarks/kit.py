@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.timing import medians, verdict
+from distctx.supervision.local import reserved_port
 from distctx.testing import simulate
-from tests import jobs
 
 
 def simulated(size):
@@ -24,7 +24,7 @@ def spawned(rank, port):
 def run():
     warm = medians({"simulate": lambda: simulated(4)}, 30, 1)["simulate"]
     start = time.perf_counter()
-    with jobs.reserved_port() as port:
+    with reserved_port() as port:
         torch.multiprocessing.spawn(spawned, (port,), nprocs=4)
     spawn = time.perf_counter() - start
     large = medians({"simulate": lambda: simulated(64)}, 3, 1)["simulate"]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import ranks
 from benchmarks.pretrained import BACKENDS, MIB, save_model
 from benchmarks.timing import M_MMAP_THRESHOLD
-from tests import jobs
 
 RANKS, LAYERS = 4, 32
 
@@ -45,12 +45,11 @@ def row(name):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "text").write_text("a b " * 18)
-        jobs.alone(lambda: save_with_tokenizer(folder / "small", 1, 8, 8))
-        size = jobs.alone(lambda: save_with_tokenizer(folder / "base", LAYERS))
+        ranks.run_alone(lambda: save_with_tokenizer(folder / "small", 1, 8, 8))
+        size = ranks.run_alone(lambda: save_with_tokenizer(folder / "base", LAYERS))
         room = int(0.95 * size)
         rank = functools.partial(fine_tune, folder=folder, room=room)
-        main = jobs.in_block(rank, backend=BACKENDS[name])
-        jobs.values(jobs.outcomes_of(main, RANKS, deadline=900))
+        ranks.run(rank, RANKS, backend=BACKENDS[name])
         is_exported = (folder / "base-out" / "model" / "adapter_model.safetensors").exists()
     sizes = {"model": f"{size / MIB:.0f} MiB", "a rank may add": f"{room / MIB:.0f} MiB"}
     return {"backend": name, **sizes, "ran to its end, and exported": is_exported}

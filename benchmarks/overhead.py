@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from benchmarks import ranks
 from benchmarks.timing import across_jobs, against, medians, verdict
 from distctx import DistributedContext
-from tests import jobs
 
 COLLECTIVES, IDLE_SECONDS = 1_000_000, 60
 
@@ -39,9 +39,10 @@ def store_is_up():
 
 
 def timed_block(ours, size):
-    jobs.announce(f"up{os.environ['RANK']}")
+    events = ranks.Events()
+    events.mark(f"up{os.environ['RANK']}")
     for rank in range(size):
-        jobs.wait_for(f"up{rank}")
+        events.wait_for(f"up{rank}")
     start = time.perf_counter()
     if ours:
         DistributedContext.auto().open().close()
@@ -57,7 +58,7 @@ def timed_block(ours, size):
 def entering(size):
     samples = {True: [], False: []}
     for ours in [True, False] * 15:
-        times = jobs.values(jobs.outcomes_of(lambda ours=ours: timed_block(ours, size), size))
+        times = ranks.run_bare(lambda ours=ours: timed_block(ours, size), size)
         samples[ours].append(max(times))
     ours, raw = statistics.median(samples[True]), statistics.median(samples[False])
     return against(f"entering and leaving, {size} ranks", ours, "raw torch", raw, 2)
@@ -93,6 +94,6 @@ def memory(ctx):
 
 
 def run():
-    step = across_jobs("DDP step", "raw DDP", lambda: jobs.run(ddp_step, 2)[0], 1.03)
-    rows = [entering(2), entering(4), step, jobs.run(idle, 4)[0]]
-    return [*rows, jobs.values(jobs.outcomes_of(jobs.in_block(memory), 2, deadline=1800))[0]]
+    step = across_jobs("DDP step", "raw DDP", lambda: ranks.run(ddp_step, 2)[0], 1.03)
+    rows = [entering(2), entering(4), step, ranks.run(idle, 4)[0]]
+    return [*rows, ranks.run(memory, 2)[0]]

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from benchmarks import ranks
 from benchmarks.timing import M_MMAP_THRESHOLD
 from distctx import DeepSpeedBackend, cli
 from distctx._adapters import autograd_private, dtensors
-from tests import jobs
 
 MIB = 2**20
 BACKENDS = {"FSDP": "fsdp", "ZeRO-3": DeepSpeedBackend(zero=3)}
@@ -107,19 +107,19 @@ def by_command(folder):
     return peak_of(lambda: cli.main(words))[1]
 
 
-def row(name, ranks):
+def row(name, count):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        jobs.alone(lambda: save_model(folder / "small", 1, 8, 8))
-        size = jobs.alone(lambda: save_model(folder / "base", 3 * ranks))
-        main = jobs.in_block(functools.partial(measure, folder=folder), backend=BACKENDS[name])
-        loading, held, exporting = jobs.values(jobs.outcomes_of(main, ranks, deadline=900))[0]
-        command = jobs.alone(lambda: by_command(folder))
+        ranks.run_alone(lambda: save_model(folder / "small", 1, 8, 8))
+        size = ranks.run_alone(lambda: save_model(folder / "base", 3 * count))
+        rank = functools.partial(measure, folder=folder)
+        loading, held, exporting = ranks.run(rank, count, backend=BACKENDS[name])[0]
+        command = ranks.run_alone(lambda: by_command(folder))
     return {
         "backend": name,
-        "ranks": ranks,
+        "ranks": count,
         "model": f"{size / MIB:.0f} MiB",
-        "loading": f"{loading / MIB:.0f} MiB, {loading * ranks / size:.2f} shares",
+        "loading": f"{loading / MIB:.0f} MiB, {loading * count / size:.2f} shares",
         "a bf16 step holds": f"{held:.1f} blocks",
         "`engine.export`": f"{exporting / MIB:.0f} MiB",
         "`distctx export`": f"{command / MIB:.0f} MiB",
@@ -127,4 +127,4 @@ def row(name, ranks):
 
 
 def run():
-    return [row(name, ranks) for name in BACKENDS for ranks in (2, 4)]
+    return [row(name, count) for name in BACKENDS for count in (2, 4)]

@@ -4,7 +4,7 @@ import re
 
 from matplotlib.figure import Figure
 
-from tests.jobs import ROOT
+from benchmarks.ranks import ROOT
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 

@@ -9,10 +9,10 @@ import psutil
 import torch
 
 import distctx
+from benchmarks import ranks
 from benchmarks.end_to_end import launch
 from benchmarks.overhead import mlp
 from benchmarks.timing import against, verdict
-from tests import jobs
 
 STEPS, WIDTH, FAULTS = 40, 512, [16, 26, 36]
 
@@ -53,7 +53,7 @@ def run():
     job = functools.partial(launch, "distctx", "torchrun", STEPS, WIDTH, save_every=10)
     unbroken, ours, theirs = job(), job(drops=FAULTS, in_process=True), job(drops=FAULTS)
     equal = ours.has_weights_of(unbroken)
-    each_rank = jobs.values(jobs.outcomes_of(left_by_restarts, 2))
+    each_rank = ranks.run_bare(left_by_restarts, 2)
     left = [max(counts) for counts in zip(*each_rank, strict=True)]
     return [
         against("from a fault to the next step", recovery(ours), "torchrun", recovery(theirs), 0.1),

@@ -10,8 +10,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
+from benchmarks import ranks
 from benchmarks.timing import against, medians, peak_growth, verdict
-from tests import jobs
 
 
 def model_of(mebibytes):
@@ -98,7 +98,7 @@ def growth(make, what, few, target=11, **options):
 
 def in_a_folder(fn, **options):
     with tempfile.TemporaryDirectory() as name:
-        return jobs.run(lambda ctx: fn(ctx, Path(name)), 2, **options)
+        return ranks.run(lambda ctx: fn(ctx, Path(name)), 2, **options)
 
 
 def run():

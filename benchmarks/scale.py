@@ -2,9 +2,9 @@
 
 import time
 
+from benchmarks import ranks
 from distctx.health.watching.network import neighbours
 from distctx.transport.exchange import FRAME, route
-from tests import jobs
 
 
 class Counting:
@@ -29,10 +29,7 @@ def rank(ctx):
 
 
 def run():
-    counted = {
-        size: jobs.values(jobs.outcomes_of(jobs.in_block(rank), size, deadline=600))[0]
-        for size in (8, 64)
-    }
+    counted = {size: ranks.run(rank, size)[0] for size in (8, 64)}
     size = 10_000
     peers = max(
         len(partners) + (twin is not None)

@@ -2,29 +2,24 @@
 
 import json
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
 
+from benchmarks import ranks
 from benchmarks.timing import against, verdict
-from tests import jobs
 
 KILLS, RUNS, SECONDS = 3, 3, 60
 
 
 def launch(launcher):
     """Seconds from the command to the first update, and from each kill to the next update."""
-    with tempfile.TemporaryDirectory() as folder, jobs.reserved_port() as port:
-        start = {
-            "distctx": (sys.executable, "-m", "distctx", "run", "-n", 2),
-            "torchrun": jobs.torchrun(port, "--nproc-per-node=2"),
-        }[launcher]
+    with tempfile.TemporaryDirectory() as folder:
         script = (f"--max-restarts={KILLS}", "-m", "benchmarks.workload.with_kills", folder, KILLS)
         began = time.monotonic()
-        jobs.command(*start, *script, cwd=jobs.ROOT)
+        ranks.run_launcher(launcher, *script)
         events = map(json.loads, Path(folder, "events").read_text().splitlines())
     times = [began, *(at for _, at in events)]
     return [update - before for before, update in zip(times[::2], times[1::2], strict=True)]
@@ -48,13 +43,13 @@ def blocked_share(ctx, folder):
 
 
 def run():
-    runs = [{name: launch(name) for name in ("distctx", "torchrun")} for _ in range(RUNS)]
+    runs = [{name: launch(name) for name in ("distctx run", "torchrun")} for _ in range(RUNS)]
     starts, restarts = (
         [statistics.median(gap for run in runs for gap in run[name][part]) for name in runs[0]]
         for part in (slice(1), slice(1, None))
     )
     with tempfile.TemporaryDirectory() as folder:
-        share, saves = jobs.run(lambda ctx: blocked_share(ctx, folder), 2)[0]
+        share, saves = ranks.run(lambda ctx: blocked_share(ctx, folder), 2)[0]
     return [
         against("from the command to the first update", starts[0], "torchrun", starts[1], 0.7),
         against("from a kill to the next update", restarts[0], "torchrun", restarts[1], 0.1),

@@ -1,15 +1,15 @@
 """Whether a slow rank is named and no even one is, and how soon `distctx status` answers."""
 
+import os
 import signal
 import statistics
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from benchmarks import ranks
 from benchmarks.timing import busy_cores, verdict
-from tests import jobs
 
 STEPS, SECONDS = 120, 0.01
 
@@ -26,27 +26,29 @@ def train(ctx, slow_rank):
     for _ in range(STEPS):
         compute(SECONDS * (1.2 if ctx.rank == slow_rank else 1))
         model(torch.ones(8)).backward()
-    return jobs.my_output()
 
 
 def warnings_of(slow_rank):
-    output = jobs.run(lambda ctx: train(ctx, slow_rank), 2)[0]
-    return [line for line in output.splitlines() if "is a straggler" in line]
+    with ranks.start(lambda ctx: train(ctx, slow_rank), 2) as job:
+        job.values()
+        return [line for line in job.output(0).splitlines() if "is a straggler" in line]
 
 
 def status_seconds(size, frozen):
     def rank(ctx):
         ctx.barrier()
-        jobs.announce("up")
+        if ctx.is_leader:
+            ranks.Events().mark("up")
         time.sleep(600) if ctx.rank == size - 1 else ctx.barrier()
 
     samples = []
-    with jobs.Job(jobs.in_block(rank), size) as job:
-        job.wait_for("up")
-        job.signal(signal.SIGSTOP, [size - 1] if frozen else [])
+    with ranks.start(rank, size) as job:
+        job.events.wait_for("up")
+        if frozen:
+            os.kill(job.processes[-1].pid, signal.SIGSTOP)
         for _ in range(5):
             start = time.perf_counter()
-            output = jobs.command(sys.executable, "-m", "distctx", "status", job.processes[0].pid)
+            output = ranks.run_python("-m", "distctx", "status", job.processes[0].pid)
             samples.append(time.perf_counter() - start)
             assert ("does not answer" in output) == frozen, output
     return statistics.median(samples)

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 from distctx.runtime import open_contexts
 from tests import hosts
 
+collect_ignore = ["stress"]  # unless it is named, as by `make stress`
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import os
 import subprocess
+from pathlib import Path
 
+SCRIPT = Path(__file__).parent.parent / ".ci" / "two-hosts"
 CLONE_NEWNET = 0x40000000
 ADDRESSES = ("198.18.0.1", "198.18.0.2")
 
@@ -13,26 +15,21 @@ class Unavailable(Exception):
     pass
 
 
-def ip(*words):
-    subprocess.run(["ip", *words], check=True, capture_output=True, timeout=60)
+def run(*words):
+    subprocess.run(words, check=True, capture_output=True, timeout=60)
 
 
 @contextlib.contextmanager
 def two_hosts():
-    names = [f"distctx{os.getpid()}{side}" for side in "ab"]
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            try:
-                ip("netns", "add", name)
-            except (OSError, subprocess.CalledProcessError) as error:
-                raise Unavailable(f"cannot make network namespaces: {error}") from error
-            stack.callback(ip, "netns", "delete", name)
-        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", names[1])
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "addr", "add", f"{address}/24", "dev", "wire")
-            for link in ("lo", "wire"):
-                ip("-n", name, "link", "set", link, "up")
-        yield names
+    hosts = f"distctx{os.getpid()}"
+    try:
+        try:
+            run("bash", SCRIPT, "add", hosts)
+        except subprocess.CalledProcessError as error:
+            raise Unavailable(f"cannot make network namespaces: {error.stderr}") from error
+        yield [f"{hosts}-1", f"{hosts}-2"]
+    finally:
+        run("bash", SCRIPT, "delete", hosts)
 
 
 def move_to(host):
@@ -41,4 +38,4 @@ def move_to(host):
 
 
 def unplug(host):
-    ip("-n", host, "link", "set", "wire", "down")
+    run("ip", "-n", host, "link", "set", "wire", "down")

@@ -28,9 +28,9 @@ from distctx.supervision import shipping
 DEADLINE = int(os.environ.get("DISTCTX_TEST_DEADLINE", 120))
 ROOT = Path(__file__).parent.parent
 _forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["tests.preloaded", "tests.jobs"])
 # Starting a process polls all others, and if two threads poll one, the second reads status 255.
 _polling = threading.Lock()
-PRELOAD = ["tests.preloaded", "tests.jobs"]
 
 
 @dataclasses.dataclass
@@ -131,7 +131,6 @@ class Job:
     """Runs `fn()` once for each of `ranks`: a number of ranks, or each process's variables."""
 
     def __init__(self, fn, ranks, env=None):
-        _forks.set_forkserver_preload(PRELOAD)
         self._stack = contextlib.ExitStack()
         self.dir = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         self.port = self._stack.enter_context(reserved_port())

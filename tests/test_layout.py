@@ -96,9 +96,10 @@ def test_the_tests_mirror_the_package():
     assert folders <= {path.name for path in (jobs.ROOT / "tests").iterdir()}
 
 
-def test_the_tests_do_not_import_the_benchmarks():
-    for path in (jobs.ROOT / "tests").rglob("*.py"):
-        assert not any(name.startswith("benchmarks") for name in imported(path)), path
+@pytest.mark.parametrize(("folder", "other"), [("tests", "benchmarks"), ("benchmarks", "tests")])
+def test_tests_and_benchmarks_do_not_import_each_other(folder, other):
+    for path in (jobs.ROOT / folder).rglob("*.py"):
+        assert not any(name.startswith(other) for name in imported(path)), path
 
 
 def test_the_version_is_the_changelogs_newest_and_the_command_prints_it():

@@ -71,10 +71,8 @@ def trial(server, seed, strike):
             return survives(location, job)
 
 
-def row(what, results):
+def counted(results):
     return {
-        "fault": what,
-        "times": len(results),
         "left an unfinished folder": sum(unfinished for _, unfinished in results),
         "lost": sum(not whole for whole, _ in results),
     }
@@ -87,7 +85,7 @@ def killing(server, count):
 
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda seed: trial(server, seed, kill), range(count)))
-    return row(f"a kill, {'S3' if server else 'local disk'}", results)
+    return counted(results)
 
 
 def outages(server, count):
@@ -96,4 +94,4 @@ def outages(server, count):
             job.announce("enough")
             jobs.values(job.finish())
 
-    return row("an outage of S3", [trial(server, seed, take_away) for seed in range(count)])
+    return counted([trial(server, seed, take_away) for seed in range(count)])

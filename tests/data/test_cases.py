@@ -1,4 +1,4 @@
-"""A quick run of the random data pipelines. `make bench ARGS=pipelines` runs 2,000."""
+"""A quick run of the random data pipelines. `make stress` runs 2,000."""
 
 from tests import jobs
 from tests.data import cases

@@ -1,4 +1,4 @@
-"""A quick run of the random training programs. `make bench ARGS=programs` runs 2,000."""
+"""A quick run of the random training programs. `make stress` runs 2,000."""
 
 import pytest
 

@@ -1,0 +1,1 @@
+"""Thousands of seeded cases, of which the suite runs the first few. `make stress` runs these."""
