@@ -27,31 +27,44 @@ def splits_itself(stream: Any) -> bool:
 
 
 def with_repeatable_order(stream: Any, seed: int, epoch: int) -> Any:
-    """A WebDataset whose shuffles depend on the arguments alone, or any other stream as it is.
+    """A WebDataset whose order depends on the arguments alone, or any other stream as it is.
 
-    Its `shuffle()` is otherwise seeded from the clock, and `detshuffle` from the passes that this
-    copy of it has made. Neither would be the same after a resume.
+    Its `shuffle()` and its resampling are otherwise seeded from the clock, its shards' order from a
+    number that it has drawn as it was built, and `detshuffle` from the passes that this copy of it
+    has made. None of them would be the same after a resume.
     """
     if not _stages(stream):
         return stream
-    library = sys.modules["webdataset"]
-    require_of("webdataset", library.filters, "_shuffle", "FilterFunction")
+    require_of("webdataset", sys.modules["webdataset"].filters, "_shuffle", "FilterFunction")
     twin = copy.copy(stream)
-    twin.pipeline = list(stream.pipeline)
-    for number, stage in enumerate(twin.pipeline):
-        if isinstance(stage, library.detshuffle):
-            twin.pipeline[number] = copy.copy(stage)
-            twin.pipeline[number].epoch += epoch
-        elif getattr(stage, "f", None) is library.filters._shuffle and _is_unseeded(stage):
-            twin.pipeline[number] = copy.copy(stage)
-            twin.pipeline[number].kw = {**stage.kw, "rng": random.Random(seed + number)}
-        else:
-            twin.pipeline[number] = with_repeatable_order(stage, seed + number, epoch)
+    twin.pipeline = [
+        _repeatable_stage(stage, getattr(stream, "seed", None), seed + number, epoch)
+        for number, stage in enumerate(stream.pipeline)
+    ]
     return twin
 
 
-def _is_unseeded(stage: Any) -> bool:
-    return len(stage.args) < 3 and stage.kw.get("seed") is None and stage.kw.get("rng") is None
+def _repeatable_stage(stage: Any, drawn_seed: Any, seed: int, epoch: int) -> Any:
+    """A copy of a stage that draws at random, with `seed` unless the user has seeded that stage.
+
+    `drawn_seed` is the dataset's own. One that it was given cannot be told from one that it drew.
+    """
+    library = sys.modules["webdataset"]
+    if isinstance(stage, library.detshuffle):
+        stage = copy.copy(stage)
+        stage.seed = seed if stage.seed is drawn_seed else stage.seed
+        stage.epoch += epoch
+    elif isinstance(stage, library.ResampledShards):  # which adds the rank and the worker itself
+        stage = copy.copy(stage)
+        stage.seed = stage.seed if stage.deterministic else seed
+        stage.deterministic, stage.epoch = True, stage.epoch + epoch
+    elif getattr(stage, "f", None) is library.filters._shuffle:
+        has_generator = len(stage.args) > 2 or stage.kw.get("rng") is not None
+        own_seed = stage.kw.get("seed")
+        if not has_generator and (own_seed is None or own_seed is drawn_seed):
+            stage = copy.copy(stage)
+            stage.kw = {**stage.kw, "seed": None, "rng": random.Random(seed)}
+    return with_repeatable_order(stage, seed, epoch)
 
 
 def _stages(stream: Any) -> list[Any]:

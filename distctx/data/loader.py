@@ -284,7 +284,7 @@ class Loader(loader_private.PlannedLoader):
             this.take_back()
 
     def _refuse_part_of_the_data(self) -> None:
-        advice = "Run the pass on every rank, or give this one a loader over all of the data."
+        advice = "Run the pass on every rank, or give this one data that is not split by rank."
         if self._feed.is_split_by_user(self):
             raise UsageError(
                 "only one rank makes this pass, and its sampler or stream has been split among all "

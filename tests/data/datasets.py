@@ -217,7 +217,7 @@ class SamplerThatKeepsItsPlace:
         self.passes, self.place = state["passes"], state["place"]
 
 
-def web_dataset(length, folder, splits_itself):
+def web_dataset(length, folder, splits_itself, **options):
     """Six files, which a second call finds written, shuffled with no seed."""
     import webdataset
 
@@ -228,7 +228,6 @@ def web_dataset(length, folder, splits_itself):
                 for row in range(number, length, 6):
                     tar.write({"__key__": str(row), "cls": row})
     by_node = webdataset.split_by_node if splits_itself else None
-    stream = webdataset.WebDataset(
-        paths, shardshuffle=False, nodesplitter=by_node, empty_check=False
-    )
+    options = {"shardshuffle": False, **options}
+    stream = webdataset.WebDataset(paths, nodesplitter=by_node, empty_check=False, **options)
     return stream.shuffle(4).decode().map(lambda row: quiet_sample(row["cls"]))

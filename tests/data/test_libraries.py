@@ -1,5 +1,7 @@
 """The streams of Hugging Face, WebDataset and litdata."""
 
+import functools
+
 import pytest
 
 from distctx import CheckpointError, UsageError
@@ -13,8 +15,8 @@ def numbers(batches):
     return [number for batch in batches for number in batch["number"].tolist()]
 
 
-def check_each_once_and_resumed(ctx, make, length):
-    """Two epochs, each in a new order, and a resume from the middle of the second."""
+def two_epochs_and_a_resume(make):
+    """Each epoch's numbers. A resume from the middle of the second must give the rest of it."""
     loader, epochs = make(), []
     for epoch in loader.epochs(2):
         epochs.append([])
@@ -22,12 +24,16 @@ def check_each_once_and_resumed(ctx, make, length):
             epochs[-1].append(batch)
             if (epoch, loader.position) == (1, 3):
                 state = loader.state_dict()
-    for batches in epochs:
-        assert sorted(ctx.all_concat(numbers(batches))) == list(range(length))
-    assert numbers(epochs[0]) != numbers(epochs[1])
     loader = make()
     loader.load_state_dict(state)
     assert [numbers(loader) for _ in loader.epochs(2)] == [numbers(epochs[1][3:])]
+    return list(map(numbers, epochs))
+
+
+def check_each_once_and_resumed(ctx, make, length):
+    first, second = two_epochs_and_a_resume(make)
+    assert first != second
+    assert sorted(ctx.all_concat(first)) == sorted(ctx.all_concat(second)) == list(range(length))
 
 
 def test_a_hugging_face_shuffle_with_no_seed_is_refused():
@@ -55,14 +61,31 @@ def test_a_shuffled_web_dataset_gives_each_sample_once_and_resumes(
     splits_itself, workers, tmp_path
 ):
     def rank(ctx):
-        def make():
+        def make(**options):
             with ctx.leader_first():
-                stream = datasets.web_dataset(48, tmp_path, splits_itself)
+                stream = datasets.web_dataset(48, tmp_path, splits_itself, **options)
             return ctx.loader(stream, train=True, batch_size=2, num_workers=workers)
 
-        check_each_once_and_resumed(ctx, make, 48)
+        jobs.fail_on_our_warnings()
+        for options in ({}, {"shardshuffle": 6}, {"shardshuffle": 6, "detshuffle": True}):
+            check_each_once_and_resumed(ctx, functools.partial(make, **options), 48)
 
     jobs.run(rank, 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resampled_web_dataset_differs_by_rank_and_epoch_and_resumes(workers, tmp_path):
+    def rank(ctx):
+        def make():
+            with ctx.leader_first():
+                stream = datasets.web_dataset(48, tmp_path, False, resampled=True).with_epoch(40)
+            return ctx.loader(stream, train=True, batch_size=2, num_workers=workers)
+
+        jobs.fail_on_our_warnings()
+        return two_epochs_and_a_resume(make)
+
+    epochs = [tuple(batches) for each_rank in jobs.run(rank, 2) for batches in each_rank]
+    assert len(set(epochs)) == 4
 
 
 @pytest.mark.parametrize("workers", [0, 2])
