@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Sequence
 
 from distctx._internal.environment import exported
@@ -32,8 +34,19 @@ def run(
     target = Script(words[0], is_module, words[1:])
     target.set_path()
     script.check_preloads(preload)
+    status: int | None = None
+    # Registered before torch is imported, so it runs after the exit handlers of all libraries.
+    atexit.register(lambda: None if status is None else _skip_teardown(status))
     status = _supervise(count, max_restarts, preload)
     return target.run() if status is None else status
+
+
+def _skip_teardown(status: int) -> None:
+    """End the parent now. It has run no script, and unloading torch takes most of a second."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, AttributeError):  # it is broken, or was never open
+            stream.flush()
+    os._exit(status)
 
 
 def _supervise(count: int | None, max_restarts: int, preload: Sequence[str]) -> int | None:

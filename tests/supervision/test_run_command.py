@@ -311,3 +311,11 @@ def test_doctor_starts_its_own_ranks_and_shows_no_secret():
     words = (sys.executable, "-m", "distctx", "doctor", "-n", 2, "--json")
     output = jobs.command(*words, env={"DISTCTX_SECRET": "hunter2"})
     assert len(json.loads(output)["ranks"]) == 2 and "hunter2" not in output
+
+
+@pytest.mark.quick
+def test_a_job_prints_nothing_of_its_own_and_every_process_runs_exit_handlers(script, tmp_path):
+    """With CUDA's torch, Triton would report whatever is still frozen at the exit as leaked."""
+    (tmp_path / "library.py").write_text("import atexit; atexit.register(print, 'bye')")
+    words = (*RUN, "-n", 2, "--preload", "library", script("print('hi')"))
+    assert sorted(jobs.command(*words).split()) == ["bye"] * 3 + ["hi"] * 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
 import importlib.machinery
@@ -100,6 +101,7 @@ def import_ahead(modules: Sequence[str]) -> None:
             if torch.cuda.is_initialized():
                 raise UsageError(f"--preload {name} starts CUDA, which no fork can use. Drop it.")
     gc.freeze()  # or each child's first collection would visit, and so copy, all of it
+    atexit.register(gc.unfreeze)  # or Triton, which CUDA's torch imports, reports it all as leaked
 
 
 def _exists(module: str) -> bool:
