@@ -132,7 +132,12 @@ class Intercept:
     def original(self, *args: Any, **kwargs: Any) -> Any:
         """Do what the method did before."""
         owner = self._owner()
-        method = self._earlier or getattr(type(owner), self._name).__get__(owner)
+        if self._earlier:
+            method = self._earlier
+        elif isinstance(owner, type):  # which inherits it
+            method = getattr(super(owner, owner), self._name)
+        else:
+            method = getattr(type(owner), self._name).__get__(owner)
         return method(*args, **kwargs)
 
     def put_on(self) -> None:
@@ -159,7 +164,9 @@ class Intercept:
 
     def _install(self, method: Any) -> None:
         owner = self._owner()
-        if isinstance(owner, type):
+        if isinstance(owner, type) and method is None:
+            delattr(owner, self._name)
+        elif isinstance(owner, type):
             setattr(owner, self._name, method)
         elif method is None:
             del vars(owner)[self._name]

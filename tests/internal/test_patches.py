@@ -47,6 +47,17 @@ def test_two_records_may_be_undone_in_the_order_in_which_they_were_made():
     assert vars(counter) == {}
 
 
+def test_a_method_that_a_class_inherits_is_intercepted_for_that_class_alone():
+    class Child(Counter):
+        pass
+
+    patches = Patches()
+    patches.intercept(Child, "add", lambda kind, original, counter, n: 2 * original(counter, n))
+    assert (Child().add(1), Counter().add(1)) == (4, 2)
+    patches.undo()
+    assert Child().add(1) == 2 and "add" not in vars(Child)
+
+
 def test_a_copy_shows_no_trace_of_an_intercept():
     patches, module = Patches(), torch.nn.Linear(1, 1)
     patches.intercept(module, "zero_grad", doubled)

@@ -104,6 +104,7 @@ class FSDPStrategy(Strategy):
         weights.add_optimizers(self.optimizers)
         if self._shard:
             self._scope.exit_hooks.new_patches().add(weights.leave_sharded)
+            weights.refuse_saving_shards()
             if half := AUTOCAST[self.precision]:
                 weights.compute_in(half)
         if gives_back:

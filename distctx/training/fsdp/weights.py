@@ -132,6 +132,27 @@ class FSDPWeights(ShardedWeights):
                 widen = functools.partial(widen_output, module.weight.dtype, half)
                 self._ours.add_hook(module.register_forward_hook(widen))
 
+    def refuse_saving_shards(self) -> None:
+        """Have `torch.save` refuse a part of this model, where it would pass for the whole.
+
+        The check is on the class, so that it also meets copies and the optimizer's state.
+        """
+        if self._shards:
+            self._ours.intercept(type(self._shards[0]), "__reduce_ex__", self._pickle_unless_shard)
+
+    def _pickle_unless_shard(
+        self, kind: type, reduce: Callable[..., Any], tensor: Any, protocol: int
+    ) -> Any:
+        if dtensors.is_split(tensor) and any(
+            tensor.device_mesh == getattr(shard, "device_mesh", None) for shard in self._shards
+        ):
+            raise UsageError(
+                "saving or sending this tensor needs whole weights, but under FSDP it holds only "
+                "this rank's shard. On all ranks, call ctx.save(engine.full_state_dict(), path) "
+                "for the model, or use ctx.checkpoints for a whole run."
+            )
+        return reduce(tensor, protocol)
+
     def leave_sharded(self) -> None:
         """See `ShardedWeights.leave_sharded`."""
         self._let_groups_go()
