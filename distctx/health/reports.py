@@ -170,6 +170,11 @@ def mismatch(title: str, statuses: Sequence[RankStatus], advice: str = SAME_ORDE
         status = handling[0]
         what = f"raised an exception, and called {status.call} at {status.line} while handling it"
         return _exception(status.lowest_rank, status.host, what, status.handling, status.is_passing)
+    if any("forward pass" in status.call for status in statuses):  # of a sharded model
+        advice += (
+            "\nTo run a sharded model on some ranks, or on any number of batches, enter\n"
+            "evaluating() of each engine that you call, a frozen one's too."
+        )
     return CollectiveMismatch(f"{title}\n{table(statuses)}\n{advice}")
 
 

@@ -92,7 +92,13 @@ def test_each_script_gives_what_one_process_does(kind, tmp_path):
             gain = names["margin"](model, pairs) - names["margin"](reference, pairs)
             return -torch.nn.functional.logsigmoid(0.1 * gain).mean()
 
-        check_tuned(load("base"), names["data"], preference_loss)
+        tuned = load("base")
+        check_tuned(tuned, names["data"], preference_loss)
+        pairs = names["held_out"]
+        assert (
+            names["wins"]
+            == (names["margin"](tuned, pairs) > names["margin"](reference, pairs)).sum()
+        )
 
         names = run(GENERATING, kind)
         count = 3 + int(os.environ["RANK"])

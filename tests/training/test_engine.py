@@ -170,3 +170,15 @@ def test_sync_batch_norm_on_the_cpu_is_batch_norm_over_all_ranks(run, size):
     model(images).sigmoid().sum().backward()
     expected = [p.grad for p in model.parameters()], model.state_dict(), model.eval()(images)
     close(run(rank, size), [expected] * size, 1e-4)
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_scheduler_that_needs_a_metric_is_refused(as_function):
+    model = torch.nn.Linear(1, 1)
+    optimizer, kind = (
+        torch.optim.SGD(model.parameters()),
+        torch.optim.lr_scheduler.ReduceLROnPlateau,
+    )
+    scheduler = (lambda each: kind(each)) if as_function else kind(optimizer)
+    with pytest.raises(UsageError, match="needs a metric"):
+        fake_context().prepare(model, optimizer, scheduler=scheduler)

@@ -300,6 +300,38 @@ def test_ranks_that_part_ways_get_a_mismatch_that_names_the_cure(loop):
         assert "(FSDP)" in str(outcome.error) and "ctx.padded" in str(outcome.error)
 
 
+def test_torch_save_refuses_shards_and_takes_what_is_whole(tmp_path):
+    def rank(ctx):
+        model, path = training.net(), tmp_path / f"{ctx.rank}.pt"
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine = ctx.prepare(model, optimizer)
+        engine.backward(training.loss_of(engine, training.data(4)))
+        engine.step()
+        state = model.state_dict()
+        clones = {name: value.cpu().clone() for name, value in state.items()}
+        for shards in (state, copy.deepcopy(state), clones, optimizer.state_dict()):
+            with pytest.raises(UsageError, match="holds only this rank's shard"):
+                torch.save(shards, path)
+        with engine.evaluating():
+            torch.save(model.state_dict(), path)
+        return engine.full_state_dict()
+
+    whole = jobs.run(rank, 2, backend="fsdp")[0]
+    close(torch.load(tmp_path / "1.pt"), whole)
+
+
+def test_uneven_evaluation_with_a_frozen_model_says_to_gather_that_one_too():
+    def rank(ctx):
+        reference = ctx.prepare(nn.Linear(4, 4))
+        for x in ctx.loader(torch.randn(9, 4), train=False, batch_size=4):
+            reference(x)
+        ctx.all_reduce(1)
+
+    for outcome in jobs.outcomes_of(jobs.in_block(rank, backend="fsdp"), 2):
+        assert isinstance(outcome.error, CollectiveMismatch)
+        assert "evaluating() of each engine" in str(outcome.error)
+
+
 def test_uneven_batches_are_a_mismatch_for_a_model_that_was_never_prepared():
     def rank(ctx):
         from torch.distributed.fsdp import fully_shard

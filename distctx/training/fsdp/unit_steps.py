@@ -27,8 +27,8 @@ from distctx.collectives.lane import Lane
 _ADVICE = (
     "Under FSDP every forward and backward pass is collective, so all ranks must run the same\n"
     "blocks. If they have different numbers of batches, use ctx.padded(...) or ctx.lockstep(...).\n"
-    "To run the model on some ranks, use engine.evaluating(). For experts that only some ranks\n"
-    "use, have FSDPBackend(wrap=...) keep them in one block with what all ranks call."
+    "For experts that only some ranks use, have FSDPBackend(wrap=...) keep them in one block\n"
+    "with what all ranks call."
 )
 
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from distctx._internal import frames
 from distctx._internal.patches import Patches, call_past, without_intercepts
 from distctx.errors import UsageError
+from distctx.training.options import check_schedulers
 
 
 class Schedulers:
@@ -41,6 +42,7 @@ class Schedulers:
                 each if hasattr(each, "step") else each(optimizer)
                 for each, optimizer in zip(given, optimizers, strict=True)
             ]
+            check_schedulers(given, ())
         self.all = list(given)
         self._training_began = False
         self._extra_step: str | None = None

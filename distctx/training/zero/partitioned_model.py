@@ -20,8 +20,8 @@ from distctx.training.zero.placeholders import EmptyParameters, refuse_empty
 
 _ADVICE = (
     "Under ZeRO-3 every forward and backward pass is collective, so all ranks must call the same\n"
-    "layers in the same order. To run the model on some ranks, use engine.evaluating(). For\n"
-    "layers that only some ranks use, use backend='torch' or ZeRO 1."
+    "layers in the same order. For layers that only some ranks use, use\n"
+    "backend='torch' or ZeRO 1."
 )
 
 
@@ -187,7 +187,7 @@ def _refuse_empty_state(module: nn.Module, prefix: str, keep_vars: bool) -> None
 
 
 def _refuse_pickling(protocol: int) -> None:
-    refuse_empty("saving the model")
+    refuse_empty("saving or copying the model")
 
 
 def _refuse_loading(module: nn.Module, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
