@@ -104,7 +104,7 @@ class Checkpoints:
 
         Args:
             every: Seconds from one save to the next. The default is as often as keeps training
-                blocked for under 1% of the time, and at most every 5 seconds.
+                blocked for about 1% of the time, and at most every 5 seconds.
         """
         interval = None if every is None else seconds(every, "every")
         is_due = self._pace.is_due(interval) and not self._in_flight.is_writing

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 #: How many times as long as a save holds training up it goes on before the next. Saves then take
-#: two thirds of the 1% that `due` promises, which leaves room for asking it at every step.
+#: two thirds of the 1% that `due` aims at, which leaves room for asking it at every step.
 _TIMES_THE_COST = 150
 #: The fewest seconds between saves, however cheap they are, which spares the storage.
 _FLOOR = 5.0
