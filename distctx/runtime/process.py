@@ -107,6 +107,8 @@ def _start(
     exchange = connector.new_exchange(world, everyone)
     exchange_only = Links(info.rank, info.world_size, torch.device("cpu"), exchange, None)
     early_world = Group("", Communicator(everyone, exchange_only, state.progress), state)
+    # The watchdog remembers the last call that it saw, which may be one of these.
+    resources.callback(early_world.communicator.close)
     placement = agree_on_placement(early_world, info, wanted_device)
     device = placement.device
     if device.type != "cpu":

@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 
 import distctx
 from distctx import DistributedContext, ExplicitResolver, RankFailure, TorchBackend, UsageError
+from distctx.health.watching import watchdog
 from tests import jobs
 
 
@@ -87,6 +89,26 @@ def test_blocks_follow_one_another_and_leave_no_trace(size, failing):
         return kept[0][0](torch.ones(1, 2)).shape
 
     assert jobs.values(jobs.outcomes_of(main, size)) == [(1, 2)] * size
+
+
+def test_a_block_that_ends_between_two_looks_of_the_watchdog_leaves_no_trace():
+    class SeenLastWhileStarting(TorchBackend):
+        def start(self, *args, **kwargs):
+            watchdog.TICK = 1000
+            time.sleep(1)  # for the look that is already due
+            return super().start(*args, **kwargs)
+
+    def main():
+        gc.disable()
+        with DistributedContext.auto():  # after which rank 0 hosts the store for good
+            pass
+        before = jobs.footprint()
+        with DistributedContext.auto(backend=SeenLastWhileStarting()) as ctx:
+            pass
+        jobs.assert_nothing_left(before)
+        return ctx.rank
+
+    assert jobs.values(jobs.outcomes_of(main, 2)) == [0, 1]
 
 
 def test_blocks_nest_and_only_the_outer_one_destroys():

@@ -100,9 +100,10 @@ def test_on_threads(pytester, options):
         result.stdout.fnmatch_lines([f"*{words}*"])
 
 
+@pytest.mark.timeout(900)  # seven processes import torch afresh
 def test_on_processes(pytester):
     pytester.makepyfile(PROCESSES)
-    result = pytester.runpytest_subprocess("-rs", "-n1", timeout=240)
+    result = pytester.runpytest_subprocess("-rs", "-n1", timeout=840)
     result.assert_outcomes(passed=1, failed=1, skipped=1)
     for words in ("Right contains one more item: 2", "raised on rank 1", "not on rank 1"):
         result.stdout.fnmatch_lines([f"*{words}*"])
