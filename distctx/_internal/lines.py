@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import sys
 
 
 def write_whole_lines(stream: io.TextIOWrapper) -> None:
@@ -13,3 +15,10 @@ def write_whole_lines(stream: io.TextIOWrapper) -> None:
     or stream can get in between.
     """
     stream.reconfigure(line_buffering=True, write_through=False)
+
+
+def flush_output() -> None:
+    """Flush stdout and stderr, passing over one that is broken, closed or was never open."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()

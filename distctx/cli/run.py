@@ -6,10 +6,10 @@ import atexit
 import contextlib
 import logging
 import os
-import sys
 from collections.abc import Sequence
 
 from distctx._internal.environment import exported
+from distctx._internal.lines import flush_output
 from distctx.errors import UsageError
 from distctx.launch.chain import resolve
 from distctx.launch.resolvers.single import unused_allocation
@@ -43,9 +43,7 @@ def run(
 
 def _skip_teardown(status: int) -> None:
     """End the parent now. It has run no script, and unloading torch takes most of a second."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, AttributeError):  # it is broken, or was never open
-            stream.flush()
+    flush_output()
     os._exit(status)
 
 

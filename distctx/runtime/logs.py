@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from distctx._internal.lines import write_whole_lines
+from distctx._internal.lines import flush_output, write_whole_lines
 from distctx.errors import LaunchError
 from distctx.health.rank.state import RankState
 
@@ -46,14 +46,14 @@ def redirected(directory: str | os.PathLike[str], state: RankState) -> Iterator[
             ) from None
     try:
         with contextlib.ExitStack() as stack:
-            _flush()
+            flush_output()
             if state.rank == 0:
                 targets = [stack.enter_context(_tee(path, each)) for each in (_STDOUT, _STDERR)]
             else:
                 targets = [stack.enter_context(_tee(path, subprocess.DEVNULL))] * 2
             for descriptor, target in zip((_STDOUT, _STDERR), targets, strict=True):
                 stack.enter_context(_pointing(descriptor, target))
-            stack.callback(_flush)
+            stack.callback(flush_output)
             for stream in (sys.stdout, sys.stderr):
                 stack.enter_context(_line_by_line(stream))
             yield
@@ -112,9 +112,3 @@ def _line_by_line(stream: TextIO) -> Iterator[None]:
     finally:
         with contextlib.suppress(OSError, ValueError):
             stream.reconfigure(line_buffering=line_buffering, write_through=write_through)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
