@@ -165,7 +165,7 @@ class Call(Wait):
         if len(self._merge_all({lanes.order}, set.union)) > 1:
             what = f"after {lanes.describe()}: {what}"
         status = RankStatus(1 << state.rank, state.host, what, self.line)
-        status = activity.with_exception(state, status, self.handling)
+        status = activity.with_details(state, status, self)
         every = self._merge_all(self.group.communicator.passes.current or Passes(), Passes.merged)
         advice = passes.ADVICE if every.are_uneven else self._advice
         self._fail(f"ranks disagree on collective {self.number}", [status], advice)

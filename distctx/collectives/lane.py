@@ -35,9 +35,11 @@ class Lane:
     Attributes:
         group: The ranks that sync.
         includes_work: Set if its syncs span computing, so that they do not count as waiting.
+        advice: What a report of a mismatch adds, if it finds a rank in a step of this model.
     """
 
     includes_work = False
+    advice = ""
 
     def __init__(self, group: Group, number: int) -> None:
         self.group = group
@@ -74,6 +76,7 @@ class Lane:
         line = frames.user_line_of(self.group.state.thread)
         wait = Wait(channel, self.group.label + what, line)
         wait.is_transfer, wait.includes_work = True, self.includes_work
+        wait.model_advice = self.advice
         self.group.state.progress.begin(wait)
 
     def end_sync(self) -> None:
@@ -91,7 +94,7 @@ class Lane:
         finally:
             self.end_sync()
 
-    def syncing_checked(self, what: str, advice: str) -> contextlib.AbstractContextManager[None]:
+    def syncing_checked(self, what: str) -> contextlib.AbstractContextManager[None]:
         """Like `syncing`, for a model that has many different syncs, which must not be mixed up.
 
         An exchange before each would cost too much. But up to the first step at which they part,
@@ -100,22 +103,28 @@ class Lane:
         their steps. If only some do, they never join the others' sync, and the counts prove it.
         """
         if not self._table.was_expected((self._number, what)):
-            self._meet(what, advice)
+            self._meet(what)
         return self.syncing(what)
 
-    def check_within_sync(self, what: str, advice: str) -> None:
+    def check_within_sync(self, what: str) -> None:
         """Count and check a step as `syncing_checked` does, without ending the current sync."""
         progress = self.group.state.progress
         if not self._table.was_expected((self._number, what)):
             outer = progress.wait
-            self._meet(what, advice)
+            self._meet(what)
             if outer:
                 progress.begin(outer)
         progress.counts[self._table.channel(self._number)] += 1
 
+    def call(self, what: str) -> Call:
+        """A collective call, not yet entered, that is a step of this model."""
+        call = Call(self.group, what, self._number or None)
+        call.model_advice = self.advice
+        return call
+
     @collective
-    def _meet(self, what: str, advice: str) -> None:
-        with Call(self.group, what, self._number or None, advice=advice) as call:
+    def _meet(self, what: str) -> None:
+        with self.call(what) as call:
             call.exchange()
 
 

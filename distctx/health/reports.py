@@ -28,6 +28,10 @@ SAME_ORDER = (
     "Every rank must make the same collective calls in the same order. If a branch depends on\n"
     "something that differs by rank, decide it together with ctx.any(...)."
 )
+GATHER_TO_EVALUATE = (
+    "To run a sharded model on some ranks, or on any number of batches, enter\n"
+    "evaluating() of each engine that you call, a frozen one's too."
+)
 
 
 class RankStatus(NamedTuple):
@@ -42,6 +46,7 @@ class RankStatus(NamedTuple):
         stack: The user's frames on the lowest rank.
         handling: The traceback of an exception that they are handling.
         is_passing: Whether that exception is worth a restart.
+        model_advice: How to avoid a mismatch with the model that they are running.
     """
 
     mask: int
@@ -52,6 +57,7 @@ class RankStatus(NamedTuple):
     stack: str = ""
     handling: str = ""
     is_passing: bool = False
+    model_advice: str = ""
 
     @property
     def ranks(self) -> list[int]:
@@ -170,12 +176,8 @@ def mismatch(title: str, statuses: Sequence[RankStatus], advice: str = SAME_ORDE
         status = handling[0]
         what = f"raised an exception, and called {status.call} at {status.line} while handling it"
         return _exception(status.lowest_rank, status.host, what, status.handling, status.is_passing)
-    if any("forward pass" in status.call for status in statuses):  # of a sharded model
-        advice += (
-            "\nTo run a sharded model on some ranks, or on any number of batches, enter\n"
-            "evaluating() of each engine that you call, a frozen one's too."
-        )
-    return CollectiveMismatch(f"{title}\n{table(statuses)}\n{advice}")
+    on_models = dict.fromkeys(status.model_advice for status in statuses if status.model_advice)
+    return CollectiveMismatch("\n".join([title, table(statuses), advice, *on_models]))
 
 
 def different_paths(statuses: Sequence[RankStatus]) -> DistctxError:

@@ -6,7 +6,7 @@ from torch import nn
 
 from distctx import CollectiveMismatch
 from distctx.testing import simulate
-from tests import jobs
+from tests import jobs, training
 
 PAIRS = {
     "the job's and its only node's": lambda ctx: (ctx, ctx.node),
@@ -29,6 +29,35 @@ def test_ranks_that_sync_different_models_are_told_before_they_get_a_gradient(pa
     with pytest.raises((CollectiveMismatch, AssertionError), match="wait for each other"):
         run(rank, 2)
     assert ["50.5" in path.read_text() for path in tmp_path.iterdir()] == [False, False]
+
+
+@pytest.mark.parametrize("kind", ["fsdp", 3])
+def test_uneven_evaluation_with_a_frozen_sharded_model_says_to_gather_that_one_too(kind):
+    def rank(ctx):
+        reference = ctx.prepare(nn.Linear(4, 4))
+        for x in ctx.loader(torch.randn(9, 4), train=False, batch_size=4):
+            reference(x)
+        ctx.all_reduce(1)
+
+    def main():
+        return jobs.in_block(rank, backend=training.backend(kind))()
+
+    for outcome in jobs.outcomes_of(main, 2):
+        assert isinstance(outcome.error, CollectiveMismatch)
+        assert str(outcome.error).count("evaluating() of each engine") == 1
+
+
+def test_a_mismatch_in_a_forward_pass_of_ddp_gives_no_advice_on_sharded_models():
+    def rank(ctx):
+        model = ctx.wrap_ddp(nn.Linear(1, 1))
+        model(torch.ones(1)).backward()
+        if ctx.rank == 1:
+            model(torch.ones(1))
+        ctx.barrier()
+
+    for outcome in jobs.outcomes_of(jobs.in_block(rank), 2):
+        assert isinstance(outcome.error, CollectiveMismatch)
+        assert "forward pass" in str(outcome.error) and "sharded" not in str(outcome.error)
 
 
 def test_a_sweep_does_not_pile_up_process_groups():

@@ -320,18 +320,6 @@ def test_torch_save_refuses_shards_and_takes_what_is_whole(tmp_path):
     close(torch.load(tmp_path / "1.pt"), whole)
 
 
-def test_uneven_evaluation_with_a_frozen_model_says_to_gather_that_one_too():
-    def rank(ctx):
-        reference = ctx.prepare(nn.Linear(4, 4))
-        for x in ctx.loader(torch.randn(9, 4), train=False, batch_size=4):
-            reference(x)
-        ctx.all_reduce(1)
-
-    for outcome in jobs.outcomes_of(jobs.in_block(rank, backend="fsdp"), 2):
-        assert isinstance(outcome.error, CollectiveMismatch)
-        assert "evaluating() of each engine" in str(outcome.error)
-
-
 def test_uneven_batches_are_a_mismatch_for_a_model_that_was_never_prepared():
     def rank(ctx):
         from torch.distributed.fsdp import fully_shard

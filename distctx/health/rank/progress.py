@@ -22,6 +22,7 @@ class Wait:
         patient: Whether it waits for a live rank with no deadline.
         limit: Seconds that replace `Timeouts.collective`.
         handling: The exception that the rank was handling when it began.
+        model_advice: What a report of a mismatch adds about the model that it is a step of.
     """
 
     #: Whether it is a transfer of tensors, and whether computing goes on within it, as in ZeRO.
@@ -30,6 +31,7 @@ class Wait:
     patient = False
     limit: float | None = None
     handling: BaseException | None = None
+    model_advice = ""
 
     def __init__(self, channel: str, what: str, line: str) -> None:
         self.channel = channel

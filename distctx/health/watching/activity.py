@@ -19,6 +19,7 @@ from distctx._adapters import c10d_private
 from distctx._internal import frames
 from distctx._internal.other_threads import Stack, locals_of, stack_of
 from distctx.health import reports
+from distctx.health.rank.progress import Wait
 from distctx.health.rank.state import RankState
 from distctx.health.reports import RankStatus
 
@@ -125,18 +126,17 @@ def own_status(state: RankState, arrived: bool, otherwise: str | None) -> RankSt
     mask, trace = 1 << state.rank, frames.user_stack(stack)
     if wait is not None:
         status = RankStatus(mask, state.host, wait.what, wait.line, arrived, trace)
-        return with_exception(state, status, wait.handling)
+        return with_details(state, status, wait)
     guard = state.guards.innermost
     doing = otherwise or (f"running in {guard.name}" if guard else "running")
     line = frames.user_line_in(stack) if stack else ""
     return RankStatus(mask, state.host, doing, line, arrived, trace)
 
 
-def with_exception(
-    state: RankState, status: RankStatus, handling: BaseException | None
-) -> RankStatus:
-    """`status`, with the exception that the rank is handling, if any."""
-    if handling is None:
+def with_details(state: RankState, status: RankStatus, wait: Wait) -> RankStatus:
+    """`status`, with the advice of `wait`, and any exception that was being handled as it began."""
+    status = status._replace(model_advice=wait.model_advice)
+    if wait.handling is None:
         return status
-    trace = reports.format_traceback(handling)
-    return status._replace(handling=trace, is_passing=state.failure.is_passing(handling))
+    trace = reports.format_traceback(wait.handling)
+    return status._replace(handling=trace, is_passing=state.failure.is_passing(wait.handling))

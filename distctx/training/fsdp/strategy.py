@@ -11,7 +11,7 @@ from torch import nn
 
 from distctx._adapters import dtensors, fsdp_private
 from distctx.collectives import objects
-from distctx.collectives.call import Call, collective
+from distctx.collectives.call import collective
 from distctx.errors import UsageError
 from distctx.training.fsdp import blocks
 from distctx.training.fsdp.initialize import initialize
@@ -193,7 +193,7 @@ class FSDPStrategy(Strategy):
     def _first_of_all_ranks(self, name: str | None) -> str | None:
         if self._weights.is_whole or not self._units:
             return name
-        with Call(self._group, "the first forward pass (FSDP)") as call:
+        with self._lane.call("the first forward pass (FSDP)") as call:
             first: str | None = call.exchange(name)
         return first
 

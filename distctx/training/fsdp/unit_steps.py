@@ -23,12 +23,13 @@ from distctx._adapters import autograd_private, fsdp_private
 from distctx._adapters.fsdp_private import Unit
 from distctx._internal.patches import Patches
 from distctx.collectives.lane import Lane
+from distctx.health import reports
 
 _ADVICE = (
     "Under FSDP every forward and backward pass is collective, so all ranks must run the same\n"
     "blocks. If they have different numbers of batches, use ctx.padded(...) or ctx.lockstep(...).\n"
     "For experts that only some ranks use, have FSDPBackend(wrap=...) keep them in one block\n"
-    "with what all ranks call."
+    f"with what all ranks call.\n{reports.GATHER_TO_EVALUATE}"
 )
 
 
@@ -44,6 +45,7 @@ class UnitSteps:
 
     def __init__(self, lane: Lane, model: nn.Module, units: list[Unit], patches: Patches) -> None:
         self.units, self._lane, self._model = units, lane, model
+        lane.advice = _ADVICE
         self._holding = False
         #: By `id`, the shards that have got zeros in this window, and those that got a gradient.
         self._filled: dict[int, nn.Parameter] = {}
@@ -53,7 +55,7 @@ class UnitSteps:
 
     def step(self, what: str) -> contextlib.AbstractContextManager[None]:
         """Count and check the body as one step of this model."""
-        return self._lane.syncing_checked(what, _ADVICE)
+        return self._lane.syncing_checked(what)
 
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:

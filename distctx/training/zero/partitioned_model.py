@@ -12,6 +12,7 @@ from distctx._adapters import autograd_private, deepspeed_private
 from distctx._adapters.deepspeed_engine import PartitionedParameters
 from distctx._internal.patches import Patches
 from distctx.collectives.lane import Lane
+from distctx.health import reports
 from distctx.training.model.sharded_weights import ShardedWeights
 from distctx.training.scope import Scope
 from distctx.training.state.deferred import whole
@@ -21,7 +22,7 @@ from distctx.training.zero.placeholders import EmptyParameters, refuse_empty
 _ADVICE = (
     "Under ZeRO-3 every forward and backward pass is collective, so all ranks must call the same\n"
     "layers in the same order. For layers that only some ranks use, use\n"
-    "backend='torch' or ZeRO 1."
+    f"backend='torch' or ZeRO 1.\n{reports.GATHER_TO_EVALUATE}"
 )
 
 
@@ -55,6 +56,7 @@ class PartitionedModel(Attachment, ShardedWeights):
         Attachment.__init__(self, scope, model, internals)
         ShardedWeights.__init__(self, scope, model)
         self._lane, self._parameters = lane, list(model.parameters())
+        lane.advice = _ADVICE
         self._own_attributes, self._gives_back = own_attributes or {}, own_attributes is not None
         self.empty = EmptyParameters(self._parameters)
         self.state_guard = Patches()
@@ -165,7 +167,7 @@ class PartitionedModel(Attachment, ShardedWeights):
     def _before_forward(self, module: nn.Module) -> None:
         """Check that all ranks gather the same layer, or each would get parts of the others'."""
         if module in self._names:
-            self._lane.check_within_sync(f"forward pass through {self._names[module]}", _ADVICE)
+            self._lane.check_within_sync(f"forward pass through {self._names[module]}")
 
     def _after_forward(self, module: nn.Module) -> None:
         """Keep what the forward pass has written to weights that are about to be freed."""
@@ -177,7 +179,7 @@ class PartitionedModel(Attachment, ShardedWeights):
     def _before_backward(self, module: nn.Module) -> None:
         self.had_other_backward |= not self.in_backward
         if module in self._names:
-            self._lane.check_within_sync(f"backward pass through {self._names[module]}", _ADVICE)
+            self._lane.check_within_sync(f"backward pass through {self._names[module]}")
 
 
 def _refuse_empty_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
