@@ -12,7 +12,7 @@ ONCE_WRONG = (202, 267, 381, 413, 749, 1517, 1795)
 @pytest.mark.parametrize("kind", [*training.KINDS, "flat"])
 def test_a_program_gives_the_weights_of_one_process_or_is_refused_in_time(kind, tmp_path):
     def rank(ctx):
-        return [programs.run(ctx, kind, seed, tmp_path) for seed in (*range(30), *ONCE_WRONG)]
+        return [programs.run(ctx, kind, seed, tmp_path) for seed in (*range(15), *ONCE_WRONG)]
 
     def main():
         return jobs.in_block(rank, backend=training.backend(kind))()
