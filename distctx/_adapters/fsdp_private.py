@@ -174,7 +174,7 @@ class Unit:
         for handler in (unshard, wait_for_unshard, post_backward):
             patches.intercept(self._group, handler.__name__, handler)
 
-    def before_resharding(self, patches: Patches, notice: Callable[[], None]) -> None:
+    def at_end_of_forward(self, patches: Patches, notice: Callable[[], None]) -> None:
         """Call `notice` at the end of each forward pass, before the parameters are freed."""
 
         def post_forward(group: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -182,6 +182,15 @@ class Unit:
             return original(*args, **kwargs)
 
         patches.intercept(self._group, "post_forward", post_forward)
+
+    def before_resharding(self, patches: Patches, notice: Callable[[], None]) -> None:
+        """Call `notice` whenever the shards are about to be put in place, whoever asks for it."""
+
+        def to_sharded(group: Any, original: Any) -> None:
+            notice()
+            original()
+
+        patches.intercept(self._group, "_to_sharded", to_sharded)
 
     def run_tensor_hooks(self) -> None:
         """Give each waiting gradient to the hooks of its shard, which autograd never reaches."""

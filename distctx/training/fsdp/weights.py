@@ -88,8 +88,9 @@ class FSDPWeights(ShardedWeights):
 
     def reshard(self) -> None:
         """Put the shards back where a forward pass has left the gathered parameters."""
-        for copies in self._copies:
-            copies.reshard()
+        for unit in self.units:
+            if unit.is_gathered:
+                unit.reshard()
 
     def gather(self, device: torch.device) -> list[torch.Tensor]:
         """See `ShardedWeights.gather`."""
@@ -186,7 +187,8 @@ class FSDPWeights(ShardedWeights):
         patches.add_hook(model.register_forward_hook(self._after_forward))
         self.refuse_casts(patches)
         for copies in self._copies:
-            copies.unit.before_resharding(patches, copies.after_forward)
+            copies.unit.at_end_of_forward(patches, copies.after_forward)
+            copies.unit.before_resharding(patches, copies.keep_later_changes)
         for _, module in fsdp_private.sharded_modules(model):
             # FSDP's class refuses too, but does not say what to do. `deepcopy` asks the instance.
             patches.set_attribute(module, "__deepcopy__", _refuse_copy)

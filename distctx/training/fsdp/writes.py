@@ -1,7 +1,7 @@
 """Keeping what is written to the copies that FSDP gathers, which it would just free.
 
 A forward pass may write to its weights, as a momentum teacher does. And FSDP leaves the outermost
-block gathered after it, in hope of a backward pass; if none comes, `model.parameters()` yields
+block gathered after it, in hope of a backward pass; until that ends, `model.parameters()` yields
 those copies. A write through `.data` leaves no trace, so this rank's part is simply copied back.
 """
 
@@ -54,8 +54,9 @@ class GatheredCopies:
             pairs = zip(self._parts, self.unit.gathered, strict=True)
             self._left = [(part.clone(), copy.requires_grad) for part, copy in pairs]
 
-    def reshard(self) -> None:
-        """Put the shards back, with whatever was done to the copies since `note_left_gathered`."""
+    @eager
+    def keep_later_changes(self) -> None:
+        """Keep what was done to the copies since `note_left_gathered`, as they are to be freed."""
         left, self._left = self._left, []
         if not self.unit.is_gathered:
             return
@@ -65,7 +66,6 @@ class GatheredCopies:
             if copy.requires_grad != was_trained:
                 shard.requires_grad_(copy.requires_grad)
             _keep_changes(dtensors.local(shard).data, part, before)
-        self.unit.reshard()
 
 
 def _own_part(shard: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
@@ -78,4 +78,4 @@ def _own_part(shard: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
 
 def _keep_changes(own: torch.Tensor, part: torch.Tensor, before: torch.Tensor) -> None:
     """Copy into `own` only those elements of `part` that differ from `before`."""
-    own.copy_(torch.where((part != before).to(own.device), part.to(own), own))
+    torch.where((part != before).to(own.device), part.to(own), own, out=own)

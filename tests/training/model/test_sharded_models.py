@@ -143,6 +143,42 @@ def test_a_model_trains_as_in_one_process_or_is_refused_before_an_update(make, k
     close(jobs.values(outcomes)[0], model.state_dict())
 
 
+@pytest.mark.parametrize("kind", training.FSDP)
+@pytest.mark.parametrize("then", ["backward", "state_dict"])
+def test_what_is_done_to_the_outer_block_after_a_forward_pass_is_kept(then, kind):
+    """FSDP leaves that block gathered, and both calls free the copies without asking distctx."""
+
+    def train(model, forward, backward, step, batches):
+        for x in batches:
+            loss = forward(x).square().mean()
+            model.weight.data.mul_(0.5)
+            if then == "backward":
+                backward(loss)
+                step()
+            else:
+                model.state_dict()
+
+    def make():
+        torch.manual_seed(0)
+        return nn.Linear(3, 3)
+
+    def rank(ctx):
+        model = make()
+        engine = ctx.prepare(model, decaying(model))
+        train(model, engine, engine.backward, engine.step, X[:3, ctx.rank])
+        return engine.full_state_dict()
+
+    model = make()
+    optimizer = decaying(model)
+
+    def backward(loss):
+        optimizer.zero_grad()
+        loss.backward()
+
+    train(model, model, backward, optimizer.step, X[:3])
+    close(on_two(rank, kind), model.state_dict())
+
+
 @pytest.mark.parametrize("kind", SHARDED)
 def test_a_cast_after_prepare_says_to_make_it_before(kind):
     def rank(ctx):
