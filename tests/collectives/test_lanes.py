@@ -31,12 +31,15 @@ def test_ranks_that_sync_different_models_are_told_before_they_get_a_gradient(pa
     assert ["50.5" in path.read_text() for path in tmp_path.iterdir()] == [False, False]
 
 
-@pytest.mark.parametrize("kind", ["fsdp", 3])
-def test_uneven_evaluation_with_a_frozen_sharded_model_says_to_gather_that_one_too(kind):
+@pytest.mark.parametrize("kind", [3, *training.FSDP])
+def test_uneven_evaluation_of_a_sharded_model_says_to_gather_it(kind):
     def rank(ctx):
-        reference = ctx.prepare(nn.Linear(4, 4))
-        for x in ctx.loader(torch.randn(9, 4), train=False, batch_size=4):
-            reference(x)
+        model = nn.Linear(4, 4)
+        # A model with no optimizer is frozen, and FSDP shards such a model under both backends.
+        engine = ctx.prepare(model, torch.optim.SGD(model.parameters()) if kind == 3 else None)
+        with torch.no_grad():
+            for x in ctx.loader(torch.randn(9, 4), train=False, batch_size=4):
+                engine(x)
         ctx.all_reduce(1)
 
     def main():
