@@ -6,6 +6,7 @@ Every wait has a deadline, and a job ends its own processes by id.
 import contextlib
 import dataclasses
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import signal
@@ -17,6 +18,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import psutil
@@ -28,9 +30,25 @@ from distctx.supervision import shipping
 DEADLINE = int(os.environ.get("DISTCTX_TEST_DEADLINE", 120))
 ROOT = Path(__file__).parent.parent
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["tests.preloaded", "tests.jobs"])
 # Starting a process polls all others, and if two threads poll one, the second reads status 255.
 _polling = threading.Lock()
+
+
+class Server(multiprocessing.forkserver.ForkServer):
+    """A process that imports `module` when it is first needed, and from which ranks fork."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.set_forkserver_preload([module, __name__])
+
+    def start(self, process):
+        """multiprocessing knows of one server only, so this one takes its place for a moment."""
+        connect = self.connect_to_new_process
+        with _polling, mock.patch("multiprocessing.forkserver.connect_to_new_process", connect):
+            process.start()
+
+
+_plain_server = Server("tests.preloaded")
 
 
 @dataclasses.dataclass
@@ -130,8 +148,8 @@ def has_ended(process):
 class Job:
     """Runs `fn()` once for each of `ranks`: a number of ranks, or each process's variables."""
 
-    def __init__(self, fn, ranks, env=None):
-        self._stack = contextlib.ExitStack()
+    def __init__(self, fn, ranks, env=None, server=_plain_server):
+        self._stack, self._server = contextlib.ExitStack(), server
         self.dir = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         self.port = self._stack.enter_context(reserved_port())
         self.processes = []
@@ -147,8 +165,7 @@ class Job:
         environ = {k: str(v) for k, v in {**self._env, "JOB_DIR": self.dir, **own}.items()}
         stem = str(self.dir / str(len(self.processes)))
         self.processes.append(_forks.Process(target=_main, args=(self._blob, environ, stem)))
-        with _polling:
-            self.processes[-1].start()
+        self._server.start(self.processes[-1])
 
     def __enter__(self):
         return self
@@ -210,8 +227,8 @@ def in_block(fn, **options):
     return main
 
 
-def outcomes_of(main, ranks, env=None, but=(), deadline=DEADLINE):
-    with Job(main, ranks, env) as job:
+def outcomes_of(main, ranks, env=None, but=(), deadline=DEADLINE, server=_plain_server):
+    with Job(main, ranks, env, server) as job:
         return job.finish(but, deadline)
 
 

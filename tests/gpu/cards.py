@@ -12,6 +12,7 @@ from tests import jobs
 from tests.gpu import pretend
 
 _spare_groups, _hanging = [], []
+_pretend_server = jobs.Server("tests.gpu.preloaded")
 
 
 class Card:
@@ -37,16 +38,19 @@ class Pretend(Card):
     def outcomes(self, main, size=2, **hardware):
         def with_a_card():
             pretend.install(**hardware, group_class=self.group_class)
-            return main()
+            result = main()
+            races = [race for race in pretend.allocator.races if race.changes_bytes]
+            assert not races, "\n".join(map(str, races))
+            return result
 
-        return jobs.outcomes_of(with_a_card, size)
+        return jobs.outcomes_of(with_a_card, size, server=_pretend_server)
 
     @staticmethod
     @contextlib.contextmanager
     def never_waiting():
-        before = pretend.queue.waits
+        pretend.queue.waits.clear()
         yield
-        assert pretend.queue.waits == before
+        assert not pretend.queue.waits, pretend.queue.waits
 
     @staticmethod
     def hang():

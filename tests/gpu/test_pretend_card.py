@@ -21,13 +21,13 @@ from tests.gpu.test_either_card import steps_with_a_metric
 
 def test_the_pretend_card_counts_waits_and_keeps_the_sides_apart(pretend_card):
     def rank(ctx):
-        value, before = torch.ones(2, device=ctx.device), pretend.queue.waits
+        value, before = torch.ones(2, device=ctx.device), pretend.queue.waits.total()
         assert (value.sum().item(), value.tolist()) == (2, [1, 1])
         with pytest.raises(RuntimeError, match="both the card and the CPU"):
             value + torch.ones(2)
         with pytest.raises(TypeError, match="NCCL would refuse"):
             dist.all_reduce(torch.ones(1))
-        return pretend.queue.waits - before
+        return pretend.queue.waits.total() - before
 
     assert pretend_card.run(rank, 1) == [2]
 
@@ -35,7 +35,7 @@ def test_the_pretend_card_counts_waits_and_keeps_the_sides_apart(pretend_card):
 @pytest.mark.parametrize("nonfinite", [None, "raise"])
 def test_checking_for_nan_waits_once_an_update(pretend_card, nonfinite):
     def rank(ctx):
-        counts = [pretend.queue.waits for _ in steps_with_a_metric(ctx, nonfinite=nonfinite)]
+        counts = [pretend.queue.waits.total() for _ in steps_with_a_metric(ctx, nonfinite=nonfinite)]
         return {after - before for before, after in itertools.pairwise(counts[1:])}
 
     assert pretend_card.run(rank) == [{1}, {1}]
@@ -171,7 +171,7 @@ def test_a_background_save_pins_little_more_than_one_copy(pretend_card, tmp_path
             tensor.zero_()
         checkpoints.restore()
         assert all(tensor.cpu().eq(index).all() for index, tensor in state.items())
-        return sum(pretend.pinned) / (4 * sum(sizes))
+        return sum(pretend.copies.pinned_sizes) / (4 * sum(sizes))
 
     assert 1 <= pretend_card.run(rank, 1)[0] < 1.15
 
@@ -201,9 +201,9 @@ def test_zeros_offloaded_masters_are_copied_only_after_a_write(pretend_card):
         )
         shards = Shards(ctx._group, weights, layout)
         shards.note_update()
-        before = pretend.queue.waits
+        before = pretend.queue.waits.total()
         shards.adopt_writes()
-        waits = pretend.queue.waits - before
+        waits = pretend.queue.waits.total() - before
         weights[1].data.copy_(weights[1].data.flip(0))
         shards.adopt_writes()
         return waits, master[:8].tolist()
