@@ -724,8 +724,8 @@ class DistributedContext:
             precision: "fp32", or "bf16" or "fp16" for autocast. fp16 also scales the loss.
             dtype: Cast the floating-point parameters to this, as they are sharded.
             nonfinite: What all ranks do when an update's gradient is NaN or infinite. "skip" warns
-                and leaves the weights alone, and "raise" gives `FloatingPointError`. "apply" never
-                waits for a GPU, and lets DDP and FSDP ruin the weights. None means "skip".
+                and leaves the weights alone, and "raise" gives `FloatingPointError`. "apply" adds
+                no wait for a GPU, and lets DDP and FSDP ruin the weights. None means "skip".
             init: Called on each submodule once it has memory, as by `Module.apply`. It gives a
                 model from the `meta` device its first values.
             compare_weights: Whether to check now and then that the ranks' copies of the weights

@@ -84,21 +84,43 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def _by_kind(*lists: list[torch.Tensor]) -> Iterable[list[int]]:
+    """The indices at which the tensors of these lists have the same devices and dtypes.
+
+    A foreach operator is one kernel only for such tensors, and else one for each tensor.
+    """
+    kinds: dict[Any, list[int]] = {}
+    columns = ([(tensor.device, tensor.dtype) for tensor in each] for each in lists)
+    for index, kind in enumerate(zip(*columns, strict=True)):
+        kinds.setdefault(kind, []).append(index)
+    return kinds.values()
+
+
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """The 2-norm of each, in one kernel where the device has one."""
-    return torch.stack([norm.to(tensors[0].device) for norm in torch._foreach_norm(tensors)])
+    """The 2-norm of each. If some are offloaded to the CPU, the result is where the others are."""
+    kinds = list(_by_kind(tensors))
+    parts = [torch.stack(torch._foreach_norm([tensors[i] for i in each])) for each in kinds]
+    if len(parts) == 1:
+        return parts[0]
+    device = min(parts, key=lambda part: part.is_cpu).device
+    joined = torch.cat([part.to(device, non_blocking=True) for part in parts])
+    places = torch.tensor([index for each in kinds for index in each], device="cpu").argsort()
+    return joined[places.to(device, non_blocking=True)]
 
 
 def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
-    """Multiply each in place, in one kernel where the device has one."""
-    if tensors:
-        torch._foreach_mul_(tensors, factor)
+    """Multiply each in place by `factor`, which is on their device or on the CPU."""
+    for indices in _by_kind(tensors):
+        alike = [tensors[index] for index in indices]
+        # One kernel needs the factor in their dtype, but float16 has no room for a small one.
+        dtype = factor.dtype if alike[0].dtype == torch.float16 else alike[0].dtype
+        torch._foreach_mul_(alike, factor.to(alike[0].device, dtype, non_blocking=True))
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Copy each source into its target, in one kernel where the device has one."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    """Copy each source into its target, in as few kernels as the device can."""
+    for indices in _by_kind(targets, sources):
+        torch._foreach_copy_([targets[i] for i in indices], [sources[i] for i in indices])
 
 
 def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ import collections
 import functools
 import importlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ from torch import nn
 from distctx._adapters import autograd_private
 from distctx._adapters.deepspeed_private import Piece, differs_by_rank, partition_of
 from distctx._adapters.versions import require, require_in_source, require_of
+from distctx._internal import accelerator
 from distctx.errors import UsageError
 
 _SCALE_WINDOW = 2000
+_GATHER = "_PartitionedParameterCoordinator__all_gather_params"
 _AROUND_MODULES = (
     "pre_sub_module_forward_function",
     "post_sub_module_forward_function",
@@ -55,6 +57,7 @@ class EngineInternals:
 
     def __init__(self, engine: Any) -> None:
         self.engine, self.wrapper = engine, engine.optimizer
+        self._added_attributes: list[tuple[nn.Parameter, str]] = []
         require_of(
             "deepspeed",
             engine,
@@ -86,6 +89,23 @@ class EngineInternals:
         just then, it would be the new engine's layout, and those parameters would never train.
         """
         self.engine.__del__()
+        self._remove_added_attributes()
+
+    def note_added_attributes(self, before: Mapping[int, set[str]]) -> None:
+        """Have what DeepSpeed has put on the parameters removed with it, or they would not pickle.
+
+        Args:
+            before: By the `id` of each parameter, the attributes that it had before DeepSpeed.
+        """
+        parameters = self.engine.module.parameters()
+        self._added_attributes = [
+            (p, n) for p in parameters for n in vars(p).keys() - before[id(p)]
+        ]
+
+    def _remove_added_attributes(self) -> None:
+        while self._added_attributes:
+            parameter, name = self._added_attributes.pop()
+            vars(parameter).pop(name, None)
 
     # Forward and backward
 
@@ -184,8 +204,9 @@ class EngineInternals:
         raise NotImplementedError
 
     def destroy(self) -> None:
-        """Take DeepSpeed's hooks off the model."""
+        """Take DeepSpeed's hooks and attributes off the model."""
         self.engine.destroy()
+        self._remove_added_attributes()
 
     def _remove_forward_hooks(self) -> None:
         """Remove those whose work `forward` does, since they would get into every copy."""
@@ -405,6 +426,8 @@ class PartitionedParameters(_Zero):
             "parameter_offload.backward_hooks",
             "parameter_offload.forward_hooks",
             "parameter_offload.fwd_pre_hook",
+            "parameter_offload.param_coordinator.wait_for_external_allgather_dependencies",
+            f"parameter_offload.param_coordinator.{_GATHER}",
             *(f"parameter_offload.{name}" for name in _AROUND_MODULES),
         )
         require("deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK")
@@ -413,6 +436,20 @@ class PartitionedParameters(_Zero):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own hooks do all of the work here."""
         return self.engine.module(*args, **kwargs)
+
+    def backward(
+        self, loss: torch.Tensor, last: bool, before_reduction: Callable[[], None] | None
+    ) -> None:
+        """Also forget the modules that activation checkpointing has left in mid-recomputation.
+
+        It stops as soon as it has what it needs, and ZeRO-3 would keep those modules for good.
+        """
+        running = _running_modules()
+        depth = len(running)
+        try:
+            super().backward(loss, last, before_reduction)
+        finally:
+            del running[depth:]
 
     def begin_other_backward(self) -> None:
         """Have the running pass, which is not `backward`'s, reduced at its end."""
@@ -443,6 +480,30 @@ class PartitionedParameters(_Zero):
         """Wait for gathers in flight, which would later deliver old values."""
         if any(p.ds_status.name == "INFLIGHT" for p in self.engine.module.parameters()):
             self.wrapper._partition_all_parameters()
+
+    def order_gathers_after_writes(self, written: set[int], device: torch.device) -> None:
+        """Have an all-gather wait for the current stream, if it reads what that has written.
+
+        ZeRO-3 gathers on a stream of its own, and does not order that even after its own step,
+        where only its timer waits. Ordering every gather would keep them from running ahead.
+
+        Args:
+            written: Is to hold the `id` of each parameter whose partition is written to. It is
+                emptied whenever the streams have been put in order.
+            device: The rank's.
+        """
+        coordinator = self.wrapper.parameter_offload.param_coordinator
+        gather = getattr(coordinator, _GATHER)
+
+        def gather_in_order(parameters: Collection[nn.Parameter], *args: Any) -> None:
+            if not written.isdisjoint(map(id, parameters)):
+                event = accelerator.mark_current_work(device)
+                coordinator.wait_for_external_allgather_dependencies([event])
+                written.clear()
+            gather(parameters, *args)
+
+        if device.type != "cpu":
+            setattr(coordinator, _GATHER, gather_in_order)
 
     def module_hooks(self) -> list[Any]:
         """The handles of the hooks that ZeRO-3 has put on the model's modules."""

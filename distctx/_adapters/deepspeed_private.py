@@ -159,6 +159,15 @@ def partition(parameters: Iterator[nn.Parameter], config: dict[str, Any]) -> Non
     importlib.import_module("deepspeed").zero.Init(OneAtATime(), config_dict_or_path=config)
 
 
+def counts_on_last_parameter(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is FusedAdam, which keeps a group's count of steps on its last used parameter.
+
+    That is right for DeepSpeed's one flat buffer, and not for a piece of each parameter.
+    """
+    kind = getattr(sys.modules.get("deepspeed.ops.adam"), "FusedAdam", ())
+    return isinstance(optimizer, kind)
+
+
 def is_partitioned(parameter: torch.Tensor) -> bool:
     """Whether ZeRO-3 has taken the parameter's data, and left each rank a part."""
     return hasattr(parameter, "ds_id")
@@ -193,6 +202,11 @@ def is_released(parameter: Any) -> bool:
 def is_whole(parameter: Any) -> bool:
     """Whether this rank has all of the parameter's data: it is neither released nor on its way."""
     return not is_partitioned(parameter) or parameter.ds_status.name == "AVAILABLE"
+
+
+def is_arriving(parameter: Any) -> bool:
+    """Whether it is being gathered. It may then have its whole shape, and not its values yet."""
+    return not (is_released(parameter) or is_whole(parameter))
 
 
 def gathered_for(module: Any) -> list[nn.Parameter]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from distctx._adapters import autograd_private, module_private
 from distctx._adapters.versions import require, require_in_source, require_of
+from distctx._internal import accelerator
 from distctx._internal.patches import Patches, take_out_of
 from distctx.errors import UsageError
 
@@ -46,6 +48,14 @@ def check() -> None:
     require_in_source(f"{_FULLY_SHARD}._fully_shard", *_MARKS)
     require_in_source("torch.distributed._composable.contract", _COMPOSABLE_ATTRIBUTES)
     require_in_source(f"{_FULLY_SHARD}._fsdp_param", "self._unsharded_param", "|".join(_TP_LAYOUT))
+
+
+@functools.cache
+def has_dtype_overrides() -> bool:
+    """Whether FSDP can be told to gather some of a unit's parameters in their own dtype."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    return hasattr(MixedPrecisionPolicy(), "param_dtype_override_fn")
 
 
 def sharded_modules(model: nn.Module) -> list[tuple[str, Any]]:
@@ -83,7 +93,9 @@ class Unit:
             group,
             "_all_gather_result",
             "_init_mp_dtypes",
+            "_reshard_after_forward_event",
             "_to_sharded",
+            "device",
             "fsdp_params",
             "is_unsharded",
             "mesh_info.mesh",
@@ -93,7 +105,7 @@ class Unit:
             "unshard",
             "wait_for_unshard",
         )
-        require_of("torch", group.fsdp_params[0], "offload_to_cpu", "sharded_param")
+        require_of("torch", group.fsdp_params[0], "mp_policy", "offload_to_cpu", "sharded_param")
         self.name, self.module, self._group = name, module, group
 
     @property
@@ -134,6 +146,35 @@ class Unit:
     def reshard(self) -> None:
         """Put the sharded parameters in place."""
         self._group._to_sharded()
+
+    def order_next_gather(self) -> None:
+        """Have the next all-gather wait for what the current stream has written to the shards.
+
+        It runs on a stream of its own. FSDP has this event for the shards that it makes itself
+        under `reshard_after_forward=<number>`, so all other units' all-gathers still overlap.
+        """
+        self._group._reshard_after_forward_event = accelerator.mark_current_work(self._group.device)
+
+    def gather_in_own_dtype(self, shard: nn.Parameter) -> None:
+        """Do what `param_dtype_override_fn` does, on a torch that does not have it yet."""
+        (each,) = (each for each in self._group.fsdp_params if each.sharded_param is shard)
+        require_of("torch", each, "init_dtype_attrs")
+        policy = dataclasses.replace(each.mp_policy, param_dtype=None)
+        initialize = each.init_dtype_attrs
+        each.init_dtype_attrs = lambda units_policy: initialize(policy)
+
+    def give_gradients_one_dtype(self) -> None:
+        """Such a torch reduces only gradients of one dtype, so round those others like the rest."""
+        half = self._group.fsdp_params[0].mp_policy.param_dtype
+        if half is None or has_dtype_overrides():
+            return
+        gradients = [copy.grad for copy in self.gathered if copy.grad is not None]
+        others = [each for each in gradients if each.dtype != half]
+        if len({each.dtype for each in gradients}) > 1:
+            rounded = [torch.empty_like(each, dtype=half) for each in others]
+            autograd_private.copy_all(rounded, others)
+            for gradient, values in zip(others, rounded, strict=True):
+                gradient.data = values
 
     def tensor_parallel_layouts(self) -> dict[int, tuple[Any, Any]]:
         """By the `id` of a shard, the mesh and placements that it has once it is gathered."""
@@ -261,10 +302,8 @@ def record_changes(model: nn.Module, patches: Patches) -> None:
         return inside or id(getattr(hook, "__self__", None)) in states
 
     registry = sys.modules["torch.distributed._composable_state"]._module_state_mapping
+    module_private.record_hooks(model, patches, is_fsdps)
     for module in model.modules():
-        for table in module_private.hook_tables(module):
-            for key in [key for key, hook in table.items() if is_fsdps(hook)]:
-                patches.add(functools.partial(take_out_of, table, key))
         # Given the marks, transformers' `generate` would wait for all ranks.
         for name in vars(module):
             if name in _MARKS or name.startswith(_COMPOSABLE_ATTRIBUTES):

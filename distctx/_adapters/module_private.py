@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from distctx._adapters.versions import require_in_source, require_of
+from distctx._internal.patches import Patches, take_out_of
 
 #: The child in which torch's `checkpoint_wrapper` keeps the module that it wraps.
 CHECKPOINT_WRAPPER_STEP = "_checkpoint_wrapped_module"
@@ -21,6 +22,19 @@ EXTRA_STATE = "_extra_state"
 LOAD_OWN_STATE = "_load_from_state_dict"
 #: The method through which `to`, `half` and the like apply a function to every tensor.
 CONVERT = "_apply"
+_HOOK_TABLES = (
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_load_state_dict_post_hooks",
+    "_load_state_dict_pre_hooks",
+    "_state_dict_pre_hooks",
+)
+#: These have an entry, under the same key, for each hook that was registered with that option.
+_HOOK_OPTIONS = (
+    "_forward_hooks_always_called",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks_with_kwargs",
+)
 
 
 @functools.cache
@@ -31,14 +45,11 @@ def check() -> None:
         torch.nn.Module(),
         "_apply",
         "_buffers",
-        "_forward_hooks",
-        "_forward_pre_hooks",
-        "_load_state_dict_post_hooks",
-        "_load_state_dict_pre_hooks",
         "_modules",
         "_parameters",
         "_state_dict_hooks",
-        "_state_dict_pre_hooks",
+        *_HOOK_TABLES,
+        *_HOOK_OPTIONS,
         LOAD_OWN_STATE,
     )
     require_in_source("torch.nn.modules.module", f'"{EXTRA_STATE}"')
@@ -49,11 +60,14 @@ def check() -> None:
     require_in_source("torch.compiler", "torch._dynamo")
 
 
-def hook_tables(module: Any) -> list[dict[int, Any]]:
-    """A module's hooks on its forward pass and its state dict, by the ids of their handles."""
-    on_loading = [module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks]
-    on_forward = [module._forward_pre_hooks, module._forward_hooks]
-    return [*on_forward, module._state_dict_pre_hooks, *on_loading]
+def record_hooks(model: Any, patches: Patches, is_wanted: Callable[[Any], bool]) -> None:
+    """Record hooks on forward passes and state dicts, for which there are no handles."""
+    for module in model.modules():
+        tables = [getattr(module, name) for name in _HOOK_TABLES]
+        keys = {key for table in tables for key, hook in table.items() if is_wanted(hook)}
+        for table in (*tables, *(getattr(module, name) for name in _HOOK_OPTIONS)):
+            for key in keys & table.keys():
+                patches.add(functools.partial(take_out_of, table, key))
 
 
 class TensorCache:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -27,6 +29,25 @@ def synchronize(device: torch.device) -> None:
     """Wait until `device` has done all that it was given."""
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still allocate on a GPU, with those that torch has cached."""
+    module = torch.get_device_module(device)
+    free, total = module.mem_get_info(device)
+    # The limit that `set_per_process_memory_fraction` sets, where torch can be asked for it.
+    fraction = getattr(module, "get_per_process_memory_fraction", lambda device: 1.0)(device)
+    limit = min(free + module.memory_reserved(device), fraction * total)
+    return int(limit - module.memory_allocated(device))
+
+
+def mark_current_work(device: torch.device) -> Any:
+    """An event after all that the current stream has been given so far. None on the CPU."""
+    if device.type == "cpu":
+        return None
+    event = torch.get_device_module(device).Event()
+    event.record()
+    return event
 
 
 def nccl_version() -> str:

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from distctx._internal.other_threads import Stack, stack_of
@@ -39,6 +40,12 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def is_called_by(function: Callable[..., object]) -> bool:
+    """Whether `function` is running on this thread, and so has led to the caller."""
+    code = inspect.unwrap(function).__code__
+    return any(frame.f_code is code for frame in outwards(sys._getframe()))
 
 
 def user_frames(frame: FrameType | None) -> Iterator[FrameType]:

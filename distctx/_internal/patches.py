@@ -33,7 +33,9 @@ class Patches:
 
     def add_hook(self, handle: Any) -> None:
         """Record a hook, by the handle that torch returned for it."""
-        self.add(functools.partial(_take_off_hook, handle))
+        # torch keeps a hook's options, such as `always_call`, in further tables under its id.
+        for table in (handle.hooks_dict_ref, *handle.extra_dict_ref):
+            self.add(functools.partial(_take_off_hook, table, handle.id))
 
     def set_attribute(self, owner: object, name: str, value: Any) -> None:
         """Give `owner` an attribute that it does not have."""
@@ -174,10 +176,10 @@ class Intercept:
             vars(owner)[self._name] = method
 
 
-def _take_off_hook(handle: Any) -> PutBack | None:
+def _take_off_hook(reference: Callable[[], Any], key: int) -> PutBack | None:
     """Take a hook out of its table. Putting it back keeps its place among the others."""
-    table = handle.hooks_dict_ref()
-    return None if table is None else take_out_of(table, handle.id)
+    table = reference()
+    return None if table is None else take_out_of(table, key)
 
 
 def take_out_of(table: dict[Any, Any], key: Any) -> PutBack | None:

@@ -153,8 +153,9 @@ class Backend:
         options: dict[str, Any],
     ) -> Strategy:
         """The strategy for a model that has memory, and is not sharded yet."""
-        cast_parameters(model, optimizers, options.pop("dtype"))
         kind = self.strategy if optimizers else frozen.FrozenStrategy
+        if kind not in (DDPStrategy, frozen.FrozenStrategy):  # the user's takes no `dtype`
+            cast_parameters(model, optimizers, options.pop("dtype"))
         return kind(ctx, model, optimizers, **options)
 
     def _makes_an_optimizer(self, model: nn.Module, options: dict[str, Any]) -> bool:

@@ -14,7 +14,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 #: An attempt that lasts this long has got somewhere, even if it has made no update.
 _LONG_ENOUGH = 10.0
 _DEVICE_ERROR = re.compile(
-    r"\b(CUDA|HIP|XPU|NCCL|cuDNN|cuBLAS)\b.* error|CU(BLAS|DNN)_STATUS_", re.I
+    r"\b(CUDA|HIP|XPU|NCCL|cuDNN|cuBLAS|cuFFT|cuSOLVER)\b.* error"
+    r"|\bError \[(CUDA|HIP|ZE)\]"  # how Triton's kernels, and so compiled models, report one
+    r"|CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_",
+    re.I,
 )
 _OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED")
 

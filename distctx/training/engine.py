@@ -154,7 +154,12 @@ class Engine:
                 yield model.eval()
             finally:
                 torch.set_autocast_cache_enabled(cached)
+                # Through `train`, which a model may override to undo what its `eval` has done.
+                # Parents come first, so each call only has to mend what the one before has set.
                 for module, training in modes:
+                    if module.training != training:
+                        module.train(training)
+                for module, training in modes:  # an override may also set other modules' modes
                     module.training = training
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ import functools
 import weakref
 from typing import Any
 
+import torch
 from torch import nn
 
 from distctx.errors import UsageError
@@ -24,21 +25,27 @@ class FrozenStrategy(Strategy):
 
     Args:
         *args: As for `Strategy`.
+        dtype: What to cast the parameters to.
         broadcast_buffers: Whether every rank gets the leader's buffers.
         **options: `Strategy`'s own, and those that only tune DDP.
     """
 
-    def __init__(self, *args: Any, broadcast_buffers: bool = True, **options: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        dtype: torch.dtype | None = None,
+        broadcast_buffers: bool = True,
+        **options: Any,
+    ) -> None:
         own = {key: options.pop(key) for key in ("precision", "clip_norm") if key in options}
         if unknown := sorted(options.keys() - DDP_TUNING):
             raise UsageError(f"prepare has no option {unknown[0]}= for a model with no optimizer.")
-        self._shares_buffers = broadcast_buffers
+        self._dtype, self._shares_buffers = dtype, broadcast_buffers
         super().__init__(*args, **own)
 
     def setup(self) -> None:
         """Give every rank the leader's model, on the device."""
-        self.model.to(self.ctx.device)
-        self.share_weights()
+        self._take_leaders_model()
 
     def share_gradients(self) -> None:
         """Do nothing, since there are none."""

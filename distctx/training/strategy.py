@@ -20,6 +20,7 @@ from distctx.collectives import objects
 from distctx.collectives.lane import Lane
 from distctx.training.model import clipping
 from distctx.training.model.batch_norm import sync_over_group
+from distctx.training.model.casting import cast_parameters, leave_unread, move_state
 from distctx.training.model.gradient_access import GradientAccess
 from distctx.training.model.wrappers import shared_buffers, shared_parameters
 from distctx.training.optimizers import CombinedOptimizer
@@ -77,6 +78,8 @@ class Strategy(ABC):
     accumulation_steps: int | None = None
     exposes_gradients = True
     _shares_buffers = True
+    #: What the parameters are still to be cast to.
+    _dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -105,13 +108,23 @@ class Strategy(ABC):
         """Get the model and optimizers ready to train. The constructor ends with this."""
         check_optimizers(self.model, self.optimizers)
         check_trainable(self.model)
-        self.model.to(self.ctx.device)
-        self.share_weights()
-        for optimizer in self.optimizers:
-            if optimizer.state and self.ctx.device.type != "cpu":
-                optimizer.load_state_dict(optimizer.state_dict())  # moves it after its parameters
+        self._take_leaders_model()
+        move_state(self.optimizers)
         if self.precision == "fp16":
             self.scaler = torch.GradScaler(self.ctx.device.type)
+
+    def _take_leaders_model(self) -> None:
+        """Cast the model, move it to the device, and give it the leader's weights. Collective."""
+        device = self.ctx.device
+        if self._group.rank != 0 and self._overwrites_weights():
+            leave_unread(shared_parameters(self.model).values(), device, self._dtype)
+        cast_parameters(self.model, self.optimizers, self._dtype)
+        self.model.to(device)
+        self.share_weights()
+
+    def _overwrites_weights(self) -> bool:
+        """Whether `share_weights` is known to replace every shared parameter's values."""
+        return type(self).share_weights is Strategy.share_weights
 
     # One step
 
@@ -176,6 +189,10 @@ class Strategy(ABC):
             for optimizer in self.optimizers:
                 optimizer.step()
         return Update(applied, measured.norm, False, measured.first_nonfinite)
+
+    def _stepping(self) -> AbstractContextManager[Any]:
+        """The optimizers are stepped while this is entered."""
+        return contextlib.nullcontext()
 
     def has_gradients(self) -> bool:
         """Whether any backward pass has left gradients since the last `discard`."""

@@ -182,3 +182,27 @@ def test_a_scheduler_that_needs_a_metric_is_refused(as_function):
     scheduler = (lambda each: kind(each)) if as_function else kind(optimizer)
     with pytest.raises(UsageError, match="needs a metric"):
         fake_context().prepare(model, optimizer, scheduler=scheduler)
+
+
+def test_evaluating_gives_each_module_its_mode_back_through_its_own_train():
+    class Merging(torch.nn.Linear):
+        """As a LoRA layer that folds its adapter into its weights in eval mode."""
+
+        is_merged = False
+
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    def rank(ctx):
+        model = torch.nn.Sequential(
+            Merging(1, 1), torch.nn.Sequential(Merging(1, 1), Merging(1, 1))
+        )
+        model[1].eval()[1].train()
+        engine = ctx.prepare(model, torch.optim.SGD(model.parameters()))
+        layers = [model[0], *model[1]]
+        with engine.evaluating():
+            assert all(layer.is_merged for layer in layers)
+        return [m.training for m in model.modules()], [layer.is_merged for layer in layers]
+
+    assert simulate(rank, 1) == [([True, True, False, False, True], [False, True, False])]

@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import pickle
 import weakref
 
 import pytest
@@ -312,6 +313,8 @@ def test_torch_save_refuses_shards_and_takes_what_is_whole(tmp_path):
         for shards in (state, copy.deepcopy(state), clones, optimizer.state_dict()):
             with pytest.raises(UsageError, match="holds only this rank's shard"):
                 torch.save(shards, path)
+        # Other pickling is as in plain torch, whose `async_save` sends shards to a process.
+        assert pickle.loads(pickle.dumps(state))["6.bias"].placements == state["6.bias"].placements
         with engine.evaluating():
             torch.save(model.state_dict(), path)
         return engine.full_state_dict()

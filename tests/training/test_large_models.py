@@ -98,6 +98,23 @@ def test_a_bf16_step_keeps_no_casts_of_weights_and_learns_as_autocast_does(kind)
     jobs.run(rank, 2, backend=training.backend(kind))
 
 
+@pytest.mark.parametrize("kind", training.FSDP)
+@pytest.mark.parametrize(("base", "precision"), [(torch.float16, "bf16"), (torch.bfloat16, "fp16")])
+def test_a_frozen_base_of_the_other_half_precision_is_left_bit_for_bit(kind, base, precision):
+    def rank(ctx):
+        layers = [nn.Linear(4, 4).to(base).requires_grad_(False) for _ in range(2)]
+        model = nn.Sequential(nn.Sequential(*layers), nn.Linear(4, 1))
+        before = ctx.broadcast(copy.deepcopy(model[0].state_dict()))
+        engine = ctx.prepare(model, torch.optim.SGD(model[1].parameters()), precision=precision)
+        for _ in range(2):
+            engine.backward(engine(torch.ones(2, 4)).float().mean())
+            engine.step()
+        with engine.evaluating():
+            torch.testing.assert_close(model[0].state_dict(), before, rtol=0, atol=0)
+
+    jobs.run(rank, 2, backend=kind)
+
+
 @pytest.mark.parametrize("trained", [16, 1])
 def test_zero_3_holds_a_few_blocks_also_once_it_has_learnt_to_prefetch(trained):
     def rank(ctx):

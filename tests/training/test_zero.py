@@ -26,10 +26,9 @@ def plan(given, zero=None, **arguments):
         "optimizer": None,
         "clip_norm": None,
         "precision": DEFAULT_PRECISION,
+        "on_cpu": True,
     }
-    return config.plan(
-        config.read(given), zero, world_size=2, on_cpu=True, **{**usual, **arguments}
-    )
+    return config.plan(config.read(given), zero, world_size=2, **{**usual, **arguments})
 
 
 @pytest.mark.parametrize(
@@ -53,6 +52,25 @@ def test_defaults_are_those_of_ddp_and_auto_is_unset():
     settled = plan({"gradient_clipping": "auto", "bf16": {"enabled": "auto"}})
     assert (settled.config["gradient_clipping"], settled.stage, settled.window) == (0.0, 0, None)
     assert config.stage_of(None, None) == 2
+
+
+@pytest.mark.parametrize(
+    ("params", "zero", "added"),
+    [
+        ({"lr": 0.1}, {}, {"torch_adam": True, "fused": True, "weight_decay": 0.0}),
+        (
+            {"weight_decay": 0.1},
+            {"offload_optimizer": {"device": "cpu"}},
+            {"torch_adam": True, "fused": True},
+        ),
+        ({"bias_correction": False}, {}, {}),
+        ({"torch_adam": False}, {}, {}),
+        ({}, {"offload_optimizer": {"device": "nvme"}}, {}),
+    ],
+)
+def test_on_a_gpu_a_configs_adam_is_torchs_unless_it_needs_deepspeeds(params, zero, added):
+    given = {"optimizer": {"type": "Adam", "params": params}, "zero_optimization": zero}
+    assert plan(given, on_cpu=False).config["optimizer"]["params"] == {**params, **added}
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,8 @@ Real loops call `model.loss(x)`, leave a head unused, and unfreeze layers. So he
 holder of the parameters, whose forward pass does nothing but arm it. After the user's backward
 pass, a second, empty pass reaches each parameter that the first did not, so that DDP can finish.
 
-A parameter that no rank used must end with no gradient, or weight decay would move it. DDP's own
-`find_unused_parameters` learns that by a further all-reduce at each step. Here one extra parameter
-has, as its gradient, a flag for each of the others, and is averaged along with them.
+The holder has one parameter of its own, which only that second pass reaches. So DDP never finishes,
+and never waits for the other ranks, in the middle of the user's pass.
 """
 
 from __future__ import annotations
@@ -30,7 +29,7 @@ class _Holder(nn.Module):
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         super().__init__()
-        self.used = nn.Parameter(parameters[0].new_zeros(len(parameters)))
+        self.last = nn.Parameter(parameters[0].new_zeros(1))
         self.held = nn.ParameterList(parameters)
 
     def forward(self) -> None:
@@ -38,18 +37,18 @@ class _Holder(nn.Module):
 
 
 class _ReachWithoutGradient(torch.autograd.Function):
-    """Reaches parameters without giving them a gradient. Only the last gets one: `flags`."""
+    """Reaches parameters without giving them a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, flags: torch.Tensor | None, *parameters: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
         """A number to call `backward` on."""
-        ctx.gradients = (*[None] * len(parameters), flags)
+        ctx.count = len(parameters)
         return parameters[0].new_empty(())
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        """The flags, and None for everything else."""
-        return ctx.gradients
+        """None for each."""
+        return (None,) * ctx.count
 
 
 class _Arrivals:
@@ -75,6 +74,10 @@ class Reducer:
         comm_hook: DDP's communication hook, or None.
         probe: Whether a parameter may get several gradients in one pass, as with reentrant
             activation checkpointing. DDP refuses that, so the first pass is watched for it.
+
+    Attributes:
+        unused_here: The indices of the parameters that had no gradient on this rank, before the
+            last averaging gave them one.
     """
 
     def __init__(
@@ -92,7 +95,7 @@ class Reducer:
             nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters]
         if comm_hook is not None:
             self.ddp.register_comm_hook(self.ddp.process_group, comm_hook)
-        self._all_used = torch.ones_like(self._holder.used)
+        self.unused_here: set[int] = set()
         self._arrivals = _Arrivals()
         self._handles = [
             node.register_hook(functools.partial(self._arrivals.note, index))
@@ -123,7 +126,7 @@ class Reducer:
             self._arm()
             if self._syncs == 0:  # DDP orders its buckets by what it sees in its first pass
                 for index in order:
-                    self._reach_without_gradient([self.parameters[index]], None)
+                    self._reach_without_gradient([self.parameters[index]])
         self._finish()
 
     def note_local_backward(self) -> None:
@@ -151,21 +154,11 @@ class Reducer:
             self.ddp()
 
     def _finish(self) -> None:
-        parameters, used = self.parameters, self._holder.used
+        parameters = self.parameters
         reached = set(self._arrivals.indices)
         unreached = [p for index, p in enumerate(parameters) if index not in reached]
-        flags = [parameter.grad is not None for parameter in parameters]
-        if all(flags):
-            self._reach_without_gradient([*unreached, used], self._all_used.clone())
-        else:
-            self._reach_without_gradient([*unreached, used], used.new_tensor(flags))
-            assert used.grad is not None
-            for parameter, here, anywhere in zip(
-                parameters, flags, used.grad.tolist(), strict=True
-            ):
-                if not (here or anywhere):
-                    parameter.grad = None
-        used.grad = None
+        self.unused_here = {index for index, p in enumerate(parameters) if p.grad is None}
+        self._reach_without_gradient([*unreached, self._holder.last])
         if len(set(self._arrivals.indices)) < len(parameters):
             raise UsageError(
                 "the model was moved or cast after prepare, so its gradients are no longer "
@@ -174,8 +167,6 @@ class Reducer:
         self._arrivals.any_gradient = False
         self._syncs += 1
 
-    def _reach_without_gradient(
-        self, parameters: Sequence[nn.Parameter], flags: torch.Tensor | None
-    ) -> None:
+    def _reach_without_gradient(self, parameters: Sequence[nn.Parameter]) -> None:
         with unfrozen(parameters), autograd_private.tensor_hooks_muted(parameters):
-            _ReachWithoutGradient.apply(flags, *parameters).backward()
+            _ReachWithoutGradient.apply(*parameters).backward()

@@ -15,7 +15,11 @@ from distctx.collectives.call import Call, collective, eager
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
 from distctx.training.ddp.reducer import Reducer
-from distctx.training.model.averaging import average_sparse_gradients, sparse_parameters
+from distctx.training.model.averaging import (
+    average_sparse_gradients,
+    sparse_parameters,
+    unused_everywhere,
+)
 from distctx.training.model.wrappers import hook_outputs, shared_parameters
 from distctx.training.strategy import Strategy
 
@@ -43,6 +47,7 @@ class DDPStrategy(Strategy):
 
     Args:
         *args: As for `Strategy`.
+        dtype: What to cast the parameters to.
         comm_hook: DDP's communication hook. Its state is the process group.
         broadcast_buffers: Whether every rank gets the leader's buffers at each update.
         init_sync: Whether every rank starts from the leader's weights.
@@ -55,6 +60,7 @@ class DDPStrategy(Strategy):
         *args: Any,
         precision: str = "fp32",
         clip_norm: float | None = None,
+        dtype: torch.dtype | None = None,
         comm_hook: Any = None,
         broadcast_buffers: bool = True,
         init_sync: bool = True,
@@ -64,6 +70,7 @@ class DDPStrategy(Strategy):
         if refused := _REFUSED.keys() & options.keys():
             raise UsageError(_REFUSED[min(refused)])
         self._comm_hook, self._static_graph, self._init_sync = comm_hook, static_graph, init_sync
+        self._dtype = dtype
         self._shares_buffers = (
             broadcast_buffers and options.get("forward_sync_buffers") is not False
         )
@@ -122,6 +129,9 @@ class DDPStrategy(Strategy):
         if self._init_sync:
             super().share_weights()
 
+    def _overwrites_weights(self) -> bool:
+        return self._init_sync
+
     def release(self) -> None:
         """Hold no group or hook any more."""
         if self._reducer is not None:
@@ -141,6 +151,9 @@ class DDPStrategy(Strategy):
         with contextlib.ExitStack() as wait, self._reducer.averaging():
             yield
             wait.enter_context(self._lane.syncing(GRADIENT_SYNC))
+        # DDP has given each parameter a gradient. With one of zeros, weight decay would move it.
+        for index in unused_everywhere(self._lane, GRADIENT_SYNC, self._reducer.unused_here):
+            self._reducer.parameters[index].grad = None
 
     @collective
     def _build_reducer(self) -> None:

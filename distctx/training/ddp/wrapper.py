@@ -169,14 +169,16 @@ class WatchedDDP(DistributedDataParallel):
         if not counted:  # a static graph's first pass sends only now
             lane.begin_sync(GRADIENT_SYNC)
         try:
-            if unfrozen := [parameter for parameter in self._frozen if parameter.requires_grad]:
-                average_gradients(used_anywhere(unfrozen, self.process_group), self.process_group)
             if self.broadcast_buffers and self.modules_buffers:
                 named, ignored = self.module.named_buffers(), self.parameters_to_ignore
                 if shared := [buffer for name, buffer in named if name not in ignored]:
                     c10d_private.broadcast_coalesced(self.process_group, shared)
         finally:
             lane.end_sync()
+        if unfrozen := [parameter for parameter in self._frozen if parameter.requires_grad]:
+            used = used_anywhere(lane, GRADIENT_SYNC, unfrozen)
+            with lane.syncing(GRADIENT_SYNC):
+                average_gradients(used, self.process_group)
         if not self._synced:
             self._synced = self._rebuild_due = True
         lane.group.state.progress.announce_update()

@@ -14,8 +14,10 @@ from distctx._internal import nested
 from distctx.collectives import objects
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
+from distctx.training.fsdp import half_precision
 from distctx.training.model.averaging import sparse_parameters
 from distctx.training.model.casting import cast_to
+from distctx.training.model.wrappers import outermost_wrappers
 
 Wrap = type | Sequence[type] | Callable[[nn.Module], bool] | None
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -43,8 +45,10 @@ def choose(model: nn.Module, wanted: Callable[[nn.Module], bool] | None) -> list
         if not candidates:
             raise UsageError("wrap= matches no module of this model. Name the class of its blocks.")
     everywhere = _uses(model)
-    blocks = {}
-    for module in reversed(candidates):
+    blocks, wrappers = {}, outermost_wrappers(model)
+    for candidate in reversed(candidates):
+        # FSDP's hooks cannot be compiled, so they go outside `torch.compile` and recomputation.
+        module = wrappers.get(candidate, candidate)
         inside = _uses(module)
         # A weight that is tied to one outside must be gathered by a module that has both.
         is_closed = all(everywhere[key] == count for key, count in inside.items())
@@ -63,8 +67,8 @@ def shard(
 ) -> None:
     """Apply `fully_shard` to each block and the root, with the leader's weights. Collective.
 
-    Only one block at a time is whole on the device. The given weights are only read, since they may
-    be a mapped file, of which each page that is written to becomes this rank's own.
+    Only one block at a time is whole on the device. The given weights may be a mapped file, so only
+    the leader reads them, and no rank writes them: each written page would become its own.
 
     Args:
         group: The ranks that train the model.
@@ -74,7 +78,7 @@ def shard(
         dtype: What the parameters are going to be cast to, if anything.
         half: What autocast computes in, if anything.
     """
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import fully_shard
 
     own = ddp_private.ignored_by_ddp(model)
     # FSDP can shard none of these, so every rank keeps them whole.
@@ -85,10 +89,10 @@ def shard(
     }
     left_whole.update(sparse_parameters(model), options.get("ignored_params") or ())
     is_double = any(cast_to(p, dtype) == torch.float64 for p in model.parameters())
+    precise: dict[int, torch.dtype] = {}
     if half and "mp_policy" not in options and not is_double:  # which autocast leaves alone
-        policy = MixedPrecisionPolicy(half, torch.float32, cast_forward_inputs=False)
-        options = {**options, "mp_policy": policy}
-        left_whole.update(_of_norms(model))
+        precise = {id(p): cast_to(p, dtype) for p in half_precision.of_norms(model)}
+        options = {**options, "mp_policy": half_precision.policy(half, precise)}
     seen: set[torch.Tensor] = set()
     for module in (*blocks, model):
         fresh = {n: p for n, p in module.named_parameters() if not (p in seen or p in left_whole)}
@@ -102,10 +106,14 @@ def shard(
         }
         objects.meet(group, f"prepare() of {objects.describe_tensors(plain)}", patient=True)
         for parameter in plain.values():
-            parameter.data = parameter.data.to(group.device).contiguous()
+            parameter.data = _on_device(group, parameter.data)
+        norms = {name: p for name, p in fresh.items() if id(p) in precise}
+        for parameter in norms.values():  # FSDP notes now which dtype is their own
+            parameter.data = parameter.data.to(precise[id(parameter)])
         if module is not model:
-            module.register_forward_hook(copy_views)
+            module.register_forward_hook(torch.compiler.disable(copy_views))
         fully_shard(module, **options)
+        half_precision.keep_precise(module, [module.get_parameter(name) for name in norms])
         for name, parameter in plain.items():
             _take_leaders_part(group, parameter, module.get_parameter(name))
         seen.update(module.parameters())
@@ -114,24 +122,19 @@ def shard(
             tensor.data = tensor.data.clone()
 
 
+def _on_device(group: Group, given: torch.Tensor) -> torch.Tensor:
+    """The leader's values. Other ranks just make room for those, and so never read their own."""
+    if group.rank == 0:
+        return given.to(group.device).contiguous()
+    return torch.empty(given.shape, dtype=given.dtype, device=group.device)
+
+
 def _take_leaders_part(group: Group, given: nn.Parameter, shard: nn.Parameter) -> None:
     """Fill a shard from the leader's `given` parameter, and let go of this rank's. Collective."""
     values, given.data = given.data, given.data.new_empty(0)
-    values = values if group.rank == 0 else torch.empty_like(values)
     objects.sync_params(group, values, 0, None)
     if (own := dtensors.local(shard).detach()).numel():
         own.copy_(dtensors.box_of(shard).of(values))
-
-
-def _of_norms(model: nn.Module) -> Iterator[nn.Parameter]:
-    """The parameters of modules that have only vectors, such as norms. They are next to nothing.
-
-    Autocast leaves these in their own precision, and BatchNorm fails if they are in another.
-    """
-    for module in model.modules():
-        own = list(module.parameters(recurse=False))
-        if all(p.dim() == 1 and not dtensors.is_dtensor(p) for p in own):
-            yield from own
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:

@@ -1,13 +1,47 @@
-"""Hooks that keep a model's arithmetic that of autocast, though FSDP gathers in half precision."""
+"""Keeping a model's arithmetic that of autocast, though FSDP gathers it in half precision."""
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from distctx._adapters import dtensors, fsdp_private
 from distctx._internal.patches import Patches
+
+
+def of_norms(model: nn.Module) -> Iterator[nn.Parameter]:
+    """The parameters of modules that have only vectors, such as norms. They are next to nothing.
+
+    Autocast leaves these in their own precision, and BatchNorm fails if they are in another. So
+    they are gathered in their own dtype. They are still sharded, because fused optimizers and
+    `clip_grad_norm_` cannot take plain tensors beside DTensors.
+    """
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        if all(p.dim() == 1 and not dtensors.is_dtensor(p) for p in own):
+            yield from (parameter for parameter in own if parameter.is_floating_point())
+
+
+def policy(half: torch.dtype, precise: Container[int]) -> Any:
+    """Gather in `half`, but for the parameters whose `id` is in `precise`, and reduce in fp32."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    options: dict[str, Any] = {"cast_forward_inputs": False}
+    if fsdp_private.has_dtype_overrides():
+        options["param_dtype_override_fn"] = lambda p: p.dtype if id(p) in precise else None
+    return MixedPrecisionPolicy(half, torch.float32, **options)
+
+
+def keep_precise(block: nn.Module, shards: Sequence[nn.Parameter]) -> None:
+    """On a torch whose `policy` cannot say so, have a block gather these in their own dtype."""
+    if shards and not fsdp_private.has_dtype_overrides():
+        wanted = set(map(id, shards))
+        for unit in fsdp_private.units(block):
+            for shard in (each for each in unit.shards if id(each) in wanted):
+                unit.gather_in_own_dtype(shard)
 
 
 class HalfPrecisionBlock:
@@ -20,8 +54,9 @@ class HalfPrecisionBlock:
 
     def hook(self, module: nn.Module, patches: Patches) -> None:
         """Put the hooks on the block."""
-        patches.add_hook(module.register_forward_pre_hook(self._enter))
-        patches.add_hook(module.register_forward_hook(self._leave, always_call=True))
+        enter, leave = map(torch.compiler.disable, (self._enter, self._leave))
+        patches.add_hook(module.register_forward_pre_hook(enter))
+        patches.add_hook(module.register_forward_hook(leave, always_call=True))
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
         if not torch.is_autocast_enabled(self._device_type):

@@ -95,9 +95,6 @@ class Layout(GradientAccess):
 
         torch's own cannot mix tensors of different meshes. Here each rank adds the squares of its
         shard, divided by the number of ranks that have that same shard.
-
-        The same sum counts the ranks that have not used each parameter. One that none has used
-        loses its gradient of zeros here, so that weight decay and momentum leave it alone.
         """
         shards = [g.coalesce().values() if g.is_sparse else dtensors.local(g) for g in gradients]
         squares = autograd_private.norms(shards).float().square()
@@ -106,19 +103,11 @@ class Layout(GradientAccess):
             squares /= copies[0]
         else:
             squares /= torch.tensor(copies, device="cpu").to(squares.device, non_blocking=True)
-        unused = {id(shard.grad): shard for shard in self._steps.unused_here()}
-        flags = squares.new_zeros(len(gradients))
-        if unused:
-            flags = torch.tensor([float(id(each) in unused) for each in gradients], device="cpu")
-        device = self._group.device
-        sums = torch.stack([squares.to(device), flags.to(device, non_blocking=True)])
+        squares = squares.to(self._group.device, non_blocking=True)
         with self._steps.step("the gradient's norm (FSDP)"):
             for process_group in self.all_groups():
-                dist.all_reduce(sums, group=process_group)
-        for gradient, count in zip(gradients, sums[1].tolist() if unused else (), strict=False):
-            if count == self._size:
-                unused[id(gradient)].grad = None
-        return sums[0].sqrt()
+                dist.all_reduce(squares, group=process_group)
+        return squares.sqrt()
 
     def share(self, tensors: Sequence[torch.Tensor]) -> None:
         """Wherever several ranks hold the same part of a tensor, give all of them the first's."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,11 +18,13 @@ from distctx.training.fsdp.initialize import initialize
 from distctx.training.fsdp.layout import Layout
 from distctx.training.fsdp.weights import FSDPWeights
 from distctx.training.model import averaging, meta
-from distctx.training.model.casting import cast_state
+from distctx.training.model.casting import cast_state, move_state
 from distctx.training.model.replacement import Replacement
 from distctx.training.model.wrappers import shared_buffers, shared_parameters, unwrap
 from distctx.training.options import AUTOCAST, DDP_TUNING, check_optimizers, check_trainable
 from distctx.training.strategy import Strategy
+
+_UPDATE = "an update (FSDP)"
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -86,20 +88,20 @@ class FSDPStrategy(Strategy):
         self._give_memory()
         originals = replacement.finish(self.optimizers)
         cast_state(self.optimizers if self._dtype else ())
-        _one_at_a_time_if_mixed(self.optimizers)
+        move_state(self.optimizers)
+        fsdp_private.initialize(model)  # which adds hooks, so it comes before they are recorded
 
         shared = shared_parameters(model) | shared_buffers(model)
         objects.meet(group, f"prepare() of the sharded {objects.describe_tensors(shared)}")
         self._weights = weights = FSDPWeights.of(self._scope, model, self._lane)
         self._steps, self._units = weights.steps, weights.units
         self._gradients = self._layout = Layout(group, model, weights)
-        self._in_units = {id(shard) for unit in self._units for shard in unit.shards}
+        self._shards = [shard for unit in self._units for shard in unit.shards]
         #: The parameters that FSDP does not manage, dense and sparse, and the dict they came from.
         self._unmanaged: tuple[list[nn.Parameter], list[nn.Parameter], object] = ([], [], None)
         if self._init:
             initialize(model, self._init, self._units, self._layout)
         self.share_weights()
-        fsdp_private.initialize(model)
 
         weights.add_optimizers(self.optimizers)
         if self._shard:
@@ -132,15 +134,30 @@ class FSDPStrategy(Strategy):
             for parameter in self._layout.parameters():
                 _settle_partial_sum(parameter)
         dense, sparse = self._unmanaged_parameters()
-        process_group = self._group.links.process_group
-        # Even with nothing to share: a rank that had fewer batches must not start its next window.
-        with self._steps.step("an update (FSDP)"):
-            if dense:
-                averaging.average_gradients(
-                    averaging.used_anywhere(dense, process_group), process_group
-                )
+        # A shard has zeros where this rank has not used it, as FSDP reduces all of a unit's.
+        filled = set(map(id, self._steps.unused_here()))
+        for shard in self._unused_everywhere(filled):
+            shard.grad = None
+        if dense:
+            used = averaging.used_anywhere(self._lane, _UPDATE, dense)
+            with self._steps.step(_UPDATE):
+                averaging.average_gradients(used, self._group.links.process_group)
         averaging.average_sparse_gradients(self._group, sparse)
-        _one_at_a_time_if_mixed(self.optimizers if dense or sparse else ())
+
+    def _unused_everywhere(self, unused_here: set[int]) -> list[nn.Parameter]:
+        """The shards that no rank has used, given the `id` of each that this one has not.
+
+        It also keeps a rank that had fewer batches from starting its next window.
+        """
+        own = {index for index, shard in enumerate(self._shards) if id(shard) in unused_here}
+        return [self._shards[i] for i in averaging.unused_everywhere(self._lane, _UPDATE, own)]
+
+    def _stepping(self) -> contextlib.AbstractContextManager[Any]:
+        """Keep the DTensors apart from the parameters that FSDP does not manage."""
+        stack = contextlib.ExitStack()
+        for optimizer in self.optimizers:
+            stack.enter_context(_dtensors_apart(optimizer))
+        return stack
 
     def discard(self) -> None:
         """Drop the gradients, also where a forward pass has left parameters gathered."""
@@ -171,9 +188,8 @@ class FSDPStrategy(Strategy):
         dense, sparse, found_among = self._unmanaged
         if (named := self._layout.named_parameters()) is not found_among:
             are_sparse = set(map(id, averaging.sparse_parameters(self._plain)))
-            others = [
-                p for p in shared_parameters(self._plain).values() if id(p) not in self._in_units
-            ]
+            in_units = set(map(id, self._shards))
+            others = [p for p in shared_parameters(self._plain).values() if id(p) not in in_units]
             dense = [p for p in others if id(p) not in are_sparse]
             sparse = [p for p in others if id(p) in are_sparse]
             self._unmanaged = (dense, sparse, named)
@@ -205,9 +221,21 @@ def _settle_partial_sum(parameter: Any) -> None:
         parameter.grad = gradient.redistribute(parameter.device_mesh, parameter.placements)
 
 
-def _one_at_a_time_if_mixed(optimizers: Sequence[torch.optim.Optimizer]) -> None:
-    """On a GPU torch updates a group in one kernel, which cannot mix DTensors and plain tensors."""
-    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-        undecided = group.get("foreach", False) is None and not group.get("fused")
-        if undecided and len(set(map(dtensors.is_dtensor, group["params"]))) > 1:
-            group["foreach"] = False
+@contextlib.contextmanager
+def _dtensors_apart(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Inside this, each parameter group that has both DTensors and plain tensors is two groups.
+
+    Fused and foreach optimizers update a group in one kernel, which cannot take both kinds. The
+    user's own dict keeps the DTensors, and so gets whatever the step writes to the group.
+    """
+    groups = optimizer.param_groups
+    with contextlib.ExitStack() as undo:
+        for group in [each for each in groups if each.keys() & {"foreach", "fused"}]:
+            every = group["params"]
+            plain = [parameter for parameter in every if not dtensors.is_dtensor(parameter)]
+            if 0 < len(plain) < len(every):
+                groups.append({**group, "params": plain})
+                group["params"] = list(filter(dtensors.is_dtensor, every))
+                undo.callback(group.update, params=every)
+                undo.callback(groups.pop)
+        yield

@@ -120,5 +120,6 @@ class UnitSteps:
                 self._reached.add(id(shard))
             elif copy.requires_grad:
                 copy.grad, self._filled[id(shard)] = torch.zeros_like(copy), shard
+        unit.give_gradients_one_dtype()
         with self.step(f"gradient sync of {unit.name} (FSDP)"):
             reduce()

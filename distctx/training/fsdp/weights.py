@@ -1,8 +1,14 @@
-"""A model under FSDP: what it is hooked with, and making it whole."""
+"""A model under FSDP: what it is hooked with, and making it whole.
+
+`module.compile()` compiles a module's hooks too, each as a function of its own, and under
+`fullgraph=True` one that cannot be compiled is an error. So, as FSDP's own are, our hooks on
+sharded modules are wrapped in `torch.compiler.disable`, with no frame of ours outside it.
+"""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -12,9 +18,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distctx._adapters import dtensors, fsdp_private, module_private
-from distctx._internal import nested
-from distctx._internal.patches import Patches, take_out_of
-from distctx.collectives.call import eager
+from distctx._internal import frames, nested
+from distctx._internal.patches import Patches
 from distctx.collectives.lane import Lane
 from distctx.errors import UsageError
 from distctx.training.fsdp import blocks, whole
@@ -22,16 +27,15 @@ from distctx.training.fsdp.half_precision import HalfPrecisionBlock, widen_outpu
 from distctx.training.fsdp.unit_steps import UnitSteps
 from distctx.training.fsdp.writes import GatheredCopies
 from distctx.training.model import replacement
+from distctx.training.model.casting import move_state
 from distctx.training.model.sharded_weights import (
     ShardedWeights,
     all_have_room,
-    refuse_steps_of,
+    refuse_use_of,
 )
 from distctx.training.scope import Scope
 from distctx.training.state.deferred import laid_out_like
 from distctx.training.state.named_state import STAND_IN
-
-_hook_hidden_outputs = eager(fsdp_private.hook_hidden_outputs)
 
 
 class FSDPWeights(ShardedWeights):
@@ -48,6 +52,8 @@ class FSDPWeights(ShardedWeights):
         super().__init__(scope, model)
         self.units = fsdp_private.units(model)
         self._shards = [shard for unit in self.units for shard in unit.shards]
+        self._shard_ids = set(map(id, self._shards))
+        self.is_offloaded = any(unit.is_offloaded for unit in self.units)
         self._copies = [GatheredCopies(unit) for unit in self.units]
         self._places: whole.Places = {}
         #: The parameters that the shards have replaced, and the optimizers that hold the shards.
@@ -55,9 +61,9 @@ class FSDPWeights(ShardedWeights):
         self._optimizers: list[weakref.ref[Optimizer]] = []
         # FSDP's own changes outlast a block that leaves the model sharded, and ours do not.
         fsdp_private.record_changes(model, self.patches)
-        for table in (t for module in model.modules() for t in module_private.hook_tables(module)):
-            for key in [key for key, hook in table.items() if hook is blocks.copy_views]:
-                self.patches.add(functools.partial(take_out_of, table, key))
+        module_private.record_hooks(
+            model, self.patches, lambda hook: inspect.unwrap(hook) is blocks.copy_views
+        )
         self._ours = Patches()
         self.patches.add(self._ours.take_off)
         self.steps = UnitSteps(lane, model, self.units, self._ours)
@@ -112,17 +118,20 @@ class FSDPWeights(ShardedWeights):
             del vars(shard)[STAND_IN]
             whole.put_back(shard, self._places[id(shard)])
 
-    def give_back(self) -> None:
+    def give_back(self, device: torch.device) -> None:
         """Also point the optimizers at the whole parameters, with their state."""
-        super().give_back()
+        super().give_back(device)
         self._let_groups_go()
         for reference in self._optimizers:
             optimizer = reference()
-            if all_have_room(self._scope, _size_of_state(optimizer) if optimizer else None):
+            if all_have_room(
+                self._scope, _sizes_of_state(optimizer) if optimizer else None, device
+            ):
                 assert optimizer
                 replacement.point_at(optimizer, self._originals)
+                move_state([optimizer])
             elif optimizer:
-                refuse_steps_of(optimizer)
+                refuse_use_of(optimizer)
 
     def compute_in(self, half: torch.dtype) -> None:
         """Have a model whose weights are gathered in `half` compute as under autocast alone."""
@@ -136,7 +145,8 @@ class FSDPWeights(ShardedWeights):
     def refuse_saving_shards(self) -> None:
         """Have `torch.save` refuse a part of this model, where it would pass for the whole.
 
-        The check is on the class, so that it also meets copies and the optimizer's state.
+        The check is on the class, so that it also meets copies and the optimizer's state. Any
+        other pickling goes on as in plain torch, whose `async_save` sends shards to a process.
         """
         if self._shards:
             self._ours.intercept(type(self._shards[0]), "__reduce_ex__", self._pickle_unless_shard)
@@ -144,11 +154,12 @@ class FSDPWeights(ShardedWeights):
     def _pickle_unless_shard(
         self, kind: type, reduce: Callable[..., Any], tensor: Any, protocol: int
     ) -> Any:
-        if dtensors.is_split(tensor) and any(
+        is_saved_part = dtensors.is_split(tensor) and frames.is_called_by(torch.serialization.save)
+        if is_saved_part and any(
             tensor.device_mesh == getattr(shard, "device_mesh", None) for shard in self._shards
         ):
             raise UsageError(
-                "saving or sending this tensor needs whole weights, but under FSDP it holds only "
+                "saving this tensor needs whole weights, but under FSDP it holds only "
                 "this rank's shard. On all ranks, call ctx.save(engine.full_state_dict(), path) "
                 "for the model, or use ctx.checkpoints for a whole run."
             )
@@ -159,9 +170,9 @@ class FSDPWeights(ShardedWeights):
         self._let_groups_go()
         super().leave_sharded()
 
-    def size(self) -> int:
-        """See `ShardedWeights.size`."""
-        return sum(shard.numel() * shard.element_size() for shard in self._shards)
+    def sizes(self) -> list[int]:
+        """See `ShardedWeights.sizes`."""
+        return [shard.numel() * shard.element_size() for shard in self._shards]
 
     def _let_groups_go(self) -> None:
         """Stop keeping the block's process groups alive."""
@@ -183,8 +194,12 @@ class FSDPWeights(ShardedWeights):
 
     def _hook_model(self) -> None:
         model, patches = self.model, self._ours
-        patches.add_hook(model.register_forward_pre_hook(self._before_forward, prepend=True))
-        patches.add_hook(model.register_forward_hook(self._after_forward))
+        before, after, hook_hidden_outputs = map(
+            torch.compiler.disable,
+            (self._before_forward, self._after_forward, fsdp_private.hook_hidden_outputs),
+        )
+        patches.add_hook(model.register_forward_pre_hook(before, prepend=True))
+        patches.add_hook(model.register_forward_hook(after))
         self.refuse_casts(patches)
         for copies in self._copies:
             copies.unit.at_end_of_forward(patches, copies.after_forward)
@@ -192,27 +207,37 @@ class FSDPWeights(ShardedWeights):
         for _, module in fsdp_private.sharded_modules(model):
             # FSDP's class refuses too, but does not say what to do. `deepcopy` asks the instance.
             patches.set_attribute(module, "__deepcopy__", _refuse_copy)
-            patches.add_hook(module.register_forward_hook(_hook_hidden_outputs))
-        shards = set(map(id, self._shards))
+            patches.add_hook(module.register_forward_hook(hook_hidden_outputs))
         of_units = {unit.module for unit in self.units}
-        for name, module in model.named_modules():
-            own = list(module.parameters(recurse=False))
-            if any(map(dtensors.is_dtensor, own)):
+        for module in model.modules():
+            if any(map(dtensors.is_dtensor, module.parameters(recurse=False))):
                 patches.add_hook(module.register_load_state_dict_pre_hook(_take_own_part))
-            if module not in of_units and (sharded := shards.intersection(map(id, own))):
-                check = functools.partial(_refuse_outside_forward, name, sharded)
-                patches.add_hook(module.register_forward_pre_hook(check))
-            if hasattr(type(module), "save_pretrained") and shards & set(
-                map(id, module.parameters())
-            ):
+            if module not in of_units and self._has_shards(module, recurse=False):
+                patches.add_hook(module.register_forward_pre_hook(self._refuse_outside_forward))
+            if hasattr(type(module), "save_pretrained") and self._has_shards(module, recurse=True):
                 patches.intercept(module, "save_pretrained", _refuse_save_pretrained)
 
-    @eager
+    def _has_shards(self, module: nn.Module, recurse: bool) -> bool:
+        return not self._shard_ids.isdisjoint(map(id, module.parameters(recurse)))
+
+    def _refuse_outside_forward(self, module: nn.Module, inputs: Any) -> None:
+        """A hook inside the layers, which is compiled with them.
+
+        It is the same for every module, or Dynamo would compile each layer anew.
+        """
+        if not torch.compiler.is_compiling() and self._has_shards(module, recurse=False):
+            name = next(name for name, each in self.model.named_modules() if each is module)
+            raise UsageError(
+                f"{name} needs whole weights, but FSDP gathers them only when the model itself, "
+                "or the block that has it, is called. Go through model(...) or engine(...), or use "
+                "`with engine.evaluating():`. For another method, call "
+                "torch.distributed.fsdp.register_fsdp_forward_method."
+            )
+
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
         if not fsdp_private.is_in_backward():  # or it is being recomputed
             self.reshard()
 
-    @eager
     def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if fsdp_private.is_in_backward():
             return
@@ -222,9 +247,9 @@ class FSDPWeights(ShardedWeights):
             copies.note_left_gathered()
 
 
-def _size_of_state(optimizer: Optimizer) -> int:
+def _sizes_of_state(optimizer: Optimizer) -> list[int]:
     leaves = (leaf for _, leaf in nested.leaves(list(optimizer.state.values())))
-    return sum(leaf.numel() * leaf.element_size() for leaf in leaves if dtensors.is_dtensor(leaf))
+    return [leaf.numel() * leaf.element_size() for leaf in leaves if dtensors.is_dtensor(leaf)]
 
 
 def _refuse_copy(memo: dict[int, Any]) -> NoReturn:
@@ -251,15 +276,3 @@ def _take_own_part(module: nn.Module, state: dict[str, Any], prefix: str, *rest:
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         if prefix + name in state:
             state[prefix + name] = laid_out_like(state[prefix + name], parameter)
-
-
-def _refuse_outside_forward(name: str, shards: set[int], module: nn.Module, inputs: Any) -> None:
-    if torch.compiler.is_compiling():
-        return
-    if shards.intersection(map(id, module.parameters(recurse=False))):
-        raise UsageError(
-            f"{name} needs whole weights, but FSDP gathers them only when the model itself, or "
-            "the block that has it, is called. Go through model(...) or engine(...), or use `with "
-            "engine.evaluating():`. For another method, call "
-            "torch.distributed.fsdp.register_fsdp_forward_method."
-        )

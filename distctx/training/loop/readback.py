@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from distctx._internal import accelerator
+
 _DELAY = 2
 
 
@@ -38,8 +40,7 @@ class Readbacks:
             look(value)
             return
         copy = value.to("cpu", non_blocking=True)
-        arrived = torch.get_device_module(self._device).Event()
-        arrived.record()
+        arrived = accelerator.mark_current_work(self._device)
         self._pending.append(_Pending(self._updates + _DELAY, copy, arrived, look))
 
     def advance(self) -> None:

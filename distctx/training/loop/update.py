@@ -96,7 +96,9 @@ class Updater:
             if is_weightless or (was_zeroed and not self._strategy.exposes_gradients):
                 return self._conclude(applied=not is_weightless)
             self.share()
-            return self._conclude(self._examine(self._strategy.update(skip_nonfinite=self._skips)))
+            with self._strategy._stepping():
+                update = self._strategy.update(skip_nonfinite=self._skips)
+            return self._conclude(self._examine(update))
 
     def update_by_closure(
         self, step: Callable[[Any], Any], evaluate: Callable[[], Any], has_gradients: bool
@@ -143,7 +145,8 @@ class Updater:
             try:
                 if has_gradients:
                     treat_gradients()
-                result = step(closure)
+                with self._strategy._stepping():
+                    result = step(closure)
             except _Skipped:
                 result = losses[-1]
             return self._conclude(self._examine(updates[0]) if updates else True), result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,29 +11,34 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distctx._adapters import dtensors
-from distctx.collectives.call import Call
+from distctx._adapters import autograd_private, dtensors
+from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
+from distctx.collectives.lane import Lane
 from distctx.collectives.objects import gather_objects
 
 
-def used_anywhere(parameters: Sequence[nn.Parameter], process_group: Any) -> list[nn.Parameter]:
-    """Those that have a gradient on any rank, which they then have here too. Collective.
+@collective
+def unused_everywhere(lane: Lane, what: str, unused_here: set[int]) -> set[int]:
+    """The indices of the parameters that no rank has used, given those that this one has not.
 
-    One that only some ranks have used counts as zero on the others. One that no rank has used keeps
-    no gradient, so that the optimizer passes over it, as it would in one process.
+    A parameter that only some ranks have used counts as zero on the others. One that no rank has
+    used must keep no gradient, so that the optimizer passes over it, as it would in one process.
+    The host knows which it has used, so the ranks compare that between their hosts. An all-reduce
+    of flags on the device would make each of them wait for its device to read the result.
     """
-    here = [parameter.grad is not None for parameter in parameters]
-    flags = torch.tensor(here, dtype=torch.int32, device="cpu")
-    flags = flags.to(parameters[0].device, non_blocking=True)
-    dist.all_reduce(flags, group=process_group)
-    if all(here):  # so there is no need to wait for the device
-        return list(parameters)
-    used = list(itertools.compress(parameters, flags.tolist()))
-    for parameter in used:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-    return used
+    with lane.call(what) as call:
+        unused: set[int] = call.exchange(unused_here, operator.and_)
+    return unused
+
+
+def used_anywhere(lane: Lane, what: str, parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+    """Those that have a gradient on any rank, which they then have here too. Collective."""
+    unused_here = {index for index, parameter in enumerate(parameters) if parameter.grad is None}
+    unused = unused_everywhere(lane, what, unused_here)
+    for index in unused_here - unused:
+        parameters[index].grad = torch.zeros_like(parameters[index])
+    return [parameter for index, parameter in enumerate(parameters) if index not in unused]
 
 
 def average_gradients(parameters: Sequence[nn.Parameter], process_group: Any) -> None:
@@ -43,8 +48,7 @@ def average_gradients(parameters: Sequence[nn.Parameter], process_group: Any) ->
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
         dist.all_reduce(flat.div_(process_group.size()), group=process_group)
         parts = flat.split([gradient.numel() for gradient in gradients])
-        for gradient, part in zip(gradients, parts, strict=True):
-            gradient.copy_(part.view(gradient.shape))
+        autograd_private.copy_all(gradients, list(map(torch.Tensor.view_as, parts, gradients)))
 
 
 def sparse_parameters(model: nn.Module) -> list[torch.Tensor]:

@@ -35,7 +35,7 @@ def clip(
     clip_norm: float | None,
     inverse_scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> Measured:
-    """Measure the shared gradient, and unscale and clip it in one pass. Nothing here waits.
+    """Measure the shared gradient, and unscale and clip it in one pass.
 
     Args:
         access: The model's gradients.
@@ -48,18 +48,16 @@ def clip(
         return Measured(torch.zeros(()), torch.zeros(0), [])
     norms = access.norms(list(gradients.values()))
     norm, factor = torch.linalg.vector_norm(norms), None
+    own = list(map(dtensors.local, gradients.values()))
     if inverse_scale:
         factor = inverse_scale(norm)
         norm = norm * factor
+    if not norm.is_cpu and any(gradient.is_cpu for gradient in own):
+        # The CPU updates offloaded parameters, so it must wait for the norm, but only this once.
+        norm, factor = norm.cpu(), None if factor is None else factor.cpu()
     if clip_norm:
         shrinking = (clip_norm / (norm + 1e-6)).clamp(max=1.0)
         factor = shrinking if factor is None else shrinking * factor
     if factor is not None:
-        _scale(list(map(dtensors.local, gradients.values())), factor)
+        autograd_private.scale_all(own, factor)
     return Measured(norm, norms, list(gradients))
-
-
-def _scale(gradients: list[torch.Tensor], factor: torch.Tensor) -> None:
-    if not factor.is_cpu and any(gradient.is_cpu for gradient in gradients):
-        factor = factor.cpu()  # some are offloaded, and one number on the CPU suits any device
-    autograd_private.scale_all(gradients, factor)

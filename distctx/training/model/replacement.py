@@ -45,6 +45,7 @@ class Replacement:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._before = dict(model.named_parameters(remove_duplicate=False))
+        self._own_attributes = {id(p): set(vars(p)) for p in self._before.values()}
 
     def finish(self, optimizers: Sequence[Optimizer]) -> dict[int, nn.Parameter]:
         """Tie again what was tied, point `optimizers` at the new parameters, and retire the old.
@@ -63,6 +64,8 @@ class Replacement:
         for old in self._before.values():
             if successors[id(old)] is not old and type(old) is nn.Parameter:
                 _inherit(successors[id(old)], old)
+                for name in vars(old).keys() - self._own_attributes[id(old)]:  # FSDP's marks
+                    del vars(old)[name]
                 old.data, old.grad = old.new_empty(0), None
                 old.__class__ = _Replaced
         before, self._before = self._before, {}

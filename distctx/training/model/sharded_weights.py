@@ -20,7 +20,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distctx._adapters import module_private
-from distctx._internal import frames, memory
+from distctx._internal import accelerator, frames, memory
 from distctx._internal.patches import Patches
 from distctx.collectives import objects
 from distctx.errors import UsageError
@@ -28,6 +28,8 @@ from distctx.training.scope import Scope
 
 #: The most of the free memory that copies which nobody has asked for may take.
 _SHARE_OF_FREE_MEMORY = 0.5
+#: Gathering a tensor may hold so many copies of it on the device: padded, joined and cut to size.
+_COPIES_WHILE_GATHERING = 3
 EXPORT_INSIDE = "To keep its weights, call engine.export(folder) inside the block."
 
 logger = logging.getLogger("distctx")
@@ -40,7 +42,10 @@ class ShardedWeights(ABC):
         patches: All that makes the model differ from a plain one, but for its parameters.
         is_whole: Whether `made_whole` is entered.
         is_sharded: False once the model has been given back.
+        is_offloaded: Whether the shards are kept on the CPU, where the model is then given back.
     """
+
+    is_offloaded = False
 
     def __init__(self, scope: Scope, model: nn.Module) -> None:
         self._scope, self._group, self.model = scope, scope.group, model
@@ -54,8 +59,8 @@ class ShardedWeights(ABC):
                 patches.intercept(module, module_private.CONVERT, _convert_unless_cast)
 
     @abstractmethod
-    def size(self) -> int:
-        """The bytes that the sharded parameters take when they are whole."""
+    def sizes(self) -> list[int]:
+        """The bytes that each sharded parameter takes when it is whole."""
 
     @abstractmethod
     def gather(self, device: torch.device) -> list[torch.Tensor]:
@@ -88,21 +93,26 @@ class ShardedWeights(ABC):
                 self.is_whole = False
                 self.write_back()
 
-    def give_back(self) -> None:
-        """Leave a plain model for good, on the CPU if it does not fit the device. Collective."""
-        values = self.gather(torch.device("cpu"))  # it may not fit beside the shards
-        self._let_go(values)
-        try:
-            self.model.to(self._group.device)
-        except torch.OutOfMemoryError:
-            self.model.cpu()
+    @property
+    def home(self) -> torch.device:
+        """Where the model is after the block: where its shards are."""
+        return torch.device("cpu") if self.is_offloaded else self._group.device
+
+    def all_have_room(self) -> bool:
+        """Whether the whole model fits in `home` on every rank, beside its shards. Collective."""
+        return all_have_room(self._scope, self.sizes(), self.home)
+
+    def give_back(self, device: torch.device) -> None:
+        """Leave a plain model for good, on `device`. Collective."""
+        self._let_go(self.gather(device))
+        self.model.to(device)  # for the buffers, and any parameters that were not sharded
 
     def give_back_at_exit(self) -> None:
         """Have a clean exit call `give_back`, if all ranks then have the model and room for it.
 
         Collective. If there is no room even now, it says so.
         """
-        if all_have_room(self._scope, self.size()):
+        if self.all_have_room():
             hook = functools.partial(_give_back_if_kept, self._scope, weakref.ref(self))
             self._scope.exit_hooks.on_clean_exit(hook)
         else:
@@ -121,7 +131,7 @@ class ShardedWeights(ABC):
             logger.warning(
                 "a whole copy of this model (%.1f GB) on each rank is not sure to fit in memory, "
                 "so it stays sharded when the block ends. %s",
-                self.size() / 1e9,
+                sum(self.sizes()) / 1e9,
                 EXPORT_INSIDE,
             )
 
@@ -132,13 +142,24 @@ class ShardedWeights(ABC):
         self.put_in(values)
 
 
-def all_have_room(scope: Scope, size: int | None) -> bool:
-    """Whether every rank's host is sure to have room for `size` more bytes a rank. Collective.
+def all_have_room(scope: Scope, sizes: Sequence[int] | None, where: torch.device) -> bool:
+    """Whether every rank is sure to have room for gathering tensors of these sizes. Collective.
 
-    A rank passes None if it no longer has what the room is for.
+    It is asked beforehand, since a rank that ran out of memory in the middle of gathering would
+    end a job that has finished.
+
+    Args:
+        scope: The ranks.
+        sizes: In bytes. A rank passes None if it no longer has what the room is for.
+        where: The device that is to keep them. They pass through the rank's own in any case.
     """
-    room = min(memory.available() / scope.ranks_on_node, memory.left_to_this_process())
-    fits = size is not None and size <= room * _SHARE_OF_FREE_MEMORY
+    device, fits = scope.group.device, sizes is not None
+    kept = sum(sizes or ()) / _SHARE_OF_FREE_MEMORY
+    if fits and where.type == "cpu":
+        fits = kept <= min(memory.available() / scope.ranks_on_node, memory.left_to_this_process())
+    if fits and device.type != "cpu":
+        passing = _COPIES_WHILE_GATHERING * max(sizes or (), default=0)
+        fits = passing + (0 if where.type == "cpu" else kept) <= accelerator.free_memory(device)
     return objects.vote(scope.group, "making sharded state whole again", fits, every=True)
 
 
@@ -167,12 +188,13 @@ def _convert_unless_cast(
     return convert(fn, *args, **kwargs)
 
 
-def refuse_steps_of(optimizer: Optimizer) -> None:
-    """Have an optimizer whose state stays in shards say so, where it would else train nothing."""
-    optimizer.register_step_pre_hook(_refuse_step)
+def refuse_use_of(optimizer: Optimizer) -> None:
+    """Have an optimizer whose state stays in shards say so, or it would train and save nothing."""
+    optimizer.register_step_pre_hook(_refuse_optimizer)
+    optimizer.register_state_dict_pre_hook(_refuse_optimizer)
 
 
-def _refuse_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+def _refuse_optimizer(*arguments: object) -> NoReturn:
     raise UsageError(
         "this optimizer's state was left in shards, because its block failed or there was no room "
         "to gather it. Make a new optimizer, and restore a checkpoint to go on."
@@ -185,8 +207,8 @@ def _give_back_if_kept(scope: Scope, reference: weakref.ref[ShardedWeights]) -> 
     is_here = weights is not None and weights.is_sharded
     if objects.vote(scope.group, "giving a sharded model's weights back", is_here, every=True):
         assert weights
-        if all_have_room(scope, weights.size()):
-            weights.give_back()
+        if weights.all_have_room():
+            weights.give_back(weights.home)
         else:
             weights.warn_of_no_room()
     elif is_here:

@@ -34,6 +34,20 @@ def unwrap(model: Any) -> nn.Module:
     return cast(nn.Module, model)
 
 
+def outermost_wrappers(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """For each module in a `torch.compile` or a `checkpoint_wrapper`, the outermost around it."""
+    outermost: dict[nn.Module, nn.Module] = {}
+    for module in model.modules():  # parents come first
+        inside = (
+            module_private.behind_compile(module),
+            module_private.child_of(module, _RECOMPUTED),
+        )
+        outermost.update(
+            {each: outermost.get(module, module) for each in inside if each is not None}
+        )
+    return outermost
+
+
 def plain_name(model: nn.Module, name: str) -> str:
     """A parameter's or buffer's name without the steps that wrappers add, at any depth."""
     kept: list[str] = []

@@ -114,14 +114,29 @@ def _has_adams_state(kind: str) -> bool:
     return "Adam" in kind and kind not in ("Adamax", "NAdam")
 
 
-def renamed_as_now(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """An optimizer's saved state, without the step for recomputation that 0.1.0 left in names."""
-    groups = [
+def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """An optimizer's saved state, in the form that any optimizer of its family can go on from."""
+    groups = [  # 0.1.0 left the step for recomputation in names
         {**group, "params": list(map(without_recomputation, group["params"]))}
         for group in saved["groups"]
     ]
     state = {without_recomputation(name): value for name, value in saved["state"].items()}
+    if saved["kind"] == "FusedAdam":  # it leaves the count at 0, but for a group's last parameter
+        for group in groups:
+            names = [name for name in group["params"] if "step" in state.get(name, {})]
+            count = max((state[name]["step"] for name in names), default=0)
+            state.update({n: {**state[n], "step": state[n]["step"] or count} for n in names})
     return {**saved, "groups": groups, "state": state}
+
+
+def saved_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """What a restore takes from a saved parameter group.
+
+    Which kernels make the update does not bear on the result, and is the running script's choice:
+    the saved run may have had another device.
+    """
+    kept = ("params", "capturable", "foreach", "fused")
+    return {key: value for key, value in group.items() if key not in kept}
 
 
 @attrs.frozen
@@ -171,7 +186,7 @@ class NamedOptimizer:
         theirs_will_do = _has_adams_state(theirs) or theirs == "NAdam"
         if mine != theirs and not (_has_adams_state(mine) and theirs_will_do):
             raise CheckpointError(f"the optimizer is {mine}, but the checkpoint's is {theirs}")
-        saved = renamed_as_now(saved)
+        saved = upgraded(saved)
         saved_groups = [set(group["params"]) for group in saved["groups"]]
         if saved_groups != [set(names) for names in self.groups]:
             raise CheckpointError(
@@ -181,11 +196,12 @@ class NamedOptimizer:
 
     def load(self, saved: Mapping[str, Any]) -> None:
         """The inverse of `capture`."""
-        saved, state, groups, index = renamed_as_now(saved), {}, [], 0
+        saved, state, groups, index = upgraded(saved), {}, [], 0
         for group, names, settings in zip(
             self.optimizer.param_groups, self.groups, saved["groups"], strict=True
         ):
-            groups.append({**group, **settings, "params": list(range(index, index + len(names)))})
+            indices = list(range(index, index + len(names)))
+            groups.append({**group, **saved_settings(settings), "params": indices})
             for parameter, name in zip(group["params"], names, strict=True):
                 if name in saved["state"]:
                     state[index] = nested.map_leaves(

@@ -81,13 +81,13 @@ class Attachment:
 
 def detach_from(scope: Scope, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
     """End any earlier engine over this model, which is being prepared again. Collective."""
-    for optimizer in optimizers:
-        if state := vars(optimizer).get(SHARDED_STATE):
-            state.give_back()
     own = set(map(id, model.parameters()))
     for attachment in list(scope.engines.attachments):
         if attachment.is_attached and any(id(parameter) in own for parameter in attachment.trained):
             attachment.end()
+    for optimizer in optimizers:
+        if state := vars(optimizer).get(SHARDED_STATE):
+            state.give_back()
 
 
 def _arrive(reference: weakref.ref[Attachment], index: int, parameter: torch.Tensor) -> None:

@@ -17,7 +17,6 @@ from distctx._internal.environment import exported
 from distctx.collectives import objects
 from distctx.errors import UsageError
 from distctx.timeouts import backstop
-from distctx.training.model.casting import cast_parameters
 from distctx.training.options import as_list, check_optimizers
 from distctx.training.strategy import Strategy
 from distctx.training.zero import attachment
@@ -69,8 +68,6 @@ class DeepSpeedStrategy(Strategy):
         attachment.detach_from(self._scope, self.model, self.optimizers)
         if self.optimizers or not self._plan.config.get("optimizer"):
             check_optimizers(self.model, self.optimizers)
-        if self._plan.stage < 3:  # which casts each as it is partitioned
-            cast_parameters(self.model, self.optimizers, self._dtype)
         self._start()
 
     @abstractmethod
@@ -111,6 +108,7 @@ class DeepSpeedStrategy(Strategy):
             if tensor.layout == torch.strided and not tensor.is_contiguous():
                 tensor.data = tensor.data.contiguous()  # DeepSpeed cannot send channels_last
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        attributes = {id(parameter): set(vars(parameter)) for parameter in self.model.parameters()}
         with (
             exported(agreeing),
             deepspeed_private.vouching_for(PiecewiseOptimizer),
@@ -127,6 +125,8 @@ class DeepSpeedStrategy(Strategy):
             c10d_private.set_timeout(made, backstop(group.state.timeouts))
 
         internals = internals_of(engine, self._plan.stage)
+        if self._plan.stage < 3:  # where `PartitionedModel` takes them off, and puts them back
+            internals.note_added_attributes(attributes)
         if optimizer is None:
             self.optimizers = [internals.inner_optimizer]
             self.schedulers = as_list(internals.take_scheduler())

@@ -18,8 +18,9 @@ from distctx.training.options import DEFAULT_PRECISION
 Source = Mapping[str, Any] | str | os.PathLike[str]
 Config = dict[str, Any]
 
-_SECTIONS = ("bf16", "bfloat16", "fp16", "optimizer", "scheduler", "torch_autocast")
+_SECTIONS = ("bf16", "bfloat16", "fp16", "optimizer", "scheduler", "timers", "torch_autocast")
 _COUNTS = ("gradient_accumulation_steps", "train_batch_size", "train_micro_batch_size_per_gpu")
+_ADAM_PARAMS = {"adam_w_mode", "betas", "eps", "lr", "weight_decay"}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -165,10 +166,35 @@ def plan(
     config.setdefault("zero_allow_untested_optimizer", True)
     config["zero_force_ds_cpu_optimizer"] = False
     config.setdefault("steps_per_print", None)
-    built = config.get("optimizer", {})
-    if on_cpu and str(built.get("type")).lower() in ("adam", "adamw"):
-        built.setdefault("params", {}).setdefault("torch_adam", True)  # the fused one compiles
-    return Plan(config, stage, autocast, window)
+    # This timer waits for the device twice an update, and only that printing shows its result.
+    timer = config.setdefault("timers", {}).setdefault("throughput", {})
+    timer.setdefault("enabled", bool(config["steps_per_print"]))
+    settled = Plan(config, stage, autocast, window)
+    _prefer_torchs_adam(settled, on_cpu)
+    return settled
+
+
+def _prefer_torchs_adam(settled: Plan, on_cpu: bool) -> None:
+    """Have a config's Adam be torch's, unless it asks for something that only DeepSpeed's have.
+
+    DeepSpeed's must be compiled first, and its offloading one keeps one count of steps for all
+    parameters, so it cannot pass over one that has no gradient.
+    """
+    built, zero = settled.config.get("optimizer", {}), settled.config["zero_optimization"]
+    if str(built.get("type")).lower() not in ("adam", "adamw"):
+        return
+    params = built.setdefault("params", {})
+    needs_deepspeeds = (
+        params.keys() - _ADAM_PARAMS
+        or zero.keys() & {"reflow", "zenflow"}
+        or (zero.get("offload_optimizer") or {}).get("super_offload")
+        or "nvme" in settled.offload_devices
+    )
+    if "torch_adam" not in params and (on_cpu or not needs_deepspeeds):
+        params["torch_adam"] = True
+        params.setdefault("weight_decay", 0.0)  # DeepSpeed's default, where AdamW's is 0.01
+        if not on_cpu:
+            params["fused"] = True
 
 
 def _settle_precision(config: Config, precision: str) -> str:

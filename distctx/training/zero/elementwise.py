@@ -18,13 +18,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distctx._internal import frames, random_state
+from distctx.training.model.casting import move_state
 
 _SHAPE = (4, 6, 2, 2, 2)
 _STEPS = 4
 
 
-def is_elementwise(optimizer: Optimizer) -> bool:
-    """False if a slice of a parameter moves otherwise by itself than as part of the whole."""
+def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
+    """False if a slice of a parameter moves otherwise by itself than as part of the whole.
+
+    It is tried on `device`, where the model is going, as a capturable optimizer runs nowhere else.
+    """
     if type(optimizer).__module__.startswith("deepspeed."):  # their state is outside Python
         from deepspeed.runtime.zero.utils import is_zero_supported_optimizer
 
@@ -33,19 +37,23 @@ def is_elementwise(optimizer: Optimizer) -> bool:
         by_dimensions = {p.dim(): p for p in group["params"] if p.requires_grad}
         for dimensions, parameter in by_dimensions.items():
             shape = _SHAPE[:dimensions] if dimensions else ()
-            if not _slice_moves_alike(optimizer, index, parameter, shape):
+            if not _slice_moves_alike(optimizer, index, parameter, shape, device):
                 return False
     return True
 
 
 def _slice_moves_alike(
-    optimizer: Optimizer, index: int, parameter: torch.Tensor, shape: tuple[int, ...]
+    optimizer: Optimizer,
+    index: int,
+    parameter: torch.Tensor,
+    shape: tuple[int, ...],
+    device: torch.device,
 ) -> bool:
     size = math.prod(shape)
     length = max(size // 2 - 1, 1)
     # The first row is the parameter, and the others are its gradients.
     values = torch.randn(_STEPS + 1, size, generator=torch.Generator().manual_seed(0), device="cpu")
-    values = values.to(parameter.device)
+    values = values.to(device)
     with random_state.preserved():
         draws = random_state.fingerprint()
         try:
@@ -101,4 +109,5 @@ def _copy_for(
     for name, value in vars(optimizer).items():  # which its own `__getstate__` leaves out
         if name not in vars(twin) and not hasattr(type(optimizer), name):
             setattr(twin, name, copy.deepcopy(value, memo))
+    move_state([twin])
     return twin

@@ -13,10 +13,16 @@ from torch.optim import Optimizer
 
 from distctx._adapters.deepspeed_private import Piece
 from distctx._internal import nested
-from distctx.training.model.sharded_weights import all_have_room, refuse_steps_of
+from distctx.training.model.casting import move_state
+from distctx.training.model.sharded_weights import all_have_room, refuse_use_of
 from distctx.training.scope import Scope
 from distctx.training.state.deferred import Deferred, flat_part, whole
-from distctx.training.state.named_state import SHARDED_STATE, NamedOptimizer, renamed_as_now
+from distctx.training.state.named_state import (
+    SHARDED_STATE,
+    NamedOptimizer,
+    saved_settings,
+    upgraded,
+)
 from distctx.training.zero.shards import Shards
 
 # State that is one number for a whole parameter, which a 0-d parameter's shape would not show.
@@ -56,10 +62,15 @@ class ShardedOptimizerState:
         scope.exit_hooks.on_clean_exit(functools.partial(_give_back_if_kept, scope, reference))
         scope.exit_hooks.on_any_exit(_refuse_if_left, reference)
 
-    def whole_size(self) -> int:
-        """The bytes that the state has when it is whole."""
+    def whole_sizes(self) -> list[int]:
+        """The bytes that each of the state's tensors has when it is whole."""
         leaves = (leaf for _, leaf in nested.leaves(self._by_name()))
-        return sum(x.shape.numel() * x.dtype.itemsize for x in leaves if isinstance(x, Deferred))
+        return [leaf.nbytes for leaf in leaves if isinstance(leaf, Deferred)]
+
+    @property
+    def home(self) -> torch.device:
+        """Where the state is given back: where the model's parameters are by then."""
+        return next(iter(self._parameters.values())).device
 
     def give_back(self) -> None:
         """Have the optimizer hold the model's own parameters again, and whole state. Collective."""
@@ -70,10 +81,11 @@ class ShardedOptimizerState:
             group["params"] = [self._parameters[name] for name in names]
         for name, state in saved.items():
             parameter = self._parameters[name]
-            optimizer.state[parameter] = {
-                key: value.fetch().to(parameter.dtype) if isinstance(value, Deferred) else value
-                for key, value in state.items()
-            }
+            for key, value in state.items():
+                if isinstance(value, Deferred):
+                    state[key] = value.fetch().to(parameter.device, parameter.dtype)
+            optimizer.state[parameter] = state
+        move_state([optimizer])
 
     def capture(self) -> dict[str, Any]:
         """The optimizer's part of a checkpoint."""
@@ -95,8 +107,8 @@ class ShardedOptimizerState:
     def load(self, saved: Mapping[str, Any]) -> None:
         """The inverse of `capture`."""
         for group, settings in zip(self.named.optimizer.param_groups, saved["groups"], strict=True):
-            group.update({key: value for key, value in settings.items() if key != "params"})
-        self.load_tensors(renamed_as_now(saved)["state"])
+            group.update(saved_settings(settings))
+        self.load_tensors(upgraded(saved)["state"])
 
     def load_tensors(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
         """Replace the state of every parameter with what `saved` has under its name."""
@@ -121,7 +133,8 @@ class ShardedOptimizerState:
 def _give_back_if_kept(scope: Scope, reference: weakref.ref[Optimizer]) -> None:
     optimizer = reference()
     state = vars(optimizer).get(SHARDED_STATE) if optimizer else None
-    if all_have_room(scope, state and state.whole_size()):
+    sizes, home = (state.whole_sizes(), state.home) if state else (None, scope.group.device)
+    if all_have_room(scope, sizes, home):
         assert state
         state.give_back()
 
@@ -129,7 +142,7 @@ def _give_back_if_kept(scope: Scope, reference: weakref.ref[Optimizer]) -> None:
 def _refuse_if_left(reference: weakref.ref[Optimizer]) -> None:
     optimizer = reference()
     if optimizer and vars(optimizer).pop(SHARDED_STATE, None):
-        refuse_steps_of(optimizer)
+        refuse_use_of(optimizer)
 
 
 def _copy(value: Any) -> Any:

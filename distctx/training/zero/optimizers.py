@@ -36,15 +36,21 @@ class ZeroOptimizers:
         given: The user's optimizers, or none if the config defines one.
         plan: The config.
         dtype: What the parameters are being cast to.
+        device: Where they are being moved to.
 
     Attributes:
         for_deepspeed: The optimizer to start DeepSpeed with.
     """
 
     def __init__(
-        self, model: nn.Module, given: Sequence[Optimizer], plan: Plan, dtype: torch.dtype | None
+        self,
+        model: nn.Module,
+        given: Sequence[Optimizer],
+        plan: Plan,
+        dtype: torch.dtype | None,
+        device: torch.device,
     ) -> None:
-        self._plan, self._dtype = plan, dtype
+        self._plan, self._dtype, self._device = plan, dtype, device
         self._parameters = {plain_name(model, name): p for name, p in model.named_parameters()}
         self._piecewise: PiecewiseOptimizer | None = None
         self._states: list[ShardedOptimizerState] = []
@@ -79,7 +85,7 @@ class ZeroOptimizers:
             trained = attachment.trained
             names = [name for name, p in self._parameters.items() if id(p) in pieces]
             self._named, self._earlier_state = [NamedOptimizer(built, [names])], [{}]
-            is_plain = len(built.param_groups) == 1 and is_elementwise(built)
+            is_plain = len(built.param_groups) == 1 and is_elementwise(built, self._device)
             if self._can_step_piecewise(optimizers) and is_plain:
                 self._members = [trained]
                 self._piecewise = PiecewiseOptimizer([dict(built.param_groups[0])], [(built, 0)])
@@ -160,7 +166,7 @@ class ZeroOptimizers:
                 "precision= to compute in another. Or use backend='torch'."
             )
         for optimizer in given if stage else ():
-            if not is_elementwise(optimizer):
+            if not is_elementwise(optimizer, self._device):
                 raise UsageError(
                     f"{type(optimizer).__name__} needs whole parameters, and ZeRO {stage} would "
                     "give it flat slices and wrong results. Use SGD, Adam or RMSprop, or "

@@ -71,6 +71,7 @@ class PartitionedModel(Attachment, ShardedWeights):
         }
         vars(self._parameters[0])["_distctx_attachment"] = self
         internals.around_modules(self._before_forward, self._after_forward, self._before_backward)
+        internals.order_gathers_after_writes(self.shards.written, scope.group.device)
 
         self.patches.add(self._take_attributes)
         for handle in internals.module_hooks():
@@ -84,14 +85,19 @@ class PartitionedModel(Attachment, ShardedWeights):
         self.patches.set_attribute(model, "__reduce_ex__", _refuse_pickling)
         self.patches.add(self._unguard)
         self.empty.guard()
+        self.is_offloaded = deepspeed_private.partition_of(self._parameters[0], 0).buffer.is_cpu
         if self._gives_back:
             scope.exit_hooks.new_patches().add(self.leave_sharded)
-            self.give_back_at_exit()
+
+    def give_back_at_exit(self) -> None:
+        """See `ShardedWeights.give_back_at_exit`. A model that was built partitioned stays so."""
+        if self._gives_back:
+            super().give_back_at_exit()
 
     def end(self) -> None:
         """Also make the model whole, unless it was built partitioned. Collective."""
         if self._gives_back:
-            self.give_back()
+            self.give_back(torch.device("cpu"))  # it may not fit beside the shards
         else:
             self.empty.unguard()
             super().end()
@@ -106,9 +112,9 @@ class PartitionedModel(Attachment, ShardedWeights):
                 self.internals.begin_other_backward()
         self._hand_over(index, parameter)
 
-    def size(self) -> int:
-        """See `ShardedWeights.size`."""
-        return sum(self.shards.shape(p).numel() * p.element_size() for p in self._parameters)
+    def sizes(self) -> list[int]:
+        """See `ShardedWeights.sizes`."""
+        return [self.shards.shape(p).numel() * p.element_size() for p in self._parameters]
 
     def gather(self, device: torch.device) -> list[torch.Tensor]:
         """See `ShardedWeights.gather`."""
@@ -173,7 +179,7 @@ class PartitionedModel(Attachment, ShardedWeights):
         """Keep what the forward pass has written to weights that are about to be freed."""
         is_root = module is self.model
         parameters = self._parameters if is_root else deepspeed_private.gathered_for(module)
-        self.shards.keep_gathered_values(parameters)
+        self.shards.keep_forward_writes(parameters, module.training)
         self.empty.note_kept(parameters)
 
     def _before_backward(self, module: nn.Module) -> None:

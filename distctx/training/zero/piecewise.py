@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from distctx._adapters import autograd_private
+from distctx._adapters import autograd_private, deepspeed_private
 from distctx._adapters.deepspeed_private import Piece
 from distctx._internal import nested
 from distctx.training.zero import placeholders
@@ -124,10 +124,25 @@ class PiecewiseOptimizer(Optimizer):
         views = [view for view in self._views[id(buffer)] if view.parameter in self.used]
         if buffer.grad is None or not views:
             return
-        gradient = buffer.grad.view(-1)
+        optimizer, index = self._sources[self._source_of[id(buffer)]]
+        if not deepspeed_private.counts_on_last_parameter(optimizer):
+            self._step_views(views, buffer.grad.view(-1), optimizer, index)
+        else:
+            by_count = collections.defaultdict(list)
+            for view in views:
+                by_count[int(optimizer.state[view.tensor].get("step", 0))].append(view)
+            for count, alike in by_count.items():
+                self._step_views(alike, buffer.grad.view(-1), optimizer, index)
+                for view in alike:
+                    optimizer.state[view.tensor]["step"] = count + 1
+        self._flatten_state_of(buffer, optimizer)
+
+    def _step_views(
+        self, views: Sequence[_View], gradient: torch.Tensor, optimizer: Optimizer, index: int
+    ) -> None:
+        """Step these views, which are in the group `index` of `optimizer`, and no others."""
         for _, (_, offset, _, length), tensor in views:
             tensor.grad = gradient[offset : offset + length] if length else tensor.new_zeros(1)
-        optimizer, index = self._sources[self._source_of[id(buffer)]]
         every_group = optimizer.param_groups
         optimizer.param_groups = [every_group[index]]  # some count steps in the group itself
         try:
@@ -136,7 +151,6 @@ class PiecewiseOptimizer(Optimizer):
             optimizer.param_groups = every_group
             for view in views:
                 view.tensor.grad = None
-        self._flatten_state_of(buffer, optimizer)
 
     def flatten_state(self) -> None:
         """Keep the state in flat buffers, where `safe_get_full_optimizer_state` looks for it."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
+from distctx.training.model.averaging import unused_everywhere
 from distctx.training.model.gradient_access import GradientAccess
 from distctx.training.model.sharded_weights import refuse_cast
 from distctx.training.model.wrappers import plain_name, unwrap
@@ -53,7 +53,9 @@ class ShardedStrategy(DeepSpeedStrategy):
 
     def _start(self) -> None:
         model = unwrap(self.model)
-        self._optimizers = ZeroOptimizers(model, self.optimizers, self._plan, self._dtype)
+        self._optimizers = ZeroOptimizers(
+            model, self.optimizers, self._plan, self._dtype, self.ctx.device
+        )
         self._names = named_state.parameter_names(model)
         self._attachment = self._attach(model)
         self._gradients = _ShardedGradients(self._group, model, self._attachment)
@@ -66,8 +68,7 @@ class ShardedStrategy(DeepSpeedStrategy):
 
     def _attach(self, model: nn.Module) -> Attachment:
         """Start DeepSpeed on the model."""
-        model.to(self.ctx.device)
-        self.share_weights()
+        self._take_leaders_model()
         internals = self._initialize(self._optimizers.for_deepspeed, self._plan.config)
         return Attachment(self._scope, model, internals)
 
@@ -107,7 +108,8 @@ class ShardedStrategy(DeepSpeedStrategy):
             self.backward(torch.zeros((), requires_grad=True), last=True)  # after a plain one
         self._note_arrivals()
         if not attachment.internals.reduces_in_arrival_order:
-            self._used = self._used_anywhere()
+            every = set(range(len(attachment.trained)))
+            self._used = every - unused_everywhere(self._lane, "engine.step()", every - self._used)
 
     def update(self, *, skip_nonfinite: bool) -> Update:
         """Have DeepSpeed update. It skips one that is not finite, whether or not it is asked to."""
@@ -208,14 +210,6 @@ class ShardedStrategy(DeepSpeedStrategy):
     def _note_arrivals(self) -> None:
         self._used.update(self._attachment.arrivals)
         self._attachment.arrivals.clear()
-
-    @collective
-    def _used_anywhere(self) -> set[int]:
-        """The indices of the trained parameters that have had a gradient on any rank."""
-        every = set(range(len(self._attachment.trained)))
-        with Call(self._group, "engine.step()") as call:
-            unused: set[int] = call.exchange(every - self._used, operator.and_)  # mostly empty
-        return every - unused
 
     def _before_reduction(self, last: bool) -> None:
         """Make sure that all ranks are about to send the same parameters."""

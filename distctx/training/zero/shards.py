@@ -8,7 +8,7 @@ for a second parameter group and for sizes that the ranks do not divide, so this
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Any
 
@@ -18,9 +18,13 @@ from torch import nn
 from distctx._adapters import autograd_private, deepspeed_private
 from distctx._adapters.deepspeed_engine import EngineInternals
 from distctx._adapters.deepspeed_private import Piece
+from distctx._internal import accelerator
 from distctx.collectives.group import Group
 from distctx.collectives.reduce import reduce
+from distctx.training.model.forward_writes import ForwardWrites
 from distctx.training.state.deferred import Deferred, flat_part, whole
+
+_Gathered = tuple[nn.Parameter, torch.Tensor, torch.Tensor]
 
 
 class Shards:
@@ -33,6 +37,7 @@ class Shards:
 
     Attributes:
         masters: By `id`, the master piece of each parameter that is trained.
+        written: Under ZeRO-3, the `id` of each parameter whose partition has been written to.
     """
 
     def __init__(
@@ -44,6 +49,7 @@ class Shards:
         #: Under ZeRO-3, the pieces that the model's parameters are gathered from.
         self._partitions: dict[int, Piece] = {}
         self._staying_whole: list[nn.Parameter] = []
+        self._forward_writes = ForwardWrites()
         if internals.partitions_parameters:
             for parameter in parameters:
                 self._partitions[id(parameter)] = deepspeed_private.partition_of(
@@ -51,6 +57,7 @@ class Shards:
                 )
             self._staying_whole = list(filter(deepspeed_private.stays_whole, parameters))
         self._with_pieces = [p for p in parameters if id(p) in masters and masters[id(p)].length]
+        self.written = set(self._partitions)
         self._is_offloaded = any(
             masters[id(p)].buffer.device != self._source_of(p).device for p in self._with_pieces
         )
@@ -75,6 +82,7 @@ class Shards:
     def load_weight(self, parameter: nn.Parameter, value: torch.Tensor | Deferred) -> None:
         """Overwrite every copy of the parameter that this rank has."""
         self._checksums = None
+        self.written.add(id(parameter))
         if parameter.shape == value.shape:
             value = whole(value)
             parameter.data.copy_(value)
@@ -86,18 +94,34 @@ class Shards:
 
     def keep_whole_values(self, parameters: Sequence[nn.Parameter]) -> None:
         """Under ZeRO-3, copy parameters that are whole just now into their partitions."""
-        for parameter in parameters:
-            if parameter.shape == self._shapes[id(parameter)]:
-                piece = self._partitions[id(parameter)]
-                piece.within(piece.buffer).copy_(piece.of(parameter))
+        self._copy_to_partitions(list(self._with_partitions(parameters)))
 
-    def keep_gathered_values(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Do so for those that ZeRO-3 has gathered for a pass, unless that would cross devices."""
+    def keep_forward_writes(self, parameters: Sequence[nn.Parameter], training: bool) -> None:
+        """Do so after a forward pass: for all, or if they are offloaded for those that need it."""
+        self._copy_to_partitions(
+            [
+                (parameter, part, partition)
+                for parameter, part, partition in self._with_partitions(parameters)
+                if part.device == partition.device
+                or self._forward_writes.were_made(parameter, part, partition, training)
+            ]
+        )
+
+    def _with_partitions(self, parameters: Sequence[nn.Parameter]) -> Iterator[_Gathered]:
+        """Each of these that is whole, with this rank's part of it and where that is kept."""
         for parameter in parameters:
             piece = self._partitions.get(id(parameter))
-            is_passing = piece and not deepspeed_private.stays_whole(parameter)
-            if piece and is_passing and piece.buffer.device == parameter.device:
-                self.keep_whole_values([parameter])
+            is_whole = piece and parameter.shape == self._shapes[id(parameter)]
+            if piece and piece.length and is_whole and not deepspeed_private.is_arriving(parameter):
+                yield parameter, piece.of(parameter), piece.within(piece.buffer)
+
+    def _copy_to_partitions(self, gathered: Sequence[_Gathered]) -> None:
+        parts, partitions = [each[1] for each in gathered], [each[2] for each in gathered]
+        if any(part.device != partition.device for _, part, partition in gathered):
+            parts = [part.to("cpu", non_blocking=True) for part in parts]
+            accelerator.synchronize(self._group.device)  # once, and not for each of them
+        autograd_private.copy_all(partitions, parts)
+        self.written.update(id(each[0]) for each in gathered)
 
     def adopt_write(self, parameter: nn.Parameter) -> None:
         """Do what `adopt_writes` does, for one parameter."""
@@ -132,7 +156,8 @@ class Shards:
                 _adopt(master, current)
 
     def note_update(self) -> None:
-        """Remember the weights as an update has left them, if the masters are offloaded."""
+        """Note that an update has written the weights. If offloaded, remember how they are now."""
+        self.written.update(self._partitions)
         if self._is_offloaded:
             self._checksums = _checksums(self._masters_and_currents()[1])
 

@@ -29,6 +29,11 @@ class StageThreeStrategy(ShardedStrategy):
 
     _attachment: PartitionedModel
 
+    def _start(self) -> None:
+        super()._start()
+        # Exit hooks run last first, and the optimizer's state must follow the model to its device.
+        self._attachment.give_back_at_exit()
+
     def _attach(self, model: nn.Module) -> Attachment:
         if module_private.behind_compile(self.model) is not None:
             raise UsageError(
@@ -51,7 +56,8 @@ class StageThreeStrategy(ShardedStrategy):
         """Give each rank its part of the leader's parameters, with one at a time whole.
 
         By itself DeepSpeed would move the whole model to the device, and write to all of it. The
-        given weights may be a mapped file, of which each written page becomes this rank's own.
+        given weights may be a mapped file, so only the leader reads them, and no rank writes them:
+        each written page would become its own.
         """
         group, device = self._group, self.ctx.device
         named = dict(model.named_parameters())
@@ -60,7 +66,9 @@ class StageThreeStrategy(ShardedStrategy):
         def staged() -> Iterator[nn.Parameter]:
             for p in named.values():
                 dtype = cast_to(p, self._plan.half or self._dtype)
-                p.data = p.data.to(device, dtype, memory_format=torch.contiguous_format, copy=True)
+                given, p.data = p.data, torch.empty(p.shape, dtype=dtype, device=device)
+                if group.rank == 0:
+                    p.data.copy_(given)
                 yield p
 
         with self._lane.syncing("prepare()"):

@@ -42,13 +42,13 @@ class StageZeroStrategy(DeepSpeedStrategy):
 
     def _start(self) -> None:
         """Give DeepSpeed an optimizer that does nothing, since `Strategy` makes the update."""
-        idle = CombinedOptimizer([], list(self.model.to(self.ctx.device).parameters()))
+        idle = CombinedOptimizer([], list(self.model.parameters()))
         config = {**self._plan.config, "gradient_clipping": 0.0}
         if self.optimizers:
             Strategy.setup(self)
             self._internals = self._initialize(idle, config)
         else:
-            self.share_weights()  # it also checks that the ranks' models agree
+            self._take_leaders_model()  # it also checks that the ranks' models agree
             self._internals = self._initialize(None, config)
             self._internals.replace_optimizer(idle)
             self._left_out = [p for p in self.model.parameters() if not p.requires_grad]
@@ -86,8 +86,8 @@ class StageZeroStrategy(DeepSpeedStrategy):
             return
         sparse = set(map(id, self._sparse))
         dense = [p for p in self._gradients.parameters() if id(p) not in sparse]
+        used = used_anywhere(self._lane, GRADIENT_SYNC, dense)
         with self._lane.syncing(GRADIENT_SYNC):
-            used = used_anywhere(dense, self._group.links.process_group) if dense else []
             self._internals.all_reduce_gradients_of(used)
         average_sparse_gradients(self._group, self._sparse)
         self._averaged.versions = self._gradient_versions()
