@@ -13,6 +13,7 @@ NAMES = [
     "engine",
     "fsdp",
     "pretrained",
+    "loading",
     "limited",
     "data",
     "saves",

@@ -1,4 +1,9 @@
-"""An `Engine` step beside a hand-written one that clips too, and each stage's peak memory."""
+"""An `Engine` step beside a hand-written one that clips too, and each stage's peak memory.
+
+It runs on a GPU where there is one.
+"""
+
+import importlib.util
 
 import torch
 from torch import nn
@@ -7,6 +12,7 @@ from benchmarks import ranks
 from benchmarks.overhead import mlp
 from benchmarks.timing import across_jobs, medians, peak_growth
 from distctx import DeepSpeedBackend
+from distctx._internal import accelerator
 
 CLIP = 1.0
 JOBS = 3
@@ -43,8 +49,13 @@ MODELS = {"MLP": (mlp, (256, 512), 40), "transformer": (transformer, (4, 32, 128
 
 
 def by_hand(kind, model, inputs):
+    model.to(inputs.device)
     if kind in ("ddp", "fsdp"):
-        model = nn.parallel.DistributedDataParallel(model) if kind == "ddp" else sharded(model)
+        model = (
+            nn.parallel.DistributedDataParallel(model)
+            if kind == "ddp"
+            else sharded(model, inputs.device)
+        )
         optimizer = torch.optim.AdamW(model.parameters())
 
         def step():
@@ -58,28 +69,42 @@ def by_hand(kind, model, inputs):
 
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": CLIP}
     config["zero_optimization"] = zero_section(kind)
+    config["timers"] = {"throughput": {"enabled": False}}  # as under `prepare`
     optimizer = torch.optim.AdamW(model.parameters())
     return engine_stepper(
         deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], inputs
     )
 
 
-def sharded(model):
+def sharded(model, device):
     from torch.distributed.fsdp import fully_shard
 
+    mesh = torch.distributed.init_device_mesh(device.type, (torch.distributed.get_world_size(),))
     for block in model:
         if list(block.parameters()):
-            fully_shard(block)
-    return fully_shard(model)
+            fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
 
 
 def speeds(ctx, kind):
     times = {}
     for name, (make, shape, rounds) in MODELS.items():
-        inputs = torch.randn(shape)
+        inputs = torch.randn(shape, device=ctx.device)
         ours = engine_stepper(prepared(ctx, make()), inputs)
-        times[name] = medians({"ours": ours, "theirs": by_hand(kind, make(), inputs)}, rounds, 1)
+        steps = {"ours": ours, "theirs": by_hand(kind, make(), inputs)}
+        timed = {who: to_its_end(step, ctx.device) for who, step in steps.items()}
+        times[name] = medians(timed, rounds, 1)
     return times
+
+
+def to_its_end(step, device):
+    """A GPU has only queued a step when the call returns."""
+
+    def finished():
+        step()
+        accelerator.synchronize(device)
+
+    return finished
 
 
 def peak_memory(ctx):
@@ -88,7 +113,9 @@ def peak_memory(ctx):
         step = engine_stepper(prepared(ctx, model), torch.randn(4, 1024))
         for _ in range(2):
             step()
-    return growth[0] / 2**20
+    if ctx.device.type == "cpu":
+        return growth[0] / 2**20
+    return torch.get_device_module(ctx.device).max_memory_allocated() / 2**20
 
 
 def backend_of(kind):
@@ -100,13 +127,21 @@ def backend_of(kind):
 def measure(kind):
     backend = backend_of(kind)
     peer = {"ddp": "by hand", "fsdp": "FSDP2 by hand"}.get(kind, "bare DeepSpeed")
-    runs = [ranks.run(lambda ctx: speeds(ctx, kind), 2, backend=backend)[0] for _ in range(JOBS)]
-    peak = {"peak MiB a rank": f"{max(ranks.run(peak_memory, 2, backend=backend)):.0f}"}
+    runs = [
+        ranks.run_on_gpus(lambda ctx: speeds(ctx, kind), backend=backend)[0] for _ in range(JOBS)
+    ]
+    peak = {"peak MiB a rank": f"{max(ranks.run_on_gpus(peak_memory, backend=backend)):.0f}"}
+    device_type, gpus = ranks.gpus()
+    where = f", on {gpus} {device_type} GPU{'s' * (gpus > 1)}" if gpus else ""
     for name in MODELS:
         times = iter([run[name] for run in runs])
-        yield {**across_jobs(f"{NAMES[kind]}, {name}", peer, times.__next__, 1.03, JOBS), **peak}
+        yield {
+            **across_jobs(f"{NAMES[kind]}, {name}{where}", peer, times.__next__, 1.03, JOBS),
+            **peak,
+        }
         peak = {}
 
 
 def run():
-    return [row for kind in NAMES for row in measure(kind)]
+    kinds = NAMES if importlib.util.find_spec("deepspeed") else ["ddp", "fsdp"]
+    return [row for kind in kinds for row in measure(kind)]

@@ -1,18 +1,21 @@
 """What the server of `ranks` imports once: distctx, its backends and its peers."""
 
 import gc
+import glob
 import importlib
 
 import torch
 
 from distctx._adapters import deepspeed_private
 
-deepspeed_private.load(torch.device("cpu"))
+# DeepSpeed settles on its device as it is imported, and may start CUDA, which forks cannot use.
+if not glob.glob("/dev/nvidia*") + glob.glob("/dev/kfd"):
+    deepspeed_private.load(torch.device("cpu"))
+    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 for name in (
     "benchmarks.ranks",
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
     "accelerate",
     "lightning_fabric",
     "ignite.distributed",

@@ -5,6 +5,7 @@ The ranks fork from a server that has every library loaded, so no figure include
 
 import contextlib
 import dataclasses
+import functools
 import multiprocessing
 import os
 import signal
@@ -20,11 +21,15 @@ import cloudpickle
 import torch
 
 from distctx import DistributedContext
+from distctx._internal import accelerator
 from distctx.supervision import shipping
 from distctx.supervision.local import reserved_port
 
 ROOT = Path(__file__).parent.parent
 DEADLINE = 1800
+# Benchmarks run on the CPU whatever the machine has, unless they ask for `run_on_gpus`.
+_GPUS = os.environ.setdefault("BENCHMARK_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(["benchmarks.preloaded"])
 #: multiprocessing loses a process's status if two threads ask for it at once.
@@ -151,6 +156,37 @@ def start(function, size, **options):
 def run(function, size, **options):
     """Each rank's `function(ctx)`."""
     with start(function, size, **options) as job:
+        return job.values()
+
+
+@functools.cache
+def gpus():
+    """The device type of this machine's GPUs, and how many of them a job of two ranks can use."""
+
+    def look():
+        kind = accelerator.present()
+        return kind, min(accelerator.count(kind), 2) if kind else 0
+
+    with Job(look, [{"CUDA_VISIBLE_DEVICES": _GPUS}]) as job:
+        return job.values()[0]
+
+
+def run_on_gpus(function, **options):
+    """As `run` with two ranks, but on GPUs where there are any. With one, the ranks share it."""
+    kind, count = gpus()
+    if not count:
+        return run(function, 2, **options)
+
+    def main():
+        device = f"{kind}:{int(os.environ['RANK']) % count}"
+        with DistributedContext.auto(device=device, **options) as ctx:
+            return function(ctx)
+
+    environments = [{**variables(rank, 2), "CUDA_VISIBLE_DEVICES": _GPUS} for rank in range(2)]
+    for rank, own in enumerate(environments if count == 1 else ()):
+        # NCCL lets ranks share a card if it takes them for different hosts.
+        own.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE=1)
+    with Job(main, environments) as job:
         return job.values()
 
 
