@@ -7,6 +7,8 @@ UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode $(TESTING)
 SUITE := -m pytest -q -n 3 --dist worksteal
 # The torch of `make test-torch`.
 TORCH ?= 2.16.0
+GPU_SECONDS ?= 335
+GPU_WORKERS ?= $(shell $(PYTHON) -c 'import xdist; print("-n 4 --maxschedchunk 1")' 2>/dev/null)
 
 .PHONY: demo test stress test-gpu lint docs bench test-oldest test-newest test-torch
 
@@ -24,8 +26,11 @@ stress: .venv/.test
 	$(BIN)/python $(SUITE) tests/stress $(ARGS)
 
 # With the torch and pytest that $(PYTHON) already has. It installs and fetches nothing.
+# Most of a test's time goes to starting CUDA and NCCL, so four run at once if xdist is there. None
+# starts after GPU_SECONDS, and each has two minutes, so the run ends within eight.
 test-gpu:
-	DISTCTX_TEST_GPU=required $(PYTHON) -m pytest -q -m gpu tests/gpu $(ARGS)
+	DISTCTX_TEST_GPU=required DISTCTX_TEST_GPU_SECONDS=$(GPU_SECONDS) \
+		$(PYTHON) -m pytest -q -m gpu -o timeout=125 --tb=short $(GPU_WORKERS) tests/gpu $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

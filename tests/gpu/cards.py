@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from distctx import DistributedContext
 from tests import jobs
 from tests.gpu import pretend
 
@@ -16,11 +17,22 @@ _pretend_server = jobs.Server("tests.gpu.preloaded")
 
 
 class Card:
+    """A device to run jobs on. Its static methods are for the ranks of those jobs."""
+
     name = ""
+    #: The backend to give `torch.compile`.
+    compiler = ""
 
     def outcomes(self, main, size=2):
         """`main()` in a process for each rank, which sees the card."""
         raise NotImplementedError
+
+    def each(self, main, size=2):
+        """What `main()` returns on each rank. It opens its own blocks, with `open`."""
+        return jobs.values(self.outcomes(main, size))
+
+    def open(self, backend):
+        return DistributedContext.auto(device=f"{self.name}:0", backend=backend)
 
     def block(self, fn, size=2, **options):
         return self.outcomes(jobs.in_block(fn, device=f"{self.name}:0", **options), size)
@@ -30,7 +42,9 @@ class Card:
 
 
 class Pretend(Card):
-    name, transport = pretend.NAME, pretend.TRANSPORT
+    """A race between streams that changes bytes fails its jobs."""
+
+    name, transport, compiler = pretend.NAME, pretend.TRANSPORT, "aot_eager"
 
     def __init__(self, group_class):
         self.group_class = group_class
@@ -53,6 +67,10 @@ class Pretend(Card):
         assert not pretend.queue.waits, pretend.queue.waits
 
     @staticmethod
+    def limit_memory(size):
+        pretend.allocator.capacity = size
+
+    @staticmethod
     def hang():
         pretend.queue.hang_at_next_collective()
 
@@ -62,7 +80,7 @@ class Pretend(Card):
 
 
 class Real(Card):
-    name, transport = "cuda", "nccl"
+    name, transport, compiler = "cuda", "nccl", "inductor"
 
     def outcomes(self, main, size=2):
         # NCCL lets ranks share a card if it takes them for different hosts.
@@ -76,6 +94,11 @@ class Real(Card):
         torch.cuda.set_sync_debug_mode("error")
         yield
         torch.cuda.set_sync_debug_mode("default")
+
+    @staticmethod
+    def limit_memory(size):
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info()[1])
 
     @staticmethod
     def hang():

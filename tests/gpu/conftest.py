@@ -1,3 +1,6 @@
+import os
+import time
+
 import pytest
 
 from tests.gpu import cards, pretend
@@ -5,16 +8,47 @@ from tests.gpu import cards, pretend
 # A run on a lent card may be cut short, so what says most about the product goes first.
 MOST_TELLING = (
     "one_rank_takes_the_card",
-    "engines_agree_with_one_process",
+    "llama_trains_resumes",
+    "a_run_trains_saves",
     "no_wrong_value_is_seen",
+    "compiled_layers",
     "two_stuck_groups",
     "hangs_on_every_rank",
     "error_from_nccl",
     "restart",
-    "offloaded",
-    "resumed_run",
+    "lora",
+    "meta_model",
+    "afterwards_they_are_plain",
     "never_waits",
+    "as_plain_torch_does",
+    "every_precision",
 )
+#: No test starts after so many seconds, if `make test-gpu` has set them.
+LAST_START = time.monotonic() + float(os.environ.get("DISTCTX_TEST_GPU_SECONDS", "inf"))
+
+
+class FailuresAtOnce:
+    """Prints each failure as it happens, since the run may not get to its summary."""
+
+    def __init__(self, terminal):
+        self._terminal = terminal
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            self._terminal.write_sep("_", f"FAILED {report.nodeid}")
+            self._terminal.write_line(report.longreprtext[-6000:])
+            self._terminal.flush()
+
+
+def pytest_sessionstart(session):
+    plugins = session.config.pluginmanager
+    if os.environ.get("DISTCTX_TEST_GPU") == "required":
+        plugins.register(FailuresAtOnce(plugins.get_plugin("terminalreporter")))
+
+
+def pytest_runtest_setup(item):
+    if time.monotonic() > LAST_START:
+        pytest.skip("the time for this run is up; pick the rest with ARGS='-k ...'")
 
 
 def pytest_collection_modifyitems(items):

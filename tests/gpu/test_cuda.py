@@ -1,4 +1,4 @@
-"""What only a real card can show: autocast, DeepSpeed's kernels, graphs and NCCL's settings."""
+"""What only a real card can show: CUDA's errors and graphs, and NCCL's settings."""
 
 import os
 import time
@@ -8,47 +8,12 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.fsdp
 from torch import nn
 
-from distctx import CollectiveTimeout, FSDPBackend, RankFailure, Timeouts
-from tests import jobs, training
-from tests.training import test_fsdp
+from distctx import CollectiveTimeout, RankFailure, Timeouts
+from tests import jobs
 
 pytestmark = pytest.mark.gpu
-TOLERANCES = {"fp32": 1e-4, "bf16": 1e-2, "fp16": 1e-2}
-
-
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", 2, 3])
-def test_engines_agree_with_one_process_at_every_precision(real_card, kind):
-    if kind in (2, 3):
-        pytest.importorskip("deepspeed")
-
-    def rank(ctx):
-        return {
-            name: training.with_an_engine(ctx, "SGD", 0.2, 3, precision=name).full_state_dict()
-            for name in TOLERANCES
-        }
-
-    expected = training.in_one_process("SGD", 0.2, 3)[0]
-    for name, weights in real_card.run(rank, backend=training.backend(kind))[0].items():
-        torch.testing.assert_close(weights, expected, rtol=0, atol=TOLERANCES[name])
-
-
-def test_fsdp_with_tensor_parallelism_saves_in_the_background_and_resumes(real_card, tmp_path):
-    def rank(ctx):
-        for batches in (slice(3), slice(3, None)):
-            dp, model = test_fsdp.tensor_parallel(ctx)
-            engine = test_fsdp.prepared(dp, model)
-            checkpoints = ctx.checkpoints(tmp_path, {"engine": engine})
-            checkpoints.restore()
-            weights, _ = test_fsdp.train(dp, engine, batches)
-            checkpoints.save(engine.updates, background=True)
-        return weights
-
-    expected, _ = test_fsdp.in_one_process(test_fsdp.Blocks())
-    weights = real_card.run(rank, 4, backend="fsdp")[0]
-    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-4)
 
 
 def test_a_splits_batch_norm_sees_only_the_splits_rows(real_card):
@@ -110,36 +75,6 @@ def test_a_cuda_error_on_one_rank_is_reported_to_the_other(real_card):
     error = real_card.block(rank)[0].error
     assert isinstance(error, RankFailure) and (error.rank, error.kind) == (1, "exception"), error
     assert "CUDA error" in str(error)
-
-
-@pytest.mark.parametrize("kind", ["fsdp", 2])
-def test_an_offloaded_model_trains_saves_and_resumes(real_card, kind, tmp_path):
-    if kind == 2:
-        pytest.importorskip("deepspeed")
-        zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
-        backend = training.backend(2, zero_optimization=zero)
-    else:
-        backend = FSDPBackend(offload_policy=torch.distributed.fsdp.CPUOffloadPolicy())
-
-    def rank(ctx):
-        half = training.with_an_engine(ctx, "SGD", 0.2, 3, precision="fp16").full_state_dict()
-        whole, _ = training.resumable(ctx, tmp_path / "whole")
-        training.resumable(ctx, tmp_path / "broken", stop=2)
-        return half, whole, training.resumable(ctx, tmp_path / "broken")[0]
-
-    half, whole, resumed = real_card.run(rank, backend=backend)[0]
-    torch.testing.assert_close(half, training.in_one_process("SGD", 0.2, 3)[0], rtol=0, atol=1e-2)
-    torch.testing.assert_close(resumed, whole, rtol=0, atol=1e-6)
-
-
-def test_hybrid_sharding_agrees_with_one_process(real_card):
-    def rank(ctx):
-        return training.with_an_engine(ctx, "SGD", 0.2, 3).full_state_dict()
-
-    weights = real_card.run(rank, 4, backend=FSDPBackend(shard_size=2))[0]
-    torch.testing.assert_close(
-        weights, training.in_one_process("SGD", 0.2, 3)[0], rtol=0, atol=1e-4
-    )
 
 
 def test_a_model_in_cuda_graphs_has_its_nan_batch_named(real_card):

@@ -32,10 +32,72 @@ def test_the_pretend_card_counts_waits_and_keeps_the_sides_apart(pretend_card):
     assert pretend_card.run(rank, 1) == [2]
 
 
+def test_the_pretend_card_runs_out_of_memory_and_gets_it_back(pretend_card):
+    def main():
+        pretend_card.limit_memory(1000)
+        held = torch.ones(200, device="card")
+        with pytest.raises(torch.OutOfMemoryError):
+            held + 1
+        del held
+        return torch.ones(250, device="card").nbytes, torch.card.max_memory_allocated()
+
+    assert pretend_card.each(main, 1) == [(1000, 1000)]
+
+
+def test_a_copy_to_the_host_arrives_only_once_the_host_has_waited(pretend_card):
+    def main():
+        copy = torch.ones(2, device="card").to("cpu", non_blocking=True)
+        early = copy.isnan().all().item()
+        torch.card.synchronize()
+        return early, copy.tolist()
+
+    assert pretend_card.each(main, 1) == [(True, [1, 1])]
+
+
+def write_then_read(values, side, orders):
+    values.add_(1)
+    if orders:
+        side.wait_stream(torch.card.current_stream())
+    with side:
+        values.sum()
+
+
+def free_then_reuse(values, side, orders):
+    passing = values.clone()
+    side.wait_stream(torch.card.current_stream())
+    with side:
+        passing.sum()
+    if orders:
+        passing.record_stream(side)
+    del passing
+    values.clone()
+
+
+def send_then_overwrite(values, side, orders):
+    pinned = torch.zeros(4).pin_memory()
+    values.copy_(pinned, non_blocking=True)
+    if orders:
+        torch.card.synchronize()
+    pinned += 1
+    torch.card.synchronize()
+
+
+@pytest.mark.parametrize("program", [write_then_read, free_then_reuse, send_then_overwrite])
+def test_a_race_fails_the_job_and_the_missing_wait_mends_it(pretend_card, program):
+    def main(orders):
+        return lambda: program(torch.ones(4, device="card"), torch.card.Stream(), orders)
+
+    pretend_card.each(main(True), 1)
+    (outcome,) = pretend_card.outcomes(main(False), 1)
+    assert "Race(" in str(outcome.error) and program.__name__ in str(outcome.error)
+
+
 @pytest.mark.parametrize("nonfinite", [None, "raise"])
 def test_checking_for_nan_waits_once_an_update(pretend_card, nonfinite):
     def rank(ctx):
-        counts = [pretend.queue.waits.total() for _ in steps_with_a_metric(ctx, nonfinite=nonfinite)]
+        counts = [
+            pretend.queue.waits.total() for _ in steps_with_a_metric(ctx, nonfinite=nonfinite)
+        ]
         return {after - before for before, after in itertools.pairwise(counts[1:])}
 
     assert pretend_card.run(rank) == [{1}, {1}]

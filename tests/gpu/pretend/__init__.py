@@ -19,6 +19,7 @@ Inductor, so compile with `backend="aot_eager"`.
 """
 
 import functools
+import inspect
 import os
 import types
 
@@ -61,12 +62,24 @@ def install(count=1, uuid="one card", group_class=FirstGroup):
     torch.accelerator.synchronize = streams.synchronize
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # transformers has none for this device
 
+    _hide_from_the_compiler()
+
+    dist.Backend.backend_capability["gloo"].append(NAME)  # as it has CUDA
     torch.cuda.nccl.version = lambda: (2, 27, 0)
     # These two take no process group that is written in Python.
     dist.distributed_c10d._get_split_source = _do_nothing
     dist.distributed_c10d._maybe_attach_flight_recorder = _do_nothing
     dist.ProcessGroupNCCL2 = SecondGroup
     dist.Backend.register_backend(TRANSPORT, _new_group, extended_api=True, devices=[NAME])
+
+
+def _hide_from_the_compiler():
+    """A real device's kernels and collectives are C++, of which Dynamo sees no frames."""
+    frames = torch._C._dynamo.eval_frame
+    with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for owner in (autocast, copies, operators, streams, nccl.FirstGroup):
+        for function in filter(inspect.isfunction, vars(owner).values()):
+            frames.set_code_exec_strategy(function.__code__, with_callees)
 
 
 def _new_group(common, options):

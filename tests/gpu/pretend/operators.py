@@ -175,10 +175,12 @@ def foreach_kernel(operator, *args, **kwargs):
     lists = [each for each in args if isinstance(each, list) and torch.is_tensor(each[0])]
     may_cast = _schema_of(operator).name == "_foreach_copy_"
     with torch._C.DisableTorchFunction():
+        numbers = [each for each in args if torch.is_tensor(each) and not each.is_cpu]
         is_fast = _have_fast_path(lists, may_cast)
+        is_fast &= all(number.dtype == lists[0][0].dtype for number in numbers)
     if is_fast:
         return kernel(operator, *args, **kwargs)
-    return operator._op_dk(_CPU_KEY, *args, **kwargs)
+    return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
 
 def _have_fast_path(lists, may_cast):
