@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -24,6 +24,7 @@ def check() -> None:
         "torch:_foreach_mul_",
         "torch:_foreach_norm",
         "torch._C:DisableTorchFunctionSubclass",
+        "torch._C:_current_autograd_node",
         "torch._C:_current_graph_task_id",
         "torch._C:_will_engine_execute_node",
         "torch.autograd:Variable._execution_engine.queue_callback",
@@ -41,6 +42,32 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """As `after_backward`, but wait for the end of any pass that the running one is inside of.
+
+    Reentrant activation checkpointing and gradient caches make a backward pass within a node of
+    another. At the end of such an inner pass that node is still current, so the callback is handed
+    to hooks that the outer pass will run: the node's own, and those of the nodes that come next.
+    """
+
+    def at_the_end() -> None:
+        outer = torch._C._current_autograd_node()
+        if outer is None:
+            callback()
+            return
+
+        def queue_again(*gradients: Any) -> None:
+            while handles:
+                handles.pop().remove()
+            after_backward(at_the_end)
+
+        following = (node for node, _ in outer.next_functions if node is not None)
+        handles = [node.register_prehook(queue_again) for node in following]
+        handles.append(outer.register_hook(queue_again))
+
+    after_backward(at_the_end)
+
+
 def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:
     """Whether the running backward pass will set the `grad` of any of these."""
     with contextlib.suppress(RuntimeError), torch.enable_grad():  # raised under autograd.grad
@@ -49,19 +76,6 @@ def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:
         )
         return any(map(torch._C._will_engine_execute_node, nodes))
     return False
-
-
-@contextlib.contextmanager
-def tensor_hooks_muted(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Keep the hooks of `Tensor.register_hook` from being called."""
-    saved = [(t._backward_hooks, dict(t._backward_hooks)) for t in tensors if t._backward_hooks]
-    for table, _ in saved:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, hooks in saved:
-            table.update(hooks)
 
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:

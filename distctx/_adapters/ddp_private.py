@@ -23,6 +23,7 @@ def check() -> None:
         "torch.nn.parallel:DistributedDataParallel._ddp_init_helper",
         "torch.nn.parallel:DistributedDataParallel._inside_ddp_forward",
         "torch.nn.parallel:DistributedDataParallel._remove_autograd_hooks",
+        "torch.distributed:Reducer._autograd_hook",
         "torch.distributed:Reducer._rebuild_buckets",
         "torch.distributed:Reducer._set_static_graph",
     )
@@ -66,6 +67,11 @@ def has_comm_hook(ddp: Any) -> bool:
 def remove_ddp_hooks(ddp: Any) -> None:
     """Detach a DDP model's reducer from the parameters."""
     ddp._remove_autograd_hooks()
+
+
+def mark_ready(ddp: Any, index: int) -> None:
+    """Do what DDP's hook on its parameter `index` would do. Call it within a backward pass."""
+    ddp.reducer._autograd_hook(index)
 
 
 def copy_ddp(ddp: Any, memo: dict[int, Any]) -> Any:

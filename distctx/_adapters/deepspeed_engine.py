@@ -141,6 +141,14 @@ class EngineInternals:
         """Take DeepSpeed's hook off each parameter, and return them by the parameter's `id`."""
         return {}
 
+    def reduce_gradients_so_far(self) -> None:
+        """Reduce what the running backward pass has brought, as if a micro-batch had ended here."""
+        engine, was_last = self.engine, self.engine.is_gradient_accumulation_boundary()
+        engine.set_gradient_accumulation_boundary(False)
+        engine.allreduce_gradients()
+        self.wrapper.backward_prologue()
+        engine.set_gradient_accumulation_boundary(was_last)
+
     def take_in_gradient(self, parameter: nn.Parameter) -> None:
         """Treat `parameter.grad` as if the running backward pass had just set it."""
 
@@ -261,6 +269,7 @@ class _Zero(EngineInternals):
             "_grad_acc_hooks",
             "_update_scale",
             "averaged_gradients",
+            "backward_prologue",
             "clear_backward_seen_flag",
             "dynamic_loss_scale",
             "loss_scaler.dynamic",
@@ -360,6 +369,16 @@ class FlatPartitions(_Zero):
         """See `EngineInternals.backward`."""
         self.wrapper.setup_buckets()  # which it assumes, even if no parameter is reached
         super().backward(loss, last, before_reduction)
+
+    def reduce_gradients_so_far(self) -> None:
+        """Stage 1 reduces only in a window's last pass, and cannot begin anew in the middle."""
+        if self.wrapper.partition_gradients:
+            super().reduce_gradients_so_far()
+        elif self.engine.is_gradient_accumulation_boundary():
+            raise UsageError(
+                "this backward pass has reached a parameter twice, and ZeRO 1 with overlap_comm "
+                "has already sent its first gradient. Drop overlap_comm, or use backend='fsdp'."
+            )
 
     def take_in_gradient(self, parameter: nn.Parameter) -> None:
         """See `EngineInternals.take_in_gradient`."""

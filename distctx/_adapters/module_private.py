@@ -102,6 +102,36 @@ class TensorCache:
         return list(itertools.chain.from_iterable(map(methodcaller("values"), self._tables)))
 
 
+class Structure:
+    """Which parameters a model has, in which places and with which shapes."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._named = dict(model.named_parameters(remove_duplicate=False))
+        self._data = {name: parameter.data for name, parameter in self._named.items()}
+        tables = (t for module in model.modules() for t in (module._parameters, module._modules))
+        self._tables: list[tuple[Any, Any]] = [(table, dict(table)) for table in tables]
+
+    def first_change(self) -> str | None:
+        """What has happened to the first parameter that is not as it was, if there is one."""
+        now = dict(self._model.named_parameters(remove_duplicate=False))
+        for name, parameter in self._named.items():
+            if now.get(name) is not parameter:
+                return f"{name} was {'replaced' if name in now else 'removed'}"
+            if parameter.shape != self._data[name].shape:
+                return f"{name} was resized to {list(parameter.shape)}"
+        return next((f"{name} was added" for name in now if name not in self._named), None)
+
+    def restore(self) -> None:
+        """Put every module and parameter back in its place, with its former shape."""
+        for table, contents in self._tables:
+            table.clear()
+            table.update(contents)
+        for name, parameter in self._named.items():
+            if parameter.shape != self._data[name].shape:
+                parameter.data = self._data[name]
+
+
 def loads_in_its_own_way(module: Any) -> bool:
     """Whether a module may change its buffers as it loads. torch's norms only add a missing one."""
     method = getattr(type(module), LOAD_OWN_STATE)

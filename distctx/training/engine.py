@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from distctx._adapters import module_private
 from distctx._internal.stateful import Stateful
 from distctx.collectives import objects
+from distctx.collectives.call import Call
 from distctx.errors import UsageError
 from distctx.training.loop.accumulation import Accumulation, SizedAccumulation
 from distctx.training.loop.steps import Steps
@@ -68,6 +70,15 @@ class Engine:
     def grad_norm(self) -> float | None:
         """The last update's gradient norm, before clipping. Reading it waits for the device."""
         return None if self._updater.norm is None else float(self._updater.norm)
+
+    @property
+    def loss(self) -> float | None:
+        """The last update's loss: the weighted mean over its batches on all ranks.
+
+        It is None if `engine.backward` made none of that update's backward passes, or if all of
+        its batches had weight 0. Any one rank may read it, and doing so waits for the device.
+        """
+        return None if self._updater.loss is None else float(self._updater.loss)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model under the engine's autocast, with the inputs moved to the device."""
@@ -150,8 +161,11 @@ class Engine:
             # Autocast would keep serving its casts of weights that are written to in here.
             cached = torch.is_autocast_cache_enabled()
             torch.set_autocast_cache_enabled(False)
+            structure = module_private.Structure(model)
             try:
                 yield model.eval()
+                if problem := _undo_changes_of(structure):
+                    raise UsageError(f"inside {what}, {problem}")
             finally:
                 torch.set_autocast_cache_enabled(cached)
                 # Through `train`, which a model may override to undo what its `eval` has done.
@@ -169,8 +183,10 @@ class Engine:
         At the end every rank gets the leader's weights, so the leader may edit alone.
         """
         with self._without_gradients("engine.editing()", gather=True) as model:
+            structure = module_private.Structure(model)
             yield model
-            objects.meet(self._group, "the end of engine.editing()", patient=True)
+            with Call(self._group, "the end of engine.editing()", patient=True) as call:
+                call.exchange(problem=_undo_changes_of(structure))
             self._strategy.share_weights()
 
     def full_state_dict(self) -> dict[str, Any] | None:
@@ -265,11 +281,24 @@ class Engine:
         objects.meet(self._group, what)
         torch.clear_autocast_cache()
         weights = self._strategy.whole_weights() if gather else contextlib.nullcontext()
+        was_evaluating, self._steps.is_evaluating = self._steps.is_evaluating, True
         try:
             with weights, torch.no_grad():
                 yield self.module
         finally:
+            self._steps.is_evaluating = was_evaluating
             torch.clear_autocast_cache()
+
+
+def _undo_changes_of(structure: module_private.Structure) -> str | None:
+    """Undo any change of the model's structure, and return the words that refuse it."""
+    if (change := structure.first_change()) is None:
+        return None
+    structure.restore()
+    return (
+        f"{change}, which the optimizer and the other ranks cannot follow, so that has been "
+        "undone. Change the model's structure before prepare, or after the block."
+    )
 
 
 def _in_the_form_of(argument: Any, values: list[Any]) -> Any:

@@ -18,7 +18,9 @@ from distctx._adapters import c10d_private, ddp_private, dtensors
 from distctx._adapters.module_private import TensorCache
 from distctx.collectives import objects
 from distctx.collectives.lane import Lane
+from distctx.collectives.reduce import reduce
 from distctx.training.model import clipping
+from distctx.training.model.arrivals import Arrivals
 from distctx.training.model.batch_norm import sync_over_group
 from distctx.training.model.casting import cast_parameters, leave_unread, move_state
 from distctx.training.model.gradient_access import GradientAccess
@@ -71,12 +73,15 @@ class Strategy(ABC):
         schedulers: Any that the strategy made itself, for when `prepare` is given none.
         accumulation_steps: A length that every window must have, or None.
         exposes_gradients: Whether each parameter's `grad` is its whole gradient, once shared.
+        own_loss: This rank's share of the window's loss so far, in fp32 on the device. The engine
+            sets it before each of its backward passes. It is None before the first.
     """
 
     scaler: Any = None
     schedulers: Sequence[Any] = ()
     accumulation_steps: int | None = None
     exposes_gradients = True
+    own_loss: torch.Tensor | None = None
     _shares_buffers = True
     #: What the parameters are still to be cast to.
     _dtype: torch.dtype | None = None
@@ -99,6 +104,7 @@ class Strategy(ABC):
         self._group, self._patches = scope.group, scope.exit_hooks.new_patches()
         self._lane = Lane.open(scope.group, "prepare()")
         self._gradients = GradientAccess(scope.group, model)
+        self._arrivals = Arrivals(self._patches)
         self._buffers = TensorCache(model, "buffers")
         sync_over_group(scope.group, self._patches, model)
         self.setup()
@@ -149,21 +155,21 @@ class Strategy(ABC):
         Args:
             loss: Already scaled to its share of this rank's window.
             last: Whether this batch ends the window, so that sharing may begin while the backward
-                pass still runs. Such a batch may have several backward passes.
+                pass still runs. `share_gradients` then follows at once. Such a batch may have
+                several backward passes.
         """
         (self.scaler.scale(loss) if self.scaler else loss).backward()
 
     @abstractmethod
     def share_gradients(self) -> None:
-        """Make each gradient the mean of all ranks' gradients. Collective, before each update.
+        """Make each gradient the mean of all ranks' gradients. Collective.
+
+        It is called when a window's last backward pass has ended, and again if a further pass adds
+        to the gradients before the update.
 
         A parameter that only some ranks used counts as zero on the others. One that no rank used
         must keep `grad` None, so that the optimizer passes over it, as it would in one process.
         """
-
-    def _has_unshared_gradients(self) -> bool:
-        """Whether the gradients are known to be this rank's alone. The default pass shares none."""
-        return type(self).backward is Strategy.backward
 
     def share_buffers(self) -> None:
         """Give every rank the leader's buffers. Collective, before each update."""
@@ -189,6 +195,15 @@ class Strategy(ABC):
             for optimizer in self.optimizers:
                 optimizer.step()
         return Update(applied, measured.norm, False, measured.first_nonfinite)
+
+    def average_loss(self) -> torch.Tensor:
+        """The mean of the ranks' `own_loss`, where None is zero. Collective, after `update`.
+
+        This makes an all-reduce. A strategy can save that by sending the loss with its gradients.
+        """
+        own = torch.zeros((), device=self._group.device) if self.own_loss is None else self.own_loss
+        mean: torch.Tensor = reduce(self._group, own, "mean", None, None, False, "engine.loss")
+        return mean
 
     def _stepping(self) -> AbstractContextManager[Any]:
         """The optimizers are stepped while this is entered."""

@@ -170,7 +170,15 @@ def test_checkpoints_of_format_1_open_whole_and_resume_alike(tmp_path):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the file names classes of torch 2.13")
-def test_a_whole_model_that_the_first_release_pickled_still_opens():
+@pytest.mark.parametrize(
+    ("file", "backend"),
+    [
+        ("whole-model.pt", "deepspeed"),
+        *((f"0.3.0-whole-model-{name}.pt", name) for name in ("torch", "deepspeed", "fsdp")),
+    ],
+)
+def test_a_whole_model_that_a_release_pickled_still_opens(file, backend):
+    """Each has a SyncBatchNorm and holds its context, and so names several of our classes."""
     script = """if True:
         import pickle, sys, torch
         saved = torch.load(sys.argv[1], weights_only=False)
@@ -178,5 +186,5 @@ def test_a_whole_model_that_the_first_release_pickled_still_opens():
             print(model[0].weight.sum().item(), model.ctx.world_size, model.ctx.backend.name)
         print(saved["wrapped"].eval()(torch.ones(3, 2)).shape)
     """
-    output = jobs.command(sys.executable, "-c", script, FIXTURES / "format-1" / "whole-model.pt")
-    assert output.splitlines()[-3:] == ["4.0 1 deepspeed"] * 2 + ["torch.Size([3, 2])"]
+    output = jobs.command(sys.executable, "-c", script, FIXTURES / "format-1" / file)
+    assert output.splitlines()[-3:] == [f"4.0 1 {backend}"] * 2 + ["torch.Size([3, 2])"]

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.quick
 
 # Each was written by `training.resumable(ctx, folder, stop=2, dropout=0.0)` on 2 ranks.
 STORED = ["sharded-6-fields", "sharded-torch-2.16", "0.2.0-ddp", "0.2.0-fsdp", "0.2.0-zero-3"]
+STORED += ["0.3.0-ddp", "0.3.0-fsdp", "0.3.0-zero-2", "0.3.0-zero-3"]
 
 
 @pytest.mark.parametrize("name", STORED)

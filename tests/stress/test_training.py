@@ -1,12 +1,11 @@
 import functools
-import gc
 
 import pytest
 
 from tests import jobs, training
 from tests.adapters.test_tracing import profiled
 from tests.data import cases
-from tests.training import programs
+from tests.training import outcomes
 
 COUNT, EACH_TEST = 2000, 250
 pytestmark = pytest.mark.timeout(3600)
@@ -16,19 +15,8 @@ each_part = pytest.mark.parametrize("first", range(0, COUNT, EACH_TEST))
 @pytest.mark.parametrize("kind", [*training.KINDS, "flat"])
 @each_part
 def test_programs_give_the_weights_of_one_process_or_are_refused_in_time(kind, first, tmp_path):
-    def rank(ctx):
-        refusals = []
-        for seed in range(first, first + EACH_TEST):
-            refusals.append(programs.run(ctx, kind, seed, tmp_path))
-            if len(refusals) == 10:
-                gc.freeze()  # all is imported by now, and DeepSpeed collects at every start
-        return refusals
-
-    def main():
-        return jobs.in_block(rank, backend=training.backend(kind))()
-
-    leaders, followers = jobs.values(jobs.outcomes_of(main, 2, deadline=3000))
-    assert leaders == followers and None in leaders
+    seeds = range(first, first + EACH_TEST)
+    outcomes.assert_as_pinned(kind, outcomes.run(kind, seeds, tmp_path, deadline=3000))
 
 
 @each_part

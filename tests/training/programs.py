@@ -10,8 +10,10 @@ import math
 import random
 import warnings
 
+import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from distctx import UsageError
 
@@ -34,10 +36,11 @@ REFUSALS = {
     "has only plain passes in a window": ("had only a plain backward pass", EVERY),
     "keeps a loop that it left at once": ("has ended at its first batch", EVERY),
     "clips in a window": ("edited in the middle of a window", EVERY),
-    "clips what is not shared": ("still only this rank's", {"ddp", "flat", 0}),
     "has a plain pass after leaving a loop": ("a window whose loop was left", EVERY),
     "clips by hand": ("would have no effect", IN_SHARDS),
     "clips by hand under fp16": ("under fp16 the gradients are scaled", EVERY),
+    "reads a gradient": ("would have no effect", IN_SHARDS),
+    "saves an optimizer itself": ("only this rank's slice of its state", IN_SHARDS),
 }
 SHOWING_LATER = {
     "steps the scheduler",
@@ -83,6 +86,7 @@ class Batch:
     weights: list
     nan_on: int | None
     event: str | None
+    is_recomputed: bool
 
 
 class Setup:
@@ -125,6 +129,8 @@ class Program:
     def __init__(self, ctx, kind, seed, folder):
         self.ctx, self.kind, self.folder = ctx, kind, folder / str(seed)
         self.random = draw = random.Random(seed)
+        #: Draws how a move is made. Being apart, it can grow and leave each seed its moves.
+        self.manner = random.Random(f"manner {seed}")
         self.generator = torch.Generator().manual_seed(seed)
         self.settings = {
             "seed": seed,
@@ -191,6 +197,7 @@ class Program:
             weights=[draw.choice([0, 0, 1, 2, 7]) if weighted else 1 for _ in range(size)],
             nan_on=draw.randrange(size) if self.maybe(0.06) else None,
             event=draw.choice(events) if self.maybe(0.2) else None,
+            is_recomputed=self.manner.random() < 0.1,
         )
 
     def loss(self, call, batch, rank, penalty):
@@ -201,6 +208,10 @@ class Program:
         x = batch.rows[rank] * (torch.nan if batch.nan_on == rank else 1)
         if call is None:
             return self.ours.model.loss(x, batch.heads[rank])
+        if batch.is_recomputed and not penalty:  # two inner passes, which each reach all weights
+            arguments = (call, x.clone().requires_grad_(), batch.heads[rank])
+            outputs = [checkpoint(*arguments, use_reentrant=True) for _ in range(2)]
+            return torch.cat(outputs).float().square().mean()
         output = call(x.requires_grad_(penalty), batch.heads[rank]).float()
         if not penalty:
             return output.square().mean()
@@ -232,7 +243,7 @@ class Program:
             if skipped:
                 skipped = self.plain_update(skipped)
             if batch is window[0]:
-                self.plain.model.zero_grad()
+                self.zero_plain_gradients()
                 has_gradients = False
             if batch.event == "quit":
                 self.note("keeps a loop that it left at once", index == 0 and loop in self.kept)
@@ -255,9 +266,11 @@ class Program:
             assert self.engine.will_update == (batch is window[-1])
             if clips == "each batch" or (clips and self.engine.will_update):
                 self.clip_by_hand(batch is window[-1])
+            if self.engine.will_update and self.manner.random() < 0.01:
+                self.read_a_gradient()
             if batch.event == "discard":
                 self.engine.discard()
-                self.plain.model.zero_grad()
+                self.zero_plain_gradients()
             if batch.event == "rescale":
                 self.plain.optimizers[0].param_groups[0]["lr"] *= 0.5
                 self.engine_optimizers()[0].param_groups[0]["lr"] *= 0.5
@@ -271,17 +284,28 @@ class Program:
         self.note("has only plain passes")
         self.note("has a plain pass after leaving a loop", self.kept)
         self.note("has plain passes under fp16", self.precision == "fp16")
+        self.has_plain_passes = True
         loss.backward()
 
     def clip_by_hand(self, is_last):
         self.note("clips by hand")
-        self.note(
-            "clips what is not shared", self.kind == "flat" or "has only plain passes" in self.moves
-        )
         self.note("clips in a window", not is_last)
         self.note("clips by hand under fp16", self.precision == "fp16")
+        # An edit through `data` leaves no trace, so it is made only where it needs no refusal.
+        through_data = self.manner.random() < 0.5 and is_last and self.precision != "fp16"
         for setup in (self.ours, self.plain):
-            nn.utils.clip_grad_norm_(setup.model.parameters(), 0.05)
+            if not through_data:
+                nn.utils.clip_grad_norm_(setup.model.parameters(), 0.05)
+            for parameter in setup.model.parameters() if through_data else ():
+                if parameter.grad is not None:
+                    parameter.grad.data.mul_(0.5).tanh_()
+
+    def read_a_gradient(self):
+        self.note("reads a gradient")
+        ours, plain = (setup.model.out.bias.grad for setup in (self.ours, self.plain))
+        if self.precision == "fp32" and plain.isfinite().all():
+            whole = ours.full_tensor() if self.kind == "fsdp" else ours.clone()
+            torch.testing.assert_close(whole, plain, rtol=0, atol=TOLERANCES["fp32"])
 
     def train_plainly(self):
         """The loop that people arrive with, or one that gives the optimizer a closure."""
@@ -302,7 +326,7 @@ class Program:
                 self.backward_plainly(loss) if plainly else self.engine.backward(loss)
                 return loss
 
-            self.plain.model.zero_grad()
+            self.zero_plain_gradients()
             self.plain_backward(batch, [batch], False)
             if has_closure:
                 self.ours.optimizers[0].step(closure)
@@ -320,6 +344,10 @@ class Program:
         given = self.engine.optimizer
         return given if isinstance(given, list) else [given]
 
+    def zero_plain_gradients(self):
+        self.plain.model.zero_grad()
+        self.plain_loss, self.has_plain_passes = 0.0, False
+
     def plain_backward(self, batch, window, penalty):
         total = sum(weight for each in window for weight in each.weights)
         for rank, weight in enumerate(batch.weights):
@@ -328,6 +356,7 @@ class Program:
             loss = self.loss(self.plain.model, clean, rank, penalty)
             scale = SCALE if self.precision == "fp16" else 1
             (loss * scale * (weight and weight / total)).backward()
+            self.plain_loss += loss.item() * (weight and weight / total)
 
     def step(self, updating, window, leftovers):
         for optimizer in self.ours.optimizers if "step" in leftovers else ():
@@ -350,7 +379,13 @@ class Program:
             if parameter.grad is not None:
                 parameter.grad /= SCALE
         norm = nn.utils.clip_grad_norm_(parameters, self.settings["clip"] or torch.inf)
-        is_due = norm.isfinite() and any(weight for each in window for weight in each.weights)
+        has_weight = any(weight for each in window for weight in each.weights)
+        if self.has_plain_passes or not has_weight:
+            assert self.engine.loss is None
+        else:
+            limit = 1e-4 if self.precision == "fp32" else 0.02
+            assert self.engine.loss == pytest.approx(self.plain_loss, abs=limit, nan_ok=True)
+        is_due = norm.isfinite() and has_weight
         if is_due and self.precision == "fp16" and not math.isfinite(self.engine.grad_norm):
             self.overflows += 1  # the engine's loss scale starts high, and has to find its level
             assert self.overflows < 8
@@ -412,10 +447,21 @@ class Program:
                         call(x, 0), self.plain.model(x, 0), rtol=0, atol=limit
                     )
 
+    def save_an_optimizer_itself(self):
+        self.note("saves an optimizer itself")
+        ours, plain = (setup.optimizers[0].state_dict() for setup in (self.ours, self.plain))
+        assert ours["state"].keys() == plain["state"].keys()
+
+    def try_to_replace_a_layer(self):
+        """That is refused and undone, so the program goes on."""
+        block = self.manner.choice([self.engine.editing, self.engine.evaluating])
+        with pytest.raises(UsageError, match="structure before prepare"), block() as model:
+            model.out = nn.Linear(2, 3)
+
     def look_at_gradients_on_the_leader(self):
         if self.ctx.is_leader and self.kind not in SHARDED_WEIGHTS:
-            self.engine.module.loss(torch.ones(1, 3), 0).backward()
-            self.engine.module.zero_grad()
+            self.engine.module.eval().loss(torch.ones(1, 3), 0).backward()
+            self.engine.module.train().zero_grad()
 
     def save_and_restore(self):
         if "steps the scheduler" in self.moves:
@@ -454,6 +500,12 @@ class Program:
             move = loop if self.maybe(0.55) else self.random.choice(others)
             self.log.append(move.__name__)
             move()
+            if self.manner.random() < 0.04:
+                extra = self.manner.choice(
+                    [self.save_an_optimizer_itself, self.try_to_replace_a_layer]
+                )
+                self.log.append(extra.__name__)
+                extra()
             self.check()
             self.moves &= SHOWING_LATER
 

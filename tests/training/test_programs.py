@@ -3,7 +3,7 @@
 import pytest
 
 from tests import jobs, manual, training
-from tests.training import programs
+from tests.training import outcomes, programs
 
 #: Programs that have found a fault under some strategy.
 ONCE_WRONG = (202, 267, 381, 413, 749, 1517, 1795)
@@ -11,14 +11,9 @@ ONCE_WRONG = (202, 267, 381, 413, 749, 1517, 1795)
 
 @pytest.mark.parametrize("kind", [*training.KINDS, "flat"])
 def test_a_program_gives_the_weights_of_one_process_or_is_refused_in_time(kind, tmp_path):
-    def rank(ctx):
-        return [programs.run(ctx, kind, seed, tmp_path) for seed in (*range(15), *ONCE_WRONG)]
-
-    def main():
-        return jobs.in_block(rank, backend=training.backend(kind))()
-
-    first, second = jobs.values(jobs.outcomes_of(main, 2, deadline=2 * jobs.DEADLINE))
-    assert first == second and None in first
+    seeds = [*range(15), *ONCE_WRONG]
+    assert outcomes.read().keys() >= set(seeds)
+    outcomes.assert_as_pinned(kind, outcomes.run(kind, seeds, tmp_path, 2 * jobs.DEADLINE))
 
 
 def test_the_manual_lists_every_refusal():

@@ -76,3 +76,53 @@ def test_zero3_forgets_a_pass_made_while_evaluating_and_names_the_way_to_compile
         return engine.full_state_dict()
 
     close(on_two(rank, 3), trained_plainly(X[:2]))
+
+
+@pytest.mark.parametrize("kind", [1, 2, 3])
+def test_no_gradient_can_be_read_or_dropped_and_all_can_be_zeroed(kind):
+    def rank(ctx):
+        engine = prepared(ctx, model := mlp())
+
+        def backward():
+            engine.backward(engine(X[0, ctx.rank]).square().mean())
+
+        backward()
+        engine(X[1, ctx.rank])  # which must not hide the placeholders
+        for parameter in model.parameters():
+            assert parameter.grad.dtype == torch.float32
+            for use in (
+                torch.norm,
+                torch.clone,
+                lambda grad: grad.data.abs(),
+                lambda grad: grad > 0,
+            ):
+                with pytest.raises(UsageError, match=r"engine\.grad_norm.*backend='fsdp'"):
+                    use(parameter.grad)
+        model.zero_grad(set_to_none=False)
+        backward()
+        engine.step()
+        backward()
+        model[2].weight.grad = None
+        with pytest.raises(UsageError, match="setting a parameter's grad would have no effect"):
+            engine.step()
+        return engine.full_state_dict()
+
+    close(on_two(rank, kind), trained_plainly(X[:1]))
+
+
+@pytest.mark.parametrize("kind", [1, 2, 3])
+def test_an_optimizers_state_dict_is_refused_until_the_block_has_ended(kind):
+    def rank(ctx):
+        engine = prepared(ctx, mlp())
+        engine.backward(engine(X[0, ctx.rank]).square().mean())
+        engine.step()
+        for use in (engine.optimizer.state_dict, lambda: engine.optimizer.load_state_dict({})):
+            with pytest.raises(UsageError, match=r"this rank's slice.*ctx\.checkpoints"):
+                use()
+        return engine.optimizer
+
+    def main():
+        state = jobs.in_block(rank, backend=training.backend(kind))().state_dict()["state"]
+        return [each["momentum_buffer"].shape for each in state.values()]
+
+    assert jobs.values(jobs.outcomes_of(main, 2)) == [[p.shape for p in mlp().parameters()]] * 2

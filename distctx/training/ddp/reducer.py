@@ -1,172 +1,184 @@
 """torch's DDP as a means of averaging gradients, with no part in the forward pass.
 
-DDP expects to see the forward pass, and every parameter to get a gradient in each backward pass.
-Real loops call `model.loss(x)`, leave a head unused, and unfreeze layers. So here DDP wraps a
-holder of the parameters, whose forward pass does nothing but arm it. After the user's backward
-pass, a second, empty pass reaches each parameter that the first did not, so that DDP can finish.
+DDP expects to see the forward pass, and each parameter to get exactly one gradient in each backward
+pass. Real loops call `model.loss(x)`, leave a head unused, unfreeze layers, and recompute a layer
+twice. So here DDP wraps a holder of the parameters, whose forward pass does nothing but arm it, and
+its hooks are taken off. It is told that a gradient is ready when the first arrives, and of all the
+others once the user's pass has ended.
 
-The holder has one parameter of its own, which only that second pass reaches. So DDP never finishes,
-and never waits for the other ranks, in the middle of the user's pass.
+The holder has one parameter of its own, which is always among those others. So DDP never finishes,
+and never waits for the other ranks, in the middle of the user's pass. That parameter's gradient is
+the rank's loss, which is thus averaged at no cost.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from distctx._adapters import autograd_private, ddp_private
+from distctx._adapters import ddp_private
 from distctx.errors import UsageError
-from distctx.training.loop.gradient_hooks import unfrozen
+from distctx.training.model.gradient_hooks import unfrozen
 
 
 class _Holder(nn.Module):
-    """What DDP wraps."""
+    """What DDP wraps. `last` is its parameter 0, and the held ones follow."""
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         super().__init__()
-        self.last = nn.Parameter(parameters[0].new_zeros(1))
+        self.last = nn.Parameter(parameters[0].new_zeros((), dtype=torch.float32))
         self.held = nn.ParameterList(parameters)
 
     def forward(self) -> None:
         """Nothing: calling DDP is what arms it."""
 
 
-class _ReachWithoutGradient(torch.autograd.Function):
-    """Reaches parameters without giving them a gradient."""
+class _CallInBackward(torch.autograd.Function):
+    """Calls a function within a backward pass, at whose end DDP then waits for its all-reduces."""
 
     @staticmethod
-    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, function: Callable[[], None], anchor: torch.Tensor) -> torch.Tensor:
         """A number to call `backward` on."""
-        ctx.count = len(parameters)
-        return parameters[0].new_empty(())
+        ctx.function = function
+        return anchor.new_empty(())
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        """None for each."""
-        return (None,) * ctx.count
+        """Call the function."""
+        ctx.function()
+        return None, None
 
 
-class _Arrivals:
-    """Which parameters autograd has reached, in order. Their hooks refer to this alone."""
+class PassReport(NamedTuple):
+    """What the ranks must agree on before the averaging ends.
 
-    def __init__(self) -> None:
-        self.indices: list[int] = []
-        self.any_gradient = False
+    Attributes:
+        unused: The indices of the parameters that have no gradient.
+        has_repeats: Whether a parameter has got several gradients in the last backward pass.
+    """
 
-    def note(self, index: int, inputs: Any, gradients: Sequence[torch.Tensor | None]) -> None:
-        """The hook on the accumulator of parameter `index`."""
-        self.indices.append(index)
-        if gradients[0] is not None:
-            self.any_gradient = True
+    unused: set[int]
+    has_repeats: bool
+
+    def merged(self, other: PassReport) -> PassReport:
+        """The report of two sets of ranks together."""
+        return PassReport(self.unused & other.unused, self.has_repeats or other.has_repeats)
 
 
 class Reducer:
     """Averages the gradients of a fixed list of dense parameters. All ranks construct it together.
 
+    Averaging overlaps with a backward pass only from the second one on, and only while no pass has
+    reached a parameter twice, as then its first gradient would be sent too early.
+
     Args:
         parameters: Any of them may be frozen, now or later.
         options: For `DistributedDataParallel`.
         comm_hook: DDP's communication hook, or None.
-        probe: Whether a parameter may get several gradients in one pass, as with reentrant
-            activation checkpointing. DDP refuses that, so the first pass is watched for it.
-
-    Attributes:
-        unused_here: The indices of the parameters that had no gradient on this rank, before the
-            last averaging gave them one.
     """
 
     def __init__(
-        self,
-        parameters: Sequence[nn.Parameter],
-        options: dict[str, Any],
-        comm_hook: Any,
-        probe: bool,
+        self, parameters: Sequence[nn.Parameter], options: dict[str, Any], comm_hook: Any
     ) -> None:
-        self.parameters = list(parameters)
-        self._holder = _Holder(parameters)
+        self._parameters, self._holder = list(parameters), _Holder(parameters)
+        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._kinds = self._present_kinds()
         with unfrozen(parameters):
             self.ddp = ddp_private.ddp_without_first_sync(self._holder, options)
-            # The same nodes that DDP hooks. It keeps them alive, so every graph ends in them.
-            nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters]
+        ddp_private.remove_ddp_hooks(self.ddp)
         if comm_hook is not None:
             self.ddp.register_comm_hook(self.ddp.process_group, comm_hook)
-        self.unused_here: set[int] = set()
-        self._arrivals = _Arrivals()
-        self._handles = [
-            node.register_hook(functools.partial(self._arrivals.note, index))
-            for index, node in enumerate(nodes)
-        ]
-        self._overlaps = not probe
+        #: The indices of the parameters that have got a gradient, in the order of the first.
+        self._arrived: dict[int, None] = {}
+        self._has_repeats = self._had_repeats = self._is_overlapping = False
         self._syncs = 0
-        self._rebuilt = False
 
-    @property
-    def has_unshared_gradients(self) -> bool:
-        """Whether any gradient has arrived since the last averaging."""
-        return self._arrivals.any_gradient
-
-    @contextlib.contextmanager
-    def averaging(self) -> Iterator[None]:
-        """Average the gradients, beginning while the backward pass in the body still runs."""
-        arrived = self._arrivals.indices
-        arrived.clear()
-        if self._overlaps:
+    def begin_last_pass(self) -> None:
+        """Start to average each gradient as it arrives, if that is safe. `finish` must follow."""
+        self._refuse_changed_parameters()
+        self._arrived, self._has_repeats = {}, False
+        if self._syncs and not self._had_repeats:
             self._arm()
-            yield
-        else:
-            yield
-            order = list(dict.fromkeys(arrived))
-            self._overlaps = self._syncs == 0 and len(order) == len(arrived)
-            arrived.clear()
+            self._is_overlapping = True
+
+    def note_arrival(self, parameter: torch.Tensor) -> None:
+        """Note that a gradient has been added to `parameter`."""
+        if (index := self._indices.get(id(parameter))) is None:
+            return
+        if index in self._arrived:
+            self._has_repeats = True
+            return
+        self._arrived[index] = None
+        if self._is_overlapping:
+            ddp_private.mark_ready(self.ddp, index + 1)
+
+    def report(self) -> PassReport:
+        """This rank's part of what `finish` needs."""
+        unused = {index for index, each in enumerate(self._parameters) if each.grad is None}
+        return PassReport(unused, self._has_repeats)
+
+    def finish(self, of_all_ranks: PassReport, loss: torch.Tensor | None) -> torch.Tensor:
+        """Make each gradient the mean over the ranks, and return that of `loss`. Collective."""
+        self._had_repeats |= of_all_ranks.has_repeats
+        if self._is_overlapping and of_all_ranks.has_repeats:
+            self._abandon_overlap()
+        if not self._is_overlapping:
+            self._refuse_changed_parameters()
             self._arm()
-            if self._syncs == 0:  # DDP orders its buckets by what it sees in its first pass
-                for index in order:
-                    self._reach_without_gradient([self.parameters[index]])
-        self._finish()
+        carrier = self._holder.last
+        carrier.grad = None if loss is None else loss.to(carrier.device, copy=True)
+        self._send_the_rest()
+        assert carrier.grad is not None
+        mean = carrier.grad.clone() if self.ddp.gradient_as_bucket_view else carrier.grad
+        carrier.grad = None
+        self._arrived, self._has_repeats = {}, False
+        for index in of_all_ranks.unused:  # with DDP's zeros, weight decay would move it
+            self._parameters[index].grad = None
+        self._syncs += 1
+        if self._syncs == 1:  # DDP has now seen the order in which gradients arrive
+            ddp_private.rebuild_buckets(self.ddp)
+        return mean
 
-    def note_local_backward(self) -> None:
-        """Forget the arrivals of a pass that was not averaged, so that the list does not grow."""
-        self._arrivals.indices.clear()
-
-    @property
-    def buckets_are_due(self) -> bool:
-        """Whether the buckets are yet to be put in the order that DDP saw in its first pass."""
-        return self._syncs > 0 and not self._rebuilt
-
-    def rebuild_buckets(self) -> None:
-        """Put the buckets in the order in which the gradients arrived. Collective."""
-        ddp_private.rebuild_buckets(self.ddp)
-        self._rebuilt = True
-
-    def close(self) -> None:
-        """Take the hooks off the parameters."""
-        ddp_private.remove_ddp_hooks(self.ddp)
-        for handle in self._handles:
-            handle.remove()
+    def _abandon_overlap(self) -> None:
+        """Let the all-reduces that have begun end, and go back to this rank's own gradients."""
+        if self.ddp.gradient_as_bucket_view:  # so they are being overwritten
+            raise UsageError(
+                "this backward pass has reached a parameter twice, though earlier ones did not, "
+                "and gradient_as_bucket_view=True has lost its first gradient. Leave that out."
+            )
+        own = [parameter.grad for parameter in self._parameters]
+        for parameter in self._parameters:
+            parameter.grad = None
+        self._send_the_rest()
+        for parameter, gradient in zip(self._parameters, own, strict=True):
+            parameter.grad = gradient
 
     def _arm(self) -> None:
         with torch.enable_grad():
             self.ddp()
 
-    def _finish(self) -> None:
-        parameters = self.parameters
-        reached = set(self._arrivals.indices)
-        unreached = [p for index, p in enumerate(parameters) if index not in reached]
-        self.unused_here = {index for index, p in enumerate(parameters) if p.grad is None}
-        self._reach_without_gradient([*unreached, self._holder.last])
-        if len(set(self._arrivals.indices)) < len(parameters):
+    def _send_the_rest(self) -> None:
+        """Hand DDP all gradients that it does not have yet, and wait for the means."""
+        unreached = (i for i in reversed(range(len(self._parameters))) if i not in self._arrived)
+        rest = [*(() if self._is_overlapping else self._arrived), *unreached, -1]
+        self._is_overlapping = False
+
+        def mark_ready() -> None:
+            for index in rest:
+                ddp_private.mark_ready(self.ddp, index + 1)
+
+        with torch.enable_grad():
+            _CallInBackward.apply(mark_ready, self._holder.last).backward()
+
+    def _present_kinds(self) -> list[tuple[torch.dtype, torch.device]]:
+        return [(parameter.dtype, parameter.device) for parameter in self._parameters]
+
+    def _refuse_changed_parameters(self) -> None:
+        if self._present_kinds() != self._kinds:
             raise UsageError(
                 "the model was moved or cast after prepare, so its gradients are no longer "
                 "shared. Do that before prepare."
             )
-        self._arrivals.any_gradient = False
-        self._syncs += 1
-
-    def _reach_without_gradient(self, parameters: Sequence[nn.Parameter]) -> None:
-        with unfrozen(parameters), autograd_private.tensor_hooks_muted(parameters):
-            _ReachWithoutGradient.apply(*parameters).backward()

@@ -34,9 +34,15 @@ class Layout(GradientAccess):
         group: The data-parallel ranks.
         model: The model, already sharded.
         weights: Its FSDP units, and their steps.
+
+    Attributes:
+        own_loss: A number that `norms` sends along, or None for zero.
+        mean_loss: The mean of the ranks' `own_loss`, once it has.
     """
 
     is_shared_at_each_pass = True
+    own_loss: torch.Tensor | None = None
+    mean_loss: torch.Tensor | None = None
 
     def __init__(self, group: Group, model: nn.Module, weights: FSDPWeights) -> None:
         super().__init__(group, model)
@@ -104,10 +110,13 @@ class Layout(GradientAccess):
         else:
             squares /= torch.tensor(copies, device="cpu").to(squares.device, non_blocking=True)
         squares = squares.to(self._group.device, non_blocking=True)
+        loss = squares.new_zeros(1) if self.own_loss is None else self.own_loss.view(1)
+        sums = torch.cat([squares, loss])
         with self._steps.step("the gradient's norm (FSDP)"):
             for process_group in self.all_groups():
-                dist.all_reduce(squares, group=process_group)
-        return squares.sqrt()
+                dist.all_reduce(sums, group=process_group)
+        self.mean_loss = sums[-1] / self._size
+        return sums[:-1].sqrt()
 
     def share(self, tensors: Sequence[torch.Tensor]) -> None:
         """Wherever several ranks hold the same part of a tensor, give all of them the first's."""

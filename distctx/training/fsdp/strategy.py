@@ -22,7 +22,7 @@ from distctx.training.model.casting import cast_state, move_state
 from distctx.training.model.replacement import Replacement
 from distctx.training.model.wrappers import shared_buffers, shared_parameters, unwrap
 from distctx.training.options import AUTOCAST, DDP_TUNING, check_optimizers, check_trainable
-from distctx.training.strategy import Strategy
+from distctx.training.strategy import Strategy, Update
 
 _UPDATE = "an update (FSDP)"
 
@@ -37,7 +37,7 @@ class FSDPStrategy(Strategy):
     """Each rank holds a shard of each parameter, and a block is gathered while it computes.
 
     FSDP reduces gradients into the shards during every backward pass, so a window never needs
-    memory for whole gradients. Parameters that FSDP does not manage are averaged at the update.
+    memory for whole gradients. Parameters that FSDP does not manage are averaged after the last.
 
     Args:
         *args: As for `Strategy`.
@@ -67,6 +67,7 @@ class FSDPStrategy(Strategy):
             )
         self._shard, self._init, self._shares_buffers = shard, init, broadcast_buffers
         self._dtype = dtype
+        self._mean_loss: torch.Tensor | None = None
         super().__init__(*args, precision=precision, clip_norm=clip_norm)
 
     def setup(self) -> None:
@@ -152,8 +153,21 @@ class FSDPStrategy(Strategy):
         own = {index for index, shard in enumerate(self._shards) if id(shard) in unused_here}
         return [self._shards[i] for i in averaging.unused_everywhere(self._lane, _UPDATE, own)]
 
+    def update(self, *, skip_nonfinite: bool) -> Update:
+        """Also have the loss averaged by the all-reduce that gives the gradient's norm."""
+        self._layout.own_loss, self._layout.mean_loss = self.own_loss, None
+        update = super().update(skip_nonfinite=skip_nonfinite)
+        self._mean_loss = self._layout.mean_loss
+        return update
+
+    def average_loss(self) -> torch.Tensor:
+        """It has come with the norm, unless the update had a closure or no gradients."""
+        mean, self._mean_loss = self._mean_loss, None
+        return super().average_loss() if mean is None else mean
+
     def _stepping(self) -> contextlib.AbstractContextManager[Any]:
         """Keep the DTensors apart from the parameters that FSDP does not manage."""
+        self._weights.reshard()  # a forward pass since the last backward one leaves copies in place
         stack = contextlib.ExitStack()
         for optimizer in self.optimizers:
             stack.enter_context(_dtensors_apart(optimizer))

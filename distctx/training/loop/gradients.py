@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distctx._adapters import autograd_private, dtensors
-from distctx._internal.patches import Patches
-from distctx.training.loop import gradient_hooks
 from distctx.training.optimizers import parameters_of
 from distctx.training.strategy import Strategy
 
@@ -60,38 +56,24 @@ class KeptGradients:
         self.drop(reference())
 
 
-class _Arrivals:
-    """Whether a backward pass has reached any parameter. Their hooks refer to this alone."""
-
-    def __init__(self) -> None:
-        self.any = False
-        #: By the `id` of each parameter, its gradient as the last pass has left it.
-        self.left: dict[int, tuple[int, int]] = {}
-
-    def note(self, parameter: torch.Tensor) -> None:
-        """Note that a gradient has been added to `parameter`."""
-        self.any = True
-        if (gradient := parameter.grad) is not None:
-            self.left[id(parameter)] = (id(gradient), autograd_private.version(gradient))
-
-
 class HeldGradients:
     """Looks after a strategy's gradients between two calls of the engine.
 
     An in-place change of a gradient shows in its version. A backward pass of the user's own changes
-    that just as clipping does, and only a hook can tell the two apart. Hooks cost time, so where
-    every pass shares its gradients, they are put on only when gradients are first held.
+    that just as clipping does, and only the record of arrivals can tell the two apart.
     """
 
-    def __init__(self, strategy: Strategy, patches: Patches, kept: KeptGradients) -> None:
-        self._strategy, self._access = strategy, strategy._gradients
-        self._patches, self._kept = patches, kept
+    def __init__(self, strategy: Strategy, kept: KeptGradients) -> None:
+        self._strategy, self._access, self._arrivals = (
+            strategy,
+            strategy._gradients,
+            strategy._arrivals,
+        )
+        self._kept = kept
         #: Each parameter with its gradient and that gradient's version, while any are held.
         self._held: list[tuple[torch.Tensor, torch.Tensor, int]] | None = None
         self._held_norms: torch.Tensor | None = None
-        self._arrivals: _Arrivals | None = None
-        if strategy.exposes_gradients and not self._access.is_shared_at_each_pass:
-            self._listen()
+        self._count_when_held = 0
 
     def any(self) -> bool:
         """Whether the engine's optimizers have any gradient, from whichever backward pass."""
@@ -102,39 +84,22 @@ class HeldGradients:
 
     def hold(self) -> None:
         """Remember the gradients as they are, so that `change` can tell what was done to them."""
-        self._listen().any = False
+        self._count_when_held = self._arrivals.count
         pairs = self._access.gradients()
         self._held = [(p, grad, autograd_private.version(grad)) for p, grad in pairs]
         self._held_norms = self._norms_of_scaled_shards()
 
-    @contextlib.contextmanager
-    def during_another_engines_pass(self) -> Iterator[None]:
-        """Take what the body does for no edit. DDP may average these gradients in it."""
-        was_unchanged = self._held is not None and self.change() is Change.NONE
-        yield
-        if was_unchanged and self.change() is Change.EDITED:
-            self.hold()
-
     def were_edited_before_sharing(self) -> bool:
         """Whether the loop has changed, in place, gradients that are still only this rank's."""
-        if self._arrivals is None or not self._strategy._has_unshared_gradients():
+        if self._access.is_shared_at_each_pass:
             return False
-        for parameter, gradient in self._access.gradients():
-            identity, version = self._arrivals.left.get(id(parameter), (0, 0))
-            if identity == id(gradient) and version != autograd_private.version(gradient):
-                return True
-        return False
-
-    def forget_edits(self) -> None:
-        """Note that the gradients were zeroed or dropped, which is no edit."""
-        if self._arrivals:
-            self._arrivals.left.clear()
+        return self._arrivals.were_edited_before_averaging(self._access.parameters())
 
     def change(self) -> Change:
         """What has been done to the gradients since `hold`. Taking one away is no change."""
-        if self._held is None or self._arrivals is None:
+        if self._held is None:
             return Change.NONE
-        if self._arrivals.any:
+        if self._arrivals.count != self._count_when_held:
             return Change.ADDED_TO
         for parameter, gradient, version in self._held:
             was_replaced = parameter.grad is not gradient and parameter.grad is not None
@@ -165,7 +130,7 @@ class HeldGradients:
             others = (p for p in self._access.parameters() if id(p) not in optimized)
             kept = [(p, p.grad) for p in others if p.grad is not None and p.requires_grad]
         self._held = None
-        self.forget_edits()
+        self._arrivals.note_dropped()
         strategy.discard()
         for parameter, gradient in kept:
             self._kept.keep(parameter, gradient)
@@ -178,13 +143,3 @@ class HeldGradients:
         held = (self._held or ()) if self._access.is_scaled else ()
         shards = [dtensors.local(grad) for _, grad, _ in held if dtensors.is_dtensor(grad)]
         return autograd_private.norms(shards).nan_to_num(-1) if shards else None
-
-    def _listen(self) -> _Arrivals:
-        if self._arrivals is None:
-            self._arrivals = _Arrivals()
-            parameters = self._access.parameters()
-            with gradient_hooks.unfrozen(parameters):
-                for parameter in (p for p in parameters if p.requires_grad):
-                    handle = parameter.register_post_accumulate_grad_hook(self._arrivals.note)
-                    self._patches.add_hook(handle)
-        return self._arrivals

@@ -7,7 +7,6 @@ Only when something is wrong do they compare notes, to find where it came from.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch
 
@@ -30,27 +29,27 @@ class NonfiniteWatch:
         self._group, self._readbacks = group, readbacks
         self._in_a_row = 0
 
-    def examine(self, number: int, update: Update, losses: Sequence[torch.Tensor]) -> None:
-        """Warn or raise if update `number` was not finite. `losses` are this rank's, for it."""
+    def examine(self, number: int, update: Update, loss: torch.Tensor | None) -> None:
+        """Warn or raise if update `number` was not finite. `loss` is this rank's, for it."""
 
         def look(norm: torch.Tensor) -> None:
             if math.isfinite(norm):
                 self._in_a_row = 0
             else:
-                self._report(number, update, losses)
+                self._report(number, update, loss)
 
         if not update.applied:
-            self._report(number, update, losses)
+            self._report(number, update, loss)
         elif self.policy == "apply" and update.norm is not None:
             self._readbacks.request(update.norm, look)
         else:
             self._in_a_row = 0
 
-    def _report(self, number: int, update: Update, losses: Sequence[torch.Tensor]) -> None:
+    def _report(self, number: int, update: Update, loss: torch.Tensor | None) -> None:
         if update.applied and self._in_a_row:
             return  # the weights were ruined by an earlier update, which was reported
         culprit = update.find_culprit() if update.find_culprit else None
-        own = (not all(loss.isfinite().all() for loss in losses), culprit)
+        own = (loss is not None and not loss.isfinite().all(), culprit)
         notes = gather_objects(Call(self._group, f"examining update {number}"), own)
         ranks = [rank for rank, (bad, _) in zip(self._group.members, notes, strict=True) if bad]
         if update.overflow and not ranks:
@@ -60,7 +59,7 @@ class NonfiniteWatch:
             cause = f"the loss was not finite on {name_ranks(ranks)}"
         else:
             cause = f"the gradient{f' of {parameter}' if parameter else ''} is not finite"
-            cause += ", though every rank's loss was" if losses else ""
+            cause += "" if loss is None else ", though every rank's loss was"
         self._in_a_row += 1
 
         if self.policy == "raise":

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from distctx.errors import UsageError
-from distctx.training.loop import gradient_hooks
+from distctx.training.model import gradient_hooks
 from distctx.training.model.gradient_access import GradientAccess
 
 

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from distctx._adapters import autograd_private
 from distctx._internal import frames
 from distctx.collectives import objects
+from distctx.collectives.call import collective
 from distctx.errors import UsageError
-from distctx.training.loop import gradient_hooks
 from distctx.training.loop.gradients import Change, HeldGradients
 from distctx.training.loop.outside import OutsideGradients
 from distctx.training.loop.update import Updater
 from distctx.training.loop.window import AFTER_STEP, Event, Phase, Window, transition
+from distctx.training.model import gradient_hooks
 from distctx.training.options import LoopOptions
 from distctx.training.scope import Scope
 from distctx.training.strategy import Strategy
@@ -42,8 +44,13 @@ _EDITED = (
 )
 _EDITED_UNSHARED = (
     "gradients were edited while they were still only this rank's, so clipping would give other "
-    "weights than on one process. Give prepare clip_norm=. Under the built-in backends, they are "
-    "also shared after engine.backward(loss)."
+    "weights than on one process. A plain backward pass through a model in eval mode does not "
+    "average them. Give prepare clip_norm=, call model.train(), or use engine.backward(loss)."
+)
+_UNEQUAL_PASSES = (
+    "Each loss.backward() through a prepared model averages its gradients, so all ranks must\n"
+    "make as many. To add up several batches, use engine.accumulate(...) and engine.backward.\n"
+    "For a gradient on one rank alone, use torch.autograd.grad, eval mode or a leader guard."
 )
 _LEFT_OVER = (
     "a plain backward pass has added to the gradients of a window whose loop was left. Call "
@@ -61,6 +68,9 @@ class Steps:
         outside: Looks after what other engines' backward passes leave in the model.
         updater: Makes the update.
         has_unused_batches: Whether `accumulate` has handed out batches that no update has used.
+        is_in_backward: Whether the engine is making a backward pass.
+        is_evaluating: Whether `evaluating` or `editing` is entered.
+        averages_plain_passes: False under ZeRO, and once a later engine has the same parameters.
     """
 
     def __init__(self, scope: Scope, strategy: Strategy, options: LoopOptions) -> None:
@@ -68,7 +78,7 @@ class Steps:
         self.group, self.strategy, self._engines = scope.group, strategy, scope.engines
         self._access = strategy._gradients
         self.window = Window(strategy.accumulation_steps or 1)
-        self.held = HeldGradients(strategy, patches, scope.engines.kept_gradients)
+        self.held = HeldGradients(strategy, scope.engines.kept_gradients)
         self.outside = OutsideGradients(self._access, options.outside_gradients)
         self.updater = Updater(scope, strategy, patches, options)
         self.has_unused_batches = False
@@ -76,6 +86,14 @@ class Steps:
         self._left: object = None
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._warned_of_precision = False
+        self.is_in_backward = self.is_evaluating = False
+        self.averages_plain_passes = strategy.exposes_gradients
+        #: The plain backward passes, by their ids, whose end this engine is waiting for.
+        self._plain_passes: set[int] = set()
+        self._watched: object = None
+        if strategy.optimizers:
+            self._watch_parameters()
+            strategy._arrivals.listen(self._note_arrival)
 
     # The engine's own calls
 
@@ -91,6 +109,7 @@ class Steps:
         self._refuse_changes()
         if self._access.is_scaled and self._has_only_plain_gradients():
             raise UsageError(_NOT_SCALED)
+        self.updater.note_loss(loss, self.window.role.factor)
         self._add_gradient(loss)
 
     def step(self) -> bool:
@@ -251,7 +270,7 @@ class Steps:
         """Note that `zero_grad()` has acted, on all of the gradients or on one optimizer's."""
         # Zeroing the parameters' `grad` neither reaches shards nor keeps a loss scale in step.
         is_out_of_reach = not self.strategy.exposes_gradients or self._access.is_scaled
-        self.held.forget_edits()
+        self.strategy._arrivals.note_dropped()
         if of_all:
             self.window.take(Event.ZERO_GRAD)
             self.outside.forget()
@@ -263,6 +282,40 @@ class Steps:
             )
         if is_out_of_reach:
             self._drop_gradients()
+
+    # The user's own backward passes
+
+    def _watch_parameters(self) -> None:
+        """Have the record of arrivals know of any parameter that was added to the model."""
+        if (named := self._access.named_parameters()) is not self._watched:
+            self._watched = named
+            self.strategy._arrivals.watch(self._access.parameters())
+
+    def _note_arrival(self, parameter: torch.Tensor) -> None:
+        if self.is_in_backward or (number := autograd_private.backward_id()) in self._plain_passes:
+            return
+        self._plain_passes.add(number)
+        autograd_private.after_outermost_backward(self._end_plain_pass)
+
+    @collective
+    def _end_plain_pass(self) -> None:
+        """Average the gradients of a `loss.backward()` that trains, as DDP would.
+
+        The loop's own clipping and loss scaler then see the same on every rank. A pass that may be
+        one rank's alone, as for a saliency map, stays local, and a step averages what it has left.
+        """
+        passes, self._plain_passes = self._plain_passes, set()
+        strategy, engines = self.strategy, self._engines.others(self)
+        is_training = strategy.model.training and not self.is_evaluating and self.group.is_open
+        is_due = self.averages_plain_passes and self.window.role.last and not self._access.is_scaled
+        is_anothers = any(each.is_in_backward for each in engines)
+        if passes and is_training and is_due and not (is_anothers or self.group.blocking_guard()):
+            # Without the update's number, one rank's extra pass would pair with the others' next.
+            call = strategy._lane.call(f"a plain backward pass for update {self.updater.count + 1}")
+            call.model_advice = _UNEQUAL_PASSES
+            with call:
+                call.exchange()
+            self.updater.average_gradients()
 
     # The parts of those calls
 
@@ -281,20 +334,24 @@ class Steps:
         """Make a backward pass. With no `loss` it adds nothing, but does this rank's part."""
         role = self.window.role
         self.held.release()
+        self._watch_parameters()
+        others = self._engines.others(self)
         with contextlib.ExitStack() as stack:
-            others = self._engines.others(self)
+            self.is_in_backward = True
+            stack.callback(setattr, self, "is_in_backward", False)
             if others:
                 stack.enter_context(self.outside.sending([each.outside for each in others]))
-            for other in others:
-                stack.enter_context(other.held.during_another_engines_pass())
             if loss is None:
                 loss = torch.zeros((), device=self.group.device, requires_grad=True)
-            elif role.factor:
-                self.updater.note_loss(loss)
-            else:  # the pass still runs, as the other ranks may need this one's part in it
+            elif not role.factor:  # the pass still runs, as the other ranks may need its part in it
                 stack.enter_context(gradient_hooks.zeroing(self._access.receivers()))
                 loss = loss if loss.requires_grad else loss.detach().float().requires_grad_()
             self.strategy.backward(loss if role.factor == 1 else loss * role.factor, last=role.last)
+            if role.last:
+                self.updater.average_gradients()
+        for other in others:
+            if other.outside.has_kept and other.averages_plain_passes and other.window.role.last:
+                other.updater.average_gradients()
         self.window.take(Event.BACKWARD)
         self.outside.is_in_a_batch = True
         if not role.last or self._access.is_scaled:
@@ -351,6 +408,7 @@ class Steps:
         if self.group.size > 1 and self.held.were_edited_before_sharing():
             raise UsageError(_EDITED_UNSHARED)
         self.updater.check()
+        self._watch_parameters()
         had_gradients = window.has_gradients
         window.take(Event.BEGIN_UPDATE)
         self.held.release()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from distctx._adapters import tracing
+from distctx._adapters import dtensors, tracing
 from distctx._internal.patches import Patches
 from distctx.collectives import lane
 from distctx.collectives.reduce import reduce
@@ -33,6 +33,7 @@ class Updater:
     Attributes:
         count: How many windows have ended.
         norm: The last update's gradient norm.
+        loss: Its loss, as the mean over all ranks, or None if `engine.backward` had no part in it.
         schedulers: Those that it steps.
     """
 
@@ -42,6 +43,7 @@ class Updater:
         self._group, self._strategy = scope.group, strategy
         self.count = 0
         self.norm: torch.Tensor | None = None
+        self.loss: torch.Tensor | None = None
         given = as_list(options.scheduler) or strategy.schedulers
         self.schedulers = Schedulers(given, strategy.optimizers, patches)
         self._readbacks = Readbacks(scope.group.device)
@@ -50,17 +52,20 @@ class Updater:
         self._statistics = RunningStatistics(strategy.model, patches)
         self._replicas = ReplicaCheck(scope.group, strategy) if options.compare_weights else None
         self._optimized = len(parameters_of(strategy.optimizers))
-        #: This rank's losses in the window, to say whose was not finite.
-        self._losses: list[torch.Tensor] = []
         scope.exit_hooks.on_clean_exit(self._readbacks.flush)
 
-    def note_loss(self, loss: torch.Tensor) -> None:
-        """Keep a copy of a batch's loss, since a CUDA graph uses the loss's own memory again."""
-        self._losses.append(loss.detach().clone())
+    def note_loss(self, loss: torch.Tensor, factor: float) -> None:
+        """Add a batch's share to the window's loss. With a factor of 0, even NaN adds nothing."""
+        value = dtensors.gathered(loss.detach()) if dtensors.is_dtensor(loss) else loss.detach()
+        value = value.reshape(()).to(self._group.device, torch.float32, non_blocking=True)
+        # This also makes a copy, as it must: a CUDA graph uses the loss's own memory again.
+        share = value * factor if factor else torch.zeros_like(value)
+        so_far = self._strategy.own_loss
+        self._strategy.own_loss = share if so_far is None else so_far + share
 
     def forget_losses(self) -> None:
         """Note that the gradients of the losses so far are gone."""
-        self._losses = []
+        self._strategy.own_loss = None
 
     def note_loaded_weights(self) -> None:
         """Make the running statistics that were just loaded those to go back to after a NaN."""
@@ -79,10 +84,16 @@ class Updater:
             self._optimized = count
         self._group.state.progress.announce_update()
 
-    def share(self) -> None:
-        """Give every rank the mean of the gradients, and the leader's buffers."""
+    def average_gradients(self) -> None:
+        """Give every rank the mean of the gradients."""
         with torch.inference_mode(False):  # DDP may make buckets now, for later passes to fill
             self._strategy.share_gradients()
+        self._strategy._arrivals.note_averaged()
+
+    def share(self) -> None:
+        """Average whatever no backward pass has, and give every rank the leader's buffers."""
+        if not self._strategy._arrivals.are_averaged:
+            self.average_gradients()
         self._strategy.share_buffers()
 
     def update(self, is_weightless: bool, was_zeroed: bool) -> bool:
@@ -94,11 +105,13 @@ class Updater:
         """
         with tracing.named_range("update"):
             if is_weightless or (was_zeroed and not self._strategy.exposes_gradients):
+                self.loss = None
                 return self._conclude(applied=not is_weightless)
             self.share()
             with self._strategy._stepping():
                 update = self._strategy.update(skip_nonfinite=self._skips)
-            return self._conclude(self._examine(update))
+            self._take_loss()
+            return self._conclude(self._examine(update, self._strategy.own_loss))
 
     def update_by_closure(
         self, step: Callable[[Any], Any], evaluate: Callable[[], Any], has_gradients: bool
@@ -115,12 +128,16 @@ class Updater:
         """
         updates: list[Update] = []
         losses: list[Any] = [None]
+        own_losses = [] if self._strategy.own_loss is None else [self._strategy.own_loss]
+        self.loss = None
 
         def treat_gradients() -> None:
             self.share()
             measured = clipping.clip(self._strategy._gradients, self._strategy.clip_norm)
             is_good = not self._skips or bool(measured.norm.isfinite())
-            if updates and not is_good:
+            if not updates:  # the loss is that of the weights which the update began with
+                self._take_loss()
+            elif not is_good:
                 raise FloatingPointError(
                     f"evaluation {len(updates) + 1} of the closure in update {self.count + 1} is "
                     "not finite, and the optimizer has moved the weights already. Restore a "
@@ -135,8 +152,9 @@ class Updater:
             if loss is not None:  # an optimizer decides by it whether to evaluate again
                 own = loss.detach() if isinstance(loss, torch.Tensor) else loss
                 loss = reduce(self._group, own, "mean", None, None, False, "a closure's loss")
-                if not self._losses:
-                    self.note_loss(torch.as_tensor(own))
+                own_losses.append(torch.as_tensor(own).clone())
+            elif self._strategy.own_loss is not None:
+                own_losses.append(self._strategy.own_loss)
             losses.append(loss)
             treat_gradients()
             return loss
@@ -149,9 +167,15 @@ class Updater:
                     result = step(closure)
             except _Skipped:
                 result = losses[-1]
-            return self._conclude(self._examine(updates[0]) if updates else True), result
+            applied = not updates or self._examine(updates[0], next(iter(own_losses), None))
+            return self._conclude(applied), result
 
-    def _examine(self, update: Update) -> bool:
+    def _take_loss(self) -> None:
+        # Every rank takes part, since one cannot know whether the others have a loss.
+        mean = self._strategy.average_loss()
+        self.loss = None if self._strategy.own_loss is None else mean
+
+    def _examine(self, update: Update, own_loss: torch.Tensor | None) -> bool:
         """Deal with an update that was not finite, and say whether it was applied."""
         self.norm = update.norm
         if update.applied:
@@ -159,7 +183,7 @@ class Updater:
         else:
             self._statistics.repair()
         torch.clear_autocast_cache()  # an enclosing autocast holds casts of the old weights
-        self._nonfinite.examine(self.count + 1, update, self._losses)
+        self._nonfinite.examine(self.count + 1, update, own_loss)
         return update.applied
 
     def _conclude(self, applied: bool) -> bool:

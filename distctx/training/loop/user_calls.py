@@ -54,6 +54,11 @@ class Engines:
 
     def add(self, steps: Steps) -> None:
         """Take over the calls on a new engine's optimizers and model, until the block ends."""
+        own = set(map(id, steps.strategy._gradients.parameters()))
+        # An earlier engine may be garbage, which each rank collects in its own time.
+        for earlier in self.others(None):
+            if not own.isdisjoint(map(id, earlier.strategy._gradients.parameters())):
+                earlier.averages_plain_passes = False
         self._engines = [*(each for each in self._engines if each()), weakref.ref(steps)]
         model = unwrap(steps.strategy.model)
         for optimizer in steps.strategy.optimizers:
@@ -102,7 +107,8 @@ class Engines:
     ) -> None:
         owners = self._owners(target)
         if all([steps.allows_zero_grad() for steps in owners]):  # noqa: C419
-            zero_grad(*args, **kwargs)
+            if all(steps.strategy.exposes_gradients for steps in owners):
+                zero_grad(*args, **kwargs)
             for steps in owners:
                 of_all = len(steps.strategy.optimizers) == 1 or not isinstance(target, Optimizer)
                 steps.note_zero_grad(of_all)

@@ -18,6 +18,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from distctx._adapters import autograd_private
 from distctx._adapters.deepspeed_engine import EngineInternals
 from distctx.training.scope import Scope
 from distctx.training.state.named_state import SHARDED_STATE
@@ -36,6 +37,7 @@ class Attachment:
     Attributes:
         shards: Where this rank keeps its pieces of the weights.
         trained: The parameters that DeepSpeed updates.
+        absent_gradients: Stand in for the gradients that DeepSpeed has taken.
         arrivals: Indices into `trained`, in the order in which they have got gradients.
         in_backward: Set by the strategy during its backward passes. Up to stage 2, any other pass
             just adds to `grad`, so one rank may make it alone.
@@ -47,7 +49,9 @@ class Attachment:
         parameters = list(model.parameters())
         self.shards = Shards(scope.group, parameters, internals)
         self.trained = [p for p in parameters if id(p) in self.shards.masters]
+        self.absent_gradients = placeholders.AbsentGradients(self.trained)
         self.arrivals: list[int] = []
+        self._unreduced: set[int] = set()
         self.in_backward = False
         self.is_attached = True
         self._deepspeeds_hooks = internals.take_gradient_hooks()
@@ -56,7 +60,9 @@ class Attachment:
         for index, parameter in enumerate(self.trained):
             hook = functools.partial(_arrive, this, index)
             self._patches.add_hook(parameter.register_post_accumulate_grad_hook(hook))
-        self._patches.add_hook(self.trained[0].register_hook(functools.partial(_make_room, this)))
+            self._patches.add_hook(
+                parameter.register_hook(functools.partial(_make_room, this, index))
+            )
         scope.engines.attachments.add(self)
 
     def end(self) -> None:
@@ -68,14 +74,28 @@ class Attachment:
         if self.in_backward:
             self._hand_over(index, parameter)
 
+    def make_room(self, index: int) -> None:
+        """Get ready for a gradient that is about to be added to the parameter `index`.
+
+        DeepSpeed takes one gradient for each parameter in a pass, and reentrant recomputation or a
+        gradient cache may bring several. So before a second one, it reduces all that it has.
+        """
+        self.absent_gradients.unmark(index)
+        if index in self._unreduced and self.internals.reduces_every_pass:
+            self._unreduced.clear()
+            self.internals.reduce_gradients_so_far()
+
     def _hand_over(self, index: int, parameter: torch.Tensor) -> None:
         self.arrivals.append(index)
+        if not self._unreduced:
+            autograd_private.after_outermost_backward(self._unreduced.clear)
+        self._unreduced.add(index)
         if hook := self._deepspeeds_hooks.get(id(parameter)):
             hook(parameter)
 
     def _destroy(self) -> None:
         self.is_attached = False
-        placeholders.unmark_gradient(self.trained[0])
+        self.absent_gradients.unmark_all()
         self.internals.destroy()
 
 
@@ -95,6 +115,6 @@ def _arrive(reference: weakref.ref[Attachment], index: int, parameter: torch.Ten
         attachment.take_gradient(index, parameter)
 
 
-def _make_room(reference: weakref.ref[Attachment], gradient: torch.Tensor) -> None:
+def _make_room(reference: weakref.ref[Attachment], index: int, gradient: torch.Tensor) -> None:
     if attachment := reference():
-        placeholders.unmark_gradient(attachment.trained[0])
+        attachment.make_room(index)

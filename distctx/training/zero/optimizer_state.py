@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 
 from distctx._adapters.deepspeed_private import Piece
 from distctx._internal import nested
+from distctx._internal.patches import Patches
+from distctx.errors import UsageError
 from distctx.training.model.casting import move_state
 from distctx.training.model.sharded_weights import all_have_room, refuse_use_of
 from distctx.training.scope import Scope
@@ -47,6 +49,7 @@ class ShardedOptimizerState:
         shards: Shards,
     ) -> None:
         self.named, self._parameters, self._shards = named, parameters, shards
+        self._refusals = Patches()
         own = [name for names in named.groups for name in names]
         self._held = {
             name: (parameters[name], pieces[id(parameters[name])])
@@ -58,6 +61,8 @@ class ShardedOptimizerState:
         """Stay with the optimizer, which may outlive its engine, until the block ends."""
         optimizer = self.named.optimizer
         vars(optimizer)[SHARDED_STATE] = self
+        self._refusals.add_hook(optimizer.register_state_dict_pre_hook(_refuse_state_dict))
+        self._refusals.add_hook(optimizer.register_load_state_dict_pre_hook(_refuse_state_dict))
         reference = weakref.ref(optimizer)
         scope.exit_hooks.on_clean_exit(functools.partial(_give_back_if_kept, scope, reference))
         scope.exit_hooks.on_any_exit(_refuse_if_left, reference)
@@ -76,6 +81,7 @@ class ShardedOptimizerState:
         """Have the optimizer hold the model's own parameters again, and whole state. Collective."""
         optimizer, saved = self.named.optimizer, self._by_name()
         del vars(optimizer)[SHARDED_STATE]
+        self._refusals.undo()
         optimizer.state.clear()
         for group, names in zip(optimizer.param_groups, self.named.groups, strict=False):
             group["params"] = [self._parameters[name] for name in names]
@@ -130,6 +136,14 @@ class ShardedOptimizerState:
                         own[key] = own[key].to(piece.buffer.device)
 
 
+def _refuse_state_dict(*arguments: object) -> NoReturn:
+    raise UsageError(
+        "under ZeRO an optimizer has only this rank's slice of its state, so its state_dict() "
+        "would not resume a run. Save and restore the engine with ctx.checkpoints, or load a "
+        "state dict into the optimizer before prepare."
+    )
+
+
 def _give_back_if_kept(scope: Scope, reference: weakref.ref[Optimizer]) -> None:
     optimizer = reference()
     state = vars(optimizer).get(SHARDED_STATE) if optimizer else None
@@ -141,7 +155,8 @@ def _give_back_if_kept(scope: Scope, reference: weakref.ref[Optimizer]) -> None:
 
 def _refuse_if_left(reference: weakref.ref[Optimizer]) -> None:
     optimizer = reference()
-    if optimizer and vars(optimizer).pop(SHARDED_STATE, None):
+    if optimizer and (state := vars(optimizer).pop(SHARDED_STATE, None)):
+        state._refusals.undo()
         refuse_use_of(optimizer)
 
 

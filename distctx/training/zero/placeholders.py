@@ -1,8 +1,9 @@
 """Tensors that refuse to be used, where ZeRO has left nothing in their place.
 
 Under ZeRO-3 a parameter is an empty tensor between calls, and from stage 1 its gradient is None.
-Clamping the one or clipping the other succeeds and does nothing, so a loop that is right under DDP
-would silently train something else. While the user's code runs, these subclasses stand there.
+Clamping the one succeeds and does nothing, and a loop passes over the other, so what is right
+under DDP would silently train something else. While the user's code runs, these subclasses stand
+there.
 """
 
 from __future__ import annotations
@@ -21,6 +22,16 @@ from distctx.errors import UsageError
 _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 # These end in an underscore, or give a result with a gradient, yet have no bearing on values.
 _HARMLESS = ("requires_grad_", "share_memory_", "detach_", "view_as", "expand_as", "to")
+# These say what kind of tensor it is. `__get__` stands for attributes such as `shape`.
+_ABOUT_A_TENSOR = (
+    "__get__",
+    "__hash__",
+    "dim",
+    "element_size",
+    "is_floating_point",
+    "numel",
+    "size",
+)
 _DATA: Any = torch.Tensor.data
 ALIASES = (torch.Tensor.detach, _DATA.__get__)
 
@@ -159,39 +170,76 @@ class EmptyParameters:
 
 
 class _AbsentGradient(torch.Tensor):
-    """Reads as zeros, and refuses to be changed."""
+    """Has a gradient's shape, dtype and device, and refuses all that needs its values."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        written = nested.leaves(args[0]) if writes(name) else ()
-        if any(isinstance(leaf, cls) for _, leaf in written):
-            raise UsageError(
-                f"{name}() on a gradient would have no effect, because ZeRO has already moved the "
-                "gradients into its shards. To clip, give prepare clip_norm=. For anything else, "
-                "use backend='torch'."
-            )
+        if not (name in _ABOUT_A_TENSOR or name in _HARMLESS or func in ALIASES):
+            refuse_gradient(f"{name.strip('_')}() on a gradient")
         with autograd_private.without_subclass_dispatch():
             result = func(*args, **(kwargs or {}))
-        return result.as_subclass(cls) if func in ALIASES else result
+            return result.as_subclass(cls) if type(result) is torch.Tensor else result
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a gradient that ZeRO has moved into its shards>"
+
+
+def refuse_gradient(what: str) -> NoReturn:
+    """Raise the error for `what` being done to a gradient that is in ZeRO's shards."""
+    raise UsageError(
+        f"{what} would have no effect or a wrong result, because ZeRO has already moved the "
+        "gradients into its shards. To clip, give prepare clip_norm=, and to log the norm, read "
+        "engine.grad_norm. For anything else, use backend='fsdp'."
+    )
 
 
 def is_absent(gradient: torch.Tensor | None) -> bool:
-    """Whether this is what `mark_gradient_absent` has put in a gradient's place."""
+    """Whether this is what `AbsentGradients` has put in a gradient's place."""
     return isinstance(gradient, _AbsentGradient)
 
 
-def mark_gradient_absent(parameter: nn.Parameter) -> None:
-    """Give one parameter a gradient that notices a loop which clips or edits all of them."""
-    if parameter.grad is None:
-        parameter.grad = (
-            parameter.new_zeros(()).expand(parameter.shape).as_subclass(_AbsentGradient)
-        )
-        deepspeed_private.look_past_gradient(parameter)
+class AbsentGradients:
+    """Gives parameters a gradient that refuses to be used, from a backward pass to the update.
 
+    Args:
+        parameters: Those that ZeRO trains.
+    """
 
-def unmark_gradient(parameter: nn.Parameter) -> None:
-    """Undo `mark_gradient_absent`."""
-    if is_absent(parameter.grad):
-        parameter.grad = None
-        deepspeed_private.stop_looking_past_gradient(parameter)
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self._parameters = parameters
+        #: By index, the placeholders, which are made once, and the parameters that now have one.
+        self._placeholders: dict[int, torch.Tensor] = {}
+        self._marked: set[int] = set()
+
+    def mark(self) -> None:
+        """Give a placeholder to each parameter that has no gradient."""
+        for index, parameter in enumerate(self._parameters):
+            if parameter.grad is None:
+                try:
+                    parameter.grad = self._placeholders[index]
+                except (KeyError, RuntimeError):  # ZeRO-3 may have gathered or emptied it since
+                    zeros = parameter.new_zeros(()).expand(parameter.shape)
+                    parameter.grad = self._placeholders[index] = zeros.as_subclass(_AbsentGradient)
+                deepspeed_private.look_past_gradient(parameter)
+                self._marked.add(index)
+
+    def unmark(self, index: int) -> None:
+        """Make room for a real gradient of one parameter."""
+        if index in self._marked:
+            self._marked.remove(index)
+            if is_absent((parameter := self._parameters[index]).grad):
+                parameter.grad = None
+            deepspeed_private.stop_looking_past_gradient(parameter)
+
+    def unmark_all(self) -> bool:
+        """Take all placeholders away, and say whether there were any."""
+        marked = list(self._marked)
+        for index in marked:
+            self.unmark(index)
+        return bool(marked)
+
+    def refuse_if_replaced(self) -> None:
+        """Refuse to update if the loop has set a gradient to None, or to a tensor of its own."""
+        if not all(is_absent(self._parameters[index].grad) for index in self._marked):
+            refuse_gradient("setting a parameter's grad")

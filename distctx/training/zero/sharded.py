@@ -86,20 +86,22 @@ class ShardedStrategy(DeepSpeedStrategy):
         attachment = self._check_can_train()
         internals = attachment.internals
         communicates = last or internals.reduces_every_pass
+        attachment.absent_gradients.unmark_all()
         with self._working():
             self._optimizers.check_unchanged()
             if self._whole_dtypes() != self._dtypes:
                 refuse_cast()
             self._note_arrivals()
-            with self._lane.syncing(GRADIENT_SYNC) if communicates else contextlib.nullcontext():
+            syncing = self._lane.syncing_checked if communicates else contextlib.nullcontext
+            with syncing(GRADIENT_SYNC):
                 attachment.in_backward = True
                 try:
                     internals.backward(loss, last, functools.partial(self._before_reduction, last))
                 finally:
                     attachment.in_backward = False
             self._note_arrivals()
-            if internals.holds_gradients:
-                placeholders.mark_gradient_absent(attachment.trained[0])
+        if internals.holds_gradients:
+            attachment.absent_gradients.mark()
 
     def share_gradients(self) -> None:
         """Learn which parameters any rank has used. The backward pass has shared the gradients."""
@@ -115,11 +117,13 @@ class ShardedStrategy(DeepSpeedStrategy):
         """Have DeepSpeed update. It skips one that is not finite, whether or not it is asked to."""
         attachment = self._check_can_train()
         internals = attachment.internals
+        attachment.absent_gradients.refuse_if_replaced()
+        attachment.absent_gradients.unmark_all()
         used = {id(attachment.trained[index]) for index in self._used}
         if not self._optimizers.step_only(used) and len(used) < len(attachment.trained):
             self._warn_of_unused(used)
         can_lower_scale = internals.can_lower_scale()
-        with self._working(), self._lane.syncing("engine.step()"):
+        with self._working(), self._lane.syncing_checked("engine.step()"):
             self._adopt_writes()
             culprit = internals.step(check_finite=skip_nonfinite)
             attachment.shards.note_update()
@@ -137,6 +141,7 @@ class ShardedStrategy(DeepSpeedStrategy):
     def discard(self) -> None:
         """Drop the gradients, also those that are in the shards."""
         if self._attachment.is_attached:
+            self._attachment.absent_gradients.unmark_all()
             with self._working():
                 super().discard()
                 self._attachment.internals.drop_gradients()
@@ -189,8 +194,11 @@ class ShardedStrategy(DeepSpeedStrategy):
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         """Take away the placeholders, which are for the user's code, and not for DeepSpeed."""
-        placeholders.unmark_gradient(self._attachment.trained[0])
+        absent = self._attachment.absent_gradients
+        were_marked = absent.unmark_all()
         yield
+        if were_marked:
+            absent.mark()
 
     def _check_can_train(self) -> Attachment:
         if not self._attachment.is_attached:

@@ -82,7 +82,7 @@ class StageThreeStrategy(ShardedStrategy):
         with self.autocast():
             if not attachment.is_attached or attachment.is_whole:
                 return self.model(*args, **kwargs)
-            syncing = self._lane.syncing("a ZeRO-3 forward pass")
+            syncing = self._lane.syncing_checked("a ZeRO-3 forward pass")
             recasting = self._recasts.in_forward() if self._recasts else contextlib.nullcontext()
             with self._working(), syncing, attachment.empty.in_forward(), recasting:
                 return attachment.internals.forward(*args, **kwargs)

@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 
-from distctx._adapters import autograd_private
 from distctx._adapters.deepspeed_engine import EngineInternals, Unsharded
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
-from distctx.training.loop import gradient_hooks
 from distctx.training.model.averaging import (
     average_sparse_gradients,
     sparse_parameters,
@@ -20,17 +18,6 @@ from distctx.training.model.averaging import (
 from distctx.training.optimizers import CombinedOptimizer
 from distctx.training.strategy import Strategy, Update
 from distctx.training.zero.base import DeepSpeedStrategy
-
-
-class _Averaged:
-    """What the gradients were just after averaging, or None once any pass has added to them."""
-
-    def __init__(self) -> None:
-        self.versions: list[tuple[int, int]] | None = None
-
-    def forget(self, parameter: object = None) -> None:
-        """Note that the gradients are this rank's own again. It serves as a parameter's hook."""
-        self.versions = None
 
 
 class StageZeroStrategy(DeepSpeedStrategy):
@@ -55,11 +42,6 @@ class StageZeroStrategy(DeepSpeedStrategy):
             Strategy.setup(self)
         self._sparse = sparse_parameters(self.model)
         self._patches.add(self.release)
-        self._averaged, parameters = _Averaged(), list(self.model.parameters())
-        with gradient_hooks.unfrozen(parameters):
-            for parameter in (each for each in parameters if each.requires_grad):
-                handle = parameter.register_post_accumulate_grad_hook(self._averaged.forget)
-                self._patches.add_hook(handle)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model through DeepSpeed's timers and profiler, while the block is open."""
@@ -67,7 +49,7 @@ class StageZeroStrategy(DeepSpeedStrategy):
             return (self._internals.forward if self._internals else self.model)(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
-        """The window's last pass also averages the gradients, so that a loop may look at them."""
+        """Make the pass through DeepSpeed, and keep that from averaging the gradients yet."""
         assert self._internals
         if any(parameter.requires_grad for parameter in self._left_out):
             raise UsageError(
@@ -75,40 +57,26 @@ class StageZeroStrategy(DeepSpeedStrategy):
                 "it. Give prepare an optimizer of your own, or call prepare again."
             )
         self._internals.backward(self.scaler.scale(loss) if self.scaler else loss, False, None)
-        self._averaged.forget()
-        if last:
-            self.share_gradients()
 
     def share_gradients(self) -> None:
         """Have DeepSpeed average the dense gradients that any rank has, and no others."""
         assert isinstance(self._internals, Unsharded)
-        if self._averaged.versions == self._gradient_versions():
-            return
         sparse = set(map(id, self._sparse))
         dense = [p for p in self._gradients.parameters() if id(p) not in sparse]
         used = used_anywhere(self._lane, GRADIENT_SYNC, dense)
         with self._lane.syncing(GRADIENT_SYNC):
             self._internals.all_reduce_gradients_of(used)
         average_sparse_gradients(self._group, self._sparse)
-        self._averaged.versions = self._gradient_versions()
 
     def update(self, *, skip_nonfinite: bool) -> Update:
         """Also take DeepSpeed's own step, which keeps its counters and monitors going."""
         assert self._internals
-        self._averaged.forget()
         update = super().update(skip_nonfinite=skip_nonfinite)
         gradients = self._gradients.gradients()
         self._internals.step(check_finite=False)
         for parameter, gradient in gradients:  # it has cleared them, which is the engine's to do
             parameter.grad = gradient
         return update
-
-    def _has_unshared_gradients(self) -> bool:
-        return self._averaged.versions is None
-
-    def _gradient_versions(self) -> list[tuple[int, int]]:
-        gradients = (gradient for _, gradient in self._gradients.gradients())
-        return [(id(gradient), autograd_private.version(gradient)) for gradient in gradients]
 
     def release(self) -> None:
         """Let DeepSpeed's engine go, and with it the process groups."""

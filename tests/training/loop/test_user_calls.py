@@ -45,8 +45,7 @@ def test_a_plain_backward_and_optimizer_step_still_train_one_model(through):
         for x in X[:, ctx.rank]:
             engine.optimizer.zero_grad()
             (engine if through == "engine" else engine.module)(x).square().mean().backward()
-            if through == "engine":  # as under wrap_ddp, the gradient is shared by now
-                ctx.assert_same([parameter.grad for parameter in engine.parameters()])
+            ctx.assert_same([parameter.grad for parameter in engine.parameters()])
             engine.optimizer.step()
         return engine.module.state_dict()
 
@@ -235,19 +234,6 @@ def test_after_the_block_the_optimizer_trains_the_model_with_its_state(kind):
         return model.state_dict()
 
     close(jobs.values(jobs.outcomes_of(main, 2)), [trained_plainly(X[:2])] * 2)
-
-
-@pytest.mark.parametrize("kind", ["ddp", 0])
-def test_clipping_by_hand_what_a_plain_pass_has_left_unshared_is_refused(kind):
-    def rank(ctx):
-        engine = prepared(ctx, mlp())
-        engine.module(X[0, ctx.rank]).square().mean().backward()
-        nn.utils.clip_grad_norm_(engine.parameters(), 0.1)
-        with pytest.raises(UsageError, match=r"only this rank's.*clip_norm="):
-            engine.optimizer.step()
-        return engine.full_state_dict()
-
-    close(on_two(rank, kind), mlp().state_dict(), 0)
 
 
 def test_a_plain_pass_is_not_lost_with_the_window_of_a_loop_that_was_left():

@@ -193,3 +193,39 @@ def test_under_autocast_the_loss_is_exact_and_no_old_weight_is_served(kind):
 
     run = jobs.run(rank, 2, backend=training.backend(kind))
     assert run == [1, 1]
+
+
+def resize(model):
+    model[2].weight.data = torch.cat([model[2].weight.data, torch.zeros(2, 3)])
+
+
+def replace(model):
+    model[2] = nn.Linear(3, 5)
+
+
+def add(model):
+    model.append(nn.Linear(3, 3))
+
+
+def remove(model):
+    model[0].bias = None
+
+
+@every_kind
+def test_a_change_of_structure_is_undone_and_refused_as_its_with_ends(kind):
+    changes = {resize: "resized to", replace: "replaced", add: "added", remove: "removed"}
+
+    def rank(ctx):
+        engine = prepared(ctx, mlp())
+        for change, words in changes.items():
+            refusal = rf"\d\.\w+ was {words}.*before prepare, or after the block"
+            with pytest.raises(UsageError, match=refusal), engine.evaluating() as model:
+                change(model)
+            with pytest.raises(UsageError, match=refusal), engine.editing() as model:
+                if ctx.is_leader:
+                    change(model)
+        engine.backward(engine(X[0, ctx.rank]).square().mean())
+        engine.step()
+        return engine.full_state_dict()
+
+    close(on_two(rank, kind), trained_plainly(X[:1]))

@@ -1,0 +1,85 @@
+"""The one record of which gradients have arrived at a model's parameters.
+
+A backward pass may be the engine's, or the user's own `loss.backward()`, through `engine(x)` or
+through any method of the model. The only place that sees all of them is a hook on each parameter.
+So there is one such hook, and whoever needs to know what a pass has done asks here.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from distctx._adapters import autograd_private
+from distctx._internal.patches import Patches
+from distctx.training.model.gradient_hooks import unfrozen
+
+Listener = Callable[[torch.Tensor], None]
+
+
+class Arrivals:
+    """What backward passes have brought to one engine's parameters.
+
+    Python's garbage collector cannot see a tensor's hooks. They refer to this object alone, and it
+    refers to nothing of the engine's but weakly, so an engine that is dropped is freed.
+
+    Args:
+        patches: Takes the hooks off when the block ends.
+
+    Attributes:
+        count: How many gradients have arrived so far.
+        are_averaged: Whether the gradients have been averaged over the ranks, with none since.
+    """
+
+    def __init__(self, patches: Patches) -> None:
+        self.count, self.are_averaged = 0, False
+        self._patches = patches
+        self._watched: weakref.WeakValueDictionary[int, torch.Tensor] = (
+            weakref.WeakValueDictionary()
+        )
+        self._listeners: list[weakref.WeakMethod[Listener]] = []
+        #: By the `id` of each parameter, the `id` and version of a gradient that is not averaged.
+        self._local: dict[int, tuple[int, int]] = {}
+
+    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Hook those that have no hook yet. Frozen ones too, as they may be unfrozen any time."""
+        new = [parameter for parameter in parameters if id(parameter) not in self._watched]
+        with unfrozen(new):
+            for parameter in (each for each in new if each.requires_grad):
+                self._patches.add_hook(parameter.register_post_accumulate_grad_hook(self._note))
+        self._watched.update((id(parameter), parameter) for parameter in new)
+
+    def listen(self, method: Listener) -> None:
+        """Call a bound method with each parameter that gets a gradient, while its object lives."""
+        self._listeners.append(weakref.WeakMethod(method))
+
+    def note_averaged(self) -> None:
+        """Note that every rank now has the mean of the ranks' gradients."""
+        self.are_averaged = True
+        self._local.clear()
+
+    def note_dropped(self) -> None:
+        """Note that the gradients were zeroed or dropped, which is no edit."""
+        self.are_averaged = False
+        self._local.clear()
+
+    def were_edited_before_averaging(self, parameters: Iterable[torch.Tensor]) -> bool:
+        """Whether a gradient that is still only this rank's was changed in place since it came."""
+        for parameter in parameters if self._local else ():
+            identity, version = self._local.get(id(parameter), (0, 0))
+            gradient: Any = parameter.grad
+            if id(gradient) == identity and autograd_private.version(gradient) != version:
+                return True
+        return False
+
+    def _note(self, parameter: torch.Tensor) -> None:
+        self.count += 1
+        self.are_averaged = False
+        if (gradient := parameter.grad) is not None:
+            self._local[id(parameter)] = (id(gradient), autograd_private.version(gradient))
+        for reference in self._listeners:
+            if listener := reference():
+                listener(parameter)
