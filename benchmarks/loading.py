@@ -5,7 +5,7 @@ import tempfile
 
 from benchmarks import ranks
 from benchmarks.pretrained import BACKENDS, MIB, anonymous, load, peak_of, save_model
-from distctx._adapters import deepspeed_private
+from distctx.backends.deepspeed import adapter
 
 MODEL, RANKS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4
 
@@ -21,7 +21,7 @@ def measure(ctx, small, folder):
     before = anonymous()
     engine, peak = peak_of(lambda: load(ctx, folder))
     kept = anonymous() - before
-    sizes = [4 * deepspeed_private.whole_shape(each).numel() for each in engine.parameters()]
+    sizes = [4 * adapter.whole_shape(each).numel() for each in engine.parameters()]
     return sum(sizes), max(sizes), ctx.all_reduce(kept, "max"), ctx.all_reduce(peak, "max")
 
 

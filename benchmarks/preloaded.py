@@ -6,11 +6,11 @@ import importlib
 
 import torch
 
-from distctx._adapters import deepspeed_private
+from distctx.backends.deepspeed import adapter
 
 # DeepSpeed settles on its device as it is imported, and may start CUDA, which forks cannot use.
 if not glob.glob("/dev/nvidia*") + glob.glob("/dev/kfd"):
-    deepspeed_private.load(torch.device("cpu"))
+    adapter.load(torch.device("cpu"))
     importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 for name in (
     "benchmarks.ranks",

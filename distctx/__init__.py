@@ -30,10 +30,10 @@ moved.register()
 _LAZY = {
     "Backend": "distctx.backends.base",
     "Checkpoints": "distctx.checkpoint.checkpoints",
-    "DeepSpeedBackend": "distctx.backends.deepspeed",
+    "DeepSpeedBackend": "distctx.backends.deepspeed.backend",
     "DistributedContext": "distctx.context",
     "Engine": "distctx.training.engine",
-    "FSDPBackend": "distctx.backends.fsdp",
+    "FSDPBackend": "distctx.backends.fsdp.backend",
     "Loader": "distctx.data.loader",
     "Preemption": "distctx.checkpoint.preemption",
     "Strategy": "distctx.training.strategy",
@@ -46,8 +46,8 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from distctx.backends.base import Backend, TorchBackend
-    from distctx.backends.deepspeed import DeepSpeedBackend
-    from distctx.backends.fsdp import FSDPBackend
+    from distctx.backends.deepspeed.backend import DeepSpeedBackend
+    from distctx.backends.fsdp.backend import FSDPBackend
     from distctx.checkpoint.checkpoints import Checkpoints
     from distctx.checkpoint.preemption import Preemption
     from distctx.checkpoint.weights import read_weights

@@ -24,6 +24,7 @@ from distctx import guards
 from distctx._internal import random_state
 from distctx.backends import choose_backend
 from distctx.backends.base import Backend
+from distctx.backends.ddp import wrapper
 from distctx.checkpoint import files
 from distctx.checkpoint.checkpoints import Checkpoints
 from distctx.checkpoint.preemption import Notice, Preemption
@@ -48,7 +49,6 @@ from distctx.runtime import meshes, open_contexts, process
 from distctx.runtime.placement import RankInfo
 from distctx.runtime.session import Session
 from distctx.timeouts import Timeouts, check_timeouts
-from distctx.training.ddp import wrapper
 from distctx.training.engine import Engine
 from distctx.training.model import wrappers
 from distctx.training.options import DEFAULT_PRECISION

@@ -12,11 +12,11 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel
 
 import distctx.context  # noqa: F401
-from distctx._adapters import deepspeed_private
+from distctx.backends.deepspeed import adapter
 
 # DeepSpeed's import may start CUDA, which forks cannot use.
 if not (torch.backends.cuda.is_built() and glob.glob("/dev/nvidia*") + glob.glob("/dev/kfd")):
-    deepspeed_private.load(torch.device("cpu"))
+    adapter.load(torch.device("cpu"))
     # Every start of ZeRO imports this, and with it torch's compiler, which takes three seconds.
     importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 

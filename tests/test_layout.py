@@ -37,7 +37,12 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 
 # They are given the public context by contract, so they may name its type.
-MAY_NAME_THE_CONTEXT = {"backends.base", "backends.deepspeed", "backends.fsdp", "training.strategy"}
+MAY_NAME_THE_CONTEXT = {
+    "backends.base",
+    "backends.deepspeed.backend",
+    "backends.fsdp.backend",
+    "training.strategy",
+}
 
 
 def name_of(path):
@@ -79,6 +84,14 @@ def test_imports_point_down():
             assert depth(other) >= depth(module), f"{module} imports {other}"
 
 
+def test_no_backend_imports_another():
+    """The engine and checkpoints import none either, since `backends` is above them."""
+    for module in MODULES:
+        if own := re.match(r"backends\.(ddp|fsdp|deepspeed)", module):
+            others = {each for each in modules_imported_by(module) if each.startswith("backends.")}
+            assert all(each.startswith((own[0], "backends.base")) for each in others), module
+
+
 def test_there_is_no_import_cycle_even_for_annotations():
     graph = {module: modules_imported_by(module) for module in MODULES}
     order = list(graphlib.TopologicalSorter(graph).static_order())
@@ -111,9 +124,8 @@ def test_the_version_is_the_changelogs_newest_and_the_command_prints_it():
 
 def test_private_torch_names_are_kept_apart():
     private = re.compile(r"\b(torch|dist|nn|dcp)(\.\w+)*\._[A-Za-z]")
-    assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {
-        "_adapters"
-    }
+    users = [path for path in SOURCES if private.search(path.read_text())]
+    assert users and all("adapter" in path.parent.name + path.stem for path in users), users
 
 
 def public_names():

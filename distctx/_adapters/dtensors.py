@@ -5,6 +5,7 @@ A rank's shard of a DTensor is a *box*: a run of indices in each dimension of th
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -93,3 +94,11 @@ def line(ranks: torch.Tensor, here: Sequence[int], axis: int) -> list[int]:
     """The entries of `ranks` along one axis, through the coordinate `here`."""
     index: Any = (*here[:axis], slice(None), *here[axis + 1 :])
     return ranks[index].tolist()
+
+
+def sharded_modules(model: torch.nn.Module) -> list[tuple[str, Any]]:
+    """Each module that `fully_shard` was applied to, with its name, outer ones first."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    if kind is None:
+        return []
+    return [(name, module) for name, module in model.named_modules() if isinstance(module, kind)]

@@ -4,6 +4,7 @@
 and of the context if the model holds it. Such a file must keep opening after the class has moved.
 """
 
+import functools
 import importlib
 import sys
 from types import ModuleType
@@ -13,29 +14,34 @@ _BATCH_NORM = {
     name: f"training.model.batch_norm.{name}"
     for name in ("CpuSyncBatchNorm", "SplitSyncBatchNorm", "_Ranks")
 }
-#: For each former module, the present module and name of each of its classes.
-_MOVED = {
+_DDP = {"WatchedDDP": "backends.ddp.wrapper.WatchedDDP"}
+#: For each module that is gone, the present module and name of each of its classes.
+_GONE = {
     "backends.batch_norm": _BATCH_NORM,
-    "training.batch_norm": _BATCH_NORM,
-    "backends.ddp": {"WatchedDDP": "training.ddp.wrapper.WatchedDDP"},
-    "backends.deepspeed.backend": {"DeepSpeedBackend": "backends.deepspeed.DeepSpeedBackend"},
     "launch_info": {"LaunchInfo": "launch.info.LaunchInfo"},
     "lifecycle.session": {"Place": "runtime.placement.RankInfo"},
+    "training.batch_norm": _BATCH_NORM,
+    "training.ddp.wrapper": _DDP,
+}
+#: The same for each module that has become a package, whose `__getattr__` asks `find`.
+_NOW_PACKAGES = {
+    "backends.ddp": _DDP,
+    "backends.deepspeed": {"DeepSpeedBackend": "backends.deepspeed.backend.DeepSpeedBackend"},
+    "backends.fsdp": {"FSDPBackend": "backends.fsdp.backend.FSDPBackend"},
 }
 
 
-class _FormerModule(ModuleType):
-    """Imports a class only when it is asked for, since most of them need torch."""
-
-    def __getattr__(self, name: str) -> Any:
-        now = _MOVED[self.__name__.removeprefix("distctx.")].get(name)
-        if now is None:
-            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        module, _, name = now.rpartition(".")
-        return getattr(importlib.import_module(f"distctx.{module}"), name)
+def find(former_module: str, name: str) -> Any:
+    """A class by its former place. It is imported only now, since most of them need torch."""
+    now = (_GONE | _NOW_PACKAGES)[former_module.removeprefix("distctx.")].get(name)
+    if now is None:
+        raise AttributeError(f"module {former_module!r} has no attribute {name!r}")
+    module, _, name = now.rpartition(".")
+    return getattr(importlib.import_module(f"distctx.{module}"), name)
 
 
 def register() -> None:
-    """Make the former modules importable."""
-    for name in _MOVED:
-        sys.modules[f"distctx.{name}"] = _FormerModule(f"distctx.{name}")
+    """Make the modules that are gone importable."""
+    for name in (f"distctx.{each}" for each in _GONE):
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name])["__getattr__"] = functools.partial(find, name)

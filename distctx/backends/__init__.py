@@ -3,8 +3,8 @@
 import os
 
 from distctx.backends.base import Backend, TorchBackend
-from distctx.backends.deepspeed import DeepSpeedBackend
-from distctx.backends.fsdp import FSDPBackend
+from distctx.backends.deepspeed.backend import DeepSpeedBackend
+from distctx.backends.fsdp.backend import FSDPBackend
 from distctx.errors import UsageError
 from distctx.launch.reading import clean
 

@@ -17,13 +17,13 @@ from torch import nn
 from distctx._adapters import autograd_private, c10d_private
 from distctx._internal import accelerator
 from distctx._internal.abandonable import call_abandonably
+from distctx.backends.ddp.strategy import DDPStrategy
+from distctx.backends.fsdp.strategy import FSDPStrategy, is_sharded
 from distctx.errors import LaunchError, UsageError
 from distctx.health.recovery import release
 from distctx.launch.info import LaunchInfo
 from distctx.training import frozen
-from distctx.training.ddp.strategy import DDPStrategy
 from distctx.training.engine import Engine
-from distctx.training.fsdp.strategy import FSDPStrategy, is_sharded
 from distctx.training.model import meta
 from distctx.training.model.casting import cast_parameters
 from distctx.training.model.wrappers import unwrap

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._adapters import dtensors, fsdp_private
+from distctx._adapters import dtensors
 from distctx._internal import nested
 from distctx._internal.stateful import OffersStateful, Stateful
 from distctx.checkpoint import in_place
@@ -30,8 +30,8 @@ def statefuls(objects: Mapping[str, Any]) -> dict[str, Stateful]:
     models = []
     for name, value in objects.items():
         if isinstance(value, nn.Module):
-            for unit in fsdp_private.units(value):
-                unit.reshard()  # a forward pass leaves copies in place, which no optimizer has
+            for _, module in dtensors.sharded_modules(value):
+                module.reshard()  # a forward pass leaves copies in place, which no optimizer has
             names = {**named_state.parameter_names(value, f"{name}."), **names}
             models.append(value)
         elif isinstance(value, OffersStateful):

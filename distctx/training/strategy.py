@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._adapters import c10d_private, ddp_private, dtensors
+from distctx._adapters import c10d_private, dtensors, marks
 from distctx._adapters.module_private import TensorCache
 from distctx.collectives import objects
 from distctx.collectives.lane import Lane
@@ -174,7 +174,7 @@ class Strategy(ABC):
     def share_buffers(self) -> None:
         """Give every rank the leader's buffers. Collective, before each update."""
         named = self._buffers.named() if self._shares_buffers else {}
-        own = ddp_private.ignored_by_ddp(self.model) if named else set()
+        own = marks.ignored_by_ddp(self.model) if named else set()
         shared = [b for name, b in named.items() if name not in own and not dtensors.is_dtensor(b)]
         if shared:
             with self._lane.syncing("sharing buffers"):

@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-from distctx._adapters import deepspeed_engine, deepspeed_private
+from distctx.backends.deepspeed import adapter, engine_adapter
 from tests import jobs, training
 
 pytestmark = pytest.mark.quick
 
 
 def internals_of(model, stage):
-    deepspeed = deepspeed_private.load(torch.device("cpu"))
+    deepspeed = adapter.load(torch.device("cpu"))
     zero = {"stage": stage, **training.SMALL_BUCKETS, **training.NOTHING_CACHED}
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
     optimizer = torch.optim.AdamW(model.parameters())
-    return deepspeed_engine.internals_of(
+    return engine_adapter.internals_of(
         deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], stage
     )
 
@@ -50,11 +50,11 @@ def test_all_that_zero_3_leaves_on_modules_is_known():
         internals = internals_of(model, 3)
         internals.backward(training.loss_of(internals.forward, training.data(2)), True, None)
         internals.step(check_finite=False)
-        assert all(map(deepspeed_private.is_released, model.parameters()))
+        assert all(map(adapter.is_released, model.parameters()))
         for handle in internals.module_hooks():
             handle.remove()
         for module in model.modules():
-            deepspeed_private.take_module_attributes(module)
+            adapter.take_module_attributes(module)
         return contents(model) == contents(training.net())
 
     assert jobs.run(rank, 2, backend="deepspeed") == [True, True]

@@ -15,7 +15,8 @@ from distctx._adapters import versions
 from tests import jobs, training
 
 pytestmark = pytest.mark.quick
-ADAPTERS = sorted(Path(versions.__file__).parent.glob("*.py"))
+PACKAGE = Path(versions.__file__).parents[1]
+ADAPTERS = sorted([*PACKAGE.glob("_adapters/*.py"), *PACKAGE.glob("backends/*/*adapter.py")])
 # Python's and our own, and those of multiprocessing, which torch does not change.
 NOT_A_LIBRARYS = {"_replace", "_ends", "_popen", "_send_signal"}
 
@@ -36,7 +37,7 @@ def stream(ctx):
     return list(ctx.loader(rows, train=True))
 
 
-@pytest.mark.parametrize("path", ADAPTERS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", ADAPTERS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_each_adapter_lists_every_private_name_that_it_uses(path):
     tree = ast.parse(path.read_text())
     texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
@@ -71,8 +72,9 @@ ZERO_2 = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
 def test_a_name_that_has_gone_is_an_error_that_names_both_versions(kind, use, owner, name):
     def main():
         delattr(pkgutil.resolve_name(owner), name)
-        for adapter in (path.stem for path in ADAPTERS if "def check(" in path.read_text()):
-            pkgutil.resolve_name(f"distctx._adapters.{adapter}:check").cache_clear()
+        for path in (path for path in ADAPTERS if "def check(" in path.read_text()):
+            module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
+            pkgutil.resolve_name(f"distctx.{module}:check").cache_clear()
         with pytest.raises(UsageError) as caught:
             jobs.in_block(use, backend=training.backend(kind))()
         return str(caught.value)
@@ -99,9 +101,9 @@ def test_a_name_that_only_some_objects_have_is_looked_for_in_the_source():
 
 def test_fsdp_says_which_torch_it_needs():
     def main():
-        from distctx._adapters import fsdp_private
+        from distctx.backends.fsdp import adapter
 
-        fsdp_private.TORCH_VERSION = torch.torch_version.TorchVersion("2.6.0")
+        adapter.TORCH_VERSION = torch.torch_version.TorchVersion("2.6.0")
         model = nn.Linear(1, 1)
         with pytest.raises(UsageError, match=r"FSDP needs torch 2\.7, and this is 2\.6\.0"):
             jobs.in_block(lambda ctx: ctx.prepare(model, None), backend="fsdp")()

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from distctx import CollectiveTimeout, DistributedContext, RankFailure, Timeouts, TorchBackend
 from distctx._adapters import dtensors
-from distctx._adapters.deepspeed_private import Piece
+from distctx.backends.deepspeed.adapter import Piece
+from distctx.backends.deepspeed.shards import Shards
 from distctx.runtime.placement import agree_on_placement
-from distctx.training.zero.shards import Shards
 from tests import jobs, training
 from tests.gpu import pretend
 from tests.gpu.test_either_card import steps_with_a_metric

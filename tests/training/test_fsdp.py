@@ -20,10 +20,9 @@ from distctx import (
     Timeouts,
     UsageError,
 )
-from distctx._adapters import fsdp_private
+from distctx.backends.fsdp import adapter, sharding
 from distctx.checkpoint.local import LocalStorage
 from distctx.testing import simulate
-from distctx.training.fsdp import blocks
 from tests import faults, jobs, training
 
 pytestmark = pytest.mark.skipif(not training.HAS_FSDP, reason="FSDP2 needs a GPU on this torch")
@@ -216,9 +215,9 @@ def test_the_default_blocks():
     model, named = Blocks(), Named()
     named.inner, named.more = Blocks(), nn.ModuleList([nn.Linear(1, 1)])
     tied = training.net()
-    assert set(blocks.choose(model, None)) == set(model.layers)
-    assert set(blocks.choose(named, None)) == set(named.inner.layers)
-    assert set(blocks.choose(tied, None)) == {tied[0], tied[6]}
+    assert set(sharding.choose(model, None)) == set(model.layers)
+    assert set(sharding.choose(named, None)) == set(named.inner.layers)
+    assert set(sharding.choose(tied, None)) == {tied[0], tied[6]}
 
 
 def test_an_in_place_change_to_a_blocks_output_keeps_its_gradient():
@@ -378,7 +377,7 @@ def test_the_model_is_plain_inside_evaluating_and_after_the_block_and_leaves_no_
         gc.collect()
         jobs.assert_nothing_left(before)
         for each in (model, twin):
-            assert type(each) is Blocks and not fsdp_private.units(each)
+            assert type(each) is Blocks and not adapter.units(each)
             close(copy.deepcopy(each).state_dict(), weights)
             each(torch.ones(1, 5)).sum().backward()
 

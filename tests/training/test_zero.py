@@ -16,8 +16,8 @@ from distctx import (
     Timeouts,
     UsageError,
 )
+from distctx.backends.deepspeed import config
 from distctx.training.options import DEFAULT_PRECISION
-from distctx.training.zero import config
 from tests import faults, jobs, training
 
 

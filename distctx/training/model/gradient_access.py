@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._adapters import autograd_private, deepspeed_private, dtensors
+from distctx._adapters import autograd_private, dtensors, marks
 from distctx._adapters.module_private import TensorCache
 from distctx.collectives.group import Group
 
@@ -54,7 +54,7 @@ class GradientAccess:
 
     def replica_groups(self, tensor: torch.Tensor) -> Sequence[Any]:
         """The process groups along which other ranks hold this rank's part of `tensor` as well."""
-        is_own = dtensors.is_dtensor(tensor) or deepspeed_private.differs_by_rank(tensor)
+        is_own = dtensors.is_dtensor(tensor) or marks.differs_by_rank(tensor)
         return [] if is_own else self.all_groups()
 
     def all_groups(self) -> Sequence[Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from distctx._adapters import ddp_private, module_private
+from distctx._adapters import marks, module_private
 from distctx._internal import nested
 
 T = TypeVar("T")
@@ -69,13 +69,13 @@ def without_recomputation(name: str) -> str:
 
 def shared_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """By name, all parameters but those that the user has marked as each rank's own."""
-    own = ddp_private.ignored_by_ddp(model)
+    own = marks.ignored_by_ddp(model)
     return {name: parameter for name, parameter in model.named_parameters() if name not in own}
 
 
 def shared_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """By name, all buffers but those that the user has marked as each rank's own."""
-    own = ddp_private.ignored_by_ddp(model)
+    own = marks.ignored_by_ddp(model)
     return {name: buffer for name, buffer in model.named_buffers() if name not in own}
 
 

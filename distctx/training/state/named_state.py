@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch import nn
 
-from distctx._adapters import deepspeed_private, module_private
+from distctx._adapters import marks, module_private
 from distctx._internal import nested
 from distctx.errors import CheckpointError
 from distctx.training.model.wrappers import plain_name, without_recomputation
@@ -29,7 +29,7 @@ _MANY_CHILDREN = 100
 def is_held_by_zero(value: object) -> bool:
     """Whether saving `value` by itself would miss its real state."""
     if isinstance(value, nn.Module):
-        return any(map(deepspeed_private.is_partitioned, value.parameters()))
+        return any(map(marks.is_partitioned, value.parameters()))
     return isinstance(value, torch.optim.Optimizer) and SHARDED_STATE in vars(value)
 
 

@@ -1,0 +1,40 @@
+"""The attributes by which users and libraries mark a model and its parameters.
+
+A model may carry any of them under any backend, so they belong to no backend's own adapter.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from distctx._adapters.versions import require_in_source
+
+
+@functools.cache
+def check() -> None:
+    """Refuse a torch that lacks what this module needs."""
+    require_in_source("torch.nn.parallel.distributed", "_ddp_params_and_buffers_to_ignore")
+
+
+def ignored_by_ddp(model: torch.nn.Module) -> set[str]:
+    """The names of the parameters and buffers that the user has marked as each rank's own."""
+    check()
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def block_class_names(model: torch.nn.Module) -> set[str]:
+    """The names of the classes that transformers says must stay together on one device."""
+    listed = (getattr(module, "_no_split_modules", None) or () for module in model.modules())
+    return {name for names in listed for name in names}
+
+
+def is_partitioned(parameter: torch.Tensor) -> bool:
+    """Whether ZeRO-3 has taken the parameter's data, and left each rank a part."""
+    return hasattr(parameter, "ds_id")
+
+
+def differs_by_rank(parameter: torch.Tensor) -> bool:
+    """Whether it is partitioned, or is an expert that DeepSpeed gives each rank its own of."""
+    return is_partitioned(parameter) or not getattr(parameter, "allreduce", True)

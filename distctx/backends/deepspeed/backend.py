@@ -1,0 +1,130 @@
+"""`DeepSpeedBackend`."""
+
+from __future__ import annotations
+
+import os
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from distctx._adapters import marks
+from distctx.backends.base import Backend
+from distctx.backends.deepspeed import adapter
+from distctx.backends.deepspeed.config import (
+    Plan,
+    Source,
+    plan,
+    read,
+    refuse_two_schedulers,
+    stage_of,
+)
+from distctx.backends.deepspeed.strategy import zero_strategy
+from distctx.backends.fsdp.backend import FSDPBackend
+from distctx.errors import UsageError
+from distctx.launch.info import LaunchInfo
+from distctx.training.engine import Engine
+from distctx.training.strategy import Strategy
+
+if TYPE_CHECKING:
+    from distctx.context import DistributedContext
+
+
+class DeepSpeedBackend(Backend):
+    """Trains with DeepSpeed's ZeRO. With neither argument, the stage is 2.
+
+    Args:
+        config: A DeepSpeed config, as a dict or the path of a JSON file.
+        zero: The ZeRO stage, from 0 to 3.
+    """
+
+    name = "deepspeed"
+    strategy = staticmethod(zero_strategy)
+    _fills_later = False
+
+    def __init__(self, config: Source | None = None, *, zero: int | None = None) -> None:
+        self._config = None if config is None else read(config)
+        self._zero = zero
+        stage_of(self._config, zero)
+
+    def start(
+        self, info: LaunchInfo, *, store: dist.Store, device: torch.device, timeout: timedelta
+    ) -> dist.ProcessGroup:
+        """Import DeepSpeed, and have it use the new default group. See `Backend.start`."""
+        deepspeed = adapter.load(device)
+        group = super().start(info, store=store, device=device, timeout=timeout)
+        adapter.attach(deepspeed)
+        # `zero.Init` takes this for the GPU's index. The block puts it back when it ends.
+        if device.index is not None:
+            os.environ["LOCAL_RANK"] = str(device.index)
+        return group
+
+    def stop(self) -> None:
+        """Have DeepSpeed forget its groups, and destroy them."""
+        adapter.detach()
+        super().stop()
+
+    def prepare(
+        self,
+        ctx: DistributedContext,
+        model: torch.nn.Module,
+        optimizer: Any,
+        **options: Any,
+    ) -> Engine:
+        """Make an engine over ZeRO. See `Backend.prepare`; `config=` replaces the backend's."""
+        own = options.pop("config", None)
+        config = self._config if own is None else read(own)
+        refuse_two_schedulers(config, options.get("scheduler"))
+        return super().prepare(ctx, model, optimizer, config=config, zero=self._zero, **options)
+
+    def _makes_an_optimizer(self, model: torch.nn.Module, options: dict[str, Any]) -> bool:
+        has_trainable = any(parameter.requires_grad for parameter in model.parameters())
+        return has_trainable and bool((options["config"] or {}).get("optimizer"))
+
+    def _make_strategy(
+        self,
+        ctx: DistributedContext,
+        model: torch.nn.Module,
+        optimizers: list[Any],
+        options: dict[str, Any],
+    ) -> Strategy:
+        """A frozen model needs nothing of DeepSpeed's. At stage 3, FSDP shards it."""
+        if optimizers or self._makes_an_optimizer(model, options):
+            return super()._make_strategy(ctx, model, optimizers, options)
+        if any(map(marks.is_partitioned, model.parameters())):
+            raise UsageError(
+                "prepare got no optimizer, and a model that ZeRO-3 has partitioned. Build a frozen "
+                "model outside zero.Init, or copy it before the one that you train is prepared."
+            )
+        settled = plan(
+            options.pop("config"),
+            options.pop("zero"),
+            optimizer=None,
+            clip_norm=None,
+            precision=options["precision"],
+            world_size=ctx.world_size,
+            on_cpu=ctx.device.type == "cpu",
+        )
+        options.update(precision=settled.autocast, dtype=settled.half or options["dtype"])
+        backend = _fsdp_like(settled) if settled.stage == 3 else Backend()
+        return backend._make_strategy(ctx, model, optimizers, options)
+
+    def _strategy_for_whole(
+        self,
+        ctx: DistributedContext,
+        model: torch.nn.Module,
+        optimizers: list[Any],
+        options: dict[str, Any],
+    ) -> Strategy:
+        return self.strategy(ctx, model, optimizers, **options)
+
+
+def _fsdp_like(settled: Plan) -> FSDPBackend:
+    """An FSDP backend that offloads parameters if the ZeRO-3 config does."""
+    offload = settled.config["zero_optimization"].get("offload_param") or {}
+    if offload.get("device", "none") == "none":
+        return FSDPBackend()
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    return FSDPBackend(offload_policy=CPUOffloadPolicy(pin_memory=bool(offload.get("pin_memory"))))

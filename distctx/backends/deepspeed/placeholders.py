@@ -1,0 +1,246 @@
+"""Tensors that refuse to be used, where ZeRO has left nothing in their place.
+
+Under ZeRO-3 a parameter is an empty tensor between calls, and from stage 1 its gradient is None.
+Clamping the one succeeds and does nothing, and a loop passes over the other, so what is right
+under DDP would silently train something else. While the user's code runs, these subclasses stand
+there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from distctx._adapters import autograd_private
+from distctx._internal import nested
+from distctx.backends.deepspeed import adapter
+from distctx.errors import UsageError
+
+_IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+# These end in an underscore, or give a result with a gradient, yet have no bearing on values.
+_HARMLESS = ("requires_grad_", "share_memory_", "detach_", "view_as", "expand_as", "to")
+# These say what kind of tensor it is. `__get__` stands for attributes such as `shape`.
+_ABOUT_A_TENSOR = (
+    "__get__",
+    "__hash__",
+    "dim",
+    "element_size",
+    "is_floating_point",
+    "numel",
+    "size",
+)
+_DATA: Any = torch.Tensor.data
+ALIASES = (torch.Tensor.detach, _DATA.__get__)
+
+
+def refuse_empty(what: str, cause: Exception | None = None) -> NoReturn:
+    """Raise the error for `what` being done to a parameter that ZeRO-3 has emptied."""
+    raise UsageError(
+        f"{what} needs whole weights, but under ZeRO-3 parameters are empty outside their own "
+        "module's passes. Do it inside `with engine.editing():` or `with "
+        "engine.evaluating():`, or use ZeRO 2 or backend='torch'. Once the block has ended it is "
+        "too late: call engine.export(folder) inside the block."
+    ) from cause
+
+
+def writes(name: str) -> bool:
+    """Whether the tensor function of this name changes the values of its first argument."""
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
+    return is_in_place or name in _IN_PLACE_OPERATORS
+
+
+def _on_empty(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    name = getattr(func, "__name__", "")
+    with autograd_private.without_subclass_dispatch():
+        leaves = (leaf for _, leaf in nested.leaves((args, kwargs)))
+        empty = any(isinstance(x, (_EmptyParameter, _EmptyAlias)) and not x.numel() for x in leaves)
+        if not empty or name in _HARMLESS:
+            return func(*args, **kwargs)
+        if writes(name):
+            refuse_empty(f"{name}()")
+        try:
+            result = func(*args, **kwargs)
+        except (RuntimeError, IndexError) as error:
+            refuse_empty(f"{name}()", error)
+        if func in ALIASES:
+            return result.as_subclass(_EmptyAlias)
+        if isinstance(result, torch.Tensor) and result.grad_fn is not None:
+            refuse_empty(f"{name}() in a loss")
+        return result
+
+
+class _EmptyAlias(torch.Tensor):
+    """What `.data` and `.detach()` of an empty parameter give."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _on_empty(func, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse_empty("saving a parameter")
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        refuse_empty("copying a parameter")
+
+
+class _EmptyParameter(nn.Parameter):
+    """The class of a partitioned parameter while the user's code runs."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _on_empty(func, args, kwargs or {})
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        refuse_empty("copying the model")
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse_empty("saving the model")
+
+
+class _ParameterInForward(nn.Parameter):
+    """Its class during a forward pass, where checking every operation would cost too much.
+
+    A write to an empty one then shows in its version, unless it goes through `.data`.
+    """
+
+    @property
+    def data(self) -> torch.Tensor:
+        """The data, which refuses to be written if there is none."""
+        data: torch.Tensor = _DATA.__get__(self)
+        return data if data.numel() else data.as_subclass(_EmptyAlias)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        _DATA.__set__(self, value)
+
+
+class EmptyParameters:
+    """Switches the parameters that ZeRO-3 empties to a class that refuses to be used, and back."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self._parameters = [p for p in parameters if type(p) is nn.Parameter]
+        self._kind: type = nn.Parameter
+        self._versions: dict[int, int] = {}
+
+    def guard(self) -> None:
+        """Have them refuse to be used, as control is going back to the user."""
+        self._set_class(_EmptyParameter)
+
+    def unguard(self) -> None:
+        """Let DeepSpeed work with them, at full speed."""
+        self._set_class(nn.Parameter)
+
+    @contextlib.contextmanager
+    def unguarded(self, kind: type = nn.Parameter) -> Iterator[None]:
+        """Do what `unguard` does, for the length of the `with`."""
+        before = self._kind
+        self._set_class(kind)
+        try:
+            yield
+        finally:
+            self._set_class(before)
+
+    @contextlib.contextmanager
+    def in_forward(self) -> Iterator[None]:
+        """Run a forward pass, and refuse one that has written to an empty parameter."""
+        self._versions = {id(p): autograd_private.version(p) for p in self._parameters}
+        with self.unguarded(_ParameterInForward):
+            yield
+        if any(autograd_private.version(p) != self._versions[id(p)] for p in self._parameters):
+            refuse_empty("a forward pass that writes to another module's parameter")
+
+    def note_kept(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Note that whatever the forward pass has written to these, while whole, has been kept."""
+        whole = (p for p in parameters if adapter.is_whole(p))
+        self._versions.update((id(p), autograd_private.version(p)) for p in whole)
+
+    def _set_class(self, kind: type) -> None:
+        if kind is not self._kind:
+            self._kind = kind
+            for parameter in self._parameters:
+                parameter.__class__ = kind
+
+    def check_not_replaced(self) -> None:
+        """Refuse an assignment to `.data`, which shows only now, as DeepSpeed makes its own."""
+        if any(p.numel() and adapter.is_released(p) for p in self._parameters):
+            refuse_empty("assigning to a parameter's .data")
+
+
+class _AbsentGradient(torch.Tensor):
+    """Has a gradient's shape, dtype and device, and refuses all that needs its values."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if not (name in _ABOUT_A_TENSOR or name in _HARMLESS or func in ALIASES):
+            refuse_gradient(f"{name.strip('_')}() on a gradient")
+        with autograd_private.without_subclass_dispatch():
+            result = func(*args, **(kwargs or {}))
+            return result.as_subclass(cls) if type(result) is torch.Tensor else result
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a gradient that ZeRO has moved into its shards>"
+
+
+def refuse_gradient(what: str) -> NoReturn:
+    """Raise the error for `what` being done to a gradient that is in ZeRO's shards."""
+    raise UsageError(
+        f"{what} would have no effect or a wrong result, because ZeRO has already moved the "
+        "gradients into its shards. To clip, give prepare clip_norm=, and to log the norm, read "
+        "engine.grad_norm. For anything else, use backend='fsdp'."
+    )
+
+
+def is_absent(gradient: torch.Tensor | None) -> bool:
+    """Whether this is what `AbsentGradients` has put in a gradient's place."""
+    return isinstance(gradient, _AbsentGradient)
+
+
+class AbsentGradients:
+    """Gives parameters a gradient that refuses to be used, from a backward pass to the update.
+
+    Args:
+        parameters: Those that ZeRO trains.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self._parameters = parameters
+        #: By index, the placeholders, which are made once, and the parameters that now have one.
+        self._placeholders: dict[int, torch.Tensor] = {}
+        self._marked: set[int] = set()
+
+    def mark(self) -> None:
+        """Give a placeholder to each parameter that has no gradient."""
+        for index, parameter in enumerate(self._parameters):
+            if parameter.grad is None:
+                try:
+                    parameter.grad = self._placeholders[index]
+                except (KeyError, RuntimeError):  # ZeRO-3 may have gathered or emptied it since
+                    zeros = parameter.new_zeros(()).expand(parameter.shape)
+                    parameter.grad = self._placeholders[index] = zeros.as_subclass(_AbsentGradient)
+                adapter.look_past_gradient(parameter)
+                self._marked.add(index)
+
+    def unmark(self, index: int) -> None:
+        """Make room for a real gradient of one parameter."""
+        if index in self._marked:
+            self._marked.remove(index)
+            if is_absent((parameter := self._parameters[index]).grad):
+                parameter.grad = None
+            adapter.stop_looking_past_gradient(parameter)
+
+    def unmark_all(self) -> bool:
+        """Take all placeholders away, and say whether there were any."""
+        marked = list(self._marked)
+        for index in marked:
+            self.unmark(index)
+        return bool(marked)
+
+    def refuse_if_replaced(self) -> None:
+        """Refuse to update if the loop has set a gradient to None, or to a tensor of its own."""
+        if not all(is_absent(self._parameters[index].grad) for index in self._marked):
+            refuse_gradient("setting a parameter's grad")

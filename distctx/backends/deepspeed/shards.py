@@ -1,0 +1,208 @@
+"""Getting whole weights out of ZeRO's shards, and putting them back.
+
+ZeRO's optimizer updates its own *master* copy of this rank's piece of each parameter, and then
+overwrites the model from that. DeepSpeed's public getters and setters fail before the first step,
+for a second parameter group and for sizes that the ranks do not divide, so this uses the layout.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import nn
+
+from distctx._adapters import autograd_private
+from distctx._internal import accelerator
+from distctx.backends.deepspeed import adapter
+from distctx.backends.deepspeed.adapter import Piece
+from distctx.backends.deepspeed.engine_adapter import EngineInternals
+from distctx.collectives.group import Group
+from distctx.collectives.reduce import reduce
+from distctx.training.model.forward_writes import ForwardWrites
+from distctx.training.state.deferred import Deferred, flat_part, whole
+
+_Gathered = tuple[nn.Parameter, torch.Tensor, torch.Tensor]
+
+
+class Shards:
+    """Where this rank keeps its piece of each parameter of one model.
+
+    Args:
+        group: All ranks.
+        parameters: All of the model's.
+        internals: Its DeepSpeed engine.
+
+    Attributes:
+        masters: By `id`, the master piece of each parameter that is trained.
+        written: Under ZeRO-3, the `id` of each parameter whose partition has been written to.
+    """
+
+    def __init__(
+        self, group: Group, parameters: Sequence[nn.Parameter], internals: EngineInternals
+    ) -> None:
+        self.masters = masters = internals.master_pieces(group.rank)
+        self._group, self._is_divided = group, internals.holds_gradients
+        self._shapes = {id(p): adapter.whole_shape(p) for p in parameters}
+        #: Under ZeRO-3, the pieces that the model's parameters are gathered from.
+        self._partitions: dict[int, Piece] = {}
+        self._staying_whole: list[nn.Parameter] = []
+        self._forward_writes = ForwardWrites()
+        if internals.partitions_parameters:
+            for parameter in parameters:
+                self._partitions[id(parameter)] = adapter.partition_of(parameter, group.rank)
+            self._staying_whole = list(filter(adapter.stays_whole, parameters))
+        self._with_pieces = [p for p in parameters if id(p) in masters and masters[id(p)].length]
+        self.written = set(self._partitions)
+        self._is_offloaded = any(
+            masters[id(p)].buffer.device != self._source_of(p).device for p in self._with_pieces
+        )
+        self._checksums: torch.Tensor | None = None
+        #: What `_masters_and_currents` returns, and the addresses for which that holds.
+        self._views: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
+        self._views_made_at: list[int] | None = None
+
+    def shape(self, parameter: torch.Tensor) -> torch.Size:
+        """The parameter's shape when it is whole."""
+        return self._shapes[id(parameter)]
+
+    def weight(self, parameter: nn.Parameter) -> Any:
+        """The whole value. It comes from the master, unless the model's own is as good."""
+        master = self.masters.get(id(parameter))
+        as_precise = master is None or parameter.dtype == master.buffer.dtype
+        if not self._is_divided or (as_precise and not self._partitions):
+            return parameter.detach()
+        piece = master or self._partitions[id(parameter)]
+        return self.deferred(parameter, piece, piece.buffer)
+
+    def load_weight(self, parameter: nn.Parameter, value: torch.Tensor | Deferred) -> None:
+        """Overwrite every copy of the parameter that this rank has."""
+        self._checksums = None
+        self.written.add(id(parameter))
+        if parameter.shape == value.shape:
+            value = whole(value)
+            parameter.data.copy_(value)
+        both = (self.masters.get(id(parameter)), self._partitions.get(id(parameter)))
+        if pieces := [piece for piece in both if piece is not None]:
+            own = flat_part(value, pieces[0].start, pieces[0].length)  # they cover the same range
+            for piece in pieces:
+                piece.within(piece.buffer).copy_(own)
+
+    def keep_whole_values(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Under ZeRO-3, copy parameters that are whole just now into their partitions."""
+        self._copy_to_partitions(list(self._with_partitions(parameters)))
+
+    def keep_forward_writes(self, parameters: Sequence[nn.Parameter], training: bool) -> None:
+        """Do so after a forward pass: for all, or if they are offloaded for those that need it."""
+        self._copy_to_partitions(
+            [
+                (parameter, part, partition)
+                for parameter, part, partition in self._with_partitions(parameters)
+                if part.device == partition.device
+                or self._forward_writes.were_made(parameter, part, partition, training)
+            ]
+        )
+
+    def _with_partitions(self, parameters: Sequence[nn.Parameter]) -> Iterator[_Gathered]:
+        """Each of these that is whole, with this rank's part of it and where that is kept."""
+        for parameter in parameters:
+            piece = self._partitions.get(id(parameter))
+            is_whole = piece and parameter.shape == self._shapes[id(parameter)]
+            if piece and piece.length and is_whole and not adapter.is_arriving(parameter):
+                yield parameter, piece.of(parameter), piece.within(piece.buffer)
+
+    def _copy_to_partitions(self, gathered: Sequence[_Gathered]) -> None:
+        parts, partitions = [each[1] for each in gathered], [each[2] for each in gathered]
+        if any(part.device != partition.device for _, part, partition in gathered):
+            parts = [part.to("cpu", non_blocking=True) for part in parts]
+            accelerator.synchronize(self._group.device)  # once, and not for each of them
+        autograd_private.copy_all(partitions, parts)
+        self.written.update(id(each[0]) for each in gathered)
+
+    def adopt_write(self, parameter: nn.Parameter) -> None:
+        """Do what `adopt_writes` does, for one parameter."""
+        if self._partitions:
+            self.keep_whole_values([parameter])
+        piece = self.masters[id(parameter)]
+        _adopt(piece.within(piece.buffer), self._current_piece(parameter))
+
+    def publish(self, parameter: nn.Parameter) -> None:
+        """Bring the model up to date with the masters of one parameter. Collective."""
+        piece = self.masters[id(parameter)]
+        self.load_weight(parameter, self.deferred(parameter, piece, piece.buffer).fetch())
+
+    def adopt_writes(self) -> None:
+        """Bring the masters up to date with the model, or the next update would undo any write.
+
+        A write through `.data` leaves no trace, so this copies whether or not there was one. Only
+        where the masters are offloaded would that cost too much, and there checksums are compared.
+        """
+        self.keep_whole_values(self._staying_whole)
+        masters, currents = self._masters_and_currents()
+        if self._checksums is not None:
+            changed = (_checksums(currents) != self._checksums).tolist()
+            masters, currents = (list(compress(each, changed)) for each in (masters, currents))
+        alike = [
+            (master.dtype, master.device) == (current.dtype, current.device)
+            for master, current in zip(masters, currents, strict=True)
+        ]
+        autograd_private.copy_all(list(compress(masters, alike)), list(compress(currents, alike)))
+        for master, current, is_copied in zip(masters, currents, alike, strict=True):
+            if not is_copied:
+                _adopt(master, current)
+
+    def note_update(self) -> None:
+        """Note that an update has written the weights. If offloaded, remember how they are now."""
+        self.written.update(self._partitions)
+        if self._is_offloaded:
+            self._checksums = _checksums(self._masters_and_currents()[1])
+
+    def _masters_and_currents(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Each master piece of this rank, and the same elements as the model has them."""
+        sources = [self._source_of(parameter) for parameter in self._with_pieces]
+        addresses = [source.data_ptr() for source in sources]
+        if addresses != self._views_made_at:  # making views takes longer than the copy does
+            pieces = [self.masters[id(parameter)] for parameter in self._with_pieces]
+            masters = [piece.within(piece.buffer) for piece in pieces]
+            self._views = (masters, list(map(self._current_piece, self._with_pieces)))
+            are_views = all(source.is_contiguous() for source in sources)
+            self._views_made_at = addresses if are_views else None
+        return self._views
+
+    def _current_piece(self, parameter: nn.Parameter) -> torch.Tensor:
+        """The elements of the parameter that this rank has the master of, as the model has them."""
+        if partition := self._partitions.get(id(parameter)):
+            return partition.within(partition.buffer)
+        return self.masters[id(parameter)].of(parameter)
+
+    def _source_of(self, parameter: nn.Parameter) -> torch.Tensor:
+        """The tensor that the model's forward pass takes this rank's piece from."""
+        return self._partitions[id(parameter)].buffer if self._partitions else parameter
+
+    def deferred(self, parameter: torch.Tensor, piece: Piece, source: torch.Tensor) -> Deferred:
+        """The whole of a tensor of the parameter's shape, whose `piece` is in `source`."""
+        shape, group = self.shape(parameter), self._group
+
+        def fetch() -> torch.Tensor:
+            full = torch.zeros(math.prod(shape), dtype=source.dtype, device=group.device)
+            piece.of(full).copy_(piece.within(source))
+            reduce(group, full, "sum", None, None, True, "a ZeRO shard")
+            return full.view(shape)
+
+        return Deferred(shape, source.dtype, fetch, own=piece.within(source))
+
+
+def _adopt(master: torch.Tensor, current: torch.Tensor) -> None:
+    """Copy `current` into `master`, but keep the master's precision where nothing has changed."""
+    current = current.to(master.device)
+    master.copy_(torch.where(master.to(current.dtype) == current, master, current))
+
+
+def _checksums(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A number for each, left on their device. A sum of running sums also shows a reordering."""
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+    bits = (tensor.view(integers[tensor.element_size()]) for tensor in tensors)
+    return torch.stack([each.cumsum(0, dtype=torch.int32).sum() for each in bits])

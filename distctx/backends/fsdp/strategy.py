@@ -1,0 +1,255 @@
+"""The strategy over FSDP2 and DTensor."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from distctx._adapters import dtensors
+from distctx.backends.fsdp import adapter, sharding
+from distctx.backends.fsdp.initialize import initialize
+from distctx.backends.fsdp.layout import Layout
+from distctx.backends.fsdp.weights import FSDPWeights
+from distctx.collectives import objects
+from distctx.collectives.call import collective
+from distctx.errors import UsageError
+from distctx.training.model import averaging, meta
+from distctx.training.model.casting import cast_state, move_state
+from distctx.training.model.replacement import Replacement
+from distctx.training.model.wrappers import shared_buffers, shared_parameters, unwrap
+from distctx.training.options import AUTOCAST, DDP_TUNING, check_optimizers, check_trainable
+from distctx.training.strategy import Strategy, Update
+
+_UPDATE = "an update (FSDP)"
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether `fully_shard` or `parallelize_module` has been applied to any part of `model`."""
+    has_dtensors = any(map(dtensors.is_dtensor, model.parameters()))
+    return has_dtensors or bool(dtensors.sharded_modules(model))
+
+
+class FSDPStrategy(Strategy):
+    """Each rank holds a shard of each parameter, and a block is gathered while it computes.
+
+    FSDP reduces gradients into the shards during every backward pass, so a window never needs
+    memory for whole gradients. Parameters that FSDP does not manage are averaged after the last.
+
+    Args:
+        *args: As for `Strategy`.
+        shard: Applies `fully_shard` to the plain model, given `dtype` and autocast's dtype. None if
+            the user has sharded it.
+        dtype: What to cast the parameters to.
+        init: Called on each module, once it has memory.
+        broadcast_buffers: Whether every rank gets the leader's buffers at each update.
+        **options: `Strategy`'s own, and those that only tune DDP.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        precision: str = "fp32",
+        clip_norm: float | None = None,
+        shard: Callable[..., None] | None = None,
+        dtype: torch.dtype | None = None,
+        init: meta.Init | None = None,
+        broadcast_buffers: bool = True,
+        **options: Any,
+    ) -> None:
+        if unknown := sorted(options.keys() - DDP_TUNING):
+            raise UsageError(
+                f"prepare has no option {unknown[0]}= for a sharded model. Give FSDP's own to "
+                "FSDPBackend(...), or to fully_shard."
+            )
+        self._shard, self._init, self._shares_buffers = shard, init, broadcast_buffers
+        self._dtype = dtype
+        self._mean_loss: torch.Tensor | None = None
+        super().__init__(*args, precision=precision, clip_norm=clip_norm)
+
+    def setup(self) -> None:
+        """Shard the model if need be, give it memory, and start watching its traffic."""
+        group = self._group
+        self._plain = model = unwrap(self.model)
+        for unit in adapter.units(model):
+            unit.reshard()
+        if self.optimizers:
+            check_optimizers(model, self.optimizers)
+            check_trainable(model)
+        empty, replacement = meta.meta_names(model), Replacement(model)
+        # Only a model that arrived whole is known to fit, and so is made whole again at the end.
+        gives_back = self._shard is not None and not empty and not is_sharded(model)
+        if self._shard:
+            self._shard(model, self._dtype, AUTOCAST[self.precision])
+        if self._dtype:
+            sharding.cast(model, self._dtype)
+        self._give_memory()
+        originals = replacement.finish(self.optimizers)
+        cast_state(self.optimizers if self._dtype else ())
+        move_state(self.optimizers)
+        adapter.initialize(model)  # which adds hooks, so it comes before they are recorded
+
+        shared = shared_parameters(model) | shared_buffers(model)
+        objects.meet(group, f"prepare() of the sharded {objects.describe_tensors(shared)}")
+        self._weights = weights = FSDPWeights.of(self._scope, model, self._lane)
+        self._steps, self._units = weights.steps, weights.units
+        self._gradients = self._layout = Layout(group, model, weights)
+        self._shards = [shard for unit in self._units for shard in unit.shards]
+        #: The parameters that FSDP does not manage, dense and sparse, and the dict they came from.
+        self._unmanaged: tuple[list[nn.Parameter], list[nn.Parameter], object] = ([], [], None)
+        if self._init:
+            initialize(model, self._init, self._units, self._layout)
+        self.share_weights()
+
+        weights.add_optimizers(self.optimizers)
+        if self._shard:
+            self._scope.exit_hooks.new_patches().add(weights.leave_sharded)
+            weights.refuse_saving_shards()
+            if half := AUTOCAST[self.precision]:
+                weights.compute_in(half)
+        if gives_back:
+            weights.give_back_to(originals)
+        if empty:
+            meta.EmptyGuard(model, empty, self._first_of_all_ranks)
+        if self.precision == "fp16" and self.optimizers:
+            self.scaler = torch.GradScaler(group.device.type)
+
+    def backward(self, loss: torch.Tensor, *, last: bool) -> None:
+        """Make a backward pass, every one of which also reduces the gradients."""
+        if self._weights.is_whole:
+            raise UsageError(
+                "FSDP cannot train inside engine.evaluating() or engine.editing(). Leave that "
+                "block first."
+            )
+        with self._steps.backward_pass():
+            super().backward(loss, last=last)
+
+    def share_gradients(self) -> None:
+        """Share what the backward pass has not: the gradients that FSDP does not manage."""
+        self._steps.finish()
+        self._weights.reshard()
+        if self._layout.peer_groups():
+            for parameter in self._layout.parameters():
+                _settle_partial_sum(parameter)
+        dense, sparse = self._unmanaged_parameters()
+        # A shard has zeros where this rank has not used it, as FSDP reduces all of a unit's.
+        filled = set(map(id, self._steps.unused_here()))
+        for shard in self._unused_everywhere(filled):
+            shard.grad = None
+        if dense:
+            used = averaging.used_anywhere(self._lane, _UPDATE, dense)
+            with self._steps.step(_UPDATE):
+                averaging.average_gradients(used, self._group.links.process_group)
+        averaging.average_sparse_gradients(self._group, sparse)
+
+    def _unused_everywhere(self, unused_here: set[int]) -> list[nn.Parameter]:
+        """The shards that no rank has used, given the `id` of each that this one has not.
+
+        It also keeps a rank that had fewer batches from starting its next window.
+        """
+        own = {index for index, shard in enumerate(self._shards) if id(shard) in unused_here}
+        return [self._shards[i] for i in averaging.unused_everywhere(self._lane, _UPDATE, own)]
+
+    def update(self, *, skip_nonfinite: bool) -> Update:
+        """Also have the loss averaged by the all-reduce that gives the gradient's norm."""
+        self._layout.own_loss, self._layout.mean_loss = self.own_loss, None
+        update = super().update(skip_nonfinite=skip_nonfinite)
+        self._mean_loss = self._layout.mean_loss
+        return update
+
+    def average_loss(self) -> torch.Tensor:
+        """It has come with the norm, unless the update had a closure or no gradients."""
+        mean, self._mean_loss = self._mean_loss, None
+        return super().average_loss() if mean is None else mean
+
+    def _stepping(self) -> contextlib.AbstractContextManager[Any]:
+        """Keep the DTensors apart from the parameters that FSDP does not manage."""
+        self._weights.reshard()  # a forward pass since the last backward one leaves copies in place
+        stack = contextlib.ExitStack()
+        for optimizer in self.optimizers:
+            stack.enter_context(_dtensors_apart(optimizer))
+        return stack
+
+    def discard(self) -> None:
+        """Drop the gradients, also where a forward pass has left parameters gathered."""
+        self._steps.drop_gradients()
+        super().discard()
+
+    def whole_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Give a plain model, but for tensor parallelism, whose ranks still work together."""
+        return self._weights.made_whole()
+
+    def share_weights(self) -> None:
+        """Make the copies of each tensor or shard alike, along every axis that has several."""
+        buffers = shared_buffers(self._plain) if self._shares_buffers else {}
+        self._layout.share([*shared_parameters(self._plain).values(), *buffers.values()])
+
+    def weights(self) -> dict[str, Any]:
+        """The shards, as DTensors."""
+        self._weights.reshard()
+        return super().weights()
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Each rank takes its part of each tensor."""
+        self._weights.reshard()
+        super().load_weights(weights)
+
+    def _unmanaged_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        """The shared parameters that FSDP does not manage: the dense ones, and the sparse."""
+        dense, sparse, found_among = self._unmanaged
+        if (named := self._layout.named_parameters()) is not found_among:
+            are_sparse = set(map(id, averaging.sparse_parameters(self._plain)))
+            in_units = set(map(id, self._shards))
+            others = [p for p in shared_parameters(self._plain).values() if id(p) not in in_units]
+            dense = [p for p in others if id(p) not in are_sparse]
+            sparse = [p for p in others if id(p) in are_sparse]
+            self._unmanaged = (dense, sparse, named)
+        return dense, sparse
+
+    def _give_memory(self) -> None:
+        """Put every tensor on the device, but for shards that FSDP offloads to the CPU."""
+        device, units = self._group.device, adapter.units(self._plain)
+        offloads = any(unit.is_offloaded for unit in units)
+        meta.allocate(self._plain, torch.device("cpu") if offloads else device)
+        in_units = {id(shard) for unit in units for shard in unit.shards}
+        for tensor in (*self._plain.parameters(), *self._plain.buffers()):
+            if id(tensor) not in in_units and not dtensors.is_dtensor(tensor):
+                tensor.data = tensor.data.to(device)
+
+    @collective
+    def _first_of_all_ranks(self, name: str | None) -> str | None:
+        if self._weights.is_whole or not self._units:
+            return name
+        with self._lane.call("the first forward pass (FSDP)") as call:
+            first: str | None = call.exchange(name)
+        return first
+
+
+def _settle_partial_sum(parameter: Any) -> None:
+    """Under sequence parallelism a gradient arrives as a sum that is still to be taken."""
+    gradient = parameter.grad
+    if dtensors.is_dtensor(gradient) and gradient.placements != parameter.placements:
+        parameter.grad = gradient.redistribute(parameter.device_mesh, parameter.placements)
+
+
+@contextlib.contextmanager
+def _dtensors_apart(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Inside this, each parameter group that has both DTensors and plain tensors is two groups.
+
+    Fused and foreach optimizers update a group in one kernel, which cannot take both kinds. The
+    user's own dict keeps the DTensors, and so gets whatever the step writes to the group.
+    """
+    groups = optimizer.param_groups
+    with contextlib.ExitStack() as undo:
+        for group in [each for each in groups if each.keys() & {"foreach", "fused"}]:
+            every = group["params"]
+            plain = [parameter for parameter in every if not dtensors.is_dtensor(parameter)]
+            if 0 < len(plain) < len(every):
+                groups.append({**group, "params": plain})
+                group["params"] = list(filter(dtensors.is_dtensor, every))
+                undo.callback(group.update, params=every)
+                undo.callback(groups.pop)
+        yield

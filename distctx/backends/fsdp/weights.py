@@ -1,0 +1,278 @@
+"""A model under FSDP: what it is hooked with, and making it whole.
+
+`module.compile()` compiles a module's hooks too, each as a function of its own, and under
+`fullgraph=True` one that cannot be compiled is an error. So, as FSDP's own are, our hooks on
+sharded modules are wrapped in `torch.compiler.disable`, with no frame of ours outside it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from distctx._adapters import dtensors, module_private
+from distctx._internal import frames, nested
+from distctx._internal.patches import Patches
+from distctx.backends.fsdp import adapter, sharding, whole
+from distctx.backends.fsdp.half_precision import HalfPrecisionBlock, widen_output
+from distctx.backends.fsdp.unit_steps import UnitSteps
+from distctx.backends.fsdp.writes import GatheredCopies
+from distctx.collectives.lane import Lane
+from distctx.errors import UsageError
+from distctx.training.model import replacement
+from distctx.training.model.casting import move_state
+from distctx.training.model.sharded_weights import (
+    ShardedWeights,
+    all_have_room,
+    refuse_use_of,
+)
+from distctx.training.scope import Scope
+from distctx.training.state.deferred import laid_out_like
+from distctx.training.state.named_state import STAND_IN
+
+
+class FSDPWeights(ShardedWeights):
+    """One model's units, with the hooks that make it behave as a whole one outside its passes.
+
+    All engines over the model share it. Tensor-parallel parameters stay so when it is made whole.
+
+    Attributes:
+        units: The model's units, outer ones first.
+        steps: Watches their all-gathers and reductions.
+    """
+
+    def __init__(self, scope: Scope, model: nn.Module, lane: Lane) -> None:
+        super().__init__(scope, model)
+        self.units = adapter.units(model)
+        self._shards = [shard for unit in self.units for shard in unit.shards]
+        self._shard_ids = set(map(id, self._shards))
+        self.is_offloaded = any(unit.is_offloaded for unit in self.units)
+        self._copies = [GatheredCopies(unit) for unit in self.units]
+        self._places: whole.Places = {}
+        #: The parameters that the shards have replaced, and the optimizers that hold the shards.
+        self._originals: Mapping[int, nn.Parameter] = {}
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        # FSDP's own changes outlast a block that leaves the model sharded, and ours do not.
+        adapter.record_changes(model, self.patches)
+        module_private.record_hooks(
+            model, self.patches, lambda hook: inspect.unwrap(hook) is sharding.copy_views
+        )
+        self._ours = Patches()
+        self.patches.add(self._ours.take_off)
+        self.steps = UnitSteps(lane, model, self.units, self._ours)
+        self._hook_model()
+        scope.exit_hooks.new_patches().add(self._detach)
+
+    @classmethod
+    def of(cls, scope: Scope, model: nn.Module, lane: Lane) -> FSDPWeights:
+        """That of an earlier engine over this model and these ranks, or else a new one."""
+        units = adapter.units(model)
+        notes = units[0].notes if units else {}
+        known: FSDPWeights | None = notes.get("weights")
+        if known is None or known._group.communicator is not scope.group.communicator:
+            if known:
+                known._detach()
+            known = notes["weights"] = cls(scope, model, lane)
+        return known
+
+    def give_back_to(self, originals: Mapping[int, nn.Parameter]) -> None:
+        """Have a clean exit put the weights into the parameters that the shards have replaced."""
+        self._originals = originals
+        self.give_back_at_exit()
+
+    def add_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        """Note optimizers that hold the shards, so that they follow the model at the exit."""
+        known = [reference() for reference in self._optimizers]
+        self._optimizers += [weakref.ref(each) for each in optimizers if each not in known]
+
+    def reshard(self) -> None:
+        """Put the shards back where a forward pass has left the gathered parameters."""
+        for unit in self.units:
+            if unit.is_gathered:
+                unit.reshard()
+
+    def gather(self, device: torch.device) -> list[torch.Tensor]:
+        """See `ShardedWeights.gather`."""
+        self.reshard()
+        layouts = {k: v for unit in self.units for k, v in unit.tensor_parallel_layouts().items()}
+        return [whole.gather(shard, layouts.get(id(shard))).to(device) for shard in self._shards]
+
+    def put_in(self, values: Sequence[torch.Tensor]) -> None:
+        """See `ShardedWeights.put_in`."""
+        self._places = whole.places_in(self.model)
+        for shard, value in zip(self._shards, values, strict=True):
+            stand_in = nn.Parameter(value, shard.requires_grad)
+            whole.put(self._places[id(shard)], stand_in)
+            vars(shard)[STAND_IN] = id(stand_in)  # the optimizer's state is saved under its name
+
+    def write_back(self) -> None:
+        """See `ShardedWeights.write_back`."""
+        for shard in self._shards:
+            del vars(shard)[STAND_IN]
+            whole.put_back(shard, self._places[id(shard)])
+
+    def give_back(self, device: torch.device) -> None:
+        """Also point the optimizers at the whole parameters, with their state."""
+        super().give_back(device)
+        self._let_groups_go()
+        for reference in self._optimizers:
+            optimizer = reference()
+            if all_have_room(
+                self._scope, _sizes_of_state(optimizer) if optimizer else None, device
+            ):
+                assert optimizer
+                replacement.point_at(optimizer, self._originals)
+                move_state([optimizer])
+            elif optimizer:
+                refuse_use_of(optimizer)
+
+    def compute_in(self, half: torch.dtype) -> None:
+        """Have a model whose weights are gathered in `half` compute as under autocast alone."""
+        for module in {unit.module for unit in self.units}:
+            HalfPrecisionBlock(self._group.device, half).hook(module, self._ours)
+        for module in self.model.modules():
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+                widen = functools.partial(widen_output, module.weight.dtype, half)
+                self._ours.add_hook(module.register_forward_hook(widen))
+
+    def refuse_saving_shards(self) -> None:
+        """Have `torch.save` refuse a part of this model, where it would pass for the whole.
+
+        The check is on the class, so that it also meets copies and the optimizer's state. Any
+        other pickling goes on as in plain torch, whose `async_save` sends shards to a process.
+        """
+        if self._shards:
+            self._ours.intercept(type(self._shards[0]), "__reduce_ex__", self._pickle_unless_shard)
+
+    def _pickle_unless_shard(
+        self, kind: type, reduce: Callable[..., Any], tensor: Any, protocol: int
+    ) -> Any:
+        is_saved_part = dtensors.is_split(tensor) and frames.is_called_by(torch.serialization.save)
+        if is_saved_part and any(
+            tensor.device_mesh == getattr(shard, "device_mesh", None) for shard in self._shards
+        ):
+            raise UsageError(
+                "saving this tensor needs whole weights, but under FSDP it holds only "
+                "this rank's shard. On all ranks, call ctx.save(engine.full_state_dict(), path) "
+                "for the model, or use ctx.checkpoints for a whole run."
+            )
+        return reduce(tensor, protocol)
+
+    def leave_sharded(self) -> None:
+        """See `ShardedWeights.leave_sharded`."""
+        self._let_groups_go()
+        super().leave_sharded()
+
+    def sizes(self) -> list[int]:
+        """See `ShardedWeights.sizes`."""
+        return [shard.numel() * shard.element_size() for shard in self._shards]
+
+    def _let_groups_go(self) -> None:
+        """Stop keeping the block's process groups alive."""
+        for unit in self.units:
+            unit.let_groups_go()
+
+    def _let_go(self, values: Sequence[torch.Tensor]) -> None:
+        super()._let_go(values)
+        for shard, value in zip(self._shards, values, strict=True):
+            original = replacement.revive(self._originals[id(shard)], value, shard.requires_grad)
+            whole.put(self._places[id(shard)], original)
+
+    def _detach(self) -> None:
+        """Leave the model to FSDP alone."""
+        self.reshard()
+        self._ours.undo()
+        if self.units:
+            self.units[0].notes.pop("weights", None)
+
+    def _hook_model(self) -> None:
+        model, patches = self.model, self._ours
+        before, after, hook_hidden_outputs = map(
+            torch.compiler.disable,
+            (self._before_forward, self._after_forward, adapter.hook_hidden_outputs),
+        )
+        patches.add_hook(model.register_forward_pre_hook(before, prepend=True))
+        patches.add_hook(model.register_forward_hook(after))
+        self.refuse_casts(patches)
+        for copies in self._copies:
+            copies.unit.at_end_of_forward(patches, copies.after_forward)
+            copies.unit.before_resharding(patches, copies.keep_later_changes)
+        for _, module in dtensors.sharded_modules(model):
+            # FSDP's class refuses too, but does not say what to do. `deepcopy` asks the instance.
+            patches.set_attribute(module, "__deepcopy__", _refuse_copy)
+            patches.add_hook(module.register_forward_hook(hook_hidden_outputs))
+        of_units = {unit.module for unit in self.units}
+        for module in model.modules():
+            if any(map(dtensors.is_dtensor, module.parameters(recurse=False))):
+                patches.add_hook(module.register_load_state_dict_pre_hook(_take_own_part))
+            if module not in of_units and self._has_shards(module, recurse=False):
+                patches.add_hook(module.register_forward_pre_hook(self._refuse_outside_forward))
+            if hasattr(type(module), "save_pretrained") and self._has_shards(module, recurse=True):
+                patches.intercept(module, "save_pretrained", _refuse_save_pretrained)
+
+    def _has_shards(self, module: nn.Module, recurse: bool) -> bool:
+        return not self._shard_ids.isdisjoint(map(id, module.parameters(recurse)))
+
+    def _refuse_outside_forward(self, module: nn.Module, inputs: Any) -> None:
+        """A hook inside the layers, which is compiled with them.
+
+        It is the same for every module, or Dynamo would compile each layer anew.
+        """
+        if not torch.compiler.is_compiling() and self._has_shards(module, recurse=False):
+            name = next(name for name, each in self.model.named_modules() if each is module)
+            raise UsageError(
+                f"{name} needs whole weights, but FSDP gathers them only when the model itself, "
+                "or the block that has it, is called. Go through model(...) or engine(...), or use "
+                "`with engine.evaluating():`. For another method, call "
+                "torch.distributed.fsdp.register_fsdp_forward_method."
+            )
+
+    def _before_forward(self, module: nn.Module, inputs: Any) -> None:
+        if not adapter.is_in_backward():  # or it is being recomputed
+            self.reshard()
+
+    def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if adapter.is_in_backward():
+            return
+        if not torch.is_grad_enabled():
+            self.reshard()
+        for copies in self._copies:
+            copies.note_left_gathered()
+
+
+def _sizes_of_state(optimizer: Optimizer) -> list[int]:
+    leaves = (leaf for _, leaf in nested.leaves(list(optimizer.state.values())))
+    return [leaf.numel() * leaf.element_size() for leaf in leaves if dtensors.is_dtensor(leaf)]
+
+
+def _refuse_copy(memo: dict[int, Any]) -> NoReturn:
+    raise UsageError(
+        "copying the model needs whole weights, but FSDP has sharded it. Copy it before prepare, "
+        "or inside `with engine.evaluating():` on all ranks."
+    )
+
+
+def _refuse_save_pretrained(
+    module: nn.Module, save: Callable[..., Any], *args: Any, **kw: Any
+) -> Any:
+    """It would write a rank's shards, or start a collective that the leader is usually alone in."""
+    if kw.get("state_dict") is None:
+        raise UsageError(
+            "save_pretrained needs whole weights, but this model is sharded. Call "
+            "engine.export(folder) on all ranks, or call it inside `with engine.evaluating():`."
+        )
+    return save(*args, **kw)
+
+
+def _take_own_part(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Let `load_state_dict` take whole tensors."""
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        if prefix + name in state:
+            state[prefix + name] = laid_out_like(state[prefix + name], parameter)

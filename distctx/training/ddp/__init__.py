@@ -1,1 +1,0 @@
-"""Training a whole copy of the model on every rank, with torch's DistributedDataParallel."""

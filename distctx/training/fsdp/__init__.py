@@ -1,1 +1,0 @@
-"""Training with FSDP2, tensor parallelism, or both."""

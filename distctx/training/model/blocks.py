@@ -1,0 +1,71 @@
+"""Choosing the blocks of a model, which a sharded backend gathers one at a time."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import nn
+
+from distctx._adapters import marks
+from distctx.errors import UsageError
+from distctx.training.model.wrappers import outermost_wrappers
+
+Wrap = type | Sequence[type] | Callable[[nn.Module], bool] | None
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def as_predicate(wrap: Wrap) -> Callable[[nn.Module], bool] | None:
+    """The user's `wrap=` as a function of a module, or None for the default."""
+    if wrap is None or (callable(wrap) and not isinstance(wrap, (type, nn.Module))):
+        return wrap
+    classes = tuple(wrap) if isinstance(wrap, (list, tuple, set, frozenset)) else (wrap,)
+    if not all(isinstance(each, type) and issubclass(each, nn.Module) for each in classes):
+        raise UsageError(
+            f"wrap={wrap!r:.100} is neither module classes nor a function of a module. Pass, say, "
+            "wrap=TransformerBlock."
+        )
+    return lambda module: isinstance(module, classes)
+
+
+def choose(model: nn.Module, wanted: Callable[[nn.Module], bool] | None) -> list[nn.Module]:
+    """The modules to shard apart from the root, inner ones first."""
+    if wanted is None:
+        candidates = list(_default_blocks(model))
+    else:
+        candidates = [module for module in model.modules() if wanted(module)]
+        if not candidates:
+            raise UsageError("wrap= matches no module of this model. Name the class of its blocks.")
+    everywhere = _uses(model)
+    blocks, wrappers = {}, outermost_wrappers(model)
+    for candidate in reversed(candidates):
+        # FSDP's hooks cannot be compiled, so they go outside `torch.compile` and recomputation.
+        module = wrappers.get(candidate, candidate)
+        inside = _uses(module)
+        # A weight that is tied to one outside must be gathered by a module that has both.
+        is_closed = all(everywhere[key] == count for key, count in inside.items())
+        if inside and is_closed and module is not model and not isinstance(module, _CONTAINERS):
+            blocks[id(module)] = module
+    return list(blocks.values())
+
+
+def _default_blocks(model: nn.Module) -> Iterator[nn.Module]:
+    names = marks.block_class_names(model)
+    if named := [module for module in model.modules() if type(module).__name__ in names]:
+        return iter(named)
+    return _members(model, are_blocks=isinstance(model, nn.Sequential))
+
+
+def _members(module: nn.Module, are_blocks: bool) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, nn.ModuleList):
+            yield from _members(child, are_blocks=True)
+        elif are_blocks:
+            yield child
+        else:
+            yield from _members(child, are_blocks=isinstance(child, nn.Sequential))
+
+
+def _uses(module: nn.Module) -> collections.Counter[int]:
+    """How many names each parameter has within `module`."""
+    return collections.Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))

@@ -1,1 +1,0 @@
-"""Training with DeepSpeed's ZeRO. DeepSpeed is imported only when a block with it opens."""
