@@ -18,7 +18,7 @@ from distctx.guards import RankFilter, leader_only, local_leader_only
 from distctx.launch.chain import resolve
 from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import EnvResolver
-from distctx.launch.resolvers.explicit import ExplicitResolver
+from distctx.launch.resolvers.general import ExplicitResolver
 from distctx.supervision.spawn import spawn
 from distctx.timeouts import Timeouts
 

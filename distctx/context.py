@@ -28,22 +28,20 @@ from distctx.backends.ddp import wrapper
 from distctx.checkpoint import files
 from distctx.checkpoint.checkpoints import Checkpoints
 from distctx.checkpoint.preemption import Notice, Preemption
-from distctx.collectives import concat, leader, objects, same
+from distctx.collectives import concat, leader, objects
 from distctx.collectives import reduce as reductions
 from distctx.collectives.group import Group, outside_block
 from distctx.collectives.timings import RankTimings, timings
-from distctx.data import uneven
-from distctx.data.defaults import DataDefaults
+from distctx.data import agreement
 from distctx.data.loader import Loader
-from distctx.data.sampler import ShardSampler, Tail
-from distctx.data.shard import shard_items
+from distctx.data.reader import shard_items
+from distctx.data.sampler import DataDefaults, ShardSampler, Tail
 from distctx.errors import UsageError
 from distctx.guards import Decorator, SharingDecorator
 from distctx.health.recovery.interrupt import shielded
 from distctx.launch.chain import AutoResolver, check_resolver
 from distctx.launch.info import LaunchInfo, check_init_method
-from distctx.launch.reading import clean
-from distctx.launch.resolver import EnvResolver
+from distctx.launch.resolver import EnvResolver, clean
 from distctx.rendezvous.hardware import parse_device
 from distctx.runtime import meshes, open_contexts, process
 from distctx.runtime.placement import RankInfo
@@ -52,7 +50,7 @@ from distctx.timeouts import Timeouts, check_timeouts
 from distctx.training.engine import Engine
 from distctx.training.model import wrappers
 from distctx.training.options import DEFAULT_PRECISION
-from distctx.training.scope import Scope
+from distctx.training.strategy import Scope
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -582,7 +580,7 @@ class DistributedContext:
         Raises:
             CollectiveMismatch: They differ. It says where, and the context stays usable.
         """
-        same.assert_same(self._open("assert_same"), value, tag)
+        objects.assert_same(self._open("assert_same"), value, tag)
 
     def sync_params(
         self,
@@ -807,7 +805,7 @@ class DistributedContext:
         Args:
             iterable: This rank's own items, such as its batches.
         """
-        return uneven.lockstep(self._open("lockstep"), iterable)
+        return agreement.lockstep(self._open("lockstep"), iterable)
 
     def padded(self, batches: Iterable[T]) -> Iterator[tuple[T, bool]]:
         """Yield `(batch, real)` until the last rank runs out. Collective at each item.
@@ -818,7 +816,7 @@ class DistributedContext:
         Args:
             batches: This rank's own.
         """
-        return uneven.padded(self._open("padded"), batches)
+        return agreement.padded(self._open("padded"), batches)
 
     # Checkpoints
 

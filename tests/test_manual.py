@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from distctx.cli import status_report
+from distctx.cli import status
 from tests import jobs, manual, training
 from tests.cli import test_status
 from tests.collectives.test_stragglers import Slow
@@ -81,7 +81,7 @@ def test_the_debugging_pages_output_is_what_a_job_with_a_slow_loader_gives():
 
     with jobs.Job(jobs.in_block(rank), 3) as job:
         jobs.until(lambda: "straggler" in job.output(0) and job.output(0).endswith("\n"))
-        shown = status_report.text(test_status.ask_until(job, "goes to loading data")).splitlines()
+        shown = status.report_text(test_status.ask_until(job, "goes to loading data")).splitlines()
         assert sentence(job.output(0)) == sentence(STRAGGLER.code)
     expected = STATUS.code.splitlines()
     assert shown[1].split() == expected[1].split() and sentence(shown[-1]) == sentence(expected[-1])

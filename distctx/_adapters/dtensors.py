@@ -1,17 +1,62 @@
-"""Handling DTensors without communication, and without importing their class, which is slow.
-
-A rank's shard of a DTensor is a *box*: a run of indices in each dimension of the whole tensor.
-"""
+"""Working with `DTensor` and `DeviceMesh`."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.torch_version import __version__ as TORCH_VERSION
 
-from distctx._adapters import dtensor_private
+from distctx._adapters.versions import missing, require, require_of
+
+# The private names of `DTensor` and `DeviceMesh`.
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local()` at a hundredth of its cost, and outside autograd."""
+    try:
+        local: torch.Tensor = dtensor._local_tensor
+    except AttributeError:
+        raise missing("torch", "DTensor._local_tensor") from None
+    return local
+
+
+def root_mesh(mesh: Any) -> Any:
+    """The mesh that `mesh` was sliced from, or itself."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    require("torch.distributed.device_mesh:_mesh_resources.get_root_mesh")
+    meshes: Any = importlib.import_module("torch.distributed.device_mesh")
+    return meshes._mesh_resources.get_root_mesh(mesh)
+
+
+@contextlib.contextmanager
+def releasing_groups_of(mesh: Any) -> Iterator[None]:
+    """Have a mesh let go of its groups at the end. DTensor's caches would keep both for good."""
+    require(
+        "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator"
+        ".propagate_op_sharding.cache.cache_clear"
+    )
+    if TORCH_VERSION >= "2.13":  # older releases have neither, or got them one by one
+        require_of("torch", mesh, "_pg_registry")
+        require("torch._C:_clear_DTensor_sharding_propagator_cache")
+    try:
+        yield
+    finally:
+        getattr(mesh, "_pg_registry", {}).clear()
+        dispatcher = sys.modules["torch.distributed.tensor"].DTensor._op_dispatcher
+        dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
+
+
+# Handling DTensors without communication, and without importing their class, which is slow.
+#
+# A rank's shard of a DTensor is a *box*: a run of indices in each dimension of the whole tensor.
+
 
 ADVICE = "Pass its .full_tensor() for the whole value, or .to_local() for this rank's part."
 
@@ -59,7 +104,7 @@ def is_split(value: Any) -> bool:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """What this rank has of `tensor`, not copied: its shard, or all of a plain tensor."""
-    return dtensor_private.local_tensor(tensor) if is_dtensor(tensor) else tensor
+    return local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 def box_of(tensor: Any) -> Box:

@@ -18,6 +18,7 @@ _DDP = {"WatchedDDP": "backends.ddp.wrapper.WatchedDDP"}
 #: For each module that is gone, the present module and name of each of its classes.
 _GONE = {
     "backends.batch_norm": _BATCH_NORM,
+    "launch.resolvers.explicit": {"ExplicitResolver": "launch.resolvers.general.ExplicitResolver"},
     "launch_info": {"LaunchInfo": "launch.info.LaunchInfo"},
     "lifecycle.session": {"Place": "runtime.placement.RankInfo"},
     "training.batch_norm": _BATCH_NORM,

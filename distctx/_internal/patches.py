@@ -1,9 +1,4 @@
-"""One record of what distctx has changed in somebody else's objects, which can undo it all.
-
-A change is recorded as the function that takes it off. That function returns another, which puts it
-back on, so the same record serves the end of the block and a pause such as `engine.evaluating()`.
-The record refers to the changed objects only weakly, so it keeps no dropped model alive.
-"""
+"""Undoing what a block has done to other people's objects."""
 
 from __future__ import annotations
 
@@ -14,6 +9,14 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+
+# One record of what distctx has changed in somebody else's objects, which can undo it all.
+#
+# A change is recorded as the function that takes it off. That function returns another, which puts
+# it back on, so the same record serves the end of the block and a pause such as
+# `engine.evaluating()`. The record refers to the changed objects only weakly, so it keeps no
+# dropped model alive.
+
 
 PutBack = Callable[[], object]
 #: Takes one change off. It returns None if there is nothing to put back.
@@ -218,3 +221,42 @@ def _plain_attributes(owner: Any, getstate: Callable[[], Any]) -> Any:
 def _weakly(function: Callable[..., Any]) -> Callable[[], Callable[..., Any] | None]:
     """A reference that does not keep the object of a bound method alive."""
     return weakref.WeakMethod(function) if inspect.ismethod(function) else lambda: function
+
+
+# What must happen when the outermost block ends.
+
+
+class ExitHooks:
+    """Lets whatever changes a model or the process inside a block undo that at its end."""
+
+    def __init__(self) -> None:
+        self._collective: list[Callable[[], object]] = []
+        self._local = contextlib.ExitStack()
+
+    def on_clean_exit(self, hook: Callable[[], object]) -> None:
+        """Run `hook` on all ranks together, while they can still communicate."""
+        self._collective.append(hook)
+
+    def on_any_exit(self, hook: Callable[..., object], *args: Any) -> None:
+        """Run `hook(*args)` however the block ends. It must not communicate."""
+        self._local.callback(hook, *args)
+
+    def new_patches(self) -> Patches:
+        """A record of changes, which is undone however the block ends."""
+        patches = Patches()
+        self._local.callback(patches.undo)
+        return patches
+
+    def hold(self, resource: contextlib.AbstractContextManager[Any]) -> None:
+        """Enter `resource` now, and leave it however the block ends."""
+        self._local.enter_context(resource)
+
+    def run_collective_hooks(self) -> None:
+        """Run what `on_clean_exit` was given, the latest first."""
+        while self._collective:
+            self._collective.pop()()
+
+    def close(self) -> None:
+        """Run the other hooks, the latest first."""
+        self._collective.clear()
+        self._local.close()

@@ -6,7 +6,7 @@ from distctx.backends.base import Backend, TorchBackend
 from distctx.backends.deepspeed.backend import DeepSpeedBackend
 from distctx.backends.fsdp.backend import FSDPBackend
 from distctx.errors import UsageError
-from distctx.launch.reading import clean
+from distctx.launch.resolver import clean
 
 _BY_NAME: dict[str, type[Backend]] = {
     "torch": TorchBackend,

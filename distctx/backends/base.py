@@ -16,16 +16,16 @@ from torch import nn
 
 from distctx._adapters import autograd_private, c10d_private
 from distctx._internal import accelerator
-from distctx._internal.abandonable import call_abandonably
+from distctx._internal.threads import call_abandonably
 from distctx.backends.ddp.strategy import DDPStrategy
 from distctx.backends.fsdp.strategy import FSDPStrategy, is_sharded
 from distctx.errors import LaunchError, UsageError
-from distctx.health.recovery import release
+from distctx.health.recovery import ending
 from distctx.launch.info import LaunchInfo
 from distctx.training import frozen
 from distctx.training.engine import Engine
 from distctx.training.model import meta
-from distctx.training.model.casting import cast_parameters
+from distctx.training.model.replacement import cast_parameters
 from distctx.training.model.wrappers import unwrap
 from distctx.training.options import (
     DEFAULT_PRECISION,
@@ -86,11 +86,11 @@ class Backend:
 
     def stop(self) -> None:
         """Undo `start`. Called at every exit, also after `abort` or a start that failed."""
-        release.destroy()
+        ending.destroy()
 
     def abort(self) -> None:
         """Make every blocked call return. Called from another thread, once the job has failed."""
-        release.abort_groups()
+        ending.abort_groups()
 
     def prepare(
         self,
@@ -227,4 +227,4 @@ def _init_process_group(
     if on_gpu or transport != "gloo":
         return start()
     # Any use of the context's store raises once the job has failed.
-    return call_abandonably(start, lambda waited: store.check(["go"]), release.destroy)
+    return call_abandonably(start, lambda waited: store.check(["go"]), ending.destroy)

@@ -7,11 +7,10 @@ import threading
 
 from distctx._internal import frames
 from distctx._internal.clock import Clock
-from distctx._internal.exit_hooks import ExitHooks
+from distctx._internal.patches import ExitHooks
 from distctx.checkpoint import files
 from distctx.checkpoint.candidates import describe_nan
-from distctx.checkpoint.job import Job
-from distctx.checkpoint.save import Receipt, Save
+from distctx.checkpoint.save import Job, Receipt, Save
 from distctx.collectives.call import collective
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from distctx._internal import frames
 from distctx.checkpoint.directory import Directory
-from distctx.checkpoint.history import Entry, History, Run
-from distctx.checkpoint.manifest import Damaged, Manifest
+from distctx.checkpoint.history import Damaged, Entry, History, Manifest, Run
 from distctx.errors import CheckpointError, UsageError
 
 logger = logging.getLogger("distctx")

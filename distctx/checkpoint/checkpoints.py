@@ -14,18 +14,16 @@ import torch
 from distctx._adapters import tracing
 from distctx._internal import random_state
 from distctx._internal.stateful import Stateful
-from distctx.checkpoint import differences, files, frozen, kinds, peers, snapshot
+from distctx.checkpoint import differences, files, frozen, kinds, restore, snapshot
 from distctx.checkpoint.background import InFlight, check_on_this_thread, warn_of_nan
-from distctx.checkpoint.buffers import Buffers
 from distctx.checkpoint.candidates import Candidates, check_step
 from distctx.checkpoint.directory import Directory, mark_of
-from distctx.checkpoint.job import Job
 from distctx.checkpoint.kinds import statefuls
 from distctx.checkpoint.locations import Location, open_storage
-from distctx.checkpoint.pace import Pace
+from distctx.checkpoint.preemption import Pace
 from distctx.checkpoint.restore import RESTORE, Found, Search, need_shared
-from distctx.checkpoint.save import Save
-from distctx.checkpoint.snapshot import SAVE, Snapshot
+from distctx.checkpoint.save import Job, Save
+from distctx.checkpoint.snapshot import SAVE, Buffers, Snapshot
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
@@ -167,7 +165,7 @@ class Checkpoints:
             fill_in = functools.partial(frozen.fill_in, group, statefuls(self._state), found.state)
             on_every_rank(group, RESTORE, fill_in, alone=False)
             loads = on_every_rank(group, RESTORE, lambda: self._fit(found, optional))
-            with peers.keeping_draws_alike(group, statefuls(self._state)):
+            with restore.keeping_draws_alike(group, statefuls(self._state)):
                 on_every_rank(group, RESTORE, lambda: [each() for each in loads], alone=False)
 
         with _with_ordinary_tensors():

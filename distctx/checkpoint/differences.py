@@ -22,8 +22,7 @@ from distctx.checkpoint.kinds import FREE_FORM
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.leader import on_every_rank
-from distctx.collectives.objects import broadcast_object, gather_objects
-from distctx.collectives.same import fingerprint
+from distctx.collectives.objects import broadcast_object, fingerprint, gather_objects
 from distctx.training.model.replicas import is_plain
 from distctx.training.state.deferred import Deferred
 from distctx.transport.packing import raw_view

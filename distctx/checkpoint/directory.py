@@ -24,16 +24,19 @@ import secrets
 from collections.abc import Collection, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
-from distctx.checkpoint.history import ITSELF, Entry, History, Owner
-from distctx.checkpoint.manifest import (
+from distctx.checkpoint.history import (
     FORMAT,
+    ITSELF,
     JOB,
     MANIFEST,
     SHARDS,
     STATE,
     Damaged,
+    Entry,
+    History,
     Manifest,
     NewerFormat,
+    Owner,
 )
 from distctx.checkpoint.storage import Fingerprint, Storage
 from distctx.errors import CheckpointError

@@ -10,10 +10,9 @@ from typing import Any
 import fsspec
 from fsspec.core import split_protocol
 
-from distctx.checkpoint.local import LocalStorage
 from distctx.checkpoint.remote import RemoteStorage
 from distctx.checkpoint.s3 import S3Storage
-from distctx.checkpoint.storage import Storage, without_passwords
+from distctx.checkpoint.storage import LocalStorage, Storage, without_passwords
 from distctx.errors import UsageError
 from distctx.timeouts import Timeouts
 

@@ -17,8 +17,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NoReturn, TypeVar, cast
 
-from distctx._internal.abandonable import call_abandonably
-from distctx._internal.threads import in_parallel
+from distctx._internal.threads import call_abandonably, in_parallel
 from distctx.checkpoint.storage import PASSWORD, PIECE, Fingerprint, Storage, without_passwords
 from distctx.errors import CheckpointError
 

@@ -1,28 +1,58 @@
-"""Finding a whole checkpoint together, and bringing its state within each rank's reach."""
+"""Restoring a checkpoint on all ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
 
-from distctx._internal import frames, nested
+from distctx._internal import frames, nested, random_state
 from distctx._internal.clock import polls
+from distctx._internal.stateful import Stateful
 from distctx.checkpoint import candidates, differences, files, sharded
-from distctx.checkpoint.archive import Archive
 from distctx.checkpoint.candidates import Candidates
 from distctx.checkpoint.directory import Directory
-from distctx.checkpoint.history import Entry
-from distctx.checkpoint.manifest import MANIFEST, STATE, Damaged, Manifest, NewerFormat
+from distctx.checkpoint.files import Archive
+from distctx.checkpoint.history import MANIFEST, STATE, Damaged, Entry, Manifest, NewerFormat
 from distctx.checkpoint.storage import Storage
 from distctx.collectives import objects
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank
 from distctx.errors import CheckpointError, DistctxError, DivergenceWarning
+from distctx.training.model.replicas import first_copy
+
+# What a restore must know of ranks that compute one model together.
+
+
+@contextlib.contextmanager
+def keeping_draws_alike(group: Group, held: Mapping[str, Stateful]) -> Iterator[None]:
+    """Have tensor-parallel peers that drew alike before a restore do so after it. Collective.
+
+    They must drop out the same units. But under another mesh, the random states that they get back
+    are those of ranks that were no peers, or none at all.
+    """
+    groups = list(dict.fromkeys(each for kind in held.values() for each in kind.peer_groups))
+
+    def first_peers() -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """For each of torch's generators, this rank's state and that of its first peer."""
+        own = random_state.capture(group.device) if groups else {}
+        states = {name: state for name, state in own.items() if isinstance(state, torch.Tensor)}
+        return {k: (s, first_copy(s.to(group.device), groups).cpu()) for k, s in states.items()}
+
+    were_alike = [name for name, pair in first_peers().items() if torch.equal(*pair)]
+    yield
+    if groups:
+        restored = first_peers()
+        alike = {name: restored[name][1] for name in were_alike}
+        random_state.restore({**random_state.capture(group.device), **alike}, group.device)
+
+
+# Finding a whole checkpoint together, and bringing its state within each rank's reach.
+
 
 RESTORE = "checkpoints.restore()"
 # How long a shared file system may take to show what another host has just written.

@@ -1,13 +1,23 @@
-"""The little that checkpoints ask of a disk or an object store."""
+"""The interface of storage, and storage on a file system."""
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import io
+import os
 import re
+import shutil
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
+
+from distctx._internal.threads import in_parallel
+
+# The little that checkpoints ask of a disk or an object store.
+
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -126,3 +136,162 @@ class _Ranges(io.RawIOBase):
             buffer[:length] = self._storage.read(self._name, self._position, length)
         self._position += length
         return length
+
+
+# Storage on a file system: a disk, a shared one, or a mounted bucket.
+
+
+_WORTH_A_THREAD = 2**20
+
+
+class LocalStorage(Storage):
+    """The directory `root`, which is made at the first write."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def locate(self, name: str = "") -> str:
+        """The absolute path."""
+        return str(self.root / name)
+
+    def names(self, folder: str = "") -> list[str]:
+        """A dangling link is no empty directory: what it leads to is probably not mounted."""
+        path = self.root / folder
+        try:
+            return os.listdir(path)
+        except FileNotFoundError:
+            for link in (path, *path.parents):
+                if link.is_symlink() and not link.exists():
+                    problem = f"{link} is a link to {os.readlink(link)}, which does not exist"
+                    raise OSError(errno.ENOLINK, problem) from None
+            return []
+
+    def size(self, name: str) -> int:
+        """See `Storage.size`."""
+        return (self.root / name).stat().st_size
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
+        """See `Storage.read`."""
+        with self.open(name) as file:
+            file.seek(start)
+            return file.read(-1 if length is None else length)
+
+    def open(self, name: str) -> BinaryIO:
+        """See `Storage.open`."""
+        return (self.root / name).open("rb")
+
+    def fetch(self, name: str) -> tuple[BinaryIO, Fingerprint]:
+        """The file is read twice, which is cheap since the system caches it."""
+        fingerprint = self.fingerprint(name)
+        return self.open(name), fingerprint
+
+    def fingerprint(self, name: str, copy_to: BinaryIO | None = None) -> Fingerprint:
+        """In pieces that fit the processor's cache."""
+        size, checksum, buffer = 0, 0, memoryview(bytearray(2**20))
+        with (self.root / name).open("rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                size, checksum = size + count, zlib.crc32(buffer[:count], checksum)
+                if copy_to:
+                    copy_to.write(buffer[:count])
+        return [size, checksum]
+
+    def write(
+        self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], None]
+    ) -> Fingerprint:
+        """Checksums and `meanwhile` run beside the writes and the sync, which hides their cost."""
+        path = self._with_folder(name)
+        with path.open("wb") as file:
+            counted = _Fingerprinting(file)
+            produce(cast(BinaryIO, counted))
+            file.flush()
+            syncing = in_parallel(os.fsync, file.fileno())
+            try:
+                meanwhile()
+            finally:
+                syncing.result()
+        _sync_directory(path.parent)
+        return [counted.size, counted.checksum]
+
+    def create(self, name: str, data: bytes) -> None:
+        """See `Storage.create`."""
+        path = self._with_folder(name)
+        with path.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        for folder in {path.parent, self.root}:
+            _sync_directory(folder)
+
+    def remove(self, name: str) -> None:
+        """See `Storage.remove`."""
+        (self.root / name).unlink(missing_ok=True)
+
+    def move(self, name: str, target: str) -> None:
+        """See `Storage.move`."""
+        move(self.root / name, self._with_folder(target))
+
+    def remove_if_empty(self, folder: str) -> None:
+        """See `Storage.remove_if_empty`."""
+        with contextlib.suppress(OSError):
+            (self.root / folder).rmdir()
+
+    def is_own(self, name: str) -> bool:
+        """See `Storage.is_own`."""
+        return os.path.realpath(self.root / name) == os.path.join(os.path.realpath(self.root), name)
+
+    def _with_folder(self, name: str) -> Path:
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+
+class _Fingerprinting:
+    """Passes what is written on to `file`, and takes its fingerprint."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush, self.tell = file, file.flush, file.tell
+        self.size = self.checksum = 0
+
+    def write(self, data: bytes | memoryview) -> int:
+        if len(data) < _WORTH_A_THREAD:
+            count, self.checksum = self._file.write(data), zlib.crc32(data, self.checksum)
+        else:
+            checksum = in_parallel(zlib.crc32, data, self.checksum)
+            try:
+                count = self._file.write(data)
+            finally:
+                self.checksum = checksum.result()  # `data` may be freed after this call
+            self._start_writing_back(self.size, count)
+        self.size += count
+        return count
+
+    def _start_writing_back(self, start: int, length: int) -> None:
+        """Have the disk work while the rest is serialized, and not only at the final sync.
+
+        This advice does that without waiting. An early sync would end a mounted bucket's upload.
+        """
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file durably. A mounted bucket cannot, but shows a copy only once it is whole."""
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        shutil.copyfile(source, target)
+        source.unlink()
+    _sync_directory(target.parent)
+
+
+def _sync_directory(path: Path) -> None:
+    """Force a directory's entries to disk, so that a new file in it survives a power cut."""
+    with contextlib.suppress(OSError):  # some file systems refuse, having no need of it
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -11,12 +11,11 @@ from tqdm import tqdm
 
 from distctx._internal import frames, nested
 from distctx.checkpoint import files, locations, sharded
-from distctx.checkpoint.archive import Archive
 from distctx.checkpoint.candidates import Candidates, check_step, warn
 from distctx.checkpoint.directory import Directory
-from distctx.checkpoint.history import Entry
+from distctx.checkpoint.files import Archive
+from distctx.checkpoint.history import STATE, Damaged, Entry, Manifest
 from distctx.checkpoint.locations import Location
-from distctx.checkpoint.manifest import STATE, Damaged, Manifest
 from distctx.errors import CheckpointError, DivergenceWarning
 from distctx.training.state.deferred import Deferred, whole
 from distctx.training.state.named_state import once_for_tied

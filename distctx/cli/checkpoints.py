@@ -11,8 +11,7 @@ from tqdm import tqdm
 
 from distctx.checkpoint import files, locations
 from distctx.checkpoint.directory import Directory
-from distctx.checkpoint.history import Entry, Owner, Run
-from distctx.checkpoint.manifest import Damaged, Manifest
+from distctx.checkpoint.history import Damaged, Entry, Manifest, Owner, Run
 from distctx.checkpoint.weights import progress_bar
 from distctx.cli.tables import printable, table
 from distctx.errors import CheckpointError

@@ -21,7 +21,7 @@ from distctx._internal.ranks import name_ranks
 from distctx.cli.tables import table
 from distctx.context import DistributedContext
 from distctx.errors import DistctxError
-from distctx.launch.resolvers.single import unused_allocation
+from distctx.launch.resolvers.general import unused_allocation
 from distctx.rendezvous.keys import SECRET
 
 _PAYLOAD = 16 * 2**20

@@ -10,7 +10,7 @@ import attrs
 from distctx.errors import DistctxError
 from distctx.launch.chain import ask, forced_name, in_order, resolve
 from distctx.launch.resolver import EnvResolver
-from distctx.launch.resolvers.single import unused_allocation
+from distctx.launch.resolvers.general import unused_allocation
 
 
 class _Watched(Mapping[str, str]):

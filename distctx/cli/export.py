@@ -13,7 +13,7 @@ from distctx.checkpoint.storage import without_passwords
 from distctx.checkpoint.weights import Weights, progress_bar, read_all, use_weights
 from distctx.cli.tables import printable
 from distctx.errors import UsageError
-from distctx.export import folder, safetensors_file
+from distctx.export import folder
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -53,7 +53,7 @@ def _to_one_file(out: str, dtype: torch.dtype | None, weights: Weights) -> int:
     tensors = folder.as_deferred(weights, dtype)
     with progress_bar(sum(tensor.nbytes for tensor in tensors.values())) as progress:
         files.write_whole(
-            out, None, None, lambda file: safetensors_file.write(tensors, file, progress.update)
+            out, None, None, lambda file: folder.write_safetensors(tensors, file, progress.update)
         )
     return len(tensors)
 

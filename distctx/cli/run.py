@@ -12,7 +12,7 @@ from distctx._internal.environment import exported
 from distctx._internal.lines import flush_output
 from distctx.errors import UsageError
 from distctx.launch.chain import resolve
-from distctx.launch.resolvers.single import unused_allocation
+from distctx.launch.resolvers.general import unused_allocation
 from distctx.supervision.forking import script
 from distctx.supervision.forking.script import Script
 from distctx.supervision.forking.signals import Guardian

@@ -1,19 +1,165 @@
-"""`distctx status`: asking the jobs on this host what their ranks are doing. It loads no torch."""
+"""`distctx status`. This module must not load torch."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import selectors
 import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
 from typing import Any
 
-from distctx.cli import status_report
+from distctx._internal.ranks import name_ranks
+from distctx.cli.tables import table
 from distctx.errors import UsageError
 from distctx.health.watching import status_socket
+
+# Making sense of the rows that a job's ranks have sent. Pure functions of data.
+
+
+Rank = dict[str, Any]
+_SHARES = ("compute", "data", "waiting")
+_MOST_ROWS, _MOST_STACKS = 12, 4
+#: Seconds from which a wait, or standing still, is more than part of a step.
+_LONG_WAIT, _LONG_STILL = 1.0, 10.0
+#: Seconds that the shares must cover. In less, whichever rank began last would look slow.
+_ENOUGH_TIME = 3.0
+#: Shares of the time from which waiting for one rank, loading, or waiting at all is worth a word.
+_UNEVEN, _MUCH_DATA, _MUCH_WAITING = 0.10, 0.25, 0.50
+#: The fields of a row that only the rank itself can fill in.
+_OWN_FIELDS = ("updates", *_SHARES, "timed_for", "waited", "still_for", "stack")
+_FIELDS = ("rank", "host", "pid", "doing", "line", *_OWN_FIELDS)
+
+
+def describe_job(name: str, answer: dict[str, Any]) -> dict[str, Any]:
+    """A job as `--json` prints it, from what one of its ranks has answered."""
+    rows = {row["rank"]: row for row in answer["rows"]}
+    # A frozen rank sends no row, but its neighbours know its host, its pid and its last line.
+    from_neighbours = {known[0]: known for row in rows.values() for known in row["neighbours"]}
+    frozen = [rank for rank in range(answer["world_size"]) if rank not in rows]
+
+    @functools.cache
+    def behind(channel: str | None, number: int) -> list[int]:
+        if channel is None:  # a call that is not ours, which has no count
+            return sorted([*frozen, *(r for r, row in rows.items() if not row["is_waiting"])])
+        late = (r for r, row in rows.items() if row["counts"].get(channel, number) < number)
+        return sorted([*frozen, *late])
+
+    ranks = []
+    for rank in range(answer["world_size"]):
+        if row := rows.get(rank):
+            channel, number = row["operation"] or (None, 0)
+            awaited = behind(channel, number) if row["is_waiting"] else []
+            shown = {key: row[key] for key in _FIELDS if key in row}
+            ranks.append({**shown, "frozen": False, "waits_for": awaited})
+        else:
+            ranks.append(_frozen_rank(*from_neighbours.get(rank, (rank, None, None, ""))))
+    culprit, summary = _diagnose(ranks)
+    return {"job": name, "ranks": ranks, "culprit": culprit, "summary": summary}
+
+
+def frozen_process(pid: int, host: str) -> dict[str, Any]:
+    """All that can be said of a job whose only rank on this host does not answer."""
+    summary = f"Process {pid} does not answer: it is frozen, or in a long call that holds the GIL."
+    ranks = [_frozen_rank(None, host, pid, "")]
+    return {"job": None, "ranks": ranks, "culprit": None, "summary": summary}
+
+
+def report_text(job: dict[str, Any]) -> str:
+    """The job as a table, in which ranks in the same state share a row, and one sentence."""
+    if job["job"] is None:
+        return str(job["summary"])
+    groups: dict[object, list[Rank]] = {}
+    for rank in job["ranks"]:
+        state = (rank["rank"] == job["culprit"], rank["doing"], rank["line"])
+        groups.setdefault(state, []).append(rank)
+    ordered = sorted(groups.values(), key=lambda g: (g[0]["rank"] != job["culprit"], -len(g)))
+    shown = sorted(ordered[:_MOST_ROWS], key=lambda group: group[0]["rank"])
+    rows = [("", "host", "updates", *_SHARES, "doing", "at"), *map(_row, shown)]
+    hosts = {rank["host"] for rank in job["ranks"]} - {None}
+    lines = [
+        f"job {job['job']}: world size {len(job['ranks'])}, hosts {len(hosts)}",
+        table(rows),
+    ]
+    if rest := [rank["rank"] for group in ordered[_MOST_ROWS:] for rank in group]:
+        lines.append(f"{name_ranks(rest)}: elsewhere; --json lists all")
+    for first, *_ in [group for group in ordered if group[0]["stack"]][:_MOST_STACKS]:
+        lines += [f"Stack of rank {first['rank']}:", first["stack"]]
+    return "\n".join([*lines, job["summary"]])
+
+
+def _frozen_rank(rank: int | None, host: str | None, pid: int | None, line: str) -> Rank:
+    known = {"rank": rank, "host": host, "pid": pid, "doing": "no answer", "line": line}
+    return {**known, **dict.fromkeys(_OWN_FIELDS), "frozen": True, "waits_for": []}
+
+
+def _row(group: list[Rank]) -> tuple[str, ...]:
+    first, hosts = group[0], {rank["host"] for rank in group}
+    host = f"{len(hosts)} hosts" if len(hosts) > 1 else first["host"] or "?"
+    doing, figures = first["doing"][:50], ["", "", "", ""]
+    if not first["frozen"]:
+        updates = [rank["updates"] for rank in group]
+        least, most = min(updates), max(updates)
+        figures = [str(least) if least == most else f"{least}-{most}"]
+        figures += [f"{fmean(rank[share] for rank in group):.0%}" for share in _SHARES]
+    if first["waits_for"]:
+        doing += f", for {name_ranks(first['waits_for'])}"
+    return name_ranks(rank["rank"] for rank in group), host, *figures, doing, first["line"]
+
+
+def _diagnose(ranks: list[Rank]) -> tuple[int | None, str]:
+    """The rank that holds the job up, if one does, and the sentence that says what does."""
+    if frozen := [rank for rank in ranks if rank["frozen"]]:
+        more = f", nor do {len(frozen) - 1} more" if len(frozen) > 1 else ""
+        return frozen[0]["rank"], (
+            f"{_named(frozen[0])} does not answer{more}: it is frozen, or in a long call that "
+            "holds the GIL."
+        )
+    waiting = [rank for rank in ranks if rank["waited"] >= _LONG_WAIT]
+    awaited = {other for rank in waiting for other in rank["waits_for"]}
+    longest = max(rank["waited"] for rank in ranks)
+    if late := [ranks[rank] for rank in sorted(awaited) if not ranks[rank]["waited"]]:
+        more = f" with {len(late) - 1} more" if len(late) > 1 else ""
+        return late[0]["rank"], (
+            f"{_named(late[0])} holds the job up{more}: it is {late[0]['doing']} at "
+            f"{late[0]['line']}, and others have waited {longest:.0f} s for it."
+        )
+    if len(waiting) == len(ranks):
+        return None, f"Every rank has waited {longest:.0f} s, in a slow transfer or for each other."
+    if (still := min(rank["still_for"] for rank in ranks)) >= _LONG_STILL:
+        return None, f"No rank has moved for {still:.0f} s, and none waits for another."
+    return _diagnose_pace(ranks)
+
+
+def _diagnose_pace(ranks: list[Rank]) -> tuple[int | None, str]:
+    if min(rank["timed_for"] for rank in ranks) < _ENOUGH_TIME:
+        return None, "The job has only just begun, so its pace is not known yet."
+    slowest = min(ranks, key=lambda rank: rank["waiting"])
+    others = [rank for rank in ranks if rank is not slowest] or ranks
+    usual = {share: fmean(rank[share] for rank in others) for share in _SHARES}
+    if (excess := usual["waiting"] - slowest["waiting"]) >= _UNEVEN:
+        cause = "loading data" if slowest["data"] - usual["data"] > excess / 2 else "compute"
+        return slowest["rank"], (
+            f"{_named(slowest)} holds the job up: the others wait {usual['waiting']:.0%} of the "
+            f"time, and its extra time goes to {cause}."
+        )
+    if usual["data"] >= _MUCH_DATA:
+        return None, f"Loading data holds the job up: it takes {usual['data']:.0%} of the time."
+    if usual["waiting"] >= _MUCH_WAITING:
+        return None, f"Communication holds the job up: it takes {usual['waiting']:.0%} of the time."
+    return None, f"Nothing holds the job up: ranks compute {usual['compute']:.0%} of the time."
+
+
+def _named(rank: Rank) -> str:
+    return f"Rank {rank['rank']}" + (f" ({rank['host']})" if rank["host"] else "")
+
+
+# `distctx status`: asking the jobs on this host what their ranks are doing. It loads no torch.
+
 
 #: Seconds to wait for the first rank to name its job, and then for the other ranks.
 _FIRST_RANK_TIMEOUT, _OTHER_RANKS_TIMEOUT = 0.7, 0.15
@@ -32,7 +178,7 @@ def run(pid: int | None, as_json: bool, stacks: bool) -> int:
     if as_json:
         print(json.dumps(jobs, indent=1))
     elif jobs:
-        print("\n\n".join(status_report.text(job) for job in jobs))
+        print("\n\n".join(report_text(job) for job in jobs))
     if not jobs:
         which = "" if pid is None else f" with pid {pid}"
         print(f"no rank of yours{which} is inside a block on this host", file=sys.stderr)
@@ -59,10 +205,10 @@ def find_jobs(stacks: bool) -> list[dict[str, Any]]:
         with ThreadPoolExecutor() as pool:
             answers = list(pool.map(lambda link: _ask(link, stacks), chosen.values()))
     named = zip(chosen, answers, strict=True)
-    jobs = [status_report.job(name, answer) for name, answer in named if answer]
+    jobs = [describe_job(name, answer) for name, answer in named if answer]
     here = socket.gethostname()
     listed = {rank["pid"] for job in jobs for rank in job["ranks"] if rank["host"] == here}
-    return jobs + [status_report.frozen_process(pid, here) for pid in sorted(silent - listed)]
+    return jobs + [frozen_process(pid, here) for pid in sorted(silent - listed)]
 
 
 def _one_for_each_job(

@@ -1,31 +1,78 @@
-"""One collective call: counted, watched, and checked against every other rank's.
-
-torch pairs collectives by their order alone, so ranks that make different calls hang, or get
-wrong values. Here every call begins with an exchange that carries its description. Small values
-ride in the same message, so for most calls the check is all the communication there is.
-"""
+"""One collective call, and the message that checks it."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 
 from distctx._adapters import module_private
 from distctx._internal import frames
-from distctx.collectives import claims, envelope, passes
-from distctx.collectives.envelope import Envelope
+from distctx.collectives import claims
+from distctx.collectives.claims import ClaimsByRule, Passes
 from distctx.collectives.group import Group
-from distctx.collectives.passes import Passes
 from distctx.errors import DistctxError, DivergenceWarning, UsageError
 from distctx.health import reports
-from distctx.health.rank.progress import Wait
+from distctx.health.rank.state import Wait
 from distctx.health.recovery.interrupt import shielded
 from distctx.health.reports import RankStatus
 from distctx.health.watching import activity
+
+# What each rank puts into an exchange, and how two such messages merge.
+#
+# This is the whole decision "do these calls go together?", as a function of data.
+
+
+class Envelope(NamedTuple):
+    """The message of one rank, or of a run of ranks after merging.
+
+    Attributes:
+        signature: The call's description, and the order of gradient syncs before it. None once
+            ranks are known to differ.
+        lines: The user's line and the rank of the first caller, and then of one that called from
+            another line, if any did. Empty where lines are not compared.
+        claims: What samplers want compared.
+        passes: Which uneven loaders' passes the callers are in, where those are compared.
+        problem: Why some rank cannot take part, such as a value that does not pickle.
+        payload: The operation's own data.
+    """
+
+    signature: tuple[str, int] | None
+    lines: tuple[tuple[str, int], ...]
+    claims: ClaimsByRule
+    passes: Passes | None
+    problem: str | None
+    payload: Any
+
+
+def merge_envelopes(
+    merge_payloads: Callable[[Any, Any], Any], low: Envelope, high: Envelope
+) -> Envelope:
+    """The message of two neighbouring runs of ranks. Payloads merge only if the calls agree."""
+    problem = low.problem or high.problem
+    if problem or low.signature is None or low.signature != high.signature:
+        return Envelope(None, (), {}, None, problem, None)
+    lines = low.lines
+    if len(lines) == 1 and high.lines:
+        same_line = lines[0][0] == high.lines[0][0]
+        lines += high.lines[1:] if same_line else high.lines[:1]
+    all_claims = claims.merge(low.claims, high.claims) if low.claims or high.claims else {}
+    passes = (
+        low.passes.merged(high.passes) if low.passes and high.passes else low.passes or high.passes
+    )
+    payload = merge_payloads(low.payload, high.payload)
+    return Envelope(low.signature, lines, all_claims, passes, None, payload)
+
+
+# One collective call: counted, watched, and checked against every other rank's.
+#
+# torch pairs collectives by their order alone, so ranks that make different calls hang, or get
+# wrong values. Here every call begins with an exchange that carries its description. Small values
+# ride in the same message, so for most calls the check is all the communication there is.
+
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -143,7 +190,7 @@ class Call(Wait):
             problem and f"{self.what} at {self.line} failed on rank {rank}: {problem}",
             payload,
         )
-        merged = self._merge_all(mine, functools.partial(envelope.merge, merge))
+        merged = self._merge_all(mine, functools.partial(merge_envelopes, merge))
         if merged.problem:
             raise UsageError(merged.problem)
         if merged.signature is None:
@@ -167,7 +214,7 @@ class Call(Wait):
         status = RankStatus(1 << state.rank, state.host, what, self.line)
         status = activity.with_details(state, status, self)
         every = self._merge_all(self.group.communicator.passes.current or Passes(), Passes.merged)
-        advice = passes.ADVICE if every.are_uneven else self._advice
+        advice = claims.UNEVEN_PASS_ADVICE if every.are_uneven else self._advice
         self._fail(f"ranks disagree on collective {self.number}", [status], advice)
 
     def _report_loops(self, merged: Passes) -> NoReturn:
@@ -175,7 +222,7 @@ class Call(Wait):
         where = "past the loop" if set(own.ended) & set(merged.running) else "still in the loop"
         status = RankStatus(1 << state.rank, state.host, f"{self.what}, {where}", self.line)
         title = f"ranks are in different loops at collective {self.number}"
-        self._fail(title, [status], passes.ADVICE)
+        self._fail(title, [status], claims.UNEVEN_PASS_ADVICE)
 
     def _report_claims(self, rule: claims.Rule) -> NoReturn:
         state, own = self.group.state, self.group.communicator.claims.taken(rule)

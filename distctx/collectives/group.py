@@ -1,15 +1,137 @@
-"""A set of ranks, as one of them sees it."""
+"""A set of ranks, and the state that all groups with those members share."""
 
 from __future__ import annotations
 
+import gc
+import hashlib
+import weakref
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 
 from distctx._internal.ranks import name_ranks
-from distctx.collectives.communicator import Communicator
+from distctx.collectives.claims import PassLog, PendingClaims
+from distctx.collectives.stragglers import StragglerDetector
 from distctx.errors import UsageError
-from distctx.health.rank.guard_stack import Guard
-from distctx.health.rank.state import RankState
-from distctx.transport.links import Links
+from distctx.health.rank.state import Guard, Progress, RankState
+from distctx.transport.exchange import Links
+
+# Which model syncs its gradients in which lane. `lane` explains what lanes are for.
+
+
+# With this many lanes in use, it is worth a garbage collection to find one that is free.
+_FEW = 4
+
+
+class LaneTable:
+    """The lanes of one set of ranks.
+
+    Attributes:
+        order: A digest of which lanes have synced, in order. Every exchange compares it.
+    """
+
+    def __init__(self, channel: str, members: Sequence[int], progress: Progress) -> None:
+        self.order = 0
+        self._channel, self._members, self._progress = channel, members, progress
+        self._holders: list[weakref.ref[object]] = []
+        self._last_step: Hashable = None
+        self._next_step: dict[Hashable, Hashable] = {}
+
+    def channel(self, lane: int) -> str:
+        """The channel on which the lane's syncs are counted."""
+        return f"{self._channel}/{lane}"
+
+    def free(self) -> set[int]:
+        """The lanes that this rank could give a new model: any that was let go, and a new one."""
+        if len(self._holders) >= _FEW and all(holder() for holder in self._holders):
+            gc.collect()  # a dropped model is usually part of a reference cycle
+        let_go = {lane for lane, holder in enumerate(self._holders) if holder() is None}
+        return let_go | {len(self._holders)}
+
+    def assign(self, lane: int, holder: object) -> None:
+        """Give a lane that `free` named to `holder`, for as long as that object lives."""
+        self._holders[lane : lane + 1] = [weakref.ref(holder)]
+        self._progress.open_channel(self.channel(lane), self._members)
+
+    def note_sync(self, lane: int) -> None:
+        """Add a sync to `order`."""
+        self.order = (self.order * 31 + lane + 1) % (2**61 - 1)
+
+    def was_expected(self, step: Hashable) -> bool:
+        """Note a step, and say whether it also followed the step before it last time."""
+        expected, self._next_step[self._last_step] = self._next_step.get(self._last_step), step
+        self._last_step = step
+        return step == expected
+
+    def describe(self) -> str:
+        """The syncs so far, for a report."""
+        counts = self._progress.counts
+        each = "+".join(str(counts[self.channel(lane)]) for lane in range(len(self._holders)))
+        return f"{each or 0} gradient syncs (order {self.order % 0x10000:04x})"
+
+
+# What all groups with the same members have in common.
+
+
+def channel_name(members: Sequence[int]) -> str:
+    """The name, equal on every rank, of the channel of these ranks' collective calls."""
+    return hashlib.sha256(repr(list(members)).encode()).hexdigest()[:10]
+
+
+class Communicator:
+    """One set of ranks, with its connections and its one sequence of calls.
+
+    On a single node, `ctx` and `ctx.node` are two groups over one communicator. That is how a
+    call on one that meets a call on the other is found to be a mismatch, and not a hang.
+
+    Attributes:
+        members: Their ranks in the whole job, in order.
+        channel: The channel on which their calls are counted.
+        links: Their connections, or None once the block has ended.
+        lanes: Which of their models syncs in which lane.
+        claims: What the next exchange will compare.
+        pace: How fast each of them is.
+        passes: This rank's passes over loaders that may be uneven.
+    """
+
+    def __init__(self, members: Sequence[int], links: Links, progress: Progress) -> None:
+        self.members = members
+        self.channel = channel_name(members)
+        self.links: Links | None = links
+        self.lanes = LaneTable(self.channel, members, progress)
+        self.claims = PendingClaims()
+        self.pace = StragglerDetector()
+        self.passes = PassLog()
+        self._users: weakref.WeakSet[object] = weakref.WeakSet()
+        self._pinned = False
+        self._pairs_of_lines: set[frozenset[str]] = set()
+        progress.open_channel(self.channel, members)
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether nothing on this rank can use these connections any more."""
+        return not (self._pinned or self._users)
+
+    def keep_for(self, user: object) -> None:
+        """Stay connected for as long as `user` lives."""
+        self._users.add(user)
+
+    def pin(self) -> None:
+        """Stay connected until the block ends, for a user that cannot be followed."""
+        self._pinned = True
+
+    def is_new_pair_of_lines(self, one: str, other: str) -> bool:
+        """Whether calls from these two lines meet for the first time, which earns a warning."""
+        pair = frozenset((one, other))
+        is_new = pair not in self._pairs_of_lines
+        self._pairs_of_lines.add(pair)
+        return is_new
+
+    def close(self) -> None:
+        """Let the connections go, even though models and loaders still refer to this object."""
+        self.links = None
+
+
+# A set of ranks, as one of them sees it.
 
 
 class Group:

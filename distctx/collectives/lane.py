@@ -22,7 +22,7 @@ from typing import Any
 from distctx._internal import frames
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
-from distctx.health.rank.progress import Wait
+from distctx.health.rank.state import Wait
 
 logger = logging.getLogger("distctx")
 

@@ -1,7 +1,7 @@
 """Reductions over nested values.
 
 Numbers and small CPU tensors ride in the check as Python numbers, so they are summed in double
-precision or as exact integers. Everything else follows in `bulk_reduce`.
+precision or as exact integers. Everything else follows in `transport.bulk`.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.objects import describe_tensor
 from distctx.errors import UsageError
-from distctx.transport import bulk_reduce
+from distctx.transport import bulk
 
 _SMALL = 128
 _PAIRWISE: dict[str, Callable[[Any, Any], Any]] = {
@@ -220,9 +220,7 @@ class _Reduction:
                 results[place] = scalar
         if large:
             places, tensors, dtypes = map(list, zip(*large, strict=True))
-            done = bulk_reduce.reduce(
-                group.links, tensors, dtypes, self._op, self._weight, self._inplace
-            )
+            done = bulk.reduce(group.links, tensors, dtypes, self._op, self._weight, self._inplace)
             for place, result in zip(places, done, strict=True):
                 results[place] = result
         return results
@@ -234,5 +232,5 @@ def _key(key: Any) -> str:
 
 def _tensor_of(numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:
     if numbers and not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
-        bulk_reduce.check_fits(min(numbers), max(numbers), dtype)
+        bulk.check_fits(min(numbers), max(numbers), dtype)
     return torch.tensor(numbers, dtype=dtype, device="cpu")

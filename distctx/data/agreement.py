@@ -1,12 +1,20 @@
-"""What ranks compare about their data, and what they are told if it does not fit."""
+"""Keeping ranks in step over their data."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from distctx._internal import frames
+from distctx.collectives import objects
+from distctx.collectives.call import Call, collective
 from distctx.collectives.claims import Claim, Must, Rule
 from distctx.collectives.group import Group
+from distctx.data import cursor
+from distctx.data.cursor import END
+
+# What ranks compare about their data, and what they are told if it does not fit.
+
 
 SAME_ORDER = Rule(
     Must.AGREE,
@@ -82,3 +90,48 @@ class Agreement:
         if group.size == 1 or group.blocking_guard():
             return lambda: None
         return group.communicator.claims.put(rule, claim, self._line, owner)
+
+
+# Loops in which ranks have different numbers of items.
+
+
+T = TypeVar("T")
+
+
+def lockstep(group: Group, iterable: Iterable[T]) -> Iterator[T]:
+    """`ctx.lockstep`. A loader hears that it has run out as soon as any rank's has."""
+    items = iter(iterable)
+    while True:
+        ahead = cursor.read_ahead(items)
+        if not objects.vote(group, "lockstep()", ahead.item is not END, every=True):
+            ahead.give_up()
+            return
+        yield ahead.hand_out()
+
+
+def padded(group: Group, batches: Iterable[T]) -> Iterator[tuple[T, bool]]:
+    """`ctx.padded`. A loader hears that it has run out only when every rank's has."""
+    items, latest = iter(batches), END
+    ahead = cursor.read_ahead(items)
+    while True:
+        real = ahead.item is not END
+        lender, anyone_lacks = _who_has_a_batch(group, real, latest is not END)
+        if lender == group.size:
+            ahead.hand_out()
+            return
+        if real:
+            latest = ahead.hand_out()
+        if anyone_lacks:
+            lent = objects.broadcast_object(Call(group, "padded()"), latest, lender)
+            latest = lent if latest is END else latest
+        yield latest, real
+        if real:
+            ahead = cursor.read_ahead(items)
+
+
+@collective
+def _who_has_a_batch(group: Group, real: bool, had_one: bool) -> Any:
+    """The lowest rank with a new batch, or the size if none; and whether any has never had one."""
+    own = (group.rank if real else group.size, not (real or had_one))
+    with Call(group, "padded()") as call:
+        return call.exchange(own, lambda low, high: (min(low[0], high[0]), low[1] or high[1]))

@@ -1,24 +1,11 @@
-"""Which epoch a loader is in, and where a run that is saved now should resume.
-
-A loader sees only calls: a new iterator, the next batch, an iterator that is dropped. From those it
-must tell an epoch of training from a look at one batch, or from a pass for accuracy, since only the
-first may change the order or a checkpoint. Looking at the caller's code would be a guess, and so
-would counting collective calls, which one rank's peek may span. So there is one rule:
-
-    A pass counts once an update is made while it is open. Until any pass has seen an update, it
-    also counts once it is asked for a second batch. The epoch moves when a counted pass ends.
-
-Inside `loader.epochs` and `loader.forever`, the loop says when the epoch moves, and the rule
-decides only what a checkpoint holds.
-
-A program that is resumed begins again at its top, and so makes some passes a second time before it
-gets to the one in which it saved: a peek for the batch's shape, say. Those cannot be told from the
-resumed pass by their first batch, so a checkpoint lists them, and each gets its `Role` from there.
-"""
+"""How far the user's loop has come through a loader."""
 
 from __future__ import annotations
 
 import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -26,6 +13,26 @@ from distctx._internal import frames
 from distctx.data.position import Pass, Position, Role, Use
 from distctx.data.reader import rewound
 from distctx.errors import UsageError
+
+# Which epoch a loader is in, and where a run that is saved now should resume.
+#
+# A loader sees only calls: a new iterator, the next batch, an iterator that is dropped. From those
+# it must tell an epoch of training from a look at one batch, or from a pass for accuracy, since
+# only the first may change the order or a checkpoint. Looking at the caller's code would be a
+# guess, and so would counting collective calls, which one rank's peek may span. So there is one
+# rule:
+#
+#     A pass counts once an update is made while it is open. Until any pass has seen an update, it
+#     also counts once it is asked for a second batch. The epoch moves when a counted pass ends.
+#
+# Inside `loader.epochs` and `loader.forever`, the loop says when the epoch moves, and the rule
+# decides only what a checkpoint holds.
+#
+# A program that is resumed begins again at its top, and so makes some passes a second time before
+# it gets to the one in which it saved: a peek for the batch's shape, say. Those cannot be told from
+# the resumed pass by their first batch, so a checkpoint lists them, and each gets its `Role` from
+# there.
+
 
 _MOST_REMEMBERED = 32
 _AFTER_BREAK = (
@@ -345,3 +352,66 @@ class _Mistakes:
         if self.has_peeked and self.peeked_epoch == epoch and not self.are_ruled_out:
             raise UsageError(_SAME_BATCH)
         self.has_peeked, self.peeked_epoch = False, epoch if self.has_peeked else None
+
+
+# Telling a loader when the user really gets a batch that was read ahead.
+#
+# `engine.accumulate` reads a whole window before it hands out the first batch, and there may be a
+# progress bar or a `map` between it and the loader. So the two meet here: what a loader does "when
+# this batch is handed out" is put off while anything on the same thread is reading ahead.
+
+
+Action = Callable[[], None]
+#: In place of an item, when the iterator has run out.
+END: Any = object()
+
+
+class _Collecting(threading.local):
+    actions: list[tuple[Action, Action | None]] | None = None
+
+
+_collecting = _Collecting()
+
+
+def when_handed_out(action: Action, if_given_up: Action | None = None) -> None:
+    """Run `action` once the item that is being produced reaches the user's code.
+
+    Args:
+        action: What to do then.
+        if_given_up: What to do instead if the loop is declared over before this item.
+    """
+    if _collecting.actions is None:
+        action()
+    else:
+        _collecting.actions.append((action, if_given_up))
+
+
+class ReadAhead(NamedTuple):
+    """An item or `END`, with what is to be done when it is handed out."""
+
+    item: Any
+    actions: list[tuple[Action, Action | None]]
+
+    def hand_out(self) -> Any:
+        """The item, which now counts as consumed."""
+        for action, if_given_up in self.actions:
+            when_handed_out(action, if_given_up)
+        return self.item
+
+    def give_up(self) -> None:
+        """End the loop without this item, as if its source had run out."""
+        for action, if_given_up in self.actions:
+            if self.item is END:
+                when_handed_out(action)
+            elif if_given_up:
+                when_handed_out(if_given_up)
+
+
+def read_ahead(items: Iterator[Any]) -> ReadAhead:
+    """The next item, which does not count as consumed yet."""
+    actions: list[tuple[Action, Action | None]] = []
+    outer, _collecting.actions = _collecting.actions, actions
+    try:
+        return ReadAhead(next(items, END), actions)
+    finally:
+        _collecting.actions = outer

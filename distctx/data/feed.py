@@ -12,12 +12,11 @@ from distctx._adapters import datasets_private, loader_private
 from distctx._adapters.loader_private import PlannedLoader
 from distctx._internal import random_state
 from distctx.collectives.group import Group
-from distctx.data import worker_signals
 from distctx.data.agreement import Agreement
-from distctx.data.defaults import DataDefaults
 from distctx.data.position import Position
 from distctx.data.reader import is_stateful
-from distctx.data.workers import WorkerStart
+from distctx.data.sampler import DataDefaults
+from distctx.data.workers import END_SIGNAL, WorkerStart, signals_blocked
 
 
 @attrs.define
@@ -117,10 +116,10 @@ class Feed(ABC):
         # Workers learn where to resume as they start, so persistent ones cannot serve.
         if is_aside or "last" in start.sources or carries_state(loader):
             replaced["persistent_workers"] = False
-        with worker_signals.blocked(signals):
+        with signals_blocked(signals):
             iterator = loader._start_with(**replaced)
-        if worker_signals.END:
-            loader_private.redirect_termination(iterator, worker_signals.END)
+        if END_SIGNAL:
+            loader_private.redirect_termination(iterator, END_SIGNAL)
         return iterator
 
 

@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 from distctx._internal import random_state
-from distctx.collectives.same import fingerprint
+from distctx.collectives.objects import fingerprint
 from distctx.data import agreement
 from distctx.data.feed import Feed, Settings, carries_state
 from distctx.data.position import Position

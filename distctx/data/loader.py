@@ -20,16 +20,23 @@ from distctx._internal.stateful import Stateful
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.objects import gather_objects
-from distctx.data import hand_over, saved, uneven
-from distctx.data.agreement import Agreement
-from distctx.data.cursor import Cursor
-from distctx.data.defaults import DataDefaults
+from distctx.data import stream_feed
+from distctx.data.agreement import Agreement, lockstep
+from distctx.data.cursor import Cursor, when_handed_out
 from distctx.data.feed import Feed, Settings
 from distctx.data.indexed_feed import Fetches, IndexedFeed
-from distctx.data.position import Pass, Position, Role
-from distctx.data.read_ahead import when_handed_out
+from distctx.data.position import (
+    Pass,
+    Place,
+    Position,
+    Role,
+    check_place,
+    read_place,
+    shuffle_seed,
+    write_place,
+)
 from distctx.data.reader import is_stateful
-from distctx.data.sampler import ShardSampler, Tail
+from distctx.data.sampler import DataDefaults, ShardSampler, Tail
 from distctx.data.stream_feed import StreamFeed
 from distctx.data.workers import Delivery
 from distctx.errors import UsageError
@@ -168,9 +175,9 @@ class Loader(loader_private.PlannedLoader):
         position = cursor.position()
         cursor.note_save()
         lasting = self._feed.lasting_state(self, position.batches > 0)
-        place = saved.Place(position, lasting, cursor.trains, cursor.opening, self._has_own_epoch)
+        place = Place(position, lasting, cursor.trains, cursor.opening, self._has_own_epoch)
         seed = self._settings.seed if self._ours is None else self._ours.seed
-        return {**saved.write(place, self._group.rank), "seed": seed, **self._layout()}
+        return {**write_place(place, self._group.rank), "seed": seed, **self._layout()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from a saved place.
@@ -185,7 +192,7 @@ class Loader(loader_private.PlannedLoader):
         self._settings.seed = state["seed"]
         if self._ours is not None:
             self._ours.seed = state["seed"]
-        place = saved.read(state, self._group.rank, self._layout())
+        place = read_place(state, self._group.rank, self._layout())
         self._has_own_epoch = place.has_own_epoch
         self._feed.load_lasting_state(self, place.lasting)
         self._cursor.restore(place.position, place.trains, place.opening)
@@ -228,7 +235,7 @@ class Loader(loader_private.PlannedLoader):
         return state
 
     def _check(self, state: Mapping[str, Any]) -> None:
-        saved.check(state, self._layout())
+        check_place(state, self._layout())
 
     def _layout(self) -> dict[str, Any]:
         """What decides which samples a number of batches stands for."""
@@ -240,7 +247,7 @@ class Loader(loader_private.PlannedLoader):
             "batch_size": self.batch_size,
             "workers": self.num_workers,
             "stream_workers": self.num_workers if is_stream else None,
-            "shuffle_seed": saved.shuffle_seed(dataset) if self._settings.shard else None,
+            "shuffle_seed": shuffle_seed(dataset) if self._settings.shard else None,
         }
 
     @property
@@ -402,9 +409,9 @@ class Loader(loader_private.PlannedLoader):
         if group.size == 1:
             yield from batches
         elif self._settings.tail == "drop":
-            yield from uneven.lockstep(group, batches)
+            yield from lockstep(group, batches)
         else:
-            yield from hand_over.until_all_run_out(group, batches)
+            yield from stream_feed.until_all_run_out(group, batches)
 
     # The user's dataset and samplers
 

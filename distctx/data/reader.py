@@ -1,11 +1,4 @@
-"""Reading a stream or a sampler so that every rank sees the same, and a run can resume.
-
-Ranks share a stream out by each reading all of it and keeping every n-th item. That needs the same
-order everywhere, also when the stream shuffles with `random`, NumPy or torch. So items are read in
-*rounds*, one batch for each reader, and every round runs under a seed that all readers derive
-alike. The same seeds let a resumed run read past the rounds that it has had. A source that has
-`state_dict` and `load_state_dict`, on itself or on its iterator, is told its place instead.
-"""
+"""Reading each rank's part of a stream or a sampler."""
 
 from __future__ import annotations
 
@@ -14,11 +7,111 @@ import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple, TypeVar
+
+import attrs
+from torch.utils.data import get_worker_info
 
 from distctx._internal import frames, random_state
-from distctx.collectives.same import fingerprint
+from distctx.collectives.objects import fingerprint
+from distctx.data.workers import WorkerInfo
+from distctx.errors import UsageError
+
+# `ctx.shard`, and how a loader learns that its stream has called it.
+
+
+T = TypeVar("T")
+
+
+@attrs.define
+class ShardWatch:
+    """What a loader and `ctx.shard` tell each other while a stream starts.
+
+    Attributes:
+        shared_seed: The same for all readers, for the code that feeds `ctx.shard`.
+        own_seed: This reader's, for the code that takes its items.
+        reads_all: Whether this rank is to get the other ranks' items too.
+        was_called: Whether the stream shards itself.
+    """
+
+    shared_seed: int
+    own_seed: int
+    reads_all: bool = False
+    was_called: bool = False
+
+
+_starting = threading.local()
+
+
+@contextlib.contextmanager
+def watching_for_shards(watch: ShardWatch) -> Iterator[None]:
+    """Let `watch` hear of any `ctx.shard` that begins in the body."""
+    outer, _starting.watch = getattr(_starting, "watch", None), watch
+    try:
+        yield
+    finally:
+        _starting.watch = outer
+
+
+def shard_items(iterable: Iterable[T], rank: int, size: int) -> Iterator[T]:
+    """Every n-th item, so that all ranks and their loader workers together get each once."""
+    if isinstance(iterable, Mapping):
+        _check_mapping(iterable)
+    return _shard(iterable, rank, size)
+
+
+def _shard(iterable: Iterable[T], rank: int, size: int) -> Iterator[T]:
+    worker, watch = get_worker_info(), getattr(_starting, "watch", None)
+    if watch and watch.reads_all:
+        rank, size = 0, 1
+    index, readers = rank, size
+    if isinstance(worker, WorkerInfo):
+        index, readers = rank + size * worker.number, size * worker.count
+    elif worker:
+        index, readers = rank + size * worker.id, size * worker.num_workers
+    if watch:
+        watch.was_called = True
+    if not watch or isinstance(iterable, Sequence):
+        yield from itertools.islice(iterable, index, None, readers)
+        return
+    # Producing items may shuffle, which all must do alike. Using them may add noise, which not.
+    items = iter(iterable)
+    for number in itertools.count():
+        random_state.seed_host(random_state.derive_seed(watch.shared_seed, number, 1))
+        turn = itertools.islice(items, readers)
+        own = [item for position, item in enumerate(turn) if position == index]
+        if not own:
+            return
+        random_state.seed_host(random_state.derive_seed(watch.own_seed, number, 1))
+        yield own[0]
+
+
+def _check_mapping(mapping: Mapping[Any, Any]) -> None:
+    def length(value: Any) -> int | None:
+        if isinstance(value, (str, bytes, Mapping)) or not isinstance(value, Sized):
+            return None
+        return len(value) if getattr(value, "ndim", 1) else None
+
+    advice = "For its rows, pass zip(*value.values()). For its entries, pass value.items()."
+    lengths = set(map(length, mapping.values()))
+    if len(lengths) == 1 and None not in lengths:
+        raise UsageError(
+            f"ctx.shard got a dict of columns, and would share out their names. {advice}"
+        )
+    if mapping:
+        frames.warn(f"ctx.shard got a dict, and shares out its keys. {advice}")
+
+
+# Reading a stream or a sampler so that every rank sees the same, and a run can resume.
+#
+# Ranks share a stream out by each reading all of it and keeping every n-th item. That needs the
+# same order everywhere, also when the stream shuffles with `random`, NumPy or torch. So items are
+# read in *rounds*, one batch for each reader, and every round runs under a seed that all readers
+# derive alike. The same seeds let a resumed run read past the rounds that it has had. A source that
+# has `state_dict` and `load_state_dict`, on itself or on its iterator, is told its place instead.
+
 
 #: A reader's place, as plain data: its "rounds", the source's "state" after them if that is
 #: enough to go on from, its "initial" state, and whether it is "exhausted". It is "final"

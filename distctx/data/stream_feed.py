@@ -1,9 +1,11 @@
-"""Feeding a loader from an `IterableDataset`."""
+"""Training on a stream."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,13 +16,89 @@ from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
 from distctx._adapters import datasets_private, streams
 from distctx._internal import random_state
+from distctx.collectives import objects
+from distctx.collectives.call import Call, collective
+from distctx.collectives.group import Group
 from distctx.data import agreement
 from distctx.data.feed import Feed, Settings, carries_state
 from distctx.data.position import Position
-from distctx.data.reader import Reader, Share, ending_at
-from distctx.data.shard import Watch, watching
+from distctx.data.reader import Reader, ShardWatch, Share, ending_at, watching_for_shards
 from distctx.data.workers import Delivery, worker_key
 from distctx.errors import UsageError
+
+# Ending a training stream on all ranks at once, without losing what some still have.
+#
+# Ranks that train must make equally many steps, but their parts of a stream may differ by whole
+# files. Stopping with the first would leave the same rows out in every epoch. So a rank that has
+# run out is handed batches by those that have not, and only the last step may need a repeated one.
+#
+# Who hands over what depends only on how many batches each rank has left, so a resumed run does the
+# same.
+
+
+_HAND_OVER = "the next batch of a stream"
+
+
+def until_all_run_out(group: Group, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
+    """Yield a batch on every rank for as long as any has one. Collective at each batch."""
+    waiting: collections.deque[Delivery] = collections.deque()
+
+    def count_up_to(wanted: int) -> int:
+        waiting.extend(itertools.islice(deliveries, max(wanted - len(waiting), 0)))
+        return min(len(waiting), wanted)
+
+    while True:
+        needy = _ranks_without_a_batch(group, bool(count_up_to(1)))
+        if not needy:
+            yield waiting.popleft()
+            continue
+        if len(needy) == group.size:
+            return
+        wanted = -(-group.size // (group.size - len(needy)))
+        counts = objects.gather_objects(Call(group, _HAND_OVER), count_up_to(wanted))
+        while sum(counts) < group.size and wanted in counts:  # some may have more
+            wanted += group.size - sum(counts)
+            counts = objects.gather_objects(Call(group, _HAND_OVER), count_up_to(wanted))
+        yield _hand_over(group, waiting, plan_hand_over(counts))
+
+
+def plan_hand_over(counts: list[int]) -> dict[int, tuple[int, int]]:
+    """For each rank that has no batch, the rank that gives it one, and which of that rank's.
+
+    Args:
+        counts: How many batches each rank has ready. Batch 0 is the one that it trains on itself,
+            which is given away as a copy when there are no others.
+    """
+    givers = [rank for rank, count in enumerate(counts) if count]
+    spare = [(rank, n) for n in range(1, max(counts)) for rank in givers if n < counts[rank]]
+    offers = itertools.chain(spare, itertools.cycle((rank, 0) for rank in givers))
+    needy = (rank for rank, count in enumerate(counts) if not count)
+    return dict(zip(needy, offers, strict=False))
+
+
+def _hand_over(
+    group: Group, waiting: collections.deque[Delivery], gifts: dict[int, tuple[int, int]]
+) -> Delivery:
+    """Carry out a plan, and return this rank's batch, with its place after all that it used."""
+    given = {taker: number for taker, (giver, number) in gifts.items() if giver == group.rank}
+    used = [waiting.popleft() for _ in range(max(given.values(), default=0) + 1) if waiting]
+    batch = used[0].batch if used else None
+    for giver in sorted({giver for giver, _ in gifts.values()}):
+        values = [used[given[rank]].batch if rank in given else None for rank in range(group.size)]
+        got = objects.scatter_objects(Call(group, _HAND_OVER), values, giver)
+        if group.rank in gifts and gifts[group.rank][0] == giver:
+            batch = got
+    return Delivery(batch, {key: value for each in used for key, value in each.sources.items()})
+
+
+@collective
+def _ranks_without_a_batch(group: Group, has_one: bool) -> list[int]:
+    with Call(group, _HAND_OVER) as call:
+        return list(call.exchange([] if has_one else [group.rank], operator.add))
+
+
+# Feeding a loader from an `IterableDataset`.
+
 
 _DIFFERS_BY_WORKER = (
     "the stream differs from worker to worker, so slicing it would lose or repeat items. If it "
@@ -73,7 +151,7 @@ class _Batches(IterableDataset[Delivery]):
         resumed, rounds = reader.mark["rounds"] > 0, iter(reader)
         for number in itertools.count():
             is_watched = number == 0 or self.reads_all
-            with watching(watch) if is_watched else contextlib.nullcontext():
+            with watching_for_shards(watch) if is_watched else contextlib.nullcontext():
                 items = next(rounds, None)
             if not items or (self.batch_size and self.drop_last and len(items) < self.batch_size):
                 return
@@ -89,10 +167,12 @@ class _Batches(IterableDataset[Delivery]):
     def repeat_ending(self, worker: int, seeds: list[int], mark: Any) -> None:
         """Leave a stream that has state as an earlier pass, with these seeds, left it."""
         reader, watch, _ = self.read(worker, seeds, mark)
-        with watching(watch):
+        with watching_for_shards(watch):
             reader.repeat_ending()
 
-    def read(self, worker: int, seeds: list[int], mark: Any) -> tuple[Reader, Watch, list[bool]]:
+    def read(
+        self, worker: int, seeds: list[int], mark: Any
+    ) -> tuple[Reader, ShardWatch, list[bool]]:
         """Begin one worker's pass, from `mark`.
 
         Returns:
@@ -104,7 +184,7 @@ class _Batches(IterableDataset[Delivery]):
         stream, sliced = self.users_stream, list[bool]()
         epoch, shared_seed, ranks_seed = seeds
         own_seed = random_state.derive_seed(ranks_seed, worker)
-        watch = Watch(shared_seed, own_seed, self.reads_all)
+        watch = ShardWatch(shared_seed, own_seed, self.reads_all)
         slices = bool(self.shard) and not streams.splits_itself(stream)
         keeper = stream
         if datasets_private.is_stream(stream):

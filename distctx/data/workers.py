@@ -1,9 +1,15 @@
-"""What a loader's worker processes do besides loading."""
+"""A loader's worker processes."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Collection, Mapping
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 
 import attrs
@@ -11,7 +17,58 @@ from torch.utils.data import get_worker_info
 
 from distctx._adapters import loader_private
 from distctx._internal.random_state import seed_host
-from distctx.data import worker_signals
+
+# Keeping a scheduler's warning away from a loader's workers.
+#
+# A scheduler sends SIGTERM to every process of the job, but the rank needs its workers to finish
+# the step. Blocking or ignoring the signal would be inherited by any program that a worker starts,
+# so each worker gets a handler that does nothing. The rank then ends its workers with another
+# signal.
+
+
+#: None where there are no real-time signals. Workers there obey SIGTERM as ever.
+END_SIGNAL = signal.SIGRTMIN if sys.platform == "linux" else None
+
+
+@contextlib.contextmanager
+def signals_blocked(signals: Collection[int]) -> Iterator[None]:
+    """Workers that start in here begin with the signals blocked, so none is hit too early."""
+    before = signal.pthread_sigmask(
+        signal.SIG_BLOCK, [*signals, END_SIGNAL] if END_SIGNAL and signals else []
+    )
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def ignore_signals(signals: Collection[int]) -> None:
+    """In a worker: ignore `signals`, and exit only when the rank dies or sends `END_SIGNAL`."""
+    if END_SIGNAL is None:
+        return
+    worker = os.getpid()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if os.getpid() != worker:  # a child that the dataset has forked
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    for number in signals:
+        signal.signal(number, handle)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [END_SIGNAL])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+    threading.Thread(target=_end_with_the_rank, args=(END_SIGNAL,), daemon=True).start()
+
+
+def _end_with_the_rank(end: int) -> None:
+    parent = os.getppid()
+    while os.getppid() == parent and not signal.sigtimedwait([end], 0.25):
+        pass
+    os._exit(0)
+
+
+# What a loader's worker processes do besides loading.
 
 
 class Delivery(NamedTuple):
@@ -81,7 +138,7 @@ class WorkerStart:
 
     def __call__(self, worker: int) -> None:
         """Set the worker up."""
-        worker_signals.ignore(self.signals)
+        ignore_signals(self.signals)
         info = get_worker_info()
         assert info
         number = (worker + self.first) % info.num_workers

@@ -8,25 +8,33 @@ import attrs
 from distctx.errors import LaunchError, UsageError
 from distctx.launch.info import LaunchInfo
 from distctx.launch.leader import require_leader
-from distctx.launch.reading import clean
-from distctx.launch.resolver import EnvResolver
-from distctx.launch.resolvers.aws_batch import AwsBatchResolver
-from distctx.launch.resolvers.azureml import AzureMLResolver
-from distctx.launch.resolvers.env import PlainResolver
-from distctx.launch.resolvers.flux import FluxResolver
-from distctx.launch.resolvers.lsf import LsfResolver
-from distctx.launch.resolvers.openmpi import OpenMpiResolver
-from distctx.launch.resolvers.openpai import OpenPaiResolver
-from distctx.launch.resolvers.pals import PalsResolver
-from distctx.launch.resolvers.pmi import BarePmiResolver, HydraResolver
-from distctx.launch.resolvers.run import RunResolver
-from distctx.launch.resolvers.sagemaker import SageMakerResolver
-from distctx.launch.resolvers.single import SingleResolver
-from distctx.launch.resolvers.skypilot import SkyPilotResolver
-from distctx.launch.resolvers.slurm import SlurmResolver
-from distctx.launch.resolvers.submitit import SubmititResolver
-from distctx.launch.resolvers.torchrun import TorchrunResolver
-from distctx.launch.resolvers.vertex import VertexResolver
+from distctx.launch.resolver import EnvResolver, clean
+from distctx.launch.resolvers.clouds import (
+    AwsBatchResolver,
+    AzureMLResolver,
+    OpenPaiResolver,
+    SageMakerResolver,
+    SkyPilotResolver,
+    VertexResolver,
+)
+from distctx.launch.resolvers.general import (
+    PlainResolver,
+    RunResolver,
+    SingleResolver,
+    TorchrunResolver,
+)
+from distctx.launch.resolvers.mpi import (
+    BarePmiResolver,
+    HydraResolver,
+    OpenMpiResolver,
+    PalsResolver,
+)
+from distctx.launch.resolvers.schedulers import (
+    FluxResolver,
+    LsfResolver,
+    SlurmResolver,
+    SubmititResolver,
+)
 
 _SCHEDULERS = (
     SubmititResolver(),

@@ -1,5 +1,8 @@
-"""What resolvers share when they look for the leader."""
+"""Finding the leader's host and port, where a launcher does not simply give them."""
 
+from __future__ import annotations
+
+import hashlib
 import logging
 from pathlib import Path
 
@@ -7,6 +10,22 @@ import attrs
 
 from distctx.errors import LaunchError
 from distctx.launch.info import LaunchInfo
+
+# A port for a job whose launcher gives none.
+
+
+# Above the usual services, and below the kernel's ephemeral ports and torch's 29400 and 29500.
+_FIRST_PORT, _PORT_COUNT = 15000, 14000
+
+
+def port_for_job(job_id: str, attempt: int = 0) -> int:
+    """The same port on every rank of a job, and probably another for any other job."""
+    digest = hashlib.sha256(f"{job_id}/{attempt}".encode(errors="replace")).digest()
+    return _FIRST_PORT + int.from_bytes(digest[:4], "big") % _PORT_COUNT
+
+
+# What resolvers share when they look for the leader.
+
 
 logger = logging.getLogger("distctx")
 _TORCH_PORT = 29500

@@ -1,11 +1,152 @@
-"""The resolver interface, and the table-driven base of the built-in ones."""
+"""What a resolver is, and how it reads its variables."""
 
+from __future__ import annotations
+
+import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar
+from ipaddress import ip_address
+from typing import Any, ClassVar
 
-from distctx.launch.info import LaunchInfo
-from distctx.launch.reading import Reading
+from distctx.errors import LaunchError
+from distctx.launch.info import LaunchInfo, check_numbers
+from distctx.launch.leader import port_for_job
+
+# Turning variables, as people really set them, into a checked `LaunchInfo`.
+
+
+_NUMBER = re.compile(r"\+?[0-9]{1,18}")
+_HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+def clean(value: str) -> str:
+    """A variable's value without the spaces and quotes that env files leave on it."""
+    value = value.strip()
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+        return value[1:-1].strip()
+    return value
+
+
+def split_port(address: str) -> tuple[str, str | None]:
+    """'host:1' and '[::1]:1' lose their port; a bare IPv6 address has none."""
+    found = re.fullmatch(r"(\[.*\]|[^:]*):([^:]*)", address)
+    return (found[1], found[2]) if found else (address, None)
+
+
+class Reading:
+    """The fields found so far, each with the variable it came from, for error messages."""
+
+    def __init__(self, launcher: str, environ: Mapping[str, str]) -> None:
+        self.launcher = launcher
+        self.environ = environ
+        self.job_id: str | None = None
+        self.values: dict[str, Any] = {}
+        self._sources: dict[str, str] = {}
+
+    def text(self, name: str) -> str | None:
+        """The variable's value, or None if it is unset or empty."""
+        return clean(self.environ.get(name, "")) or None
+
+    def refuse(self, name: str, problem: str) -> LaunchError:
+        """An error that shows the variable with its value, followed by `problem`."""
+        value = self.environ.get(name, "")
+        return LaunchError(f"{name}={value[:200]!r} {problem}")
+
+    def require(self, name: str) -> str:
+        """The value of a variable that must be set."""
+        value = self.text(name)
+        if value is None:
+            raise self._unset(name)
+        return value
+
+    def json(self, name: str) -> Any:
+        """The value of a variable that must hold JSON."""
+        try:
+            return json.loads(self.require(name))
+        except (ValueError, RecursionError) as error:
+            problem = f"is not JSON ({error}). Pass it on unchanged, with its quotes."
+            raise self.refuse(name, problem) from None
+
+    def number(self, name: str, text: str | None = None) -> int | None:
+        """The number in `name`, or in `text`, which is a part of it."""
+        text = self.text(name) if text is None else text.strip()
+        if text is not None and not _NUMBER.fullmatch(text):
+            raise self.refuse(name, "does not give a whole number from 0. Set it to one.")
+        return None if text is None else int(text)
+
+    def host(self, name: str, text: str) -> str:
+        """`text`, which is all or part of the variable `name`, if it is a host name or address."""
+        host = text[1:-1] if text[:1] + text[-1:] == "[]" else text
+        try:
+            _HOST_NAME.fullmatch(host) or ip_address(host)
+        except ValueError:
+            problem = "does not give a host. Set one name or IP address; a port is MASTER_PORT."
+            raise self.refuse(name, problem) from None
+        return host
+
+    def put(self, field: str, value: Any, source: str) -> None:
+        """Set a field of `LaunchInfo`. `source` is what an error about it should name."""
+        self.values[field], self._sources[field] = value, source
+
+    def take(self, field: str, *names: str) -> None:
+        """Fill `field` from the first of `names` that is set."""
+        self._sources.setdefault(field, names[0])
+        for name in names:
+            if text := self.text(name):
+                value = self.host(name, text) if field == "master_addr" else self.number(name)
+                self.put(field, value, name)
+                return
+
+    def one_per_node(self) -> None:
+        """For platforms that start one process in each container."""
+        self.values.update(local_rank=0, local_world_size=1)
+        for field, twin in (("rank", "node_rank"), ("world_size", "num_nodes")):
+            if field in self.values:
+                self.put(twin, self.values[field], self._sources[field])
+
+    def finish(self) -> LaunchInfo:
+        """Add MASTER_ADDR and MASTER_PORT, check the numbers, and fill in what they imply."""
+        values = self.values
+        self._agree_on_size()
+        for field in ("rank", "world_size"):
+            if field not in values:
+                raise self._unset(self._sources[field])
+        self.take("master_addr", "MASTER_ADDR")
+        self.take("master_port", "MASTER_PORT")
+        check_numbers(values, self._sources)
+        if values["world_size"] in (1, values.get("local_world_size")):
+            values.setdefault("local_rank", values["rank"])
+            values.update(local_world_size=values["world_size"], node_rank=0, num_nodes=1)
+        if self.job_id:
+            values.setdefault("master_port", port_for_job(self.job_id))
+        return LaunchInfo(self.launcher, job_id=self.job_id, **values)
+
+    def _agree_on_size(self) -> None:
+        stated = self.number("WORLD_SIZE")
+        if stated is None:
+            return
+        if "world_size" not in self.values:
+            self.put("world_size", stated, "WORLD_SIZE")
+        elif self.values["world_size"] != stated:
+            raise self.refuse(
+                "WORLD_SIZE",
+                f"disagrees with the {self.values['world_size']} processes that "
+                f"{self._sources['world_size']} gives. Unset WORLD_SIZE, or start that many.",
+            )
+
+    def _unset(self, name: str) -> LaunchError:
+        found = [f"{self._sources[f]}={v!r}" for f, v in self.values.items() if f in self._sources]
+        gives_the_size = name == self._sources.get("world_size")
+        other = " (or WORLD_SIZE)" if gives_the_size and name != "WORLD_SIZE" else ""
+        return LaunchError(
+            f"{name} is not set, but this looks like a launch by {self.launcher!r}"
+            f"{' (' + ', '.join(found) + ')' if found else ''}. Set {name}{other}, or set "
+            "DISTCTX_LAUNCHER=single to run one process."
+        )
+
+
+# The resolver interface, and the table-driven base of the built-in ones.
 
 
 class EnvResolver(ABC):

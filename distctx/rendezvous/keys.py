@@ -17,7 +17,7 @@ from pathlib import Path
 import attrs
 
 from distctx.errors import LaunchError
-from distctx.launch.reading import clean
+from distctx.launch.resolver import clean
 
 SECRET = "DISTCTX_SECRET"
 _TAG = 32

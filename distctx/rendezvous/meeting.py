@@ -27,13 +27,12 @@ from typing import Any
 import attrs
 import torch.distributed as dist
 
-from distctx._internal.abandonable import call_abandonably
 from distctx._internal.clock import Clock, polls
 from distctx._internal.ranks import name_ranks
+from distctx._internal.threads import call_abandonably
 from distctx.errors import LaunchError, RankFailure
 from distctx.launch.info import LaunchInfo
-from distctx.rendezvous import addresses
-from distctx.rendezvous.endpoint import Endpoint
+from distctx.rendezvous.endpoint import Endpoint, is_loopback, listen, route_to
 from distctx.rendezvous.keys import SECRET, Key, key_for
 from distctx.rendezvous.store import (
     Connection,
@@ -174,7 +173,7 @@ def _warn_of_no_key() -> None:
 
 def _locate(peer: Peer, connection: Connection) -> Peer:
     """A rank that reached the store over loopback is on the store's host."""
-    beside_store = addresses.is_loopback(peer.ip) and not addresses.is_loopback(connection.ip)
+    beside_store = is_loopback(peer.ip) and not is_loopback(connection.ip)
     return attrs.evolve(peer, ip=connection.ip) if beside_store else peer
 
 
@@ -251,7 +250,7 @@ class _Attendee:
             room.write(f"rank/{peer.rank}", attrs.asdict(peer))
         if not self._key.secret:
             _warn_of_no_key()
-        seen_as = (p.store_ip for p in peers.values() if not addresses.is_loopback(p.store_ip))
+        seen_as = (p.store_ip for p in peers.values() if not is_loopback(p.store_ip))
         verdict = {"store_ip": next(seen_as, connection.ip)}
         room.write("verdict", verdict)
         return self._admitted(connection, token, me, verdict)
@@ -354,12 +353,12 @@ class _Attendee:
         return None
 
     def _introduce(self, connection: Connection) -> Peer:
-        ip = addresses.route_to(connection.ip)
+        ip = route_to(connection.ip)
         if self.listener is None:
             # From a loopback address it cannot be told which one other hosts will dial.
-            is_known = self.endpoint.is_local or not addresses.is_loopback(ip)
+            is_known = self.endpoint.is_local or not is_loopback(ip)
             is_known |= self.shared is not None
-            self.listener = addresses.listen(ip if is_known else None, 0)
+            self.listener = listen(ip if is_known else None, 0)
         port = self.listener.getsockname()[1]
         rank, size = self.info.rank, self.info.world_size
         host = socket.gethostname()
@@ -400,7 +399,7 @@ class _Attendee:
 
     def _admitted(self, connection: Connection, token: str, me: Peer, verdict: Any) -> Meeting:
         assert self.listener
-        ip = verdict["store_ip"] if addresses.is_loopback(me.ip) else me.ip
+        ip = verdict["store_ip"] if is_loopback(me.ip) else me.ip
         store = _store_of_room(connection, token)
         return Meeting(self._key.derive(token), store, connection, self.listener, ip)
 

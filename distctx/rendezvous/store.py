@@ -14,11 +14,17 @@ from torch.torch_version import __version__ as TORCH_VERSION
 
 from distctx._adapters import c10d_private
 from distctx._internal import forks
-from distctx._internal.abandonable import Check, call_abandonably
 from distctx._internal.clock import polls
+from distctx._internal.threads import Check, call_abandonably
 from distctx.errors import LaunchError
-from distctx.rendezvous import addresses
-from distctx.rendezvous.endpoint import Endpoint
+from distctx.rendezvous.endpoint import (
+    LOOPBACK,
+    Endpoint,
+    gloo_interface,
+    is_loopback,
+    listen,
+    look_up,
+)
 from distctx.rendezvous.keys import Key
 
 _REQUEST_TIMEOUT = timedelta(minutes=5)
@@ -53,14 +59,14 @@ class NoAnswer(NotAStore):
 
 def serve(endpoint: Endpoint) -> Connection:
     """Run the store on the first of the endpoint's ports that is free."""
-    ip = next(iter(addresses.look_up(endpoint.host)), addresses.LOOPBACK)
+    ip = next(iter(look_up(endpoint.host)), LOOPBACK)
     # A name that leads to loopback here, or to no address of ours, says nothing of the network.
-    is_own = addresses.gloo_interface(ip) is not None and not addresses.is_loopback(ip)
+    is_own = gloo_interface(ip) is not None and not is_loopback(ip)
     bind = ip if endpoint.is_local or is_own else None
     for port in endpoint.ports:
         if (bind, port) not in _servers:
             try:
-                descriptor = addresses.listen(bind, port).detach()
+                descriptor = listen(bind, port).detach()
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
                     continue
@@ -68,7 +74,7 @@ def serve(endpoint: Endpoint) -> Connection:
                     f"rank 0 cannot listen on {endpoint}: {error}. Choose another MASTER_PORT."
                 ) from None
             forks.close_in_children(descriptor)
-            _servers[bind, port] = _server(bind or addresses.LOOPBACK, port, descriptor)
+            _servers[bind, port] = _server(bind or LOOPBACK, port, descriptor)
         return Connection(_servers[bind, port], ip, port)
     raise port_taken(endpoint)
 
@@ -103,7 +109,7 @@ def port_taken(endpoint: Endpoint) -> LaunchError:
 
 def dial(host: str, port: int, patience: float) -> Connection | None:
     """None while nothing listens. torch's client would hang on a stranger, so ping first."""
-    for ip in addresses.look_up(host):
+    for ip in look_up(host):
         try:
             link = socket.create_connection((ip, port), timeout=1)
         except OSError:

@@ -14,16 +14,15 @@ import torch
 import torch.distributed as dist
 
 from distctx._adapters import c10d_private
-from distctx._internal.abandonable import call_abandonably
+from distctx._internal.threads import call_abandonably
 from distctx.backends.base import Backend
 from distctx.health.rank.state import RankState
-from distctx.health.recovery import grace, release
+from distctx.health.recovery import ending
 from distctx.launch.info import LaunchInfo
 from distctx.rendezvous.keys import Key
 from distctx.rendezvous.store import PollingStore
 from distctx.timeouts import FOREVER, backstop
-from distctx.transport.exchange import GlooExchange, new_device
-from distctx.transport.links import Links
+from distctx.transport.exchange import GlooExchange, Links, new_device
 
 _STILL_DESTROYING = (
     "is still destroying its groups (NCCL waits for any CUDA graph that uses them, so delete "
@@ -91,7 +90,7 @@ class Connector:
             timeout=backstop(self._state.timeouts),
         )
         if device.type == "cpu":
-            group = call_abandonably(make, self._state.check_while_waiting, release.destroy)
+            group = call_abandonably(make, self._state.check_while_waiting, ending.destroy)
         else:
             group = make()  # NCCL needs the thread whose current device is set
         self._own_groups[name].append(group)
@@ -118,28 +117,28 @@ class Connector:
         for gloo in self._own_gloos.pop(name, ()):
             self._gloos.remove(gloo)
         groups = self._own_groups.pop(name, [])
-        with release.dropping_backends_last():
+        with ending.dropping_backends_last():
             while groups:
-                release.destroy(groups.pop())
+                ending.destroy(groups.pop())
 
     def abort(self) -> None:
         """Make every blocked call return. The watchdog calls this after a failure."""
         for gloo in list(self._gloos):
-            release.close_gloo(gloo)
+            ending.close_gloo(gloo)
         self._backend.abort()
 
     def abort_before_closing(self) -> None:
         """Abort on this thread, within `grace`, when other ranks may have aborted already."""
-        with grace.limiting(self._state, "is still aborting its groups"):
+        with ending.limited_to_grace(self._state, "is still aborting its groups"):
             self.abort()
 
     def close(self) -> None:
         """Destroy every group, and stop the backend if this block started it."""
         self._own_gloos.clear()
         with (
-            grace.limiting(self._state, _STILL_DESTROYING),
-            release.dropping_meanwhile(self._gloos),
-            release.dropping_backends_last(),
+            ending.limited_to_grace(self._state, _STILL_DESTROYING),
+            ending.dropping_meanwhile(self._gloos),
+            ending.dropping_backends_last(),
         ):
             for name in reversed(list(self._own_groups)) if self._adopting else ():
                 self.disconnect(name)

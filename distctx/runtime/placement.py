@@ -11,7 +11,7 @@ import torch.distributed as dist
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.launch.info import LaunchInfo
-from distctx.rendezvous import addresses, hardware
+from distctx.rendezvous import endpoint, hardware
 
 
 @attrs.frozen
@@ -62,7 +62,7 @@ def agree_on_placement(world: Group, info: LaunchInfo, wanted: torch.device | No
     # Ranks that met at a file have no address yet, but libraries want MASTER_ADDR and MASTER_PORT.
     offer = None
     if info.rank == 0:
-        offer = (info.master_addr or host, info.master_port or addresses.free_port())
+        offer = (info.master_addr or host, info.master_port or endpoint.free_port())
     with Call(world, "entering the block") as call:
         locations, leaders_offer = call.exchange(
             ([location], offer), lambda low, high: (low[0] + high[0], low[1])

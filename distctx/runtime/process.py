@@ -1,46 +1,117 @@
-"""Entering a block as a real process, step by step.
-
-Each step puts its own undoing on one `ExitStack`, so that leaving is the reverse of entering, and
-a start that fails gives back just what it had acquired.
-"""
+"""A rank that is a process of its own."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import os
+import signal
 import socket
+import threading
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from types import FrameType
 
 import attrs
 import torch
 import torch.distributed as dist
 from torch.torch_version import __version__ as TORCH_VERSION
 
-from distctx._adapters import c10d_private
+from distctx._adapters import c10d_private, loader_private
 from distctx._internal import accelerator, forks, parent
 from distctx._internal.environment import exported
 from distctx.backends.base import Backend
 from distctx.collectives.call import Call
-from distctx.collectives.communicator import Communicator, channel_name
-from distctx.collectives.group import Group
-from distctx.errors import LaunchError
+from distctx.collectives.group import Communicator, Group, channel_name
+from distctx.errors import LaunchError, UsageError
 from distctx.health.rank.state import RankState
+from distctx.health.recovery import interrupt
 from distctx.health.watching.watchdog import Watchdog
 from distctx.launch.chain import ask
 from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import EnvResolver
-from distctx.launch.resolvers.single import unused_allocation
-from distctx.rendezvous import addresses
-from distctx.rendezvous.endpoint import at_open_store, find_endpoint
+from distctx.launch.resolvers.general import unused_allocation
+from distctx.rendezvous.endpoint import LOOPBACK, at_open_store, find_endpoint, gloo_interface
 from distctx.rendezvous.meeting import Meeting, meet
 from distctx.rendezvous.store import Connection
-from distctx.runtime import logs, teardown
+from distctx.runtime import logs
 from distctx.runtime.connector import Connector
 from distctx.runtime.placement import Placement, agree_on_placement
-from distctx.runtime.process_session import ProcessSession
-from distctx.runtime.session import wait_until_all_are_connected
+from distctx.runtime.program_end import ProgramEnd
+from distctx.runtime.session import (
+    Leave,
+    Session,
+    give_back,
+    raise_real_cause,
+    wait_until_all_are_connected,
+)
 from distctx.timeouts import Timeouts
-from distctx.transport.links import Links
+from distctx.transport.exchange import Links
+
+# The session of a rank that is a process of its own.
+
+
+class ProcessSession(Session):
+    """What `process.enter` builds, once everything that it needs is running."""
+
+    def __init__(
+        self,
+        state: RankState,
+        placement: Placement,
+        world_links: Links,
+        resources: contextlib.ExitStack,
+        connector: Connector,
+        watchdog: Watchdog,
+    ) -> None:
+        super().__init__(state, placement, world_links, resources)
+        self.watchdog = watchdog
+        self._connector = connector
+        patches = self.exit_hooks.new_patches()
+        loader_private.time_all_loaders(patches, state.progress.stopwatch.load)
+        loader_private.end_workers_together(patches, lambda: state.failure.error is not None)
+
+    def connect(self, name: str, members: Sequence[int]) -> Links:
+        """Watch the members first, so that a death among them ends the connecting."""
+        self.watchdog.watch(members)
+        connector, device = self._connector, self.world.device
+        exchange = connector.new_exchange(name, members)
+        group = connector.new_group(name, members, device)
+        return connector.links(name, members, device, exchange, group)
+
+    def disconnect(self, name: str) -> None:
+        """The watchdog keeps its neighbours, of which there are never more than ranks."""
+        self._connector.disconnect(name)
+
+    def note_unfinished_exit(self) -> None:
+        """Abort, as that rank has: destroying a NCCL group that another has aborted can hang."""
+        if self.world.device.type != "cpu":
+            self._connector.abort_before_closing()
+
+    def catch_signals(self, numbers: Collection[int], note: Callable[[], None]) -> None:
+        """Install a handler for each, which only the main thread may do."""
+        if threading.current_thread() is not threading.main_thread():
+            raise UsageError("Python gives signals to the main thread. Watch for them there.")
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            note()
+            if self.state.forked and number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)  # or a pool could not end its workers
+                signal.raise_signal(number)
+
+        self.data_defaults.add_warning_signals(numbers)
+        for number in numbers:
+            self.exit_hooks.hold(interrupt.handling(number, handle))
+
+    def until_program_end(self, leave: Leave) -> AbstractContextManager[object]:
+        """Hook the interpreter's exit, and its handling of an uncaught exception."""
+        return contextlib.closing(ProgramEnd(leave))
+
+
+# Entering a block as a real process, step by step.
+#
+# Each step puts its own undoing on one `ExitStack`, so that leaving is the reverse of entering, and
+# a start that fails gives back just what it had acquired.
+
 
 logger = logging.getLogger("distctx")
 
@@ -66,9 +137,9 @@ def enter(
         return _start(state, resources, info, resolver, backend, device)
     except BaseException as error:
         try:
-            teardown.raise_real_cause(state, error)
+            raise_real_cause(state, error)
         finally:
-            teardown.give_back(state, resources, error)
+            give_back(state, resources, error)
         raise
 
 
@@ -88,8 +159,8 @@ def _start(
     # Meet, and start watching before anything that could block.
     store: dist.Store
     if info.world_size == 1:
-        meeting, store, own_ip = None, dist.HashStore(), addresses.LOOPBACK
-        info = attrs.evolve(info, master_addr=info.master_addr or addresses.LOOPBACK)
+        meeting, store, own_ip = None, dist.HashStore(), LOOPBACK
+        info = attrs.evolve(info, master_addr=info.master_addr or LOOPBACK)
     else:
         meeting, info = _meet(info, resolver, adopting, state.timeouts.startup)
         store, own_ip = meeting.store, meeting.ip
@@ -101,7 +172,7 @@ def _start(
     watchdog.watch(everyone)
 
     # Connect the exchange. It is enough to settle nodes and devices, which the backend needs.
-    interface = addresses.gloo_interface(own_ip)
+    interface = gloo_interface(own_ip)
     if interface and not os.environ.get("GLOO_SOCKET_IFNAME"):
         resources.enter_context(exported({"GLOO_SOCKET_IFNAME": interface}))
     exchange = connector.new_exchange(world, everyone)

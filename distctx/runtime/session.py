@@ -1,4 +1,4 @@
-"""One rank's share of an open block."""
+"""A rank's session in a block, and how it ends."""
 
 from __future__ import annotations
 
@@ -14,26 +14,68 @@ from typing import Any
 
 import torch
 
-from distctx._adapters import dtensor_private, dtensors
-from distctx._internal import accelerator
-from distctx._internal.exit_hooks import ExitHooks
+from distctx._adapters import dtensors
+from distctx._internal import accelerator, frames
+from distctx._internal.patches import ExitHooks
 from distctx.checkpoint.background import InFlight
 from distctx.checkpoint.preemption import Notice
 from distctx.collectives.call import Call, collective
-from distctx.collectives.communicator import Communicator, channel_name
-from distctx.collectives.group import Group
+from distctx.collectives.group import Communicator, Group, channel_name
 from distctx.collectives.objects import gather_objects
-from distctx.data.defaults import DataDefaults
+from distctx.data.sampler import DataDefaults
 from distctx.errors import DistctxError, UsageError
 from distctx.export.collective import export
 from distctx.health import reports
 from distctx.health.rank.state import RankState
 from distctx.health.recovery.interrupt import Interrupt, exposed, shielded
-from distctx.runtime import meshes, teardown
+from distctx.runtime import meshes
 from distctx.runtime.placement import Placement, RankInfo
 from distctx.training.loop.user_calls import Engines
-from distctx.training.scope import Scope
-from distctx.transport.links import Links
+from distctx.training.strategy import Scope
+from distctx.transport.exchange import Links
+
+# Leaving a block because of an exception.
+
+
+def is_clean_exit(error: BaseException | None) -> bool:
+    """Whether a block that ends with `error` has succeeded. `sys.exit(0)` counts as success."""
+    return error is None or (isinstance(error, SystemExit) and error.code in (0, None))
+
+
+def raise_real_cause(state: RankState, error: BaseException) -> None:
+    """If `error` is only how the job's failure reached this rank, raise that failure instead."""
+    if isinstance(error, Interrupt) or state.failure.explains(error):
+        state.failure.check()
+
+
+def give_back(
+    state: RankState, resources: contextlib.ExitStack, error: BaseException | None
+) -> None:
+    """Unwind `resources`. An `error` is recorded first, so that the watchdog can report it."""
+    state.failure.mark_delivered()
+    if error is not None:
+        state.failure.blame_self(error)
+        _release_frames(error)
+    resources.close()
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """A traceback through torch holds process groups, and with them threads and ports."""
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        trace = error.__traceback__
+        while trace:
+            if next(frames.user_frames(trace.tb_frame), None) is not trace.tb_frame:
+                with contextlib.suppress(RuntimeError):  # still running
+                    trace.tb_frame.clear()
+                    trace.tb_frame.f_locals  # noqa: B018  (refreshes a cached copy)
+            trace = trace.tb_next
+        error = error.__context__
+
+
+# One rank's share of an open block.
+
 
 #: Leaves the block, with the exception that ended the program or with None.
 Leave = Callable[[BaseException | None], None]
@@ -217,7 +259,7 @@ class Session(ABC):
         mesh = DeviceMesh.from_group(
             process_groups, parent.device.type, layout, mesh_dim_names=names
         )
-        self.exit_hooks.hold(dtensor_private.releasing(mesh))
+        self.exit_hooks.hold(dtensors.releasing_groups_of(mesh))
         return mesh
 
     @shielded
@@ -231,11 +273,11 @@ class Session(ABC):
         if self.state.forked:
             return
         try:
-            if error is None or teardown.is_clean(error):
+            if error is None or is_clean_exit(error):
                 error = None
                 self._wait_for_everyone(outermost)
             else:
-                teardown.raise_real_cause(self.state, error)
+                raise_real_cause(self.state, error)
                 if outermost and isinstance(error, SystemExit):
                     self._finish_saves()
         except BaseException as raised:
@@ -243,7 +285,7 @@ class Session(ABC):
             raise
         finally:
             if outermost:
-                teardown.give_back(self.state, self._resources, error)
+                give_back(self.state, self._resources, error)
 
     def _group(self, label: str, members: Sequence[int]) -> Group:
         name = channel_name(members)
@@ -291,7 +333,7 @@ class Session(ABC):
         try:
             self.exit_hooks.run_collective_hooks()
         except (Interrupt, RuntimeError) as error:
-            teardown.raise_real_cause(self.state, error)
+            raise_real_cause(self.state, error)
             raise
 
     @exposed

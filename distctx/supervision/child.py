@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from distctx._internal.remote_error import RemoteError
 from distctx.errors import RankFailure
-from distctx.launch.resolvers.explicit import ExplicitResolver
+from distctx.launch.resolvers.general import ExplicitResolver
 
 #: Set while a new rank imports its function, which must not call `spawn` again.
 is_importing = threading.Event()

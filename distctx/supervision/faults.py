@@ -1,12 +1,21 @@
-"""Which errors are worth a restart, and how long to wait before it. This must not load torch."""
+"""Which faults restart a job, and which end it. This module must not load torch."""
 
 from __future__ import annotations
 
+import math
 import re
+import signal
 import sys
+import traceback
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
-from distctx.errors import CollectiveMismatch, CollectiveTimeout, UsageError
+from distctx._internal import frames
+from distctx.errors import CollectiveMismatch, CollectiveTimeout, RankFailure, UsageError
+from distctx.supervision.local import describe_end
+
+# Which errors are worth a restart, and how long to wait before it. This must not load torch.
+
 
 #: The errors that count as passing, unless the user names others.
 PASSING = (ConnectionError, TimeoutError)
@@ -63,3 +72,125 @@ class Pauses:
 
 def _doubled(pause: float) -> float:
     return min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+
+
+# Deciding, from what happens to its ranks, whether a job restarts or ends, and with which status.
+#
+# One fault soon makes every rank fail. So a rank's end is either a *cause*, which decides at once,
+# or a *symptom* of another's, which decides only if no cause turns up. Nothing here reads or
+# writes.
+
+
+#: What the job is asked to stop with. There is no restart after any of these.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Fault(NamedTuple):
+    """How a rank has failed.
+
+    Attributes:
+        role: Whether it is a cause or a symptom.
+        is_passing: Whether a restart may get over it.
+        status: The exit status that stands for it.
+        text: What has happened, to follow "rank 3: ".
+        frozen: The rank that it has found to be unresponsive, if any.
+    """
+
+    role: Literal["cause", "symptom"]
+    is_passing: bool
+    status: int
+    text: str
+    frozen: int | None = None
+
+
+class Verdict(NamedTuple):
+    """What all parents do next.
+
+    Attributes:
+        restarts: Whether they start the ranks again. If not, they exit.
+        status: What they exit with.
+        text: The cause, with its rank. It is empty if all have finished.
+        frozen: A rank that will never leave its block by itself, if there is one.
+    """
+
+    restarts: bool
+    status: int
+    text: str = ""
+    frozen: int | None = None
+
+
+def status_of(error: BaseException) -> int:
+    """The status with which `python` exits after this exception, as a shell shows it."""
+    if isinstance(error, SystemExit):
+        return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
+    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+
+
+def classify(error: BaseException) -> Fault:
+    """The fault that an uncaught exception stands for."""
+    from distctx.health import reports
+    from distctx.health.recovery.interrupt import Interrupt
+
+    status, chain = status_of(error), list(with_causes(error))
+    if isinstance(error, SystemExit):
+        return Fault("cause", False, status, f"it has exited with status {status}")
+    if failure := next((each for each in chain if isinstance(each, RankFailure)), None):
+        text = str(failure).partition("\n")[0]
+        if failure.kind == "unresponsive":
+            return Fault("cause", True, status, text, failure.rank)
+        is_of_network = failure.remote_traceback is None  # a death, or an error that NCCL reports
+        return Fault("symptom", is_of_network, status, text)
+    text = f"it raised {reports.summary_of(error)}"
+    if walked := list(traceback.walk_tb(error.__traceback__)):
+        users = [(f, line) for f, line in walked if next(frames.user_frames(f), None) is f]
+        text += "".join(f", at {f.f_code.co_filename}:{line}" for f, line in users[-1:])
+    if isinstance(error, Interrupt) or reports.is_symptom(error):
+        return Fault("symptom", not isinstance(error, Interrupt), status, text)
+    may_pass = any(isinstance(each, PASSING) or is_of_device(each) for each in chain)
+    return Fault("cause", may_pass and not any(map(would_come_again, chain)), status, text)
+
+
+def death(code: int) -> Fault:
+    """The fault of a rank that has ended without a word. `code` is negative for a signal."""
+    status = code if code > 0 else 128 - code
+    return Fault("cause", -code not in STOP_SIGNALS, status, f"it died: {describe_end(code)}")
+
+
+class Judge:
+    """Hears of all ranks of one attempt, and gives its verdict.
+
+    Args:
+        world_size: The number of ranks.
+        may_restart: Whether the job has restarts left.
+        patience: Seconds for which a symptom waits for its cause.
+    """
+
+    def __init__(self, world_size: int, may_restart: bool, patience: float) -> None:
+        self._world_size, self._may_restart, self._patience = world_size, may_restart, patience
+        #: Each rank that has ended, in order, with its fault or None.
+        self._ended: dict[int, Fault | None] = {}
+        self._deadline = math.inf
+
+    def hear(self, rank: int, fault: Fault | None, now: float) -> None:
+        """Note that a rank has failed, or with None that it has finished."""
+        self._ended.setdefault(rank, fault)
+        if fault is None:  # it would do its work twice
+            self._may_restart = False
+        else:
+            self._deadline = min(self._deadline, now + self._patience)
+
+    def rule_out_restart(self) -> None:
+        """Note that the job has been asked to stop, or that a rank has done its work."""
+        self._may_restart = False
+
+    def verdict(self, now: float) -> Verdict | None:
+        """None for as long as the attempt goes on."""
+        failed = [(rank, fault) for rank, fault in self._ended.items() if fault]
+        causes = [(rank, fault) for rank, fault in failed if fault.role == "cause"]
+        if not (causes or len(self._ended) == self._world_size or now >= self._deadline):
+            return None
+        if not failed:
+            return Verdict(False, 0)
+        rank, fault = (causes or failed)[0]
+        text = fault.text if fault.text.startswith("rank ") else f"rank {rank}: {fault.text}"
+        return Verdict(self._may_restart and fault.is_passing, fault.status, text, fault.frozen)

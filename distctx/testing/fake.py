@@ -1,19 +1,106 @@
-"""`fake_context`: one rank of N, whose peers all pass the same value that it does."""
+"""One rank of N, with no real peers."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+
+import torch
+import torch.distributed as dist
 
 from distctx._internal.ranks import spread
 from distctx.backends.base import Backend
+from distctx.collectives import leader
 from distctx.context import DistributedContext
 from distctx.errors import CollectiveMismatch, CollectiveTimeout, RankFailure, UsageError
+from distctx.health.rank.state import RankState
 from distctx.runtime import open_contexts
-from distctx.testing import mirror
-from distctx.testing.stand_in import StandInSession, backend_for_doubles, new_state
+from distctx.testing.stand_in import (
+    CPU,
+    PythonGroup,
+    StandInContext,
+    StandInSession,
+    backend_for_doubles,
+    new_state,
+)
+from distctx.transport.exchange import Links
+
+# A rank with no real peers: every other rank passes the same value that it does.
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def connect_to_mirror(
+    state: RankState, name: str, members: Sequence[int], resources: contextlib.ExitStack
+) -> Links:
+    """Links on which this rank's data stands in for every other member's."""
+    mirror = _Mirror(members.index(state.rank), len(members))
+    return Links(mirror.rank(), mirror.size(), CPU, mirror, mirror)
+
+
+class MirroredContext(StandInContext):
+    """A context with mirrored peers. In a call that has one source rank, this rank plays it."""
+
+    def broadcast(self, value: T | None = None, *, src: int = 0, tag: object = None) -> T:
+        """`value`, which is what `src` would have passed."""
+        self._open("broadcast").check_rank("src", src)
+        return super().broadcast(value, src=self.rank, tag=tag)
+
+    def scatter(self, values: Sequence[T] | None = None, *, src: int = 0, tag: object = None) -> T:
+        """This rank's item of `values`, or None if it is not the source and passed nothing."""
+        if self._open("scatter").check_rank("src", src) != self.rank and values is None:
+            values = cast("list[T]", [None] * self.world_size)
+        return super().scatter(values, src=self.rank, tag=tag)
+
+    def from_leader(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """A follower gets None, since there is no leader to run `fn`."""
+        group = self._open("from_leader")
+        if self.is_leader or group.blocking_guard():
+            return super().from_leader(fn, *args, **kwargs)
+        return cast(T, leader.from_rank(group, self.rank, "from_leader()", lambda: None))
+
+    @property
+    def _can_start_over_alone(self) -> bool:
+        return True
+
+    @property
+    def _storage_rank(self) -> int:
+        return self.rank
+
+
+class _Mirror(PythonGroup):
+    """Both the exchange and the process group."""
+
+    def merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
+        """Merge one copy of `message` for each rank."""
+        data = pickle.dumps(message)
+        copies: list[T] = [pickle.loads(data) for _ in range(self.size())]
+        return functools.reduce(merge, copies)
+
+    @torch.no_grad()
+    def perform(self, name: str, outputs: Any, arguments: tuple[Any, ...]) -> None:
+        """Work out what the operation gives when all ranks have equal inputs."""
+        if name == "allreduce":
+            for tensor in outputs:
+                if arguments[0].reduceOp == dist.ReduceOp.SUM:
+                    tensor.mul_(self.size())
+                elif arguments[0].reduceOp == dist.ReduceOp.PRODUCT:
+                    tensor.pow_(self.size())
+        elif name == "scatter":
+            outputs[0].copy_(arguments[0][0][self.rank()])
+        elif name in ("allgather", "gather") and outputs:
+            for output in outputs[0]:
+                output.copy_(arguments[0][0])
+
+
+# `fake_context`: one rank of N, whose peers all pass the same value that it does.
+
 
 _UNRECORDED = ("auto", "current", "open", "close")
 _METHODS = [
@@ -56,11 +143,11 @@ def fake_context(
     placement = spread(world_size, nodes)
     if type(rank) is not int or not 0 <= rank < world_size:
         raise UsageError(f"rank={rank!r} is not one of {world_size}. Give 0 to {world_size - 1}.")
-    session = StandInSession("fake", new_state(rank, placement, None), placement, mirror.connect)
+    session = StandInSession("fake", new_state(rank, placement, None), placement, connect_to_mirror)
     return FakeContext(session, backend_for_doubles(backend))
 
 
-class FakeContext(mirror.MirroredContext):
+class FakeContext(MirroredContext):
     """What `fake_context` returns. It runs the real code, so it refuses what a real one does.
 
     Attributes:
@@ -126,7 +213,7 @@ class FakeContext(mirror.MirroredContext):
 
 
 def _recording(name: str) -> Callable[..., Any]:
-    method = getattr(mirror.MirroredContext, name)
+    method = getattr(MirroredContext, name)
 
     @functools.wraps(getattr(DistributedContext, name))
     def record(self: FakeContext, /, *args: Any, **kwargs: Any) -> Any:

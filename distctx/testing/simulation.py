@@ -1,9 +1,11 @@
-"""`simulate`: the product's own code on N threads, over real Gloo."""
+"""Simulating N ranks as threads."""
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,12 +18,58 @@ from distctx.context import DistributedContext
 from distctx.errors import RankFailure, UsageError
 from distctx.health import reports
 from distctx.runtime import open_contexts
-from distctx.runtime.teardown import is_clean
-from distctx.testing import metrics
+from distctx.runtime.session import is_clean_exit
 from distctx.testing.stand_in import StandInContext, StandInSession, backend_for_doubles, new_state
-from distctx.testing.thread_links import ThreadNetwork
-from distctx.testing.turns import Turns
+from distctx.testing.turns import ThreadNetwork, Turns
 from distctx.timeouts import Timeouts, check_timeouts
+
+# Having torchmetrics sync across simulated ranks.
+#
+# It asks torch whether there is a default process group. Threads have none, so each rank would
+# quietly report its own value, where the real job reports that of all ranks.
+
+
+@contextlib.contextmanager
+def syncing_metrics(world_size: int) -> Iterator[None]:
+    """While this is entered, a metric on a rank's thread gathers through that rank's context."""
+    metric: Any = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    if metric is None:
+        yield
+        if world_size > 1 and "torchmetrics" in sys.modules:
+            raise UsageError(
+                "torchmetrics was first imported inside simulate, so its metrics were not synced "
+                "across the ranks. Import it before, at the top of the test's module."
+            )
+        return
+    plain = metric.sync
+
+    def sync(
+        self: Any,
+        dist_sync_fn: Any = None,
+        process_group: Any = None,
+        should_sync: bool = True,
+        distributed_available: Any = None,
+    ) -> None:
+        ctx = DistributedContext.current(None)
+        if ctx is not None and ctx.is_distributed and dist_sync_fn is None:
+            if (process_group or self.process_group) not in (None, ctx.process_group):
+                raise UsageError("a metric on a group of its own needs processes=True.")
+            dist_sync_fn, distributed_available = _gather_metric, lambda: True
+        plain(self, dist_sync_fn, process_group, should_sync, distributed_available)
+
+    metric.sync = sync
+    try:
+        yield
+    finally:
+        metric.sync = plain
+
+
+def _gather_metric(tensor: Any, group: Any = None) -> list[Any]:
+    return DistributedContext.current().all_gather(tensor, tag="torchmetrics")
+
+
+# `simulate`: the product's own code on N threads, over real Gloo.
+
 
 T = TypeVar("T")
 
@@ -58,7 +106,7 @@ def simulate(
     job = _Job(spread(world_size, nodes), check_timeouts(timeouts), backend_for_doubles(backend))
     callers_random_state = random_state.capture(torch.device("cpu"))
     try:
-        with metrics.syncing(world_size):
+        with syncing_metrics(world_size):
             job.run(lambda ctx: fn(ctx, *args, **(kwargs or {})))
     finally:
         random_state.restore(callers_random_state, torch.device("cpu"))
@@ -106,7 +154,7 @@ class _Job:
                 with StandInContext(session, self._backend) as ctx:
                     self.results[rank] = fn(ctx)
             except BaseException as error:
-                if not is_clean(error):
+                if not is_clean_exit(error):
                     self.errors[rank] = error
         self._network.destroy_retired(rank)
 

@@ -14,16 +14,16 @@ import torch.distributed as dist
 from distctx._adapters import c10d_private
 from distctx.backends import choose_backend
 from distctx.backends.base import Backend, TorchBackend
-from distctx.collectives.communicator import channel_name
+from distctx.collectives.group import channel_name
 from distctx.context import DistributedContext
 from distctx.errors import UsageError
 from distctx.health.rank.state import RankState
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolvers.explicit import ExplicitResolver
+from distctx.launch.resolvers.general import ExplicitResolver
 from distctx.runtime.placement import Placement
 from distctx.runtime.session import Leave, Session
 from distctx.timeouts import Timeouts
-from distctx.transport.links import Links
+from distctx.transport.exchange import Links
 
 CPU = torch.device("cpu")
 #: Connects the given ranks under the given name, and puts the undoing on the stack.

@@ -20,9 +20,8 @@ from distctx.training.loop.accumulation import Accumulation, SizedAccumulation
 from distctx.training.loop.steps import Steps
 from distctx.training.model.wrappers import to_device, unwrap
 from distctx.training.options import LoopOptions, check_dtype
-from distctx.training.scope import Scope
-from distctx.training.state import engine_state, full_state
-from distctx.training.strategy import Strategy
+from distctx.training.state import engine_state
+from distctx.training.strategy import Scope, Strategy
 
 T = TypeVar("T")
 
@@ -191,14 +190,14 @@ class Engine:
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """A CPU copy of the plain model's state on the leader, and None elsewhere. Collective."""
-        return full_state.gather(self._group, self._strategy)
+        return engine_state.gather_full_state(self._group, self._strategy)
 
     def full_weights(self) -> Iterator[tuple[str, Any]]:
         """Yield each name of the plain model's state, with its whole tensor. Collective at each.
 
         Every rank gets them, one at a time. Copy one that you keep, as it may be the model's own.
         """
-        return full_state.one_at_a_time(self._group, self._strategy)
+        return engine_state.full_state_by_tensor(self._group, self._strategy)
 
     def export(
         self,
@@ -237,7 +236,7 @@ class Engine:
         Raises:
             UsageError: Its names or shapes are not the model's. Nothing has been changed.
         """
-        full_state.load(self._group, self._strategy, state)
+        engine_state.load_full_state(self._group, self._strategy, state)
         self._updater.note_loaded_weights()
 
     def parameters(self) -> Iterator[nn.Parameter]:

@@ -10,10 +10,8 @@ import torch
 from torch import nn
 
 from distctx.errors import UsageError
-from distctx.training.optimizers import parameters_of
-from distctx.training.options import DDP_TUNING
-from distctx.training.scope import Scope
-from distctx.training.strategy import Strategy
+from distctx.training.options import DDP_TUNING, parameters_of
+from distctx.training.strategy import Scope, Strategy
 
 #: The attribute that marks a parameter which `freeze` has frozen.
 _MARK = "_distctx_frozen"

@@ -1,4 +1,4 @@
-"""`Strategy`: how one model's gradients, updates and state are shared among ranks."""
+"""`Strategy`, and what it needs of the block that it is made in."""
 
 from __future__ import annotations
 
@@ -16,22 +16,50 @@ from torch.optim import Optimizer
 
 from distctx._adapters import c10d_private, dtensors, marks
 from distctx._adapters.module_private import TensorCache
+from distctx._internal.patches import ExitHooks
 from distctx.collectives import objects
+from distctx.collectives.group import Group
 from distctx.collectives.lane import Lane
 from distctx.collectives.reduce import reduce
-from distctx.training.model import clipping
+from distctx.training.model import gradient_access
 from distctx.training.model.arrivals import Arrivals
 from distctx.training.model.batch_norm import sync_over_group
-from distctx.training.model.casting import cast_parameters, leave_unread, move_state
 from distctx.training.model.gradient_access import GradientAccess
+from distctx.training.model.replacement import cast_parameters, leave_unread, move_state
 from distctx.training.model.wrappers import shared_buffers, shared_parameters
-from distctx.training.optimizers import CombinedOptimizer
-from distctx.training.options import AUTOCAST, check_optimizers, check_trainable
+from distctx.training.options import AUTOCAST, CombinedOptimizer, check_optimizers, check_trainable
 from distctx.training.state import named_state
 from distctx.training.state.named_state import NamedOptimizer
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
+
+
+# What an engine and its strategy need of the block that they were made in.
+
+
+@attrs.frozen
+class Scope:
+    """The one internal object that `prepare` hands down, so that nothing reaches into a context.
+
+    Attributes:
+        group: The ranks that train together.
+        exit_hooks: What is undone when the block ends.
+        engines: The rank's `Engines`, which all of its contexts share.
+        new_mesh: Makes a `DeviceMesh` from a tensor of the group's ranks and the names of its axes.
+        export: Writes a model's weights to a folder. See `distctx.export.collective.export`.
+        ranks_on_node: How many ranks of the job share this host's memory.
+    """
+
+    group: Group
+    exit_hooks: ExitHooks
+    engines: Any
+    new_mesh: Callable[[torch.Tensor, tuple[str, ...]], Any]
+    export: Callable[..., None]
+    ranks_on_node: int
+
+
+# `Strategy`: how one model's gradients, updates and state are shared among ranks.
 
 
 @attrs.frozen
@@ -189,7 +217,7 @@ class Strategy(ABC):
         """
         if self.scaler:
             return self._update_with_scaler()
-        measured = clipping.clip(self._gradients, self.clip_norm)
+        measured = gradient_access.clip_gradients(self._gradients, self.clip_norm)
         applied = not skip_nonfinite or math.isfinite(measured.norm)
         if applied:
             for optimizer in self.optimizers:
@@ -285,7 +313,7 @@ class Strategy(ABC):
             self.scaler.unscale_(stepper)
             return stand_in.grad[1]
 
-        measured = clipping.clip(self._gradients, self.clip_norm, inverse_scale)
+        measured = gradient_access.clip_gradients(self._gradients, self.clip_norm, inverse_scale)
         if not measured.names:
             return Update(True, measured.norm)
         self.scaler.step(stepper)

@@ -1,13 +1,4 @@
-"""The exchange: every rank's message, merged, on every rank, in log N rounds over Gloo.
-
-A small collective is slow because of its rounds, not its bytes: torch's `all_gather_object` makes
-two ring collectives, one for sizes and one for data. Here each round is a single send and receive
-of one fixed frame, and a longer message adds a tail. In round k a rank swaps all that it has
-merged so far with the rank whose number differs in bit k, which is *recursive doubling*.
-
-Each link is a Gloo group of two. A larger group would connect all of its pairs, and one that
-connects lazily can hang or end the process when it is broken.
-"""
+"""The connections among a set of ranks, and the exchange over them."""
 
 from __future__ import annotations
 
@@ -18,9 +9,21 @@ import struct
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+import attrs
 import torch
 
 from distctx._adapters import c10d_private
+
+# The exchange: every rank's message, merged, on every rank, in log N rounds over Gloo.
+#
+# A small collective is slow because of its rounds, not its bytes: torch's `all_gather_object` makes
+# two ring collectives, one for sizes and one for data. Here each round is a single send and receive
+# of one fixed frame, and a longer message adds a tail. In round k a rank swaps all that it has
+# merged so far with the rank whose number differs in bit k, which is *recursive doubling*.
+#
+# Each link is a Gloo group of two. A larger group would connect all of its pairs, and one that
+# connects lazily can hang or end the process when it is broken.
+
 
 T = TypeVar("T")
 
@@ -152,3 +155,37 @@ class GlooExchange:
             for work in pairs[twin].send(message):
                 work.wait()
         return message
+
+
+# The connections among one set of ranks.
+
+
+@attrs.frozen(eq=False)
+class Links:
+    """Everything that can carry data among a set of ranks, as one of them holds it.
+
+    Attributes:
+        rank: This rank's index among them.
+        size: How many they are.
+        device: Where device tensors arrive.
+        exchange: Carries small messages.
+        process_group: Carries tensors. None only while a block is being entered.
+        cpu_group: Gives a group for CPU tensors, where `process_group` takes none. Its first
+            call connects, so all ranks must make it together.
+        lane_group: Gives the process group of a lane above 0, where lanes have their own. Its
+            first call for each lane connects too.
+    """
+
+    rank: int
+    size: int
+    device: torch.device
+    exchange: Exchange
+    process_group: Any
+    cpu_group: Callable[[], Any] | None = None
+    lane_group: Callable[[int], Any] | None = None
+
+    def group_for(self, on_device: bool) -> Any:
+        """The process group that takes device tensors, or CPU tensors."""
+        if on_device or self.cpu_group is None:
+            return self.process_group
+        return self.cpu_group()

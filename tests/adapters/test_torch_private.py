@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from distctx._adapters import autograd_private, c10d_private, module_private
-from distctx.health.recovery import release
+from distctx.health.recovery import ending
 from tests import jobs
 
 pytestmark = pytest.mark.quick
@@ -39,7 +39,7 @@ def test_groups_can_be_listed_counted_timed_and_broken():
             with pytest.raises(RuntimeError, match="Timed out"):
                 dist.all_reduce(torch.ones(1), group=ours)
         blocked = dist.all_reduce(torch.ones(1), async_op=True)
-        release.close_gloo(c10d_private.gloo_behind(world))
+        ending.close_gloo(c10d_private.gloo_behind(world))
         with pytest.raises(RuntimeError):
             blocked.wait()
         return jobs.announce("done")

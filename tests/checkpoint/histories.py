@@ -20,8 +20,8 @@ from torch import nn
 
 from distctx import CheckpointError
 from distctx.checkpoint.directory import Directory
-from distctx.checkpoint.job import Job
 from distctx.checkpoint.locations import open_storage
+from distctx.checkpoint.save import Job
 from distctx.testing import fake_context
 from distctx.training.state.deferred import Deferred
 

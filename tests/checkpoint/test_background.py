@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from distctx import CheckpointError, RankFailure, Timeouts
-from distctx.checkpoint.local import LocalStorage
+from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import fake_context, simulate
 from distctx.training.state.deferred import Deferred
 from tests import faults, jobs, training

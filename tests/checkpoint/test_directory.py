@@ -16,7 +16,7 @@ from torch import nn
 from distctx import CheckpointError, CollectiveMismatch, UsageError
 from distctx.checkpoint import sharded
 from distctx.checkpoint.history import ITSELF
-from distctx.checkpoint.local import LocalStorage
+from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import fake_context, simulate
 from tests import jobs, training
 from tests.checkpoint import kills

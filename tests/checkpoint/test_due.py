@@ -6,15 +6,15 @@ import types
 import pytest
 
 from distctx import UsageError
-from distctx.checkpoint import pace
+from distctx.checkpoint import preemption
 from distctx.testing import fake_context
 from tests.checkpoint.test_history import before_next
 
 
 def test_the_interval_follows_what_saves_cost(monkeypatch):
     clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(pace, "time", clock)
-    own = pace.Pace()
+    monkeypatch.setattr(preemption, "time", clock)
+    own = preemption.Pace()
 
     def seconds_until_due(blocked, every=None, was_due=True):
         own.note_answer(was_due)

@@ -11,7 +11,7 @@ from torch import nn
 
 import distctx
 from distctx import CheckpointError, Timeouts, cli, read_weights
-from distctx.checkpoint.local import LocalStorage
+from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import fake_context
 from distctx.training.state.deferred import Deferred
 from tests import jobs, training

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from distctx import CheckpointError, UsageError
-from distctx.checkpoint.local import LocalStorage
 from distctx.checkpoint.restore import need_shared
+from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import fake_context, simulate
 from distctx.training.state.deferred import Deferred
 from tests import jobs, training

@@ -10,7 +10,7 @@ from torch import nn
 
 import distctx
 from distctx import CheckpointError, Timeouts, UsageError
-from distctx.checkpoint.local import LocalStorage
+from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import fake_context
 from tests import jobs, training
 from tests.checkpoint.test_background import hold_writes_until

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from distctx.cli import status, status_report
+from distctx.cli import status
 from distctx.health.watching import status_socket
 from tests import jobs
 
@@ -42,7 +42,7 @@ def test_it_names_the_rank_that_others_wait_for_and_only_reads():
     assert found["culprit"] == 2
     assert [rank["waits_for"] for rank in found["ranks"]] == [[2], [2], []]
     assert [rank["pid"] for rank in found["ranks"]] == [each.pid for each in job.processes]
-    text = status_report.text(found)
+    text = status.report_text(found)
     assert "ranks 0-1" in text and "all_reduce" in text and "in read_a_slow_shard" in text
     assert text.splitlines()[-1].startswith(f"Rank 2 ({socket.gethostname()}) holds the job up")
 
@@ -140,7 +140,7 @@ def test_no_rank_is_blamed_for_the_first_moments_of_a_job(seconds, culprit):
             "timed_for": seconds,
         }
 
-    job = status_report.job("a", {"world_size": 2, "rows": [row(0, 0.0), row(1, 0.9)]})
+    job = status.describe_job("a", {"world_size": 2, "rows": [row(0, 0.0), row(1, 0.9)]})
     assert job["culprit"] == culprit
     assert ("only just begun" in job["summary"]) == (culprit is None)
 
@@ -168,7 +168,7 @@ def test_a_thousand_ranks_fit_a_screen():
             "stack": None,
         }
 
-    job = status_report.job("a", {"world_size": 1000, "rows": list(map(row, range(1000)))})
-    lines = status_report.text(job).splitlines()
+    job = status.describe_job("a", {"world_size": 1000, "rows": list(map(row, range(1000)))})
+    lines = status.report_text(job).splitlines()
     assert len(lines) < 24 and max(map(len, lines)) < 200
     assert lines[-1].startswith("Rank 617 (node77) holds the job up")

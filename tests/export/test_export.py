@@ -11,7 +11,7 @@ from safetensors.torch import load_file, load_model
 from torch import nn
 
 from distctx import CheckpointError, UsageError, cli
-from distctx.checkpoint.local import LocalStorage
+from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import fake_context
 from tests import jobs, s3, training
 from tests.export import models

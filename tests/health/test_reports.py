@@ -6,8 +6,8 @@ from distctx import RankFailure
 from distctx.health import reports
 from distctx.health.reports import RankStatus
 from distctx.health.watching import messages
+from distctx.health.watching.census import disputed_channel
 from distctx.health.watching.network import neighbours
-from distctx.health.watching.proof import disputed_channel
 
 
 @given(

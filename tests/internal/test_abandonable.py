@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from distctx._internal.abandonable import call_abandonably
+from distctx._internal.threads import call_abandonably
 from tests import jobs
 
 

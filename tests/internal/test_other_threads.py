@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from distctx._internal import other_threads
+from distctx._internal import frames
 from tests import jobs
 
 DEPTH = 800
@@ -34,7 +34,7 @@ def test_a_collection_cannot_let_a_thread_return_while_its_stack_is_read():
         gc.collect()
         gc.set_threshold(DEPTH // 4)
         gc.callbacks.append(slow_finalizer)
-        stack = other_threads.stack_of(thread.ident)
+        stack = frames.stack_of(thread.ident)
         gc.callbacks.remove(slow_finalizer)
         may_return.set()
         return [frame.f_code.co_name for frame in stack].count("descend")
@@ -46,8 +46,8 @@ def test_a_collection_cannot_let_a_thread_return_while_its_stack_is_read():
 def test_the_collector_is_left_as_the_user_had_it(is_enabled):
     def main():
         (gc.enable if is_enabled else gc.disable)()
-        innermost, *_ = other_threads.stack_of(threading.get_ident())
-        other_threads.locals_of(innermost)
+        innermost, *_ = frames.stack_of(threading.get_ident())
+        frames.locals_of(innermost)
         return gc.isenabled()
 
     assert jobs.alone(main) is is_enabled
@@ -58,7 +58,7 @@ def test_a_worker_that_is_forked_during_a_read_collects_garbage():
         is_paused = threading.Event()
 
         def read_slowly():
-            with other_threads._collector_paused():
+            with frames._collector_paused():
                 is_paused.set()
                 time.sleep(0.2)
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distctx import EnvResolver, ExplicitResolver, LaunchError, LaunchInfo, resolve
-from distctx.launch.hostlist import expand
+from distctx.launch.resolvers.schedulers import expand_hostlist
 
 CASES = json.loads((Path(__file__).parent.parent / "fixtures" / "launchers.json").read_text())
 BY_NAME = {case["name"]: case["environ"] for case in CASES}
@@ -70,13 +70,13 @@ def test_a_broken_launch_names_the_variable_and_its_value(environ, words):
     ],
 )
 def test_node_lists_are_read_in_full(text, hosts):
-    assert expand(text) == hosts.split()
+    assert expand_hostlist(text) == hosts.split()
 
 
 @pytest.mark.parametrize("text", ["a[1", "a1]", "a[]", "a[3-1]", "a[[1]]", "a[x]", "$(hostname)"])
 def test_malformed_node_lists_are_refused(text):
     with pytest.raises(ValueError, match=r"out of place|not a rising range"):
-        expand(text)
+        expand_hostlist(text)
 
 
 def test_the_port_comes_from_the_job_and_is_the_same_on_its_ranks():

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from distctx import DistributedContext, LaunchError, RankFailure, Timeouts
-from distctx.launch.ports import port_for_job
-from distctx.rendezvous import addresses, meeting
+from distctx.launch.leader import port_for_job
+from distctx.rendezvous import endpoint, meeting
 from tests import faults, hosts, jobs
 
 count = jobs.in_block(lambda ctx: ctx.all_reduce(1))
@@ -167,7 +167,7 @@ def test_a_leader_that_listens_on_loopback_in_vain_names_the_cause(two_hosts):
 
 def test_gloo_uses_the_meetings_interface_whatever_the_hosts_name_leads_to(two_hosts):
     def behind_nat():
-        addresses.own_address = lambda: "198.18.7.7"
+        endpoint.own_address = lambda: "198.18.7.7"
         return jobs.in_block(lambda ctx: os.environ["GLOO_SOCKET_IFNAME"])()
 
     assert jobs.values(on_two_hosts(two_hosts, behind_nat, **ONE_A_NODE)) == ["wire"] * 2

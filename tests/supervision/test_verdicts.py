@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from distctx import CheckpointError, CollectiveMismatch, RankFailure
-from distctx.supervision.faults import Pauses
-from distctx.supervision.forking.verdicts import Judge, classify, death
+from distctx.supervision.faults import Judge, Pauses, classify, death
 
 
 def caused_by(error, cause):

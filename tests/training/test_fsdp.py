@@ -21,7 +21,7 @@ from distctx import (
     UsageError,
 )
 from distctx.backends.fsdp import adapter, sharding
-from distctx.checkpoint.local import LocalStorage
+from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import simulate
 from tests import faults, jobs, training
 

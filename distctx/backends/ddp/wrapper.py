@@ -13,7 +13,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from distctx._adapters import autograd_private, c10d_private, dtensors
-from distctx._internal.exit_hooks import ExitHooks
+from distctx._internal.patches import ExitHooks
 from distctx.backends.ddp import adapter
 from distctx.collectives.call import Call, collective, eager
 from distctx.collectives.group import Group

@@ -1,17 +1,22 @@
-"""`DeepSpeedBackend`."""
+"""`DeepSpeedBackend`, and its choice of a strategy."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
 
 from distctx._adapters import marks
 from distctx.backends.base import Backend
 from distctx.backends.deepspeed import adapter
+from distctx.backends.deepspeed import config as configs
+from distctx.backends.deepspeed.base import DeepSpeedStrategy
 from distctx.backends.deepspeed.config import (
     Plan,
     Source,
@@ -20,15 +25,55 @@ from distctx.backends.deepspeed.config import (
     refuse_two_schedulers,
     stage_of,
 )
-from distctx.backends.deepspeed.strategy import zero_strategy
+from distctx.backends.deepspeed.sharded import ShardedStrategy
+from distctx.backends.deepspeed.stage_three import StageThreeStrategy
+from distctx.backends.deepspeed.stage_zero import StageZeroStrategy
 from distctx.backends.fsdp.backend import FSDPBackend
 from distctx.errors import UsageError
 from distctx.launch.info import LaunchInfo
 from distctx.training.engine import Engine
+from distctx.training.options import DDP_TUNING
 from distctx.training.strategy import Strategy
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
+
+
+# Choosing the strategy for a DeepSpeed config.
+
+
+def zero_strategy(
+    ctx: Any,
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    *,
+    precision: str,
+    clip_norm: float | None,
+    config: configs.Config | None,
+    zero: int | None,
+    dtype: torch.dtype | None = None,
+    broadcast_buffers: bool = True,
+    **unused: Any,
+) -> Strategy:
+    """Make the strategy. See `Backend.prepare`; `config` and `zero` are the backend's."""
+    plan = configs.plan(
+        config,
+        zero,
+        optimizer=optimizers[0] if optimizers else None,
+        clip_norm=clip_norm,
+        precision=precision,
+        world_size=ctx.world_size,
+        on_cpu=ctx.device.type == "cpu",
+    )
+    if unknown := sorted(unused.keys() - DDP_TUNING):
+        raise UsageError(f"DeepSpeed has no option {unknown[0]}=. Put its settings in config=.")
+    kind: type[DeepSpeedStrategy] = StageThreeStrategy if plan.stage == 3 else ShardedStrategy
+    if not (plan.stage or plan.half):
+        kind = StageZeroStrategy
+    return kind(ctx, model, optimizers, plan, broadcast_buffers, dtype)
+
+
+# `DeepSpeedBackend`.
 
 
 class DeepSpeedBackend(Backend):

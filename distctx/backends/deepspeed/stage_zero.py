@@ -16,7 +16,7 @@ from distctx.training.model.averaging import (
     sparse_parameters,
     used_anywhere,
 )
-from distctx.training.optimizers import CombinedOptimizer
+from distctx.training.options import CombinedOptimizer
 from distctx.training.strategy import Strategy, Update
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import nn
 
-from distctx._adapters import dtensor_private, dtensors
+from distctx._adapters import dtensors
 from distctx.backends.base import Backend
 from distctx.backends.fsdp import adapter, sharding
 from distctx.backends.fsdp.strategy import FSDPStrategy
@@ -106,7 +106,7 @@ class FSDPBackend(Backend):
 
     def _data_parallel_axis(self, group: Group, parallel_mesh: Any) -> Any:
         """FSDP and tensor parallelism combine only on axes of one mesh."""
-        root, members = dtensor_private.root_mesh(parallel_mesh), set(group.members)
+        root, members = dtensors.root_mesh(parallel_mesh), set(group.members)
         for name, line in zip(root.mesh_dim_names or (), dtensors.lines(root), strict=False):
             is_free = name not in parallel_mesh.mesh_dim_names
             if is_free and set(line) == members and self._shard_size is None:

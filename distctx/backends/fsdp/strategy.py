@@ -1,28 +1,82 @@
-"""The strategy over FSDP2 and DTensor."""
+"""Preparing and training a model under FSDP2 and DTensor."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from distctx._adapters import dtensors
-from distctx.backends.fsdp import adapter, sharding
-from distctx.backends.fsdp.initialize import initialize
+from distctx._adapters import autograd_private, dtensors
+from distctx.backends.fsdp import adapter, sharding, weights
+from distctx.backends.fsdp.adapter import Unit
 from distctx.backends.fsdp.layout import Layout
 from distctx.backends.fsdp.weights import FSDPWeights
 from distctx.collectives import objects
 from distctx.collectives.call import collective
 from distctx.errors import UsageError
 from distctx.training.model import averaging, meta
-from distctx.training.model.casting import cast_state, move_state
-from distctx.training.model.replacement import Replacement
+from distctx.training.model.meta import Init
+from distctx.training.model.replacement import Replacement, cast_state, move_state
 from distctx.training.model.wrappers import shared_buffers, shared_parameters, unwrap
 from distctx.training.options import AUTOCAST, DDP_TUNING, check_optimizers, check_trainable
 from distctx.training.strategy import Strategy, Update
+
+# Running the user's `init` on a sharded model, with the result that it has on a whole one.
+#
+# Ordinary code for initialising goes wrong on DTensors without a word: on the CPU every shard gets
+# the same random numbers, and `weight[padding_idx].zero_()` writes to a copy. So each block is made
+# whole while `init` visits it, and then keeps its part of the leader's values.
+
+
+def initialize(model: nn.Module, init: Init, units: Sequence[Unit], layout: Layout) -> None:
+    """Call `init` on each module, in the order of `Module.apply`. Collective."""
+    places = weights.places_in(model)
+    shards_of: dict[nn.Module, list[nn.Parameter]] = {}
+    for unit in units:
+        shards_of.setdefault(unit.module, []).extend(unit.shards)
+    in_units = {id(shard) for unit in units for shard in unit.shards}
+    for parameter in model.parameters():
+        if dtensors.is_dtensor(parameter) and id(parameter) not in in_units:
+            shards_of.setdefault(places[id(parameter)][0][0], []).append(parameter)
+
+    def visit(module: nn.Module) -> None:
+        shards = shards_of.get(module, [])
+        with weights.in_place_of(shards, places):
+            for child in module.children():
+                visit(child)
+            # A parent may reach into blocks that are sharded again by now.
+            reaches = any(map(dtensors.is_dtensor, module.parameters()))
+            with _drawing_whole() if reaches else contextlib.nullcontext():
+                init(module)
+            if shards:
+                layout.share([getattr(*places[id(shard)][0]) for shard in shards])
+
+    with torch.no_grad():
+        visit(model)
+
+
+def _drawing_whole() -> contextlib.AbstractContextManager[Any]:
+    """Inside this, filling a DTensor at random draws the whole, and keeps this rank's part."""
+
+    def dispatch(operator: Any, args: Any, kwargs: Any) -> Any:
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        if not (is_random and args and dtensors.is_dtensor(args[0])):
+            return operator(*args, **kwargs)
+        target, own = args[0], dtensors.local(args[0])
+        drawn = own.new_empty(target.shape)
+        if operator(drawn, *args[1:], **kwargs) is not drawn:  # it does not work in place
+            return operator(*args, **kwargs)
+        own.copy_(dtensors.box_of(target).of(drawn))
+        return target
+
+    return autograd_private.dispatching(dispatch)
+
+
+# The strategy over FSDP2 and DTensor.
+
 
 _UPDATE = "an update (FSDP)"
 

@@ -1,16 +1,12 @@
-"""A model under FSDP: what it is hooked with, and making it whole.
-
-`module.compile()` compiles a module's hooks too, each as a function of its own, and under
-`fullgraph=True` one that cannot be compiled is an error. So, as FSDP's own are, our hooks on
-sharded modules are wrapped in `torch.compiler.disable`, with no frame of ours outside it.
-"""
+"""The weights of a model under FSDP, sharded or whole."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -20,22 +16,83 @@ from torch.optim import Optimizer
 from distctx._adapters import dtensors, module_private
 from distctx._internal import frames, nested
 from distctx._internal.patches import Patches
-from distctx.backends.fsdp import adapter, sharding, whole
-from distctx.backends.fsdp.half_precision import HalfPrecisionBlock, widen_output
-from distctx.backends.fsdp.unit_steps import UnitSteps
-from distctx.backends.fsdp.writes import GatheredCopies
+from distctx.backends.fsdp import adapter, sharding
+from distctx.backends.fsdp.sharding import HalfPrecisionBlock, widen_output
+from distctx.backends.fsdp.unit_steps import GatheredCopies, UnitSteps
 from distctx.collectives.lane import Lane
 from distctx.errors import UsageError
 from distctx.training.model import replacement
-from distctx.training.model.casting import move_state
-from distctx.training.model.sharded_weights import (
-    ShardedWeights,
-    all_have_room,
-    refuse_use_of,
-)
-from distctx.training.scope import Scope
+from distctx.training.model.replacement import move_state
+from distctx.training.model.sharded_weights import ShardedWeights, all_have_room, refuse_use_of
 from distctx.training.state.deferred import laid_out_like
 from distctx.training.state.named_state import STAND_IN
+from distctx.training.strategy import Scope
+
+# Putting whole parameters in place of sharded ones for a while, and keeping what is written.
+
+
+#: By a parameter's `id`, each module and attribute that holds it. A tied one has several.
+Places = dict[int, list[tuple[nn.Module, str]]]
+
+
+def places_in(model: nn.Module) -> Places:
+    """Where the model's parameters are."""
+    places: Places = {}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            places.setdefault(id(parameter), []).append((module, name))
+    return places
+
+
+def put_in_places(places: Sequence[tuple[nn.Module, str]], parameter: nn.Parameter) -> None:
+    """Make `parameter` the one that each of `places` holds."""
+    for module, name in places:
+        setattr(module, name, parameter)
+
+
+@contextlib.contextmanager
+def in_place_of(shards: Sequence[nn.Parameter], places: Places) -> Iterator[None]:
+    """Gather the DTensors `shards`, which are at `places`. Only entering is collective."""
+    with contextlib.ExitStack() as undo:
+        for shard in shards:
+            put_in_places(
+                places[id(shard)], nn.Parameter(gather_parameters(shard, None), shard.requires_grad)
+            )
+            undo.callback(put_back, shard, places[id(shard)])
+        yield
+
+
+def _keep_writes(shard: nn.Parameter, gathered: torch.Tensor) -> None:
+    """Copy this rank's part of a gathered parameter into its shard."""
+    shard.requires_grad_(gathered.requires_grad)
+    own = dtensors.local(shard).detach()
+    if own.numel():
+        source = dtensors.local(gathered).detach()
+        own.copy_(dtensors.box_of(shard).of(source, dtensors.box_of(gathered)))
+
+
+def gather_parameters(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tensor:
+    """A copy of the whole parameter. With a `layout`, it keeps that mesh and those placements."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    value = dtensors.gathered(shard).clone()
+    if layout is None:
+        return value
+    mesh, placements = layout
+    return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, placements)
+
+
+def put_back(shard: nn.Parameter, places: Sequence[tuple[nn.Module, str]]) -> None:
+    """Put a shard in its places again, with what was written to the parameter that is there."""
+    _keep_writes(shard, getattr(*places[0]))
+    put_in_places(places, shard)
+
+
+# A model under FSDP: what it is hooked with, and making it whole.
+#
+# `module.compile()` compiles a module's hooks too, each as a function of its own, and under
+# `fullgraph=True` one that cannot be compiled is an error. So, as FSDP's own are, our hooks on
+# sharded modules are wrapped in `torch.compiler.disable`, with no frame of ours outside it.
 
 
 class FSDPWeights(ShardedWeights):
@@ -55,7 +112,7 @@ class FSDPWeights(ShardedWeights):
         self._shard_ids = set(map(id, self._shards))
         self.is_offloaded = any(unit.is_offloaded for unit in self.units)
         self._copies = [GatheredCopies(unit) for unit in self.units]
-        self._places: whole.Places = {}
+        self._places: Places = {}
         #: The parameters that the shards have replaced, and the optimizers that hold the shards.
         self._originals: Mapping[int, nn.Parameter] = {}
         self._optimizers: list[weakref.ref[Optimizer]] = []
@@ -102,21 +159,23 @@ class FSDPWeights(ShardedWeights):
         """See `ShardedWeights.gather`."""
         self.reshard()
         layouts = {k: v for unit in self.units for k, v in unit.tensor_parallel_layouts().items()}
-        return [whole.gather(shard, layouts.get(id(shard))).to(device) for shard in self._shards]
+        return [
+            gather_parameters(shard, layouts.get(id(shard))).to(device) for shard in self._shards
+        ]
 
     def put_in(self, values: Sequence[torch.Tensor]) -> None:
         """See `ShardedWeights.put_in`."""
-        self._places = whole.places_in(self.model)
+        self._places = places_in(self.model)
         for shard, value in zip(self._shards, values, strict=True):
             stand_in = nn.Parameter(value, shard.requires_grad)
-            whole.put(self._places[id(shard)], stand_in)
+            put_in_places(self._places[id(shard)], stand_in)
             vars(shard)[STAND_IN] = id(stand_in)  # the optimizer's state is saved under its name
 
     def write_back(self) -> None:
         """See `ShardedWeights.write_back`."""
         for shard in self._shards:
             del vars(shard)[STAND_IN]
-            whole.put_back(shard, self._places[id(shard)])
+            put_back(shard, self._places[id(shard)])
 
     def give_back(self, device: torch.device) -> None:
         """Also point the optimizers at the whole parameters, with their state."""
@@ -183,7 +242,7 @@ class FSDPWeights(ShardedWeights):
         super()._let_go(values)
         for shard, value in zip(self._shards, values, strict=True):
             original = replacement.revive(self._originals[id(shard)], value, shard.requires_grad)
-            whole.put(self._places[id(shard)], original)
+            put_in_places(self._places[id(shard)], original)
 
     def _detach(self) -> None:
         """Leave the model to FSDP alone."""

@@ -1,19 +1,4 @@
-"""Getting a failure to a thread that is not in one of our calls.
-
-When another rank fails, this one may be anywhere: computing, asleep, or waiting for a loader. If
-it heard only at its next collective call, it could hold its GPU for hours. Ending the process
-would skip the user's `finally` clauses. So the watchdog raises an exception in the rank's thread,
-much as Ctrl-C does.
-
-For the main thread it sends a signal whose handler raises, since only a signal also ends a sleep
-or a blocking read. Any other thread gets an asynchronous exception from the interpreter.
-
-An exception that can appear between any two bytecodes would wreck our own bookkeeping, such as
-half of an exit or half of a saved file. A flag that says "not now" does not help, because the
-exception can land between entering a function and setting the flag. So functions are marked
-instead, with `shielded` and `exposed`, and the handler walks the stack outwards: the nearest
-marked frame decides. While the answer is no, the watchdog keeps asking.
-"""
+"""Passing signals and failures between a rank's thread and its watchdog."""
 
 from __future__ import annotations
 
@@ -29,10 +14,64 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from distctx._internal import frames
-from distctx._internal.other_threads import stack_of
+from distctx._internal.frames import stack_of
 from distctx.health import reports
 from distctx.health.rank.state import RankState
-from distctx.health.watching import wakeup
+
+# Letting the watchdog hear of a signal while the main thread is blocked in C++.
+#
+# Python runs a signal's handler only once the main thread is back in Python code. But it writes the
+# signal's number at once to the *wake-up descriptor*, of which a process has just one. An event
+# loop takes that for itself, and asyncio then leaves -1 behind, not what it found. Only the main
+# thread can set it again, and that may go straight into a blocking call. So for the length of the
+# block `signal.set_wakeup_fd` is wrapped: others get the descriptor whenever they ask, and when
+# they give it up it returns to the watchdog.
+
+
+_NONE = -1
+
+
+@contextlib.contextmanager
+def whenever_free(ours: int) -> Iterator[None]:
+    """Have signal numbers written to `ours` while nobody else wants them. Main thread only."""
+    plain, owner = signal.set_wakeup_fd, os.getpid()
+
+    def set_wakeup_fd(descriptor: int, /, **options: Any) -> int:
+        if descriptor == _NONE and owner == os.getpid():
+            previous = plain(ours, warn_on_full_buffer=False)
+        else:
+            previous = plain(descriptor, **options)
+        return _NONE if previous == ours else previous
+
+    set_wakeup_fd(set_wakeup_fd(_NONE))
+    signal.set_wakeup_fd = set_wakeup_fd
+    try:
+        yield
+    finally:
+        owner = 0
+        if signal.set_wakeup_fd is set_wakeup_fd:
+            signal.set_wakeup_fd = plain
+        if threading.current_thread() is threading.main_thread():
+            plain(set_wakeup_fd(_NONE))
+        ours = _NONE  # a module that was imported meanwhile may keep the wrapper
+
+
+# Getting a failure to a thread that is not in one of our calls.
+#
+# When another rank fails, this one may be anywhere: computing, asleep, or waiting for a loader. If
+# it heard only at its next collective call, it could hold its GPU for hours. Ending the process
+# would skip the user's `finally` clauses. So the watchdog raises an exception in the rank's thread,
+# much as Ctrl-C does.
+#
+# For the main thread it sends a signal whose handler raises, since only a signal also ends a sleep
+# or a blocking read. Any other thread gets an asynchronous exception from the interpreter.
+#
+# An exception that can appear between any two bytecodes would wreck our own bookkeeping, such as
+# half of an exit or half of a saved file. A flag that says "not now" does not help, because the
+# exception can land between entering a function and setting the flag. So functions are marked
+# instead, with `shielded` and `exposed`, and the handler walks the stack outwards: the nearest
+# marked frame decides. While the answer is no, the watchdog keeps asking.
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -135,7 +174,7 @@ def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Itera
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(handling(_SIGNAL, raise_interrupt))
-        stack.enter_context(wakeup.whenever_free(wake_descriptor))
+        stack.enter_context(whenever_free(wake_descriptor))
         if supervised and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             stack.enter_context(_reporting_before_sigterm(state))
         yield

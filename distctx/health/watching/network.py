@@ -1,15 +1,11 @@
-"""The watchdogs' connections: a few for each rank, however large the job.
-
-A rank dials each neighbour, and the neighbour does all the talking on that connection. So a
-report always arrives before the close that follows it, and all that we ever read from a caller
-is a greeting.
-"""
+"""A watchdog's neighbours, and its connections to them."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import hmac
+import math
 import selectors
 import socket
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -17,9 +13,48 @@ from collections.abc import Callable, Container, Iterator, Sequence
 import attrs
 
 from distctx.health.watching import messages
-from distctx.health.watching.messages import ConnectionLost, Message
-from distctx.rendezvous import addresses
+from distctx.health.watching.messages import ConnectionLost, Heartbeat, Message
+from distctx.rendezvous import endpoint
 from distctx.rendezvous.meeting import Peer, greeting
+
+# What a watchdog remembers about one rank that it follows.
+
+
+@attrs.define
+class Neighbour:
+    """A rank whose heartbeats this rank listens to.
+
+    Attributes:
+        peer: Who it is, and where it listens.
+        heard_at: When it last said anything.
+        heartbeat: Its latest, or None before the first.
+        dead_at: When a dial that it never answered comes to count as its death.
+        host_gone: Whether that dial failed because its host did not answer.
+    """
+
+    peer: Peer
+    heard_at: float
+    heartbeat: Heartbeat | None = None
+    dead_at: float = math.inf
+    host_gone: bool = False
+
+    @property
+    def line(self) -> str:
+        """The user's line at which it was last seen."""
+        return self.heartbeat.line if self.heartbeat else ""
+
+    @property
+    def progress(self) -> int:
+        """How many operations it had begun when it was last seen."""
+        return sum(self.heartbeat.counts.values()) if self.heartbeat else 0
+
+
+# The watchdogs' connections: a few for each rank, however large the job.
+#
+# A rank dials each neighbour, and the neighbour does all the talking on that connection. So a
+# report always arrives before the close that follows it, and all that we ever read from a caller is
+# a greeting.
+
 
 _LONGEST_GREETING = 64
 _MOST_CALLERS = 64
@@ -90,7 +125,7 @@ class Network:
         """Start listening to `peer`."""
         link = socket.socket(socket.AF_INET6 if ":" in peer.ip else socket.AF_INET)
         link.setblocking(False)
-        addresses.keep_alive(link, self._unreachable)
+        endpoint.keep_alive(link, self._unreachable)
         link.connect_ex((peer.ip, peer.port))
         self._add(_Link(link, peer.rank, True, unsent=greeting(self._token, self._rank)))
 

@@ -1,21 +1,22 @@
-"""What a watchdog sees of its own rank from one tick to the next, and what it says when asked."""
+"""A watchdog's view of its own rank, and the clocks that it keeps on it."""
 
 from __future__ import annotations
 
 import collections
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distctx._internal import frames
-from distctx._internal.other_threads import Stack, stack_of
-from distctx.health.rank.progress import Wait
-from distctx.health.rank.state import RankState
+from distctx._internal.frames import Stack, stack_of
+from distctx.health import output, reports
+from distctx.health.rank.state import RankState, Wait
 from distctx.health.rank.stopwatch import Seconds
 from distctx.health.reports import RankStatus
 from distctx.health.watching import activity
-from distctx.health.watching.activity import RawWait
-from distctx.health.watching.device_probe import DeviceProbe
+from distctx.health.watching.activity import DeviceProbe, RawWait
+from distctx.health.watching.census import Census
 from distctx.health.watching.messages import (
     ANY_OPERATION,
     NOT_STUCK,
@@ -23,7 +24,124 @@ from distctx.health.watching.messages import (
     Heartbeat,
     Question,
 )
-from distctx.health.watching.stuck import StuckDetector
+
+# Timing this rank's wait for others: one warning at `stall`, an error at `collective`.
+
+
+class Deadlines:
+    """Times the wait that a rank is in, and asks a census who it is waiting for.
+
+    Args:
+        state: The rank.
+        census: Finds out where the other ranks are.
+        world: The channel of the whole job, whose members are asked about a raw call.
+    """
+
+    def __init__(self, state: RankState, census: Census, world: str) -> None:
+        self._state, self._census, self._world = state, census, world
+        self._wait: Wait | RawWait | None = None
+        self._since = self._last = self._excused = 0.0
+        self._asked: set[str] = set()
+
+    def waited(self, now: float) -> float:
+        """Seconds that the rank has been in its current wait, or 0 if it is in none."""
+        return now - self._since if self._wait else 0.0
+
+    def observe(self, wait: Wait | RawWait | None, now: float, excused: bool) -> None:
+        """Take note of what the rank is waiting in at this tick, and act if that is overdue.
+
+        Args:
+            wait: What it is waiting in, if anything.
+            now: The watchdog's clock.
+            excused: Whether some rank is at work in a guard or a debugger, which has no deadline.
+        """
+        if wait != self._wait:
+            self._wait, self._since, self._excused, self._asked = wait, now, 0.0, set()
+        elif excused:
+            self._excused += now - self._last
+        self._last = now
+        if wait is None:
+            return
+        timeouts, waited = self._state.timeouts, now - self._since
+        limit = timeouts.collective + self._excused
+        if isinstance(wait, Wait):
+            limit = math.inf if wait.patient else wait.limit or limit
+        if waited >= limit:
+            self._ask(wait, "timeout", now, self._give_up)
+        elif waited >= timeouts.stall:
+            note = "\nThis wait has no deadline, so the job goes on." if limit == math.inf else ""
+            self._ask(wait, "stall", now, lambda text, missing: output.warn(text + note))
+
+    def _ask(
+        self,
+        wait: Wait | RawWait,
+        occasion: str,
+        now: float,
+        act: Callable[[str, list[int]], None],
+    ) -> None:
+        if occasion in self._asked:
+            return
+        self._asked.add(occasion)
+        if isinstance(wait, Wait):
+            channel, number, what = wait.channel, wait.number, wait.what[:60]
+            members = self._state.progress.members[channel]
+        else:
+            channel, number, what = self._world, RAW_OPERATION, wait.what
+            members = wait.members or self._state.progress.members[channel]
+
+        def conclude(statuses: list[RankStatus]) -> None:
+            if wait == self._wait and self._state.failure.error is None:
+                arrived = (status.ranks for status in statuses if status.arrived)
+                missing = sorted(set(members).difference(*arrived))
+                act(reports.late(what, now - self._since, statuses, missing), missing)
+
+        self._census.ask(Question(channel, occasion, number), now, conclude)
+
+    def _give_up(self, text: str, missing: list[int]) -> None:
+        self._state.failure.record(reports.timed_out(text, missing))
+
+
+# Noticing a rank that does nothing, although it waits for no other rank.
+#
+# When every rank hangs on a dead file system, nobody is late and no wait is timed. From outside,
+# that looks just like a long download or compilation, so such a rank is reported and never ended.
+
+
+class StuckDetector:
+    """Times how long a rank's stack and counters have stayed the same."""
+
+    def __init__(self, state: RankState) -> None:
+        self._state = state
+        self._picture: object = None
+        self._since = self._now = 0.0
+        self._reported = False
+
+    @property
+    def seconds(self) -> float:
+        """How long they have stayed the same, as of the last `observe`."""
+        return self._now - self._since
+
+    def observe(self, stack: Stack, counters: object, now: float, waiting: bool) -> bool:
+        """Look at the rank, and say whether it has just come to count as stuck.
+
+        Args:
+            stack: That of its thread.
+            counters: Changes whenever it communicates.
+            now: The watchdog's clock.
+            waiting: Whether it waits for other ranks, which is timed elsewhere.
+        """
+        picture = ([(frame.f_code, frame.f_lasti) for frame in stack], counters)
+        if waiting or picture != self._picture:
+            self._picture, self._since, self._reported = picture, now, False
+        self._now = now
+        if self._reported or self.seconds < self._state.timeouts.stuck:
+            return False
+        self._reported = True
+        return not (activity.in_debugger(stack) or activity.at_a_prompt(stack))
+
+
+# What a watchdog sees of its own rank from one tick to the next, and what it says when asked.
+
 
 # The shares of time in a status cover between one and two of these spans.
 _RECENT = 30.0

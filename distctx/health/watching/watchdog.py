@@ -6,16 +6,16 @@ neighbours. It finds five kinds of failure:
 
 - A connection that closes without a goodbye is a death.
 - No heartbeat for `Timeouts.unresponsive` is a frozen rank.
-- Counts that prove that two ranks took different paths are a mismatch (see `proof`).
-- A wait of this rank that outlasts `Timeouts.collective` is a timeout (see `deadlines`). That
-  includes its GPU's wait in a collective (see `device_probe`).
+- Counts that prove that two ranks took different paths are a mismatch (see `census`).
+- A wait of this rank that outlasts `Timeouts.collective` is a timeout (see `observer`). That
+  includes its GPU's wait in a collective (see `activity`).
 - A NCCL group that torch has marked with an error is a broken network, or that group's timeout.
 
-It also warns of ranks that are late, silent or stuck (see `stuck`), and answers
-`distctx status` (see `survey`).
+It also warns of ranks that are late, silent or stuck (see `observer`), and answers
+`distctx status` (see `census`).
 
 Once there is a failure, its own or a neighbour's, the thread passes the report on, interrupts the
-rank (see `interrupt`), and breaks the groups that it may be blocked in (see `release`).
+rank (see `interrupt`), and breaks the groups that it may be blocked in (see `ending`).
 """
 
 from __future__ import annotations
@@ -33,17 +33,16 @@ from typing import Any
 import torch
 
 from distctx._internal import forks
-from distctx._internal.abandonable import call_abandonably
 from distctx._internal.clock import Clock, polls
+from distctx._internal.threads import call_abandonably
 from distctx.health import output, reports
 from distctx.health.rank.state import RankState
-from distctx.health.recovery import grace, interrupt
-from distctx.health.recovery.release import release_in_background
+from distctx.health.recovery import ending, interrupt
+from distctx.health.recovery.ending import release_in_background
 from distctx.health.reports import RankStatus
 from distctx.health.watching import activity, status_socket
-from distctx.health.watching.census import Census
-from distctx.health.watching.deadlines import Deadlines
-from distctx.health.watching.device_probe import DeviceProbe
+from distctx.health.watching.activity import DeviceProbe
+from distctx.health.watching.census import Census, Survey, disputed_channel
 from distctx.health.watching.messages import (
     ANY_OPERATION,
     NOT_STUCK,
@@ -58,11 +57,8 @@ from distctx.health.watching.messages import (
     SurveyQuestion,
     SurveyRow,
 )
-from distctx.health.watching.neighbour import Neighbour
-from distctx.health.watching.network import Network, neighbours
-from distctx.health.watching.observer import Observer
-from distctx.health.watching.proof import disputed_channel
-from distctx.health.watching.survey import Survey
+from distctx.health.watching.network import Neighbour, Network, neighbours
+from distctx.health.watching.observer import Deadlines, Observer
 from distctx.rendezvous.meeting import Meeting, Peer
 
 TICK = 0.25
@@ -360,6 +356,6 @@ class Watchdog:
                     if self._stopping
                     else "is still inside the block"
                 )
-                grace.end_process(state, doing)
+                ending.end_process(state, doing)
             self._listen(_FAST_TICK)
             interrupt.send(state)

@@ -13,9 +13,10 @@ from collections.abc import Iterator, Mapping
 
 from distctx._internal import parent
 from distctx.health.watching.messages import FailureReport
-from distctx.supervision.forking import signals, verdicts
+from distctx.supervision import faults
+from distctx.supervision.faults import Fault
+from distctx.supervision.forking import signals
 from distctx.supervision.forking.channel import Channel
-from distctx.supervision.forking.verdicts import Fault
 
 _PR_SET_PDEATHSIG = 1
 
@@ -68,7 +69,7 @@ class Rank:
                 yield "ended", Fault(*fields) if name == "failed" else _fault_of_stuck(*fields)
         if has_just_ended and not self.has_failed:
             self.has_failed = bool(self.code)
-            yield "ended", verdicts.death(self.code) if self.code else None
+            yield "ended", faults.death(self.code) if self.code else None
 
     @property
     def is_leaving(self) -> bool:
@@ -122,4 +123,4 @@ def _fault_of_stuck(failure: list[str] | None) -> Fault:
     """The fault of a rank that could not leave its block in time, after the job's `failure`."""
     if failure is None:
         return Fault("cause", False, 1, "it could not destroy its process groups")
-    return verdicts.classify(FailureReport(*failure).to_error())  # type: ignore[arg-type]
+    return faults.classify(FailureReport(*failure).to_error())  # type: ignore[arg-type]

@@ -20,7 +20,7 @@ from distctx._internal import frames, parent
 from distctx._internal.environment import exported
 from distctx._internal.lines import write_whole_lines
 from distctx.errors import UsageError
-from distctx.supervision.forking import verdicts
+from distctx.supervision import faults
 
 
 @attrs.frozen
@@ -52,7 +52,7 @@ class Script:
         try:
             self._execute()
         except BaseException as error:
-            if verdicts.status_of(error):
+            if faults.status_of(error):
                 # At the program's end the parent would take a rank in a block for one that is done.
                 return _fail(leave_open_blocks(error))
         parent.tell("returned")
@@ -131,13 +131,13 @@ def _become_fresh() -> None:
 def _fail(error: BaseException) -> int:
     """Tell the parent of the error, and show it. If the job restarts, this does not return."""
     if parent.is_connected():
-        parent.tell("failed", *verdicts.classify(error))
+        parent.tell("failed", *faults.classify(error))
         parent.wait_for_leave()
     if isinstance(error, SystemExit):
         raise error
     trace = _from_the_script(error.__traceback__)
     sys.excepthook(type(error), error.with_traceback(trace), trace)
-    return verdicts.status_of(error)
+    return faults.status_of(error)
 
 
 def _from_the_script(trace: TracebackType | None) -> TracebackType | None:

@@ -11,11 +11,10 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from distctx._internal.clock import Clock
-from distctx.supervision.faults import Pauses
+from distctx.supervision.faults import STOP_SIGNALS, Fault, Judge, Pauses, Verdict
 from distctx.supervision.forking.ranks import Rank
 from distctx.supervision.forking.signals import Guardian, Signals
 from distctx.supervision.forking.tasks import Task
-from distctx.supervision.forking.verdicts import STOP_SIGNALS, Fault, Judge, Verdict
 from distctx.supervision.local import SHORT_GRACE, reserved_port
 from distctx.timeouts import Timeouts
 

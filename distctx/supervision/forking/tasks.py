@@ -19,9 +19,9 @@ from distctx._internal.clock import Clock
 from distctx.errors import LaunchError
 from distctx.launch.chain import AutoResolver
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolvers.run import MARKER
-from distctx.rendezvous import addresses, store
-from distctx.rendezvous.endpoint import find_endpoint
+from distctx.launch.resolvers.general import RUN_MARKER
+from distctx.rendezvous import store
+from distctx.rendezvous.endpoint import LOOPBACK, find_endpoint, keep_alive
 from distctx.rendezvous.meeting import Meeting, greeting, meet
 from distctx.supervision.forking.channel import Channel
 from distctx.supervision.local import own_cores
@@ -72,7 +72,7 @@ class Task:
                 "GROUP_WORLD_SIZE": info.num_nodes,
                 "MASTER_ADDR": info.master_addr,
                 "MASTER_PORT": port,
-                MARKER: restarts,
+                RUN_MARKER: restarts,
             }
             yield info.rank * count + index, {name: str(each) for name, each in variables.items()}
 
@@ -85,7 +85,7 @@ class Task:
 def join(info: LaunchInfo, count: int, timeouts: Timeouts) -> Task:
     """Meet the job's other tasks, each of which is about to start `count` ranks."""
     if info.world_size == 1:
-        task = Task(LaunchInfo(info.launcher, 0, 1, 0, 1, 0, 1, addresses.LOOPBACK), count, 1, [])
+        task = Task(LaunchInfo(info.launcher, 0, 1, 0, 1, 0, 1, LOOPBACK), count, 1, [])
     else:
         endpoint = find_endpoint(info, os.environ, timeouts.startup, AutoResolver((), None))
         meeting = meet(info, endpoint, timeouts.startup, None)
@@ -166,7 +166,7 @@ def _caller(link: socket.socket, token: str, size: int) -> int | None:
 def _channel(link: socket.socket, timeouts: Timeouts) -> Channel:
     link.settimeout(None)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    addresses.keep_alive(link, timeouts.unreachable)
+    keep_alive(link, timeouts.unreachable)
     return Channel(link)
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 from distctx.collectives.call import Call, collective
-from distctx.data import read_ahead
-from distctx.data.read_ahead import END, ReadAhead
+from distctx.data import cursor
+from distctx.data.cursor import END, ReadAhead
 from distctx.training.loop.steps import Steps
 from distctx.training.loop.window import Role
 
@@ -76,7 +76,7 @@ class Accumulation(Iterator[T]):
         # Batches are left over if the engine was used for something else in the meantime.
         read = [ahead for ahead, _ in self._window]
         while len(read) < self._length and self._end is None:
-            ahead = read_ahead.read(self._unread)
+            ahead = cursor.read_ahead(self._unread)
             if ahead.item is END:
                 self._end = ahead
             else:

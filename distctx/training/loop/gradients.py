@@ -1,18 +1,25 @@
-"""Keeping gradients for as long as a loop expects them, and no longer."""
+"""Looking after a model's gradients between the calls of the user's loop."""
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distctx._adapters import autograd_private, dtensors
-from distctx.training.optimizers import parameters_of
+from distctx.errors import UsageError
+from distctx.training.model import arrivals
+from distctx.training.model.gradient_access import GradientAccess
+from distctx.training.options import parameters_of
 from distctx.training.strategy import Strategy
+
+# Keeping gradients for as long as a loop expects them, and no longer.
 
 
 class Change(enum.Enum):
@@ -143,3 +150,83 @@ class HeldGradients:
         held = (self._held or ()) if self._access.is_scaled else ()
         shards = [dtensors.local(grad) for _, grad, _ in held if dtensors.is_dtensor(grad)]
         return autograd_private.norms(shards).nan_to_num(-1) if shards else None
+
+
+# Gradients that one engine's backward pass would leave in another engine's model.
+#
+# A GAN's generator is trained through the discriminator, whose next update must not include that
+# gradient. But a shared trunk may be meant to learn from the loss of a head's engine. So the
+# gradient is dropped unless `outside_gradients="keep"` says otherwise. Where nothing has said which
+# is meant, only the GAN's order is taken as clear: the model lies between the other one and its
+# loss, and the other engine has called `step` before this one goes on. Any other order is an error.
+
+
+class OutsideGradients:
+    """One engine's dealings with the other engines of its rank.
+
+    Args:
+        access: The engine's gradients.
+        policy: The user's `outside_gradients=`.
+
+    Attributes:
+        is_in_a_batch: Whether the engine has called `backward`, and not yet `step`.
+        has_kept: Whether this batch has got a gradient from another engine, and has kept it.
+    """
+
+    def __init__(self, access: GradientAccess, policy: str | None) -> None:
+        self._access, self._policy = access, policy
+        self.is_in_a_batch = self.has_kept = False
+        #: Each engine whose gradient was dropped, and whether its `step` will make that right.
+        self._senders: weakref.WeakKeyDictionary[OutsideGradients, bool] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    @contextlib.contextmanager
+    def sending(self, others: Sequence[OutsideGradients]) -> Iterator[None]:
+        """Keep or block what the backward pass in the body brings to the other engines' models."""
+        own, reached = self._access.receivers(), list[bool]()
+        own_ids = set(map(id, own))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(arrivals.noticing_gradients(own, lambda _: reached.append(True)))
+            for other in others:
+                theirs = [p for p in other._access.receivers() if id(p) not in own_ids]
+                if other._policy == "keep":
+                    stack.enter_context(arrivals.noticing_gradients(theirs, other._note_kept))
+                else:
+                    note = functools.partial(other._note_dropped, self, reached)
+                    stack.enter_context(arrivals.blocking_gradients(theirs, note))
+            yield
+        keepers = [other for other in others if other.has_kept]
+        if keepers and any(each._access.is_scaled for each in (self, *keepers)):
+            raise UsageError(
+                "outside_gradients='keep' cannot work under fp16, where each engine has its own "
+                "loss scale. Use precision='bf16', or put both models in one engine."
+            )
+
+    def check(self) -> None:
+        """Refuse to go on if a gradient was dropped that the loop may have meant to keep."""
+        if self._senders:
+            raise UsageError(
+                "another engine's backward pass reached this engine's model, and the order of the "
+                "calls does not say whether that gradient should count. Give this model's prepare "
+                "outside_gradients='keep', as for a shared trunk, or 'drop', as for a GAN."
+            )
+
+    def end_batch(self, others: Sequence[OutsideGradients]) -> None:
+        """Note that the engine has called `step`."""
+        self.is_in_a_batch = self.has_kept = False
+        for other in others:
+            if other._senders.get(self):
+                del other._senders[self]
+
+    def forget(self) -> None:
+        """Note that the model's gradients are gone, so that nothing from outside matters."""
+        self._senders.clear()
+        self.has_kept = False
+
+    def _note_kept(self, parameter: torch.Tensor) -> None:
+        self.has_kept = True
+
+    def _note_dropped(self, sender: OutsideGradients, reached_sender: list[bool]) -> None:
+        if self._policy is None:
+            self._senders.setdefault(sender, not (reached_sender or self.is_in_a_batch))

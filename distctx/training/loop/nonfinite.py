@@ -1,22 +1,81 @@
-"""What all ranks do about an update whose gradient is NaN or infinite.
-
-The gradient is shared before it is looked at, so every rank sees the same, with no communication.
-Only when something is wrong do they compare notes, to find where it came from.
-"""
+"""Noticing an update that is not finite, and dealing with it."""
 
 from __future__ import annotations
 
+import collections
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from distctx._internal import frames
+from distctx._adapters import autograd_private, module_private
+from distctx._internal import accelerator, frames
+from distctx._internal.patches import Patches
 from distctx._internal.ranks import name_ranks
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.objects import gather_objects
-from distctx.training.loop.readback import Readbacks
 from distctx.training.strategy import Update
+
+# Reading values from the device without making it wait.
+#
+# Reading a device tensor stops the host until the device has caught up, and the device then idles
+# until the host has queued more work. So a check that is not urgent starts a copy now, and looks at
+# it two updates later, when it has long arrived. The delay is a fixed count, and not "when ready",
+# so that every rank looks at the same update, and they can then make a collective call together.
+
+
+_DELAY = 2
+
+
+class _Pending(NamedTuple):
+    due: int
+    copy: torch.Tensor
+    arrived: Any
+    look: Callable[[torch.Tensor], None]
+
+
+class Readbacks:
+    """The values of one engine that are on their way to the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pending: collections.deque[_Pending] = collections.deque()
+        self._updates = 0
+
+    def request(self, value: torch.Tensor, look: Callable[[torch.Tensor], None]) -> None:
+        """Call `look` with `value` on the CPU: at once if the rank computes there, else later."""
+        if self._device.type == "cpu":
+            look(value)
+            return
+        copy = value.to("cpu", non_blocking=True)
+        arrived = accelerator.mark_current_work(self._device)
+        self._pending.append(_Pending(self._updates + _DELAY, copy, arrived, look))
+
+    def advance(self) -> None:
+        """Count an update, and look at the values that are now due."""
+        self._updates += 1
+        while self._pending and self._pending[0].due <= self._updates:
+            self._look_at_oldest()
+
+    def flush(self) -> None:
+        """Look at every value now, as no later update may come."""
+        while self._pending:
+            self._look_at_oldest()
+
+    def _look_at_oldest(self) -> None:
+        oldest = self._pending.popleft()
+        oldest.arrived.synchronize()
+        oldest.look(oldest.copy)
+
+
+# What all ranks do about an update whose gradient is NaN or infinite.
+#
+# The gradient is shared before it is looked at, so every rank sees the same, with no communication.
+# Only when something is wrong do they compare notes, to find where it came from.
+
 
 _MOST_SKIPS_IN_A_ROW = 100
 
@@ -80,3 +139,44 @@ class NonfiniteWatch:
             )
         else:
             frames.warn(f"update {number} was skipped: {cause}.", RuntimeWarning)
+
+
+# Saving BatchNorm's statistics from a batch that is not finite.
+#
+# Skipping the update saves the weights. But the forward pass has already put NaN into the running
+# mean and variance, where it would stay for good and show only in evaluation.
+
+
+class RunningStatistics:
+    """A copy of a model's running means and variances, as after the last good update or load."""
+
+    def __init__(self, model: nn.Module, patches: Patches) -> None:
+        self._places = [
+            (module, name)
+            for module in model.modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if name in ("running_mean", "running_var")
+        ]
+        self._good = [tensor.clone() for tensor in self._current()]
+        # Not a hook, which a copy or a pickle of the model would take along.
+        for module in {module for module, _ in self._places}:
+            patches.intercept(module, module_private.LOAD_OWN_STATE, self._on_load)
+            patches.keep_out_of_copies(module)
+
+    def remember(self) -> None:
+        """Take the copy."""
+        autograd_private.copy_all(self._good, self._current())
+
+    def repair(self) -> None:
+        """Put back each value that is no longer finite."""
+        for current, good in zip(self._current(), self._good, strict=True):
+            current.copy_(torch.where(current.isfinite(), current, good))
+
+    def _current(self) -> list[torch.Tensor]:
+        return [getattr(module, name).data for module, name in self._places]
+
+    def _on_load(self, module: nn.Module, load: Callable[..., None], *args: Any, **kw: Any) -> None:
+        load(*args, **kw)
+        for (owner, name), good in zip(self._places, self._good, strict=True):
+            if owner is module:
+                good.copy_(getattr(module, name).data)

@@ -15,14 +15,12 @@ from distctx._internal import frames
 from distctx.collectives import objects
 from distctx.collectives.call import collective
 from distctx.errors import UsageError
-from distctx.training.loop.gradients import Change, HeldGradients
-from distctx.training.loop.outside import OutsideGradients
+from distctx.training.loop.gradients import Change, HeldGradients, OutsideGradients
 from distctx.training.loop.update import Updater
 from distctx.training.loop.window import AFTER_STEP, Event, Phase, Window, transition
-from distctx.training.model import gradient_hooks
+from distctx.training.model import arrivals
 from distctx.training.options import LoopOptions
-from distctx.training.scope import Scope
-from distctx.training.strategy import Strategy
+from distctx.training.strategy import Scope, Strategy
 
 _USE_ENGINE_BACKWARD = "Call engine.backward(loss) in place of loss.backward()."
 _IN_SHARDS = (
@@ -344,7 +342,7 @@ class Steps:
             if loss is None:
                 loss = torch.zeros((), device=self.group.device, requires_grad=True)
             elif not role.factor:  # the pass still runs, as the other ranks may need its part in it
-                stack.enter_context(gradient_hooks.zeroing(self._access.receivers()))
+                stack.enter_context(arrivals.zeroing_gradients(self._access.receivers()))
                 loss = loss if loss.requires_grad else loss.detach().float().requires_grad_()
             self.strategy.backward(loss if role.factor == 1 else loss * role.factor, last=role.last)
             if role.last:

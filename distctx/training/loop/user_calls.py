@@ -20,14 +20,14 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from distctx._internal.exit_hooks import ExitHooks
+from distctx._internal.patches import ExitHooks
 from distctx.collectives.call import eager
 from distctx.errors import UsageError
 from distctx.training.loop.gradients import KeptGradients
 from distctx.training.loop.steps import Steps
 from distctx.training.loop.window import Phase
 from distctx.training.model.wrappers import unwrap
-from distctx.training.optimizers import parameters_of
+from distctx.training.options import parameters_of
 
 _USE_A_LIST = "Give prepare all of the model's optimizers, as a list."
 

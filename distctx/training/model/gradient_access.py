@@ -1,9 +1,9 @@
-"""Where a strategy keeps the gradients and the copies of its model's tensors."""
+"""Reaching, measuring and clipping a model's gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,6 +11,8 @@ from torch import nn
 from distctx._adapters import autograd_private, dtensors, marks
 from distctx._adapters.module_private import TensorCache
 from distctx.collectives.group import Group
+
+# Where a strategy keeps the gradients and the copies of its model's tensors.
 
 
 class GradientAccess:
@@ -64,3 +66,58 @@ class GradientAccess:
     def peer_groups(self) -> Sequence[Any]:
         """Those of `all_groups` whose ranks get the same batches, as under tensor parallelism."""
         return []
+
+
+# Measuring, unscaling and clipping gradients that are whole or DTensors.
+
+
+class Measured(NamedTuple):
+    """The size of a model's gradient before it was clipped.
+
+    Attributes:
+        norm: That of the whole gradient, still on the device.
+        norms: That of each parameter's.
+        names: Those parameters' names.
+    """
+
+    norm: torch.Tensor
+    norms: torch.Tensor
+    names: Sequence[str]
+
+    def first_nonfinite(self) -> str | None:
+        """The first parameter whose gradient is NaN or infinite."""
+        finite = self.norms.isfinite().tolist()
+        return self.names[finite.index(False)] if False in finite else None
+
+
+def clip_gradients(
+    access: GradientAccess,
+    clip_norm: float | None,
+    inverse_scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
+) -> Measured:
+    """Measure the shared gradient, and unscale and clip it in one pass.
+
+    Args:
+        access: The model's gradients.
+        clip_norm: The largest norm that the gradient may have, or None for any.
+        inverse_scale: Under fp16, takes the scaled gradient's norm and returns 1 over the scale.
+    """
+    named = access.named_parameters().items()
+    gradients = {name: gradient for name, p in named if (gradient := p.grad) is not None}
+    if not gradients:
+        return Measured(torch.zeros(()), torch.zeros(0), [])
+    norms = access.norms(list(gradients.values()))
+    norm, factor = torch.linalg.vector_norm(norms), None
+    own = list(map(dtensors.local, gradients.values()))
+    if inverse_scale:
+        factor = inverse_scale(norm)
+        norm = norm * factor
+    if not norm.is_cpu and any(gradient.is_cpu for gradient in own):
+        # The CPU updates offloaded parameters, so it must wait for the norm, but only this once.
+        norm, factor = norm.cpu(), None if factor is None else factor.cpu()
+    if clip_norm:
+        shrinking = (clip_norm / (norm + 1e-6)).clamp(max=1.0)
+        factor = shrinking if factor is None else shrinking * factor
+    if factor is not None:
+        autograd_private.scale_all(own, factor)
+    return Measured(norm, norms, list(gradients))

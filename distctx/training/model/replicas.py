@@ -21,7 +21,7 @@ from distctx._internal.ranks import name_ranks
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.errors import CollectiveMismatch
-from distctx.training.loop.readback import Readbacks
+from distctx.training.loop.nonfinite import Readbacks
 from distctx.training.model.wrappers import plain_name, shared_parameters, unwrap
 from distctx.training.strategy import Strategy
 

@@ -1,11 +1,8 @@
-"""A model whose weights are divided among the ranks: making it whole for a while, or for good.
-
-FSDP and ZeRO-3 each work on the user's own model, and so does this. That is what makes `evaluating`
-and `editing` behave as they do under DDP: every attribute is current, and what is changed stays so.
-"""
+"""What FSDP and ZeRO-3 share in looking after sharded weights."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import gc
@@ -19,12 +16,63 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._adapters import module_private
+from distctx._adapters import autograd_private, module_private
 from distctx._internal import accelerator, frames, memory
 from distctx._internal.patches import Patches
 from distctx.collectives import objects
 from distctx.errors import UsageError
-from distctx.training.scope import Scope
+from distctx.training.strategy import Scope
+
+# Telling which gathered parameters a forward pass has written to, without asking the device.
+#
+# Under FSDP and ZeRO-3 a forward pass sees gathered copies, which are freed afterwards. Where a
+# copy has its shard's dtype and device, this rank's part of it is simply copied back. Elsewhere
+# that would round the shard, or wait for the device, so it is done only for parameters that need
+# it.
+#
+# Most writes show in a tensor's version. One through `.data` leaves no trace, so each parameter's
+# values are also compared after its first two passes in training mode, and in eval mode. One that
+# has changed by then is taken to change in every pass. One pass would not do, as a momentum teacher
+# starts as a copy of its student, and so first changes in the second.
+
+
+_COMPARED = 2
+
+
+class ForwardWrites:
+    """What is known of the writes to some parameters, which must outlive it."""
+
+    def __init__(self) -> None:
+        self._versions: dict[int, int] = {}
+        self._passes: collections.Counter[tuple[int, bool]] = collections.Counter()
+        self._always: set[int] = set()
+
+    def were_made(
+        self, gathered: torch.Tensor, part: torch.Tensor, shard: torch.Tensor, training: bool
+    ) -> bool:
+        """Whether the pass that has just ended may have written to a parameter.
+
+        Args:
+            gathered: The parameter as the pass saw it.
+            part: The elements of `gathered` that are this rank's.
+            shard: Where this rank keeps those.
+            training: Whether the module is in training mode.
+        """
+        key, version = id(gathered), autograd_private.version(gathered)
+        has_new_version = self._versions.get(key, version) != version
+        self._versions[key] = version
+        self._passes[key, training] += 1
+        if self._passes[key, training] <= _COMPARED and not torch.equal(part, shard.to(part)):
+            self._always.add(key)
+        return has_new_version or key in self._always
+
+
+# A model whose weights are divided among the ranks: making it whole for a while, or for good.
+#
+# FSDP and ZeRO-3 each work on the user's own model, and so does this. That is what makes
+# `evaluating` and `editing` behave as they do under DDP: every attribute is current, and what is
+# changed stays so.
+
 
 #: The most of the free memory that copies which nobody has asked for may take.
 _SHARE_OF_FREE_MEMORY = 0.5

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from distctx._adapters import c10d_private
-from distctx.health.recovery import release
+from distctx.health.recovery import ending
 from tests.gpu.pretend import memory, streams
 from tests.gpu.pretend.streams import NAME, queue
 
@@ -101,7 +101,7 @@ class FirstGroup(c10d_private.CountedGroup):
 
     def abort(self):
         self.ended_by = self.ended_by or "abort"
-        release.close_gloo(self._gloo)
+        ending.close_gloo(self._gloo)
         queue.abort(self)
 
     # What all collectives share

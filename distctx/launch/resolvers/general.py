@@ -1,0 +1,224 @@
+"""Ranks that no scheduler has started: those of torchrun, of plain variables, and one process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import attrs
+
+from distctx.errors import LaunchError, UsageError
+from distctx.launch import pmi
+from distctx.launch.info import LaunchInfo
+from distctx.launch.resolver import EnvResolver, Reading, TableResolver
+
+# Plain RANK and WORLD_SIZE: the `deepspeed` command, Kubeflow, Ray Train, wrapper scripts.
+
+
+class PlainResolver(TableResolver):
+    """Ranks from torch's own variables. `schedulers` are asked for what those leave out."""
+
+    name = "env"
+    markers = ("RANK",)
+    table = {
+        "rank": "RANK",
+        "world_size": "WORLD_SIZE",
+        "local_rank": "LOCAL_RANK",
+        "local_world_size": ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"),
+        "node_rank": ("CROSS_RANK", "NODE_RANK", "PET_NODE_RANK"),
+        "num_nodes": "CROSS_SIZE",
+    }
+
+    def __init__(self, schedulers: Sequence[EnvResolver]) -> None:
+        self._schedulers = schedulers
+
+    def refine(self, env: Reading) -> None:
+        """Add what Kubeflow, or a scheduler around a wrapper script, knows."""
+        self._kubeflow(env)
+        if not (env.text("MASTER_ADDR") and env.text("MASTER_PORT")):
+            self._ask_the_scheduler(env)
+
+    def _kubeflow(self, env: Reading) -> None:
+        pods = env.text("PET_NNODES")
+        if pods and ":" not in pods:  # "1:4" is an elastic range, not a count
+            env.take("num_nodes", "PET_NNODES")
+        per_pod = env.text("PET_NPROC_PER_NODE") or ""
+        if per_pod.isdecimal() and int(per_pod) > 1 and "local_rank" not in env.values:
+            raise env.refuse(
+                "PET_NPROC_PER_NODE",
+                "asks for several processes in each pod, but only one was started. Start the "
+                "script with torchrun.",
+            )
+
+    def _ask_the_scheduler(self, env: Reading) -> None:
+        # Its tasks may be whole nodes, so their number need not be WORLD_SIZE.
+        environ = ChainMap({"WORLD_SIZE": ""}, cast(Any, env.environ))
+        for scheduler in self._schedulers:
+            with contextlib.suppress(LaunchError):
+                if around := scheduler.resolve(environ):
+                    for field in ("master_addr", "master_port"):
+                        if getattr(around, field):
+                            env.put(field, getattr(around, field), field.upper())
+                    if around.local_world_size == around.world_size == env.values.get("world_size"):
+                        env.values.setdefault("master_addr", "127.0.0.1")
+                    if not env.text("MASTER_PORT"):
+                        env.job_id = around.job_id
+                    return
+
+    def find_leader(
+        self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
+    ) -> LaunchInfo:
+        """A wrapper script under mpiexec or Flux leaves their PMI socket to us."""
+        return pmi.find_leader(info, environ, timeout)
+
+
+# torchrun, and what goes through it: `accelerate launch`, `fabric run`, Determined.
+
+
+class TorchrunResolver(TableResolver):
+    """The workers of one torchrun job."""
+
+    name = "torchrun"
+    markers = ("TORCHELASTIC_RUN_ID",)
+    table = {
+        "rank": "RANK",
+        "world_size": "WORLD_SIZE",
+        "local_rank": "LOCAL_RANK",
+        "local_world_size": "LOCAL_WORLD_SIZE",
+        "node_rank": "GROUP_RANK",
+        "num_nodes": "GROUP_WORLD_SIZE",
+    }
+
+    def refine(self, env: Reading) -> None:
+        """Name the job, unless torchrun's id is its placeholder."""
+        if (run := env.text("TORCHELASTIC_RUN_ID")) != "none":
+            env.job_id = run
+
+
+def agent_listens_on(port: int, environ: Mapping[str, str]) -> bool:
+    """Whether torchrun's agent runs the store on `port`, whichever resolver read the ranks."""
+    uses_agent = environ.get("TORCHELASTIC_USE_AGENT_STORE", "").strip() == "True"
+    return uses_agent and environ.get("MASTER_PORT", "").strip() == str(port)
+
+
+# The ranks that `distctx run` has started.
+
+
+RUN_MARKER = "DISTCTX_RESTART_COUNT"
+
+
+class RunResolver(TableResolver):
+    """They have torchrun's variables, so that a plain torch script finds its job too."""
+
+    name = "distctx"
+    markers = (RUN_MARKER,)
+    table = TorchrunResolver.table
+
+
+# Ranks that the program itself knows.
+
+
+class ExplicitResolver(EnvResolver):
+    """For a program that knows its own rank, such as one started by `torch.multiprocessing`.
+
+    Args:
+        rank: This process's number, from 0.
+        world_size: The number of processes.
+        init_method: "tcp://host:port" or "file:///path". Without it, the ranks meet at
+            `master_addr` and `master_port`, or else at MASTER_ADDR and MASTER_PORT.
+        **other_fields: Any other fields of `LaunchInfo`.
+    """
+
+    name = "explicit"
+
+    def __init__(
+        self, rank: int, world_size: int, *, init_method: str | None = None, **other_fields: Any
+    ) -> None:
+        if unknown := other_fields.keys() - attrs.fields_dict(LaunchInfo).keys():
+            raise UsageError(
+                f"ExplicitResolver has no field {min(unknown)!r}. Choose from "
+                f"{', '.join(attrs.fields_dict(LaunchInfo))}."
+            )
+        fields = {"launcher": self.name, **other_fields}
+        self._info = LaunchInfo(rank=rank, world_size=world_size, init_method=init_method, **fields)
+
+    def resolve(self, environ: Mapping[str, str]) -> LaunchInfo:
+        """Return the given fields.
+
+        Args:
+            environ: Read only for MASTER_ADDR and MASTER_PORT.
+        """
+        env = Reading(self.name, environ)
+        if self._info.init_method in (None, "env://"):
+            for field in ("master_addr", "master_port"):
+                if getattr(self._info, field) is None:
+                    env.take(field, field.upper())
+        return attrs.evolve(self._info, **env.values)
+
+
+# No launcher: one process. A launch that lost its ranks must not end up here.
+
+
+# What each variable is in a job of one process.
+_ALONE = {
+    "WORLD_SIZE": 1,
+    "LOCAL_RANK": 0,
+    "LOCAL_WORLD_SIZE": 1,
+    "GROUP_RANK": 0,
+    "NODE_RANK": 0,
+}
+# The variable that counts an allocation's tasks, and the command that starts them.
+_ALLOCATIONS = {
+    "SLURM_NTASKS": "srun",
+    "SLURM_JOB_NUM_NODES": "srun",
+    "LSB_DJOB_NUMPROC": "jsrun or mpirun",
+    "PBS_NP": "mpiexec",
+}
+
+
+class SingleResolver(EnvResolver):
+    """The last resort, which always matches."""
+
+    name = "single"
+
+    def resolve(self, environ: Mapping[str, str]) -> LaunchInfo:
+        """Rank 0 of 1, unless the variables show that more were meant."""
+        env = Reading(self.name, environ)
+        if (env.text("DISTCTX_LAUNCHER") or "").lower() != self.name:
+            _refuse_half_a_launch(env)
+        return LaunchInfo(self.name, 0, 1, 0, 1, 0, 1)
+
+
+def _refuse_half_a_launch(env: Reading) -> None:
+    for name, alone in _ALONE.items():
+        if env.number(name) not in (None, alone):
+            raise env.refuse(
+                name,
+                "means several processes, but RANK is not set and no launcher was found. Set "
+                f"RANK and WORLD_SIZE, start the script with torchrun, or unset {name}.",
+            )
+    for name in ("PET_NNODES", "PET_NPROC_PER_NODE"):
+        most = (env.text(name) or "").rpartition(":")[2]
+        if most.isdecimal() and int(most) > 1:
+            raise LaunchError(
+                f"{name}={env.text(name)!r} asks for several processes, but RANK is not set. "
+                "Start the script with torchrun, which reads the PET_ variables."
+            )
+
+
+def unused_allocation(environ: Mapping[str, str], ranks: int = 1, nodes: int = 1) -> str | None:
+    """A hint for a job of so many ranks and nodes that runs in an allocation made for more."""
+    env = Reading("single", environ)
+    running = "one process" if ranks == 1 else f"{ranks} processes on {nodes} of the nodes"
+    for name, command in _ALLOCATIONS.items():
+        count = env.text(name) or ""
+        used = nodes if name.endswith("_NODES") else ranks
+        if count.isdecimal() and int(count) > used and not env.text("DISTCTX_LAUNCHER"):
+            return (
+                f"running {running} although {name}={count}. Start the script with {command} "
+                "to use the whole allocation, or set DISTCTX_LAUNCHER=single to say that you "
+                "mean it."
+            )
+    return None
