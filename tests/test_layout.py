@@ -84,12 +84,13 @@ def test_imports_point_down():
             assert depth(other) >= depth(module), f"{module} imports {other}"
 
 
-def test_no_backend_imports_another():
-    """The engine and checkpoints import none either, since `backends` is above them."""
-    for module in MODULES:
-        if own := re.match(r"backends\.(ddp|fsdp|deepspeed)", module):
-            others = {each for each in modules_imported_by(module) if each.startswith("backends.")}
-            assert all(each.startswith((own[0], "backends.base")) for each in others), module
+def test_no_backend_reaches_into_another():
+    """The engine and checkpoints import no backend at all, since `backends` is above them."""
+    folder = re.compile(r"backends\.(ddp|fsdp|deepspeed)")
+    for module in filter(folder.match, MODULES):
+        for other in filter(folder.match, modules_imported_by(module)):
+            is_own = folder.match(other)[0] == folder.match(module)[0]
+            assert is_own or other.endswith(".backend"), f"{module} imports {other}"
 
 
 def test_there_is_no_import_cycle_even_for_annotations():

@@ -18,7 +18,13 @@ from collections.abc import Callable
 from distctx.errors import UsageError
 
 #: The newest release of each library on which the whole test suite has passed.
-NEWEST_TESTED = {"torch": "2.16", "deepspeed": "0.20.4", "datasets": "5.2", "transformers": "5.27"}
+NEWEST_TESTED = {
+    "torch": "2.16",
+    "deepspeed": "0.20.4",
+    "datasets": "5.2",
+    "transformers": "5.27",
+    "webdataset": "1.0",
+}
 
 
 def require(*names: str) -> None:

@@ -142,7 +142,8 @@ class Backend:
             meta.refuse_empty(plain, meta.first_empty(plain, empty))
         strategy = self._strategy_for_whole(ctx, model, optimizers, options)
         if empty and self._fills_later:
-            meta.EmptyGuard(plain, empty, lambda name: name)
+            patches = ctx._scope("prepare").exit_hooks.new_patches()
+            meta.EmptyGuard(plain, empty, patches, lambda name: name)
         return strategy
 
     def _strategy_for_whole(

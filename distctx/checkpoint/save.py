@@ -15,7 +15,7 @@ import attrs
 from distctx.checkpoint import files, sharded
 from distctx.checkpoint.directory import Directory, Known
 from distctx.checkpoint.history import SHARDS, STATE, Entry, History, Manifest, Owner, Run
-from distctx.checkpoint.sharded import Place
+from distctx.checkpoint.sharded import ChunkPlace
 from distctx.checkpoint.snapshot import Snapshot, first_not_finite
 from distctx.checkpoint.storage import Fingerprint
 from distctx.errors import CheckpointError, DistctxError
@@ -152,7 +152,7 @@ class Receipt(NamedTuple):
     """
 
     files: dict[str, Fingerprint]
-    places: list[Place]
+    places: list[ChunkPlace]
     nan: str | None
 
 
@@ -196,7 +196,7 @@ class Save:
         """Write this rank's files."""
         content, chunks = self.snapshot.content, self.snapshot.chunks
         written: dict[str, Fingerprint] = {}
-        places: list[Place] = []
+        places: list[ChunkPlace] = []
         found: list[str | None] = []
 
         def write_file(name: str, produce: Callable[[BinaryIO], None]) -> None:
@@ -229,7 +229,7 @@ class Save:
             if rank not in taken and self._receipt_of(rank) in there:
                 with contextlib.suppress(ValueError):  # it is still being written
                     written, places, nan = json.loads(storage.read(self._receipt_of(rank)))
-                    taken[rank] = Receipt(written, [Place(*place) for place in places], nan)
+                    taken[rank] = Receipt(written, [ChunkPlace(*place) for place in places], nan)
                     with contextlib.suppress(OSError, CheckpointError):  # pruning will, then
                         storage.remove(self._receipt_of(rank))
         self.directory.check_not_abandoned(self.entry)  # or some would never arrive

@@ -33,7 +33,7 @@ _PROPERTIES = 5
 _RECORDS_FROM = ("torch.distributed.checkpoint.", "torch.serialization", "pathlib")
 
 
-class Place(NamedTuple):
+class ChunkPlace(NamedTuple):
     """Where a chunk is: in which file of the shards' folder, from which byte, and how long."""
 
     key: str
@@ -49,11 +49,11 @@ class Stored(NamedTuple):
 
     shape: torch.Size
     dtype: torch.dtype
-    chunks: dict[Box, Place]
+    chunks: dict[Box, ChunkPlace]
 
 
 def dump_index(
-    tensors: Mapping[str, tuple[torch.Size, torch.dtype]], places: Iterable[Place]
+    tensors: Mapping[str, tuple[torch.Size, torch.dtype]], places: Iterable[ChunkPlace]
 ) -> bytes:
     """The content of the index, for tensors of these shapes and dtypes."""
     from torch.distributed.checkpoint import metadata
@@ -92,7 +92,9 @@ def load_index(content: bytes) -> dict[str, Stored]:
         for chunk in tensor.fields["chunks"]:
             box = Box(tuple(chunk.fields["offsets"]), tuple(chunk.fields["sizes"]))
             where = whereabouts[key, box.offsets]
-            chunks[box] = Place(key, *box, where["relative_path"], where["offset"], where["length"])
+            chunks[box] = ChunkPlace(
+                key, *box, where["relative_path"], where["offset"], where["length"]
+            )
         dtype = tensor.fields["properties"].fields[0]
         tensors[key] = Stored(tensor.fields["size"], dtype, chunks)
     return tensors
@@ -138,14 +140,14 @@ def file_of(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def write_chunks(rank: int, chunks: Iterable[Chunk], file: BinaryIO) -> list[Place]:
+def write_chunks(rank: int, chunks: Iterable[Chunk], file: BinaryIO) -> list[ChunkPlace]:
     """Write a rank's file."""
     places = []
     for key, box, data in chunks:
         start, data = file.tell(), data.cpu()
         is_view = data.untyped_storage().nbytes() != data.nbytes  # all its storage would be saved
         files.write(data.clone() if is_view else data, file)
-        places.append(Place(key, *box, file_of(rank), start, file.tell() - start))
+        places.append(ChunkPlace(key, *box, file_of(rank), start, file.tell() - start))
     return places
 
 
@@ -179,7 +181,7 @@ def read(shards: Files, verify: bool = False) -> dict[str, Deferred]:
         verify: Check each chunk by its own checksum, since the files have not been verified.
     """
 
-    def read_chunk(place: Place) -> torch.Tensor:
+    def read_chunk(place: ChunkPlace) -> torch.Tensor:
         data = io.BytesIO(shards.read(f"{SHARDS}/{place.file}", place.start, place.length))
         if verify and (not zipfile.is_zipfile(data) or zipfile.ZipFile(data).testzip()):
             raise Damaged(f"{place.key} has the wrong checksum")

@@ -224,7 +224,7 @@ class Engine:
         self._group.check_open("engine.export")
         check_dtype(dtype)
         weights = self._strategy.weights()
-        with self._strategy._naming_weights():
+        with self._strategy.naming_weights():
             self._export(self.module, weights, folder, dtype, max_shard_size, storage_options)
 
     def load_full_state_dict(self, state: Mapping[str, Any] | None) -> None:

@@ -22,7 +22,6 @@ from distctx.collectives.group import Group
 from distctx.collectives.lane import Lane
 from distctx.collectives.reduce import reduce
 from distctx.training.model import gradient_access
-from distctx.training.model.arrivals import Arrivals
 from distctx.training.model.batch_norm import sync_over_group
 from distctx.training.model.gradient_access import GradientAccess
 from distctx.training.model.replacement import cast_parameters, leave_unread, move_state
@@ -132,7 +131,6 @@ class Strategy(ABC):
         self._group, self._patches = scope.group, scope.exit_hooks.new_patches()
         self._lane = Lane.open(scope.group, "prepare()")
         self._gradients = GradientAccess(scope.group, model)
-        self._arrivals = Arrivals(self._patches)
         self._buffers = TensorCache(model, "buffers")
         sync_over_group(scope.group, self._patches, model)
         self.setup()
@@ -188,6 +186,15 @@ class Strategy(ABC):
         """
         (self.scaler.scale(loss) if self.scaler else loss).backward()
 
+    def note_gradient(self, parameter: torch.Tensor) -> None:  # noqa: B027
+        """Called within any backward pass, as soon as it has added to a parameter's `grad`.
+
+        A strategy may begin to average that gradient here, if the pass is the window's last.
+
+        Args:
+            parameter: One of the model's. A pass may reach it several times.
+        """
+
     @abstractmethod
     def share_gradients(self) -> None:
         """Make each gradient the mean of all ranks' gradients. Collective.
@@ -233,8 +240,8 @@ class Strategy(ABC):
         mean: torch.Tensor = reduce(self._group, own, "mean", None, None, False, "engine.loss")
         return mean
 
-    def _stepping(self) -> AbstractContextManager[Any]:
-        """The optimizers are stepped while this is entered."""
+    def stepping(self) -> AbstractContextManager[Any]:
+        """The engine has the optimizers stepped while this is entered, also by a closure."""
         return contextlib.nullcontext()
 
     def has_gradients(self) -> bool:
@@ -264,7 +271,7 @@ class Strategy(ABC):
         """The model's state under the names of the plain model, without copying it."""
         return named_state.model_state(self.model)
 
-    def _naming_weights(self) -> AbstractContextManager[Any]:
+    def naming_weights(self) -> AbstractContextManager[Any]:
         """While this is entered, `state_dict()` may be called on the model for its names."""
         return contextlib.nullcontext()
 

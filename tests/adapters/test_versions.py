@@ -93,6 +93,12 @@ def test_so_is_one_that_a_hugging_face_stream_has_lost():
     jobs.alone(main)
 
 
+def test_every_library_that_an_adapter_checks_has_a_known_release():
+    checked = re.compile(r'require(?:_of|_in_source)?\(\s*"(\w+)')
+    libraries = {name for path in ADAPTERS for name in checked.findall(path.read_text())}
+    assert "webdataset" in libraries and libraries <= versions.NEWEST_TESTED.keys()
+
+
 def test_a_name_that_only_some_objects_have_is_looked_for_in_the_source():
     versions.require_in_source("torch.nn.modules.linear", "gone|in_features")
     with pytest.raises(UsageError, match=r"_gone in torch\.nn\.modules\.linear, which torch"):

@@ -1,6 +1,7 @@
 """No rank holds the whole model: not as it comes in, in a half-precision step, or at the exit."""
 
 import copy
+import pickle
 import resource
 
 import psutil
@@ -177,6 +178,22 @@ def test_prepare_says_so_if_there_is_no_room_from_the_start(kind):
         return "stays sharded" in jobs.my_output()
 
     assert jobs.run(rank, 2, backend=training.backend(kind)) == [True, False]
+
+
+def test_a_model_from_meta_that_was_never_called_keeps_no_hook_after_the_block():
+    values = nn.Linear(2, 2).state_dict()
+
+    def rank(ctx):
+        model = nn.Linear(2, 2, device="meta")
+        ctx.prepare(model, torch.optim.SGD(model.parameters())).load_full_state_dict(values)
+        return model
+
+    def main():
+        model = jobs.in_block(rank)()
+        assert not model._forward_pre_hooks
+        return pickle.loads(pickle.dumps(model)).state_dict()
+
+    torch.testing.assert_close(jobs.values(jobs.outcomes_of(main, 2)), [values] * 2)
 
 
 @pytest.mark.skipif(not training.HAS_FSDP, reason="FSDP2 needs a GPU on this torch")

@@ -276,6 +276,11 @@ class DDPStrategy(Strategy):
             reducer.begin_last_pass()
         super().backward(loss, last=last)
 
+    def note_gradient(self, parameter: torch.Tensor) -> None:
+        """Tell the reducer. See `Strategy.note_gradient`."""
+        if self._reducer:
+            self._reducer.note_arrival(parameter)
+
     @collective
     def share_gradients(self) -> None:
         """Average all that the backward pass has not begun to, and wait for the result."""
@@ -324,4 +329,3 @@ class DDPStrategy(Strategy):
         if dense := [p for p in named.values() if id(p) not in sparse]:
             options = {**self._options, "process_group": process_group}
             self._reducer = Reducer(dense, options, self._comm_hook)
-            self._arrivals.listen(self._reducer.note_arrival)

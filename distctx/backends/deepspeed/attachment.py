@@ -47,8 +47,8 @@ class Attachment:
         trained: The parameters that DeepSpeed updates.
         absent_gradients: Stand in for the gradients that DeepSpeed has taken.
         arrivals: Indices into `trained`, in the order in which they have got gradients.
-        in_backward: Set by the strategy during its backward passes. Up to stage 2, any other pass
-            just adds to `grad`, so one rank may make it alone.
+        before_early_reduction: The strategy sets it during its own backward passes. Up to stage 2,
+            any other pass just adds to `grad`, so one rank may make it alone.
         is_attached: False once the model has been given back.
     """
 
@@ -60,7 +60,7 @@ class Attachment:
         self.absent_gradients = placeholders.AbsentGradients(self.trained)
         self.arrivals: list[int] = []
         self._unreduced: set[int] = set()
-        self.in_backward = False
+        self.before_early_reduction: Callable[[], None] | None = None
         self.is_attached = True
         self._deepspeeds_hooks = internals.take_gradient_hooks()
         self._patches, this = scope.exit_hooks.new_patches(), weakref.ref(self)
@@ -72,6 +72,11 @@ class Attachment:
                 parameter.register_hook(functools.partial(_make_room, this, index))
             )
         scope.engines.attachments.add(self)
+
+    @property
+    def in_backward(self) -> bool:
+        """Whether the running backward pass is the strategy's."""
+        return self.before_early_reduction is not None
 
     def end(self) -> None:
         """Take DeepSpeed off the model, and leave it with its weights. That may be collective."""
@@ -91,6 +96,8 @@ class Attachment:
         self.absent_gradients.unmark(index)
         if index in self._unreduced and self.internals.reduces_every_pass:
             self._unreduced.clear()
+            if self.before_early_reduction:
+                self.before_early_reduction()
             self.internals.reduce_gradients_so_far()
 
     def _hand_over(self, index: int, parameter: torch.Tensor) -> None:

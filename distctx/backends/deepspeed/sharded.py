@@ -94,11 +94,11 @@ class ShardedStrategy(DeepSpeedStrategy):
             self._note_arrivals()
             syncing = self._lane.syncing_checked if communicates else contextlib.nullcontext
             with syncing(GRADIENT_SYNC):
-                attachment.in_backward = True
+                attachment.before_early_reduction = functools.partial(self._check_order, False)
                 try:
                     internals.backward(loss, last, functools.partial(self._before_reduction, last))
                 finally:
-                    attachment.in_backward = False
+                    attachment.before_early_reduction = None
             self._note_arrivals()
         if internals.holds_gradients:
             attachment.absent_gradients.mark()
@@ -231,15 +231,18 @@ class ShardedStrategy(DeepSpeedStrategy):
                 internals.take_in_gradient(parameter)
             elif last and not internals.reduces_in_arrival_order:
                 parameter.grad = torch.zeros_like(parameter)
-        if internals.reduces_in_arrival_order:
-            self._lane.end_sync()
-            self._check_same_order(attachment.arrivals)
-            self._lane.begin_sync(GRADIENT_SYNC)
+        self._check_order(has_ended=True)
 
     @collective
-    def _check_same_order(self, order: list[int]) -> None:
+    def _check_order(self, has_ended: bool) -> None:
+        """Compare what the ranks' backward passes have reached, and whether they have ended."""
+        if not self._attachment.internals.reduces_in_arrival_order:
+            return
+        self._lane.end_sync()
         with Call(self._group, GRADIENT_SYNC) as call:
-            agreed = call.exchange(hash(tuple(order)), lambda a, b: a if a == b else None)
+            order = hash((has_ended, *self._attachment.arrivals))
+            agreed = call.exchange(order, lambda a, b: a if a == b else None)
+        self._lane.begin_sync(GRADIENT_SYNC)
         if agreed is None:
             raise UsageError(
                 "the ranks used different parameters in this batch, or in a different order, and "

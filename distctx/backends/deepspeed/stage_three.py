@@ -209,7 +209,8 @@ class StageThreeStrategy(ShardedStrategy):
         with self._working():  # which refuses an assignment to `.data` that was made meanwhile
             return self._attachment.made_whole()
 
-    def _naming_weights(self) -> contextlib.AbstractContextManager[Any]:
+    def naming_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """Allow `state_dict()`, which is otherwise refused because its tensors are empty."""
         return self._attachment.state_guard.suspended()
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:

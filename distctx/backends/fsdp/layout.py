@@ -19,6 +19,7 @@ from distctx._internal.ranks import name_ranks
 from distctx.backends.fsdp.weights import FSDPWeights
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
+from distctx.training.model.arrivals import Arrivals
 from distctx.training.model.gradient_access import GradientAccess
 from distctx.training.model.replicas import first_copy
 
@@ -68,6 +69,11 @@ class Layout(GradientAccess):
         left = [unit for unit in self._units if unit.is_gathered]
         shard_of = {id(c): s for u in left for c, s in zip(u.gathered, u.shards, strict=True)}
         return [shard_of.get(id(parameter), parameter) for parameter in super().parameters()]
+
+    def report_to(self, arrivals: Arrivals) -> None:
+        """A hook on an offloaded shard would make FSDP wait for the device for its gradient."""
+        arrivals.leave_unhooked(shard for unit in self._units for shard in unit.shards)
+        self._steps.records.add(arrivals)
 
     def has_waiting_gradients(self) -> bool:
         """Say whether a gradient penalty has kept FSDP from reducing some."""

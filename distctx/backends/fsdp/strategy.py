@@ -167,7 +167,8 @@ class FSDPStrategy(Strategy):
         if gives_back:
             weights.give_back_to(originals)
         if empty:
-            meta.EmptyGuard(model, empty, self._first_of_all_ranks)
+            patches = self._scope.exit_hooks.new_patches()
+            meta.EmptyGuard(model, empty, patches, self._first_of_all_ranks)
         if self.precision == "fp16" and self.optimizers:
             self.scaler = torch.GradScaler(group.device.type)
 
@@ -219,7 +220,7 @@ class FSDPStrategy(Strategy):
         mean, self._mean_loss = self._mean_loss, None
         return super().average_loss() if mean is None else mean
 
-    def _stepping(self) -> contextlib.AbstractContextManager[Any]:
+    def stepping(self) -> contextlib.AbstractContextManager[Any]:
         """Keep the DTensors apart from the parameters that FSDP does not manage."""
         self._weights.reshard()  # a forward pass since the last backward one leaves copies in place
         stack = contextlib.ExitStack()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from distctx.backends.fsdp import adapter
 from distctx.backends.fsdp.adapter import Unit
 from distctx.collectives.lane import Lane
 from distctx.health import reports
+from distctx.training.model.arrivals import Arrivals
 from distctx.training.model.sharded_weights import ForwardWrites
 
 # Keeping what is written to the copies that FSDP gathers, which it would just free.
@@ -175,11 +177,15 @@ class UnitSteps:
         model: The plain model.
         units: Its units.
         patches: Records what is intercepted in them.
+
+    Attributes:
+        records: Those of the engines that train the model. Each is told of every reduced gradient.
     """
 
     def __init__(self, lane: Lane, model: nn.Module, units: list[Unit], patches: Patches) -> None:
         self.units, self._lane, self._model = units, lane, model
         lane.advice = _ADVICE
+        self.records: weakref.WeakSet[Arrivals] = weakref.WeakSet()
         self._holding = False
         #: By `id`, the shards that have got zeros in this window, and those that got a gradient.
         self._filled: dict[int, nn.Parameter] = {}
@@ -257,3 +263,6 @@ class UnitSteps:
         unit.give_gradients_one_dtype()
         with self.step(f"gradient sync of {unit.name} (FSDP)"):
             reduce()
+        for record in self.records:
+            for shard in (each for each in unit.shards if each.grad is not None):
+                record.note(shard)

@@ -13,7 +13,7 @@ from distctx.collectives.call import Call, collective
 from distctx.data import cursor
 from distctx.data.cursor import END, ReadAhead
 from distctx.training.loop.steps import Steps
-from distctx.training.loop.window import Role
+from distctx.training.loop.window import BatchRole
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Accumulation(Iterator[T]):
     ) -> None:
         self._group, self._steps, self._length, self._weight = steps.group, steps, length, weight
         self._batches, self._unread = batches, iter(batches)
-        self._window: collections.deque[tuple[ReadAhead, Role]] = collections.deque()
+        self._window: collections.deque[tuple[ReadAhead, BatchRole]] = collections.deque()
         self._end: ReadAhead | None = None
         # The engine must not keep this object alive, so it knows it by a token.
         self._token = object()
@@ -91,7 +91,7 @@ class Accumulation(Iterator[T]):
         roles = self._roles([ahead.item for ahead in read])
         self._window = collections.deque(zip(read, roles, strict=True))
 
-    def _roles(self, batches: list[T]) -> list[Role]:
+    def _roles(self, batches: list[T]) -> list[BatchRole]:
         length, total = len(batches), None
         factors = [1 / length] * length
         if self._weight is not None:
@@ -99,7 +99,7 @@ class Accumulation(Iterator[T]):
             # Strategies average over ranks, so each factor makes up for the number of ranks.
             factors = [weight * self._group.size / total if weight else 0.0 for weight in weights]
         return [
-            Role(length, position == length, factor, total)
+            BatchRole(length, position == length, factor, total)
             for position, factor in enumerate(factors, 1)
         ]
 

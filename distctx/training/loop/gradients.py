@@ -70,13 +70,9 @@ class HeldGradients:
     that just as clipping does, and only the record of arrivals can tell the two apart.
     """
 
-    def __init__(self, strategy: Strategy, kept: KeptGradients) -> None:
-        self._strategy, self._access, self._arrivals = (
-            strategy,
-            strategy._gradients,
-            strategy._arrivals,
-        )
-        self._kept = kept
+    def __init__(self, strategy: Strategy, record: arrivals.Arrivals, kept: KeptGradients) -> None:
+        self._strategy, self._access = strategy, strategy._gradients
+        self._arrivals, self._kept = record, kept
         #: Each parameter with its gradient and that gradient's version, while any are held.
         self._held: list[tuple[torch.Tensor, torch.Tensor, int]] | None = None
         self._held_norms: torch.Tensor | None = None

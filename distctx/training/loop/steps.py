@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 from distctx._adapters import autograd_private
 from distctx._internal import frames
 from distctx.collectives import objects
-from distctx.collectives.call import collective
+from distctx.collectives.call import Call, collective
 from distctx.errors import UsageError
 from distctx.training.loop.gradients import Change, HeldGradients, OutsideGradients
 from distctx.training.loop.update import Updater
 from distctx.training.loop.window import AFTER_STEP, Event, Phase, Window, transition
-from distctx.training.model import arrivals
+from distctx.training.model.arrivals import Arrivals, zeroing_gradients
 from distctx.training.options import LoopOptions
 from distctx.training.strategy import Scope, Strategy
 
@@ -76,9 +76,10 @@ class Steps:
         self.group, self.strategy, self._engines = scope.group, strategy, scope.engines
         self._access = strategy._gradients
         self.window = Window(strategy.accumulation_steps or 1)
-        self.held = HeldGradients(strategy, scope.engines.kept_gradients)
+        self._arrivals = Arrivals(patches, self._note_arrival)
+        self.held = HeldGradients(strategy, self._arrivals, scope.engines.kept_gradients)
         self.outside = OutsideGradients(self._access, options.outside_gradients)
-        self.updater = Updater(scope, strategy, patches, options)
+        self.updater = Updater(scope, strategy, self._arrivals, patches, options)
         self.has_unused_batches = False
         #: The `accumulate` whose loop was left. Its window lasts until the engine is used again.
         self._left: object = None
@@ -90,8 +91,8 @@ class Steps:
         self._plain_passes: set[int] = set()
         self._watched: object = None
         if strategy.optimizers:
+            self._access.report_to(self._arrivals)
             self._watch_parameters()
-            strategy._arrivals.listen(self._note_arrival)
 
     # The engine's own calls
 
@@ -268,7 +269,7 @@ class Steps:
         """Note that `zero_grad()` has acted, on all of the gradients or on one optimizer's."""
         # Zeroing the parameters' `grad` neither reaches shards nor keeps a loss scale in step.
         is_out_of_reach = not self.strategy.exposes_gradients or self._access.is_scaled
-        self.strategy._arrivals.note_dropped()
+        self._arrivals.note_dropped()
         if of_all:
             self.window.take(Event.ZERO_GRAD)
             self.outside.forget()
@@ -287,9 +288,10 @@ class Steps:
         """Have the record of arrivals know of any parameter that was added to the model."""
         if (named := self._access.named_parameters()) is not self._watched:
             self._watched = named
-            self.strategy._arrivals.watch(self._access.parameters())
+            self._arrivals.watch(self._access.parameters())
 
     def _note_arrival(self, parameter: torch.Tensor) -> None:
+        self.strategy.note_gradient(parameter)
         if self.is_in_backward or (number := autograd_private.backward_id()) in self._plain_passes:
             return
         self._plain_passes.add(number)
@@ -309,7 +311,7 @@ class Steps:
         is_anothers = any(each.is_in_backward for each in engines)
         if passes and is_training and is_due and not (is_anothers or self.group.blocking_guard()):
             # Without the update's number, one rank's extra pass would pair with the others' next.
-            call = strategy._lane.call(f"a plain backward pass for update {self.updater.count + 1}")
+            call = Call(self.group, f"a plain backward pass for update {self.updater.count + 1}")
             call.model_advice = _UNEQUAL_PASSES
             with call:
                 call.exchange()
@@ -342,7 +344,7 @@ class Steps:
             if loss is None:
                 loss = torch.zeros((), device=self.group.device, requires_grad=True)
             elif not role.factor:  # the pass still runs, as the other ranks may need its part in it
-                stack.enter_context(arrivals.zeroing_gradients(self._access.receivers()))
+                stack.enter_context(zeroing_gradients(self._access.receivers()))
                 loss = loss if loss.requires_grad else loss.detach().float().requires_grad_()
             self.strategy.backward(loss if role.factor == 1 else loss * role.factor, last=role.last)
             if role.last:

@@ -16,6 +16,7 @@ from distctx.collectives.reduce import reduce
 from distctx.errors import UsageError
 from distctx.training.loop.nonfinite import NonfiniteWatch, Readbacks, RunningStatistics
 from distctx.training.model import gradient_access
+from distctx.training.model.arrivals import Arrivals
 from distctx.training.model.replicas import ReplicaCheck
 from distctx.training.options import (
     LoopOptions,
@@ -116,9 +117,14 @@ class Updater:
     """
 
     def __init__(
-        self, scope: Scope, strategy: Strategy, patches: Patches, options: LoopOptions
+        self,
+        scope: Scope,
+        strategy: Strategy,
+        arrivals: Arrivals,
+        patches: Patches,
+        options: LoopOptions,
     ) -> None:
-        self._group, self._strategy = scope.group, strategy
+        self._group, self._strategy, self._arrivals = scope.group, strategy, arrivals
         self.count = 0
         self.norm: torch.Tensor | None = None
         self.loss: torch.Tensor | None = None
@@ -166,11 +172,11 @@ class Updater:
         """Give every rank the mean of the gradients."""
         with torch.inference_mode(False):  # DDP may make buckets now, for later passes to fill
             self._strategy.share_gradients()
-        self._strategy._arrivals.note_averaged()
+        self._arrivals.note_averaged()
 
     def share(self) -> None:
         """Average whatever no backward pass has, and give every rank the leader's buffers."""
-        if not self._strategy._arrivals.are_averaged:
+        if not self._arrivals.are_averaged:
             self.average_gradients()
         self._strategy.share_buffers()
 
@@ -186,7 +192,7 @@ class Updater:
                 self.loss = None
                 return self._conclude(applied=not is_weightless)
             self.share()
-            with self._strategy._stepping():
+            with self._strategy.stepping():
                 update = self._strategy.update(skip_nonfinite=self._skips)
             self._take_loss()
             return self._conclude(self._examine(update, self._strategy.own_loss))
@@ -243,7 +249,7 @@ class Updater:
             try:
                 if has_gradients:
                     treat_gradients()
-                with self._strategy._stepping():
+                with self._strategy.stepping():
                     result = step(closure)
             except _Skipped:
                 result = losses[-1]

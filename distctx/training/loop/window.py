@@ -133,7 +133,7 @@ def transition(phase: Phase, event: Event) -> Phase:
     raise UsageError(outcome or f"the engine cannot take a {what} while {phase.value}.")
 
 
-class Role(NamedTuple):
+class BatchRole(NamedTuple):
     """One batch's part in its window.
 
     Attributes:
@@ -178,7 +178,7 @@ class Window:
         """Move to the phase after `event`."""
         self.phase = transition(self.phase, event)
 
-    def begin_batch(self, source: object, role: Role) -> None:
+    def begin_batch(self, source: object, role: BatchRole) -> None:
         """Note the batch that `source` is handing out."""
         self.take(Event.NEXT_BATCH)
         self.source, self.role = source, role
@@ -195,6 +195,6 @@ class Window:
         self.source, self._plain_position = None, 0
         self.role = self._plain_role()
 
-    def _plain_role(self) -> Role:
+    def _plain_role(self) -> BatchRole:
         length = self._plain_length
-        return Role(length, self._plain_position == length - 1, 1 / length)
+        return BatchRole(length, self._plain_position == length - 1, 1 / length)

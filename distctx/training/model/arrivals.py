@@ -89,9 +89,6 @@ def unfrozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
 # So there is one such hook, and whoever needs to know what a pass has done asks here.
 
 
-Listener = Callable[[torch.Tensor], None]
-
-
 class Arrivals:
     """What backward passes have brought to one engine's parameters.
 
@@ -100,19 +97,20 @@ class Arrivals:
 
     Args:
         patches: Takes the hooks off when the block ends.
+        listener: A bound method, which is called with each parameter that gets a gradient.
 
     Attributes:
         count: How many gradients have arrived so far.
         are_averaged: Whether the gradients have been averaged over the ranks, with none since.
     """
 
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self, patches: Patches, listener: Callable[[torch.Tensor], None]) -> None:
         self.count, self.are_averaged = 0, False
         self._patches = patches
         self._watched: weakref.WeakValueDictionary[int, torch.Tensor] = (
             weakref.WeakValueDictionary()
         )
-        self._listeners: list[weakref.WeakMethod[Listener]] = []
+        self._listener = weakref.WeakMethod(listener)
         #: By the `id` of each parameter, the `id` and version of a gradient that is not averaged.
         self._local: dict[int, tuple[int, int]] = {}
 
@@ -121,12 +119,12 @@ class Arrivals:
         new = [parameter for parameter in parameters if id(parameter) not in self._watched]
         with unfrozen(new):
             for parameter in (each for each in new if each.requires_grad):
-                self._patches.add_hook(parameter.register_post_accumulate_grad_hook(self._note))
+                self._patches.add_hook(parameter.register_post_accumulate_grad_hook(self.note))
         self._watched.update((id(parameter), parameter) for parameter in new)
 
-    def listen(self, method: Listener) -> None:
-        """Call a bound method with each parameter that gets a gradient, while its object lives."""
-        self._listeners.append(weakref.WeakMethod(method))
+    def leave_unhooked(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Have `watch` pass over these, since their backend calls `note` for them."""
+        self._watched.update((id(parameter), parameter) for parameter in parameters)
 
     def note_averaged(self) -> None:
         """Note that every rank now has the mean of the ranks' gradients."""
@@ -147,11 +145,11 @@ class Arrivals:
                 return True
         return False
 
-    def _note(self, parameter: torch.Tensor) -> None:
+    def note(self, parameter: torch.Tensor) -> None:
+        """Note that the running backward pass has added to the gradient of `parameter`."""
         self.count += 1
         self.are_averaged = False
         if (gradient := parameter.grad) is not None:
             self._local[id(parameter)] = (id(gradient), autograd_private.version(gradient))
-        for reference in self._listeners:
-            if listener := reference():
-                listener(parameter)
+        if listener := self._listener():
+            listener(parameter)

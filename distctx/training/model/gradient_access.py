@@ -11,6 +11,7 @@ from torch import nn
 from distctx._adapters import autograd_private, dtensors, marks
 from distctx._adapters.module_private import TensorCache
 from distctx.collectives.group import Group
+from distctx.training.model.arrivals import Arrivals
 
 # Where a strategy keeps the gradients and the copies of its model's tensors.
 
@@ -36,6 +37,9 @@ class GradientAccess:
     def parameters(self) -> list[nn.Parameter]:
         """The same, without their names."""
         return list(self.named_parameters().values())
+
+    def report_to(self, arrivals: Arrivals) -> None:
+        """From now on, tell `arrivals` of the gradients that it should not hook for itself."""
 
     def has_waiting_gradients(self) -> bool:
         """Whether a backward pass has left gradients that have not reached `parameters` yet."""

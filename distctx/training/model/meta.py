@@ -83,14 +83,19 @@ class EmptyGuard:
     Args:
         model: The plain model.
         names: Its tensors that had no memory.
+        patches: A record of its own, which takes the hooks off at the latest as the block ends.
         agree: Turns this rank's first empty tensor into that of all ranks that run the pass.
     """
 
     def __init__(
-        self, model: nn.Module, names: list[str], agree: Callable[[str | None], str | None]
+        self,
+        model: nn.Module,
+        names: list[str],
+        patches: Patches,
+        agree: Callable[[str | None], str | None],
     ) -> None:
         self._model, self._names, self._agree = model, names, agree
-        self._patches = Patches()
+        self._patches = patches
         # On the blocks too, since `model.loss(x)` need not go through the root's `forward`.
         for module in model.modules():
             self._patches.add_hook(module.register_forward_pre_hook(self._check, prepend=True))

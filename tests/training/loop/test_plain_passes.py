@@ -245,6 +245,18 @@ def test_under_ddp_ranks_may_make_unequal_numbers_of_inner_passes(is_plain):
     close(jobs.run(rank, 2)[0], trained_plainly(X))
 
 
+@pytest.mark.parametrize("differ_in", ["layers", "inner passes"])
+def test_zero2_refuses_ranks_that_differ_before_it_reduces_in_the_middle_of_a_pass(differ_in):
+    def rank(ctx):
+        engine, x = prepared(ctx, model := mlp()), X[0, ctx.rank]
+        if differ_in == "layers":
+            engine.backward(recomputed(model[0] if ctx.rank else model, x))
+        engine.backward(cached(model, x, 1 + ctx.rank))
+
+    outcomes = jobs.outcomes_of(jobs.in_block(rank, backend=training.backend(2)), 2)
+    assert jobs.all_raised(UsageError, outcomes) and "different parameters" in outcomes[0].trace
+
+
 @pytest.mark.parametrize("setting", ["gradient_as_bucket_view", "overlap_comm"])
 def test_a_second_gradient_is_refused_where_a_setting_has_given_the_first_away(setting):
     options, backend = {setting: True}, "torch"
