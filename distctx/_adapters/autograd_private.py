@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 
 from distctx._adapters.versions import require
+from distctx._internal.patches import Patches
 
 
 @functools.cache
@@ -18,6 +19,7 @@ def check() -> None:
     require(
         "torch:Tensor._backward_hooks",
         "torch:Tensor._base",
+        "torch:Tensor._make_subclass",
         "torch:Tensor._post_accumulate_grad_hooks",
         "torch:Tensor._version",
         "torch:_foreach_copy_",
@@ -33,7 +35,7 @@ def check() -> None:
 
 
 def backward_id() -> int:
-    """A number that tells the running backward pass from any other."""
+    """A number that tells the running backward pass from any other. Outside of one it is -1."""
     return torch._C._current_graph_task_id()
 
 
@@ -76,6 +78,20 @@ def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:
         )
         return any(map(torch._C._will_engine_execute_node, nodes))
     return False
+
+
+def as_subclass_of_its_own(tensor: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:
+    """As `as_subclass`, whose result is a view, and so gives away the plain tensor as its base."""
+    return torch.Tensor._make_subclass(kind, tensor)
+
+
+def leave_unscaling_to_the_scaler(optimizer: Any, patches: Patches) -> None:
+    """Have a `GradScaler` unscale the gradients before `step`, also for a fused optimizer.
+
+    That would do it within its kernel, and the engine would have clipped scaled gradients by then.
+    """
+    if vars(optimizer).get("_step_supports_amp_scaling"):
+        patches.remove_attribute(optimizer, "_step_supports_amp_scaling")
 
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:

@@ -103,33 +103,50 @@ class TensorCache:
 
 
 class Structure:
-    """Which parameters a model has, in which places and with which shapes."""
+    """Which modules and parameters a model has, in which places and with which shapes."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self._named = dict(model.named_parameters(remove_duplicate=False))
-        self._data = {name: parameter.data for name, parameter in self._named.items()}
-        tables = (t for module in model.modules() for t in (module._parameters, module._modules))
-        self._tables: list[tuple[Any, Any]] = [(table, dict(table)) for table in tables]
+        self._states = {name: (p.data, p.requires_grad) for name, p in self._named.items()}
+        self._modules = {
+            name: (module, type(module), dict(vars(module)))
+            for name, module in model.named_modules(remove_duplicate=False)
+        }
+        # The tables of parameters, buffers, children and hooks, which are changed in place.
+        values = (value for _, _, state in self._modules.values() for value in state.values())
+        self._tables = [(each, dict(each)) for each in values if isinstance(each, dict)]
 
     def first_change(self) -> str | None:
-        """What has happened to the first parameter that is not as it was, if there is one."""
+        """What has happened to the first part that is not as it was, if there is one.
+
+        A new module with no parameters is no change, since a `forward` may make its own loss.
+        """
         now = dict(self._model.named_parameters(remove_duplicate=False))
         for name, parameter in self._named.items():
             if now.get(name) is not parameter:
                 return f"{name} was {'replaced' if name in now else 'removed'}"
-            if parameter.shape != self._data[name].shape:
+            if parameter.shape != self._states[name][0].shape:
                 return f"{name} was resized to {list(parameter.shape)}"
-        return next((f"{name} was added" for name in now if name not in self._named), None)
+        if added := [name for name in now if name not in self._named]:
+            return f"{added[0]} was added"
+        modules = dict(self._model.named_modules(remove_duplicate=False))
+        for name, (_, kind, _) in self._modules.items():
+            if type(modules.get(name)) is not kind:
+                return f"{name or 'the model'} was {'replaced' if name in modules else 'removed'}"
+        return None
 
     def restore(self) -> None:
-        """Put every module and parameter back in its place, with its former shape."""
+        """Put all back as it was, but for values that were written in place."""
+        for module, kind, state in self._modules.values():
+            module.__class__ = kind
+            vars(module).clear()
+            vars(module).update(state)
         for table, contents in self._tables:
             table.clear()
             table.update(contents)
         for name, parameter in self._named.items():
-            if parameter.shape != self._data[name].shape:
-                parameter.data = self._data[name]
+            parameter.data, parameter.requires_grad = self._states[name]
 
 
 def loads_in_its_own_way(module: Any) -> bool:

@@ -20,8 +20,10 @@ _GONE = {
     "backends.batch_norm": _BATCH_NORM,
     "launch.resolvers.explicit": {"ExplicitResolver": "launch.resolvers.general.ExplicitResolver"},
     "launch_info": {"LaunchInfo": "launch.info.LaunchInfo"},
+    "lifecycle": {},
     "lifecycle.session": {"Place": "runtime.placement.RankInfo"},
     "training.batch_norm": _BATCH_NORM,
+    "training.ddp": {},
     "training.ddp.wrapper": _DDP,
 }
 #: The same for each module that has become a package, whose `__getattr__` asks `find`.

@@ -46,6 +46,11 @@ class Patches:
         vars(owner)[name] = value
         self.add(lambda: None if reference() is None else take_out_of(vars(reference()), name))
 
+    def remove_attribute(self, owner: object, name: str) -> None:
+        """Take one of its own attributes from `owner`. Taking that change off is for good."""
+        reference, value = weakref.ref(owner), vars(owner).pop(name)
+        self.add(lambda: None if reference() is None else vars(reference()).update({name: value}))
+
     def set_class(self, owner: object, kind: type) -> None:
         """Give `owner` another class."""
         before, owner.__class__ = type(owner), kind

@@ -160,10 +160,11 @@ class Engine:
             # Autocast would keep serving its casts of weights that are written to in here.
             cached = torch.is_autocast_cache_enabled()
             torch.set_autocast_cache_enabled(False)
-            structure = module_private.Structure(model)
+            # Without gathering, a sharded backend itself swaps and resizes the parameters.
+            structure = module_private.Structure(model) if gather else None
             try:
                 yield model.eval()
-                if problem := _undo_changes_of(structure):
+                if structure and (problem := _undo_changes_of(structure)):
                     raise UsageError(f"inside {what}, {problem}")
             finally:
                 torch.set_autocast_cache_enabled(cached)

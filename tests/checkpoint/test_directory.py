@@ -171,13 +171,13 @@ def test_checkpoints_of_format_1_open_whole_and_resume_alike(tmp_path):
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the file names classes of torch 2.13")
 @pytest.mark.parametrize(
-    ("file", "backend"),
+    ("file", "context"),
     [
-        ("whole-model.pt", "deepspeed"),
-        *((f"0.3.0-whole-model-{name}.pt", name) for name in ("torch", "deepspeed", "fsdp")),
+        ("whole-model.pt", "1 deepspeed"),
+        *((f"0.3.0-whole-model-{name}.pt", f"2 {name}") for name in ("torch", "deepspeed", "fsdp")),
     ],
 )
-def test_a_whole_model_that_a_release_pickled_still_opens(file, backend):
+def test_a_whole_model_that_a_release_pickled_still_opens(file, context):
     """Each has a SyncBatchNorm and holds its context, and so names several of our classes."""
     script = """if True:
         import pickle, sys, torch
@@ -187,4 +187,4 @@ def test_a_whole_model_that_a_release_pickled_still_opens(file, backend):
         print(saved["wrapped"].eval()(torch.ones(3, 2)).shape)
     """
     output = jobs.command(sys.executable, "-c", script, FIXTURES / "format-1" / file)
-    assert output.splitlines()[-3:] == [f"4.0 1 {backend}"] * 2 + ["torch.Size([3, 2])"]
+    assert output.splitlines()[-3:] == [f"4.0 {context}"] * 2 + ["torch.Size([3, 2])"]

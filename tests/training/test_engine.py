@@ -82,7 +82,8 @@ def test_accumulating_sends_no_gradients_between_boundaries(dist_ctx):
         loss, before = training.loss_of(engine, batch), dist_ctx.process_group.started
         engine.backward(loss)
         traffic.append((dist_ctx.process_group.started - before, engine.step()))
-    assert traffic == [(0, False), (0, False), (1, True), (0, False), (1, True)]
+    # After its first all-reduce, DDP agrees on the order of its buckets in two broadcasts.
+    assert traffic == [(0, False), (0, False), (3, True), (0, False), (1, True)]
 
 
 @pytest.mark.parametrize(

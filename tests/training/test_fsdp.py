@@ -20,9 +20,10 @@ from distctx import (
     Timeouts,
     UsageError,
 )
-from distctx.backends.fsdp import adapter, sharding
+from distctx.backends.fsdp import adapter
 from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import simulate
+from distctx.training.model import blocks
 from tests import faults, jobs, training
 
 pytestmark = pytest.mark.skipif(not training.HAS_FSDP, reason="FSDP2 needs a GPU on this torch")
@@ -215,9 +216,9 @@ def test_the_default_blocks():
     model, named = Blocks(), Named()
     named.inner, named.more = Blocks(), nn.ModuleList([nn.Linear(1, 1)])
     tied = training.net()
-    assert set(sharding.choose(model, None)) == set(model.layers)
-    assert set(sharding.choose(named, None)) == set(named.inner.layers)
-    assert set(sharding.choose(tied, None)) == {tied[0], tied[6]}
+    assert set(blocks.choose(model, None)) == set(model.layers)
+    assert set(blocks.choose(named, None)) == set(named.inner.layers)
+    assert set(blocks.choose(tied, None)) == {tied[0], tied[6]}
 
 
 def test_an_in_place_change_to_a_blocks_output_keeps_its_gradient():

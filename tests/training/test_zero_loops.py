@@ -5,7 +5,7 @@ import torch
 
 from distctx import UsageError
 from tests import jobs, training
-from tests.training.small import X, close, mlp, on_two, prepared, trained_plainly
+from tests.training.small import X, close, mlp, on_two, prepared, sgd, trained_plainly
 
 
 def test_a_configs_windows_also_hold_for_a_loop_with_no_engine_step():
@@ -126,3 +126,45 @@ def test_an_optimizers_state_dict_is_refused_until_the_block_has_ended(kind):
         return [each["momentum_buffer"].shape for each in state.values()]
 
     assert jobs.values(jobs.outcomes_of(main, 2)) == [[p.shape for p in mlp().parameters()]] * 2
+
+
+@pytest.mark.parametrize("kind", [2, 3])
+def test_what_does_not_use_a_gradients_values_may_come_before_the_step(kind):
+    def rank(ctx):
+        engine = prepared(ctx, model := mlp())
+        engine.backward(engine(X[0, ctx.rank]).square().mean())
+        with engine.evaluating():
+            model(X[1])
+        model.to(ctx.device)
+        if kind == 2:  # the compiler looks at each parameter's gradient
+            torch.compile(model, backend="eager")(X[1])
+        engine.step()
+        return engine.full_state_dict()
+
+    close(on_two(rank, kind), trained_plainly(X[:1]))
+
+
+def test_zero3_trains_when_all_ranks_change_their_layers_from_step_to_step():
+    def fit(model, step):
+        for update, x in enumerate(X):
+            step(lambda x, skips=update % 3 == 1: model[0](x) if skips else model(x), x)
+        return model
+
+    def rank(ctx):
+        engine = prepared(ctx, mlp())
+
+        def step(call, x):
+            engine.backward(call(x[ctx.rank]).square().mean())
+            engine.step()
+
+        fit(engine.module, step)
+        return engine.full_state_dict()
+
+    optimizer = sgd(model := mlp())
+
+    def plain_step(call, x):
+        optimizer.zero_grad()
+        call(x).square().mean().backward()
+        optimizer.step()
+
+    close(on_two(rank, 3), fit(model, plain_step).state_dict())

@@ -254,6 +254,7 @@ class DDPStrategy(Strategy):
         #: The `id` of each parameter that has ever been trainable.
         self._known: set[int] = set()
         self._mean_loss: torch.Tensor | None = None
+        self._is_broken = False
         super().__init__(*args, precision=precision, clip_norm=clip_norm)
 
     def setup(self) -> None:
@@ -274,11 +275,15 @@ class DDPStrategy(Strategy):
         """In the window's last backward pass, averaging begins as the gradients arrive."""
         if last and (reducer := self._current_reducer()):
             reducer.begin_last_pass()
-        super().backward(loss, last=last)
+        try:
+            super().backward(loss, last=last)
+        except BaseException:
+            self._is_broken |= last  # DDP would wait for the rest of this pass for good
+            raise
 
     def note_gradient(self, parameter: torch.Tensor) -> None:
         """Tell the reducer. See `Strategy.note_gradient`."""
-        if self._reducer:
+        if self._reducer and not self._is_broken:
             self._reducer.note_arrival(parameter)
 
     @collective
@@ -310,8 +315,9 @@ class DDPStrategy(Strategy):
 
     def _current_reducer(self) -> Reducer | None:
         self._group.refuse_in_guard("backward() through a wrapped model")
-        if any(p.requires_grad and id(p) not in self._known for p in self._gradients.parameters()):
-            self._build_reducer()  # a layer has been unfrozen or added
+        trained = (id(p) for p in self._gradients.parameters() if p.requires_grad)
+        if self._is_broken or not self._known.issuperset(trained):  # a layer was unfrozen or added
+            self._build_reducer()
         return self._reducer
 
     @collective
@@ -325,7 +331,7 @@ class DDPStrategy(Strategy):
         sparse = set(map(id, sparse_parameters(self.model)))
         self._sparse = [p for p in named.values() if id(p) in sparse]
         self.release()
-        self._known = known
+        self._known, self._is_broken = known, False
         if dense := [p for p in named.values() if id(p) not in sparse]:
             options = {**self._options, "process_group": process_group}
             self._reducer = Reducer(dense, options, self._comm_hook)

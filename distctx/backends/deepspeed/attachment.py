@@ -18,6 +18,7 @@ from distctx.backends.deepspeed.engine_adapter import EngineInternals, Partition
 from distctx.backends.deepspeed.placeholders import EmptyParameters, refuse_empty
 from distctx.backends.deepspeed.shards import Shards
 from distctx.collectives.lane import Lane
+from distctx.errors import UsageError
 from distctx.health import reports
 from distctx.training.model.sharded_weights import ShardedWeights
 from distctx.training.state.deferred import whole
@@ -86,6 +87,15 @@ class Attachment:
         """Hand DeepSpeed a gradient that has just arrived, if it is one of the strategy's."""
         if self.in_backward:
             self._hand_over(index, parameter)
+
+    def refuse_if_interrupted(self) -> None:
+        """Refuse to go on after a pass that has left DeepSpeed with half of its gradients."""
+        if self._unreduced and self.internals.reduces_every_pass:
+            raise UsageError(
+                "an earlier backward pass raised an error, from which ZeRO 2 and 3 cannot recover. "
+                "To skip such batches, use ZeRO 1, backend='fsdp' or backend='torch'."
+            )
+        self._unreduced.clear()
 
     def make_room(self, index: int) -> None:
         """Get ready for a gradient that is about to be added to the parameter `index`.
@@ -183,6 +193,7 @@ class PartitionedModel(Attachment, ShardedWeights):
         self._other_backward_id = -1
         #: What each parameter held before `put_in`.
         self._held_before: list[torch.Tensor] = []
+        self._had_gradients = False
         self._names = {
             module: name or "the model's root"
             for name, module in model.named_modules()
@@ -244,6 +255,7 @@ class PartitionedModel(Attachment, ShardedWeights):
 
     def put_in(self, values: Sequence[torch.Tensor]) -> None:
         """See `ShardedWeights.put_in`."""
+        self._had_gradients = self.absent_gradients.unmark_all()
         self._held_before = [parameter.data for parameter in self._parameters]
         for parameter, value in zip(self._parameters, values, strict=True):
             parameter.data = value
@@ -257,6 +269,8 @@ class PartitionedModel(Attachment, ShardedWeights):
                 data.copy_(parameter.data)
             parameter.data = data
         self._held_before = []
+        if self._had_gradients:
+            self.absent_gradients.mark()
 
     def _let_go(self, values: Sequence[torch.Tensor]) -> None:
         self.empty.unguard()

@@ -23,16 +23,16 @@ from distctx.errors import UsageError
 _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 # These end in an underscore, or give a result with a gradient, yet have no bearing on values.
 _HARMLESS = ("requires_grad_", "share_memory_", "detach_", "view_as", "expand_as", "to")
-# These say what kind of tensor it is. `__get__` stands for attributes such as `shape`.
-_ABOUT_A_TENSOR = (
-    "__get__",
-    "__hash__",
-    "dim",
-    "element_size",
-    "is_floating_point",
-    "numel",
-    "size",
+# These give a tensor's values in another form than a tensor.
+_AS_NUMBERS: tuple[str, ...] = (
+    "__array__",
+    "__bool__",
+    "__complex__",
+    "__contains__",
+    "__float__",
+    "__int__",
 )
+_AS_NUMBERS += ("allclose", "equal", "is_nonzero", "item", "numpy", "tolist")
 _DATA: Any = torch.Tensor.data
 ALIASES = (torch.Tensor.detach, _DATA.__get__)
 
@@ -176,11 +176,17 @@ class _AbsentGradient(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if not (name in _ABOUT_A_TENSOR or name in _HARMLESS or func in ALIASES):
-            refuse_gradient(f"{name.strip('_')}() on a gradient")
+        what = f"{name.strip('_')}() on a gradient"
+        if writes(name) or name in _AS_NUMBERS:
+            refuse_gradient(what)
         with autograd_private.without_subclass_dispatch():
             result = func(*args, **(kwargs or {}))
-            return result.as_subclass(cls) if type(result) is torch.Tensor else result
+            # Anything but a tensor only describes it. `torch.compile` asks many such questions.
+            if not any(isinstance(leaf, torch.Tensor) for _, leaf in nested.leaves(result)):
+                return result
+            if name == "__get__" or name in _HARMLESS or func in ALIASES:
+                return autograd_private.as_subclass_of_its_own(result, cls)
+        return refuse_gradient(what)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<a gradient that ZeRO has moved into its shards>"
@@ -217,11 +223,12 @@ class AbsentGradients:
         """Give a placeholder to each parameter that has no gradient."""
         for index, parameter in enumerate(self._parameters):
             if parameter.grad is None:
-                try:
-                    parameter.grad = self._placeholders[index]
-                except (KeyError, RuntimeError):  # ZeRO-3 may have gathered or emptied it since
+                placeholder = self._placeholders.get(index)
+                # ZeRO-3 may have gathered or emptied the parameter since.
+                if placeholder is None or _kind_of(placeholder) != _kind_of(parameter):
                     zeros = parameter.new_zeros(()).expand(parameter.shape)
-                    parameter.grad = self._placeholders[index] = zeros.as_subclass(_AbsentGradient)
+                    placeholder = autograd_private.as_subclass_of_its_own(zeros, _AbsentGradient)
+                parameter.grad = self._placeholders[index] = placeholder
                 adapter.look_past_gradient(parameter)
                 self._marked.add(index)
 
@@ -244,3 +251,8 @@ class AbsentGradients:
         """Refuse to update if the loop has set a gradient to None, or to a tensor of its own."""
         if not all(is_absent(self._parameters[index].grad) for index in self._marked):
             refuse_gradient("setting a parameter's grad")
+
+
+def _kind_of(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    with autograd_private.without_subclass_dispatch():
+        return tensor.shape, tensor.dtype, tensor.device

@@ -86,6 +86,7 @@ class ShardedStrategy(DeepSpeedStrategy):
         attachment = self._check_can_train()
         internals = attachment.internals
         communicates = last or internals.reduces_every_pass
+        attachment.refuse_if_interrupted()
         attachment.absent_gradients.unmark_all()
         with self._working():
             self._optimizers.check_unchanged()

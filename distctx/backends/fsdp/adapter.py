@@ -68,7 +68,7 @@ def units(model: nn.Module) -> list[Unit]:
         require_of("torch", state, "_fsdp_param_groups|_fsdp_param_group", "_is_root", "_state_ctx")
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
             if group is not None:
-                found.setdefault(id(group), Unit(name or "the model's root", module, group))
+                found.setdefault(id(group), Unit(name or "the model's root", module, state, group))
     return list(found.values())
 
 
@@ -80,7 +80,7 @@ class Unit:
         module: The module whose forward pass gathers them.
     """
 
-    def __init__(self, name: str, module: nn.Module, group: Any) -> None:
+    def __init__(self, name: str, module: nn.Module, state: Any, group: Any) -> None:
         require_of(
             "torch",
             group,
@@ -100,6 +100,7 @@ class Unit:
         )
         require_of("torch", group.fsdp_params[0], "mp_policy", "offload_to_cpu", "sharded_param")
         self.name, self.module, self._group = name, module, group
+        self._state = state
 
     @property
     def mesh(self) -> Any:
@@ -135,6 +136,13 @@ class Unit:
         """Put the gathered parameters in place. Collective."""
         self._group.unshard()
         self._group.wait_for_unshard()
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether a backward pass has raised an error, so that FSDP still waits for its end."""
+        shared = self._state._state_ctx
+        require_of("torch", shared, "post_backward_final_callback_queued")
+        return shared.post_backward_final_callback_queued and not is_in_backward()
 
     def reshard(self) -> None:
         """Put the sharded parameters in place."""

@@ -216,11 +216,14 @@ class UnitSteps:
     def drop_gradients(self) -> None:
         """Forget the gradients that have not been reduced yet."""
         self._filled, self._reached = {}, set()
-        if not self._holding:
-            return
-        for unit in self.units:
+        was_interrupted = any(unit.was_interrupted for unit in self.units)
+        for unit in self.units if self._holding or was_interrupted else ():
             for parameter in unit.gathered:
                 parameter.grad = None
+        if was_interrupted:  # or FSDP would go on computing with the weights that it has gathered
+            self._holding = False
+            with torch.no_grad():
+                adapter.finish_backward(self._model)
 
     def unused_here(self) -> list[nn.Parameter]:
         """The shards to whose gradient this rank has added nothing but zeros of ours."""

@@ -92,12 +92,6 @@ class HeldGradients:
         self._held = [(p, grad, autograd_private.version(grad)) for p, grad in pairs]
         self._held_norms = self._norms_of_scaled_shards()
 
-    def were_edited_before_sharing(self) -> bool:
-        """Whether the loop has changed, in place, gradients that are still only this rank's."""
-        if self._access.is_shared_at_each_pass:
-            return False
-        return self._arrivals.were_edited_before_averaging(self._access.parameters())
-
     def change(self) -> Change:
         """What has been done to the gradients since `hold`. Taking one away is no change."""
         if self._held is None:

@@ -292,10 +292,16 @@ class Steps:
 
     def _note_arrival(self, parameter: torch.Tensor) -> None:
         self.strategy.note_gradient(parameter)
-        if self.is_in_backward or (number := autograd_private.backward_id()) in self._plain_passes:
-            return
-        self._plain_passes.add(number)
-        autograd_private.after_outermost_backward(self._end_plain_pass)
+        number = autograd_private.backward_id()
+        if not (self.is_in_backward or number < 0 or number in self._plain_passes):
+            self._plain_passes.add(number)
+            autograd_private.after_outermost_backward(self._end_plain_pass_of_all)
+
+    def _end_plain_pass_of_all(self) -> None:
+        """A pass may reach several engines in any order, and all ranks must average in one."""
+        for each in self._engines.others(None):
+            if each._plain_passes:
+                each._end_plain_pass()
 
     @collective
     def _end_plain_pass(self) -> None:
@@ -304,18 +310,20 @@ class Steps:
         The loop's own clipping and loss scaler then see the same on every rank. A pass that may be
         one rank's alone, as for a saliency map, stays local, and a step averages what it has left.
         """
-        passes, self._plain_passes = self._plain_passes, set()
-        strategy, engines = self.strategy, self._engines.others(self)
-        is_training = strategy.model.training and not self.is_evaluating and self.group.is_open
+        self._plain_passes = set()
         is_due = self.averages_plain_passes and self.window.role.last and not self._access.is_scaled
-        is_anothers = any(each.is_in_backward for each in engines)
-        if passes and is_training and is_due and not (is_anothers or self.group.blocking_guard()):
+        is_anothers = any(each.is_in_backward for each in self._engines.others(self))
+        if not (is_due and self.group.is_open) or is_anothers:
+            return
+        if self.strategy.model.training and not (self.is_evaluating or self.group.blocking_guard()):
             # Without the update's number, one rank's extra pass would pair with the others' next.
             call = Call(self.group, f"a plain backward pass for update {self.updater.count + 1}")
             call.model_advice = _UNEQUAL_PASSES
             with call:
                 call.exchange()
             self.updater.average_gradients()
+        elif self.group.size > 1 and not self._access.is_shared_at_each_pass:
+            self._arrivals.note_left_local(self._access.gradients())
 
     # The parts of those calls
 
@@ -405,7 +413,7 @@ class Steps:
                 "this update changes nothing, because zero_grad() came between engine.backward() "
                 "and engine.step(). Remove it, or call engine.discard() if you mean that."
             )
-        if self.group.size > 1 and self.held.were_edited_before_sharing():
+        if self._arrivals.were_edited_before_averaging(self._access.gradients):
             raise UsageError(_EDITED_UNSHARED)
         self.updater.check()
         self._watch_parameters()
@@ -438,6 +446,7 @@ class Steps:
     def _drop_gradients(self, keep_for_other_optimizers: bool = False) -> None:
         if self.group.is_open:
             self.held.drop(keep_for_other_optimizers)
+        self._plain_passes = set()  # one that has raised an error never ends
         self.outside.forget()
         self.updater.forget_losses()
 

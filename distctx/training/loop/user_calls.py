@@ -20,6 +20,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from distctx._adapters import autograd_private
 from distctx._internal.patches import ExitHooks
 from distctx.collectives.call import eager
 from distctx.errors import UsageError
@@ -63,6 +64,7 @@ class Engines:
         model = unwrap(steps.strategy.model)
         for optimizer in steps.strategy.optimizers:
             self._patches.intercept(optimizer, "step", self._on_step)
+            autograd_private.leave_unscaling_to_the_scaler(optimizer, self._patches)
         for owner in (*steps.strategy.optimizers, model):
             self._patches.intercept(owner, "zero_grad", self._on_zero_grad)
         self._patches.keep_out_of_copies(model)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from distctx._adapters import autograd_private
 from distctx._internal.patches import Patches
@@ -89,6 +90,10 @@ def unfrozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
 # So there is one such hook, and whoever needs to know what a pass has done asks here.
 
 
+#: Parameters, each with its gradient.
+Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]
+
+
 class Arrivals:
     """What backward passes have brought to one engine's parameters.
 
@@ -107,49 +112,70 @@ class Arrivals:
     def __init__(self, patches: Patches, listener: Callable[[torch.Tensor], None]) -> None:
         self.count, self.are_averaged = 0, False
         self._patches = patches
-        self._watched: weakref.WeakValueDictionary[int, torch.Tensor] = (
-            weakref.WeakValueDictionary()
-        )
+        #: By each parameter's `id`, its hook. A weak reference to it would make `Module.to` fail.
+        self._hooks: dict[int, RemovableHandle] = {}
+        self._unhooked: set[int] = set()
         self._listener = weakref.WeakMethod(listener)
-        #: By the `id` of each parameter, the `id` and version of a gradient that is not averaged.
-        self._local: dict[int, tuple[int, int]] = {}
+        #: What a pass that has stayed local has left: each gradient's version, and their norms.
+        self._local: tuple[dict[int, int], torch.Tensor] | None = None
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         """Hook those that have no hook yet. Frozen ones too, as they may be unfrozen any time."""
-        new = [parameter for parameter in parameters if id(parameter) not in self._watched]
+        # A table of hooks goes with its parameter, whose `id` another may have by now.
+        hooked = {key for key, hook in self._hooks.items() if hook.hooks_dict_ref() is not None}
+        known = hooked | self._unhooked
+        new = [parameter for parameter in parameters if id(parameter) not in known]
         with unfrozen(new):
             for parameter in (each for each in new if each.requires_grad):
-                self._patches.add_hook(parameter.register_post_accumulate_grad_hook(self.note))
-        self._watched.update((id(parameter), parameter) for parameter in new)
+                hook = parameter.register_post_accumulate_grad_hook(self.note)
+                self._hooks[id(parameter)] = hook
+                self._patches.add_hook(hook)
 
     def leave_unhooked(self, parameters: Iterable[torch.Tensor]) -> None:
         """Have `watch` pass over these, since their backend calls `note` for them."""
-        self._watched.update((id(parameter), parameter) for parameter in parameters)
+        self._unhooked.update(map(id, parameters))
 
     def note_averaged(self) -> None:
         """Note that every rank now has the mean of the ranks' gradients."""
         self.are_averaged = True
-        self._local.clear()
+        self._local = None
 
     def note_dropped(self) -> None:
         """Note that the gradients were zeroed or dropped, which is no edit."""
         self.are_averaged = False
-        self._local.clear()
+        self._local = None
 
-    def were_edited_before_averaging(self, parameters: Iterable[torch.Tensor]) -> bool:
-        """Whether a gradient that is still only this rank's was changed in place since it came."""
-        for parameter in parameters if self._local else ():
-            identity, version = self._local.get(id(parameter), (0, 0))
-            gradient: Any = parameter.grad
-            if id(gradient) == identity and autograd_private.version(gradient) != version:
-                return True
-        return False
+    def note_left_local(self, pairs: Pairs) -> None:
+        """Remember these parameters' gradients, which a backward pass has left unaveraged."""
+        if pairs:
+            versions = {id(p): autograd_private.version(gradient) for p, gradient in pairs}
+            self._local = versions, _norms(gradient for _, gradient in pairs)
+
+    def were_edited_before_averaging(self, pairs: Callable[[], Pairs]) -> bool:
+        """Whether a gradient that is still only this rank's has changed since its pass ended.
+
+        An edit through `data` shows only in the norm, so this waits for the device if there is one.
+        """
+        if self._local is None:
+            return False
+        versions, norms = self._local
+        now = {id(parameter): gradient for parameter, gradient in pairs()}
+        left = {i: (now[key], v) for i, (key, v) in enumerate(versions.items()) if key in now}
+        if any(autograd_private.version(gradient) != v for gradient, v in left.values()):
+            return True
+        gradients = [gradient for gradient, _ in left.values()]
+        return bool(left) and not torch.equal(_norms(gradients), norms[list(left)])
 
     def note(self, parameter: torch.Tensor) -> None:
         """Note that the running backward pass has added to the gradient of `parameter`."""
         self.count += 1
         self.are_averaged = False
-        if (gradient := parameter.grad) is not None:
-            self._local[id(parameter)] = (id(gradient), autograd_private.version(gradient))
+        self._local = None
         if listener := self._listener():
             listener(parameter)
+
+
+def _norms(gradients: Iterable[torch.Tensor]) -> torch.Tensor:
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    with torch.no_grad():
+        return autograd_private.norms(dense).nan_to_num(-1)

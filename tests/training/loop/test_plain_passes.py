@@ -285,3 +285,81 @@ def test_where_weights_are_sharded_unequal_calls_of_the_plain_model_are_a_mismat
 
     for outcome in jobs.outcomes_of(jobs.in_block(rank, backend=training.backend(kind)), 2):
         assert isinstance(outcome.error, CollectiveMismatch), outcome
+
+
+EDITS = {
+    "through data": lambda p: p.grad.data.clamp_(-0.01, 0.01),
+    "by assignment": lambda p: setattr(p, "grad", p.grad.clamp(-0.01, 0.01)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_any_edit_of_what_a_pass_in_eval_mode_has_left_is_refused(edit):
+    def rank(ctx):
+        engine = prepared(ctx, model := mlp().eval())
+        once(engine, X[0, ctx.rank]).backward()
+        EDITS[edit](model[2].weight)
+        with pytest.raises(UsageError, match="only this rank's"):
+            engine.step()
+
+    simulate(rank, 2)
+
+
+def test_ranks_may_reach_two_engines_in_different_orders():
+    def rank(ctx):
+        engines = [prepared(ctx, mlp()), prepared(ctx, mlp())]
+        sum(once(each, X[0, ctx.rank]) for each in engines[:: -1 if ctx.rank else 1]).backward()
+        assert all([each.step() for each in engines])  # noqa: C419
+        return [each.full_state_dict() for each in engines]
+
+    close(jobs.run(rank, 2)[0], [trained_plainly(X[:1])] * 2)
+
+
+def test_a_scaler_of_ones_own_unscales_before_the_engine_clips_for_a_fused_optimizer():
+    def rank(ctx):
+        model, scaler = mlp(), torch.GradScaler("cpu")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
+        engine = ctx.prepare(model, optimizer, clip_norm=0.1)
+        for x in X[:3, ctx.rank]:
+            scaler.scale(once(model, x)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return engine.full_state_dict(), optimizer
+
+    def main():
+        weights, optimizer = jobs.in_block(rank)()
+        assert optimizer._step_supports_amp_scaling
+        return weights
+
+    close(jobs.values(jobs.outcomes_of(main, 2))[0], trained_plainly(X[:3], clip=0.1))
+
+
+@pytest.mark.parametrize("kind", training.KINDS)
+def test_a_batch_whose_backward_pass_raises_can_be_discarded_or_that_is_refused(kind):
+    def run_out_of_memory(gradient):
+        raise MemoryError
+
+    def hook_the_output(module, inputs, output):
+        output.register_hook(run_out_of_memory)
+
+    def train(ctx, is_plain):
+        engine = prepared(ctx, model := mlp())
+        backward = torch.Tensor.backward if is_plain else engine.backward
+        for update, x in enumerate(X[:4, ctx.rank]):
+            if update == 2:
+                with model[1].register_forward_hook(hook_the_output), pytest.raises(MemoryError):
+                    backward(once(model, X[5, ctx.rank]))
+                engine.discard()
+            backward(once(model, x))
+            engine.step()
+        return engine.full_state_dict()
+
+    def rank(ctx):
+        return [train(ctx, is_plain) for is_plain in {False, kind in WITH_GRADIENTS}]
+
+    outcomes = jobs.outcomes_of(jobs.in_block(rank, backend=training.backend(kind)), 2)
+    if kind in (2, 3):
+        assert jobs.all_raised(UsageError, outcomes) and "cannot recover" in outcomes[0].trace
+    else:
+        for weights in jobs.values(outcomes)[0]:
+            close(weights, trained_plainly(X[:4]))

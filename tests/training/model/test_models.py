@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from distctx import UsageError
@@ -214,11 +215,16 @@ def remove(model):
 @every_kind
 def test_a_change_of_structure_is_undone_and_refused_as_its_with_ends(kind):
     changes = {resize: "resized to", replace: "replaced", add: "added", remove: "removed"}
+    changes[lambda model: model.add_module("1", nn.ReLU())] = "replaced"
+    # These also leave hooks, buffers, another class, or frozen weights.
+    changes[lambda model: prune.l1_unstructured(model[0], "weight", 0.5)] = "removed"
+    changes[lambda model: nn.utils.parametrizations.orthogonal(model[2])] = "removed"
+    changes[lambda model: add(model.requires_grad_(False))] = "added"
 
     def rank(ctx):
         engine = prepared(ctx, mlp())
         for change, words in changes.items():
-            refusal = rf"\d\.\w+ was {words}.*before prepare, or after the block"
+            refusal = rf"\d(\.\w+)? was {words}.*before prepare, or after the block"
             with pytest.raises(UsageError, match=refusal), engine.evaluating() as model:
                 change(model)
             with pytest.raises(UsageError, match=refusal), engine.editing() as model:
