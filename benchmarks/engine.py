@@ -15,7 +15,8 @@ from distctx import DeepSpeedBackend
 from distctx._internal import accelerator
 
 CLIP = 1.0
-JOBS = 3
+#: Single jobs differ by 5%, so the two backends that aim at 3% get more of them.
+JOBS = {"ddp": 9, 1: 3, 2: 3, 3: 3, "fsdp": 9}
 NAMES = {"ddp": "DDP", 1: "ZeRO 1", 2: "ZeRO 2", 3: "ZeRO 3", "fsdp": "FSDP"}
 BUCKETS = {"reduce_bucket_size": 2_000_000, "allgather_bucket_size": 2_000_000}
 
@@ -125,10 +126,10 @@ def backend_of(kind):
 
 
 def measure(kind):
-    backend = backend_of(kind)
+    backend, jobs = backend_of(kind), JOBS[kind]
     peer = {"ddp": "by hand", "fsdp": "FSDP2 by hand"}.get(kind, "bare DeepSpeed")
     runs = [
-        ranks.run_on_gpus(lambda ctx: speeds(ctx, kind), backend=backend)[0] for _ in range(JOBS)
+        ranks.run_on_gpus(lambda ctx: speeds(ctx, kind), backend=backend)[0] for _ in range(jobs)
     ]
     peak = {"peak MiB a rank": f"{max(ranks.run_on_gpus(peak_memory, backend=backend)):.0f}"}
     device_type, gpus = ranks.gpus()
@@ -136,7 +137,7 @@ def measure(kind):
     for name in MODELS:
         times = iter([run[name] for run in runs])
         yield {
-            **across_jobs(f"{NAMES[kind]}, {name}{where}", peer, times.__next__, 1.03, JOBS),
+            **across_jobs(f"{NAMES[kind]}, {name}{where}", peer, times.__next__, 1.03, jobs),
             **peak,
         }
         peak = {}
