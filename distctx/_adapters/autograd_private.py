@@ -128,6 +128,7 @@ def _by_kind(*lists: list[torch.Tensor]) -> Iterable[list[int]]:
 
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The 2-norm of each. If some are offloaded to the CPU, the result is where the others are."""
+    tensors = [each.coalesce().values() if each.is_sparse else each for each in tensors]
     kinds = list(_by_kind(tensors))
     parts = [torch.stack(torch._foreach_norm([tensors[i] for i in each])) for each in kinds]
     if len(parts) == 1:

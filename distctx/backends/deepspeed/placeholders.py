@@ -24,15 +24,20 @@ _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itr
 # These end in an underscore, or give a result with a gradient, yet have no bearing on values.
 _HARMLESS = ("requires_grad_", "share_memory_", "detach_", "view_as", "expand_as", "to")
 # These give a tensor's values in another form than a tensor.
-_AS_NUMBERS: tuple[str, ...] = (
+_AS_NUMBERS = (
     "__array__",
     "__bool__",
     "__complex__",
     "__contains__",
     "__float__",
     "__int__",
+    "allclose",
+    "equal",
+    "is_nonzero",
+    "item",
+    "numpy",
+    "tolist",
 )
-_AS_NUMBERS += ("allclose", "equal", "is_nonzero", "item", "numpy", "tolist")
 _DATA: Any = torch.Tensor.data
 ALIASES = (torch.Tensor.detach, _DATA.__get__)
 

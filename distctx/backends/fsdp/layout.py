@@ -108,7 +108,7 @@ class Layout(GradientAccess):
         torch's own cannot mix tensors of different meshes. Here each rank adds the squares of its
         shard, divided by the number of ranks that have that same shard.
         """
-        shards = [g.coalesce().values() if g.is_sparse else dtensors.local(g) for g in gradients]
+        shards = list(map(dtensors.local, gradients))
         squares = autograd_private.norms(shards).float().square()
         copies = [self._size // _number_of_shards(gradient) for gradient in gradients]
         if len(set(copies)) == 1:

@@ -176,6 +176,5 @@ class Arrivals:
 
 
 def _norms(gradients: Iterable[torch.Tensor]) -> torch.Tensor:
-    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
     with torch.no_grad():
-        return autograd_private.norms(dense).nan_to_num(-1)
+        return autograd_private.norms(list(gradients)).nan_to_num(-1)

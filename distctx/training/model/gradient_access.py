@@ -55,8 +55,7 @@ class GradientAccess:
 
     def norms(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
         """The norm of each whole gradient, as one tensor on the device. It may be collective."""
-        dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        return autograd_private.norms(dense)
+        return autograd_private.norms(list(gradients))
 
     def replica_groups(self, tensor: torch.Tensor) -> Sequence[Any]:
         """The process groups along which other ranks hold this rank's part of `tensor` as well."""
