@@ -14,8 +14,8 @@ def internals_of(model, stage):
     zero = {"stage": stage, **training.SMALL_BUCKETS, **training.NOTHING_CACHED}
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
     optimizer = torch.optim.AdamW(model.parameters())
-    return engine_adapter.internals_of(
-        deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], stage
+    return engine_adapter.EngineInternals(
+        deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], {}
     )
 
 
@@ -24,8 +24,11 @@ def test_the_ranks_pieces_make_up_each_trained_parameter_and_each_has_one_hook(s
     def rank(ctx):
         model = training.net()
         internals = internals_of(model, stage)
-        pieces = internals.master_pieces(ctx.rank)
-        assert internals.take_gradient_hooks().keys() == pieces.keys()
+        if stage == 3:
+            pieces = engine_adapter.partitioned_masters(internals.wrapper, ctx.rank)
+        else:
+            pieces = engine_adapter.flat_masters(internals.wrapper)
+        assert internals.take_gradient_hooks(model.parameters()).keys() == pieces.keys()
         own = [pieces[id(p)] for p in model.parameters() if p.requires_grad]
         return ctx.all_concat(tuple(piece.within(piece.buffer) for piece in own))
 
@@ -48,10 +51,10 @@ def test_all_that_zero_3_leaves_on_modules_is_known():
     def rank(ctx):
         model = training.net()
         internals = internals_of(model, 3)
-        internals.backward(training.loss_of(internals.forward, training.data(2)), True, None)
-        internals.step(check_finite=False)
+        internals.backward(training.loss_of(model, training.data(2)), True)
+        internals.step()
         assert all(map(adapter.is_released, model.parameters()))
-        for handle in internals.module_hooks():
+        for handle in engine_adapter.module_hooks(internals.engine):
             handle.remove()
         for module in model.modules():
             adapter.take_module_attributes(module)

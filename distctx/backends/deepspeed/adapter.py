@@ -57,7 +57,7 @@ def check() -> None:
     require_in_source(
         "deepspeed.runtime.zero.partition_parameters", "_external_params", "_parameters"
     )
-    require_in_source("deepspeed.moe.experts", "param.allreduce", "param.group_name")
+    require_in_source("deepspeed.moe.experts", "param.allreduce")
     require_in_source("deepspeed.utils.tensor_fragment", "_hp_grad", "_z3_optimizer")
 
 

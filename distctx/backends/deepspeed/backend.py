@@ -16,7 +16,6 @@ from distctx._adapters import marks
 from distctx.backends.base import Backend
 from distctx.backends.deepspeed import adapter
 from distctx.backends.deepspeed import config as configs
-from distctx.backends.deepspeed.base import DeepSpeedStrategy
 from distctx.backends.deepspeed.config import (
     Plan,
     Source,
@@ -25,9 +24,9 @@ from distctx.backends.deepspeed.config import (
     refuse_two_schedulers,
     stage_of,
 )
-from distctx.backends.deepspeed.sharded import ShardedStrategy
+from distctx.backends.deepspeed.stage_one_and_two import StageOneAndTwoStrategy
 from distctx.backends.deepspeed.stage_three import StageThreeStrategy
-from distctx.backends.deepspeed.stage_zero import StageZeroStrategy
+from distctx.backends.deepspeed.stage_zero import HalfPrecisionStageZeroStrategy, StageZeroStrategy
 from distctx.backends.fsdp.backend import FSDPBackend
 from distctx.errors import UsageError
 from distctx.launch.info import LaunchInfo
@@ -67,10 +66,9 @@ def zero_strategy(
     )
     if unknown := sorted(unused.keys() - DDP_TUNING):
         raise UsageError(f"DeepSpeed has no option {unknown[0]}=. Put its settings in config=.")
-    kind: type[DeepSpeedStrategy] = StageThreeStrategy if plan.stage == 3 else ShardedStrategy
-    if not (plan.stage or plan.half):
-        kind = StageZeroStrategy
-    return kind(ctx, model, optimizers, plan, broadcast_buffers, dtype)
+    unsharded = HalfPrecisionStageZeroStrategy if plan.half else StageZeroStrategy
+    kinds = (unsharded, StageOneAndTwoStrategy, StageOneAndTwoStrategy, StageThreeStrategy)
+    return kinds[plan.stage](ctx, model, optimizers, plan, broadcast_buffers, dtype)
 
 
 # `DeepSpeedBackend`.

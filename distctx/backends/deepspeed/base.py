@@ -13,15 +13,15 @@ from torch.optim import Optimizer
 
 from distctx._adapters import c10d_private, marks
 from distctx._internal.environment import exported
-from distctx.backends.deepspeed import attachment
 from distctx.backends.deepspeed.adapter import attach, detach, load, timing, vouching_for
 from distctx.backends.deepspeed.config import Plan
-from distctx.backends.deepspeed.engine_adapter import EngineInternals, internals_of
+from distctx.backends.deepspeed.engine_adapter import EngineInternals
 from distctx.backends.deepspeed.piecewise import PiecewiseOptimizer
 from distctx.collectives import objects
 from distctx.errors import UsageError
 from distctx.timeouts import backstop
 from distctx.training.options import as_list, check_optimizers
+from distctx.training.state.named_state import SHARDED_STATE
 from distctx.training.strategy import Strategy
 
 
@@ -66,7 +66,13 @@ class DeepSpeedStrategy(Strategy):
         """End any earlier engine over this model, and start DeepSpeed."""
         objects.meet(self._group, f"prepare() with ZeRO stage {self._plan.stage}")
         self._lane.includes_work = True  # so DeepSpeed's own calls are timed instead
-        attachment.detach_from(self._scope, self.model, self.optimizers)
+        own = set(map(id, self.model.parameters()))
+        for earlier in list(self._scope.engines.under_zero):
+            if not own.isdisjoint(map(id, earlier.trained)):
+                earlier.end()
+        for optimizer in self.optimizers:
+            if state := vars(optimizer).get(SHARDED_STATE):
+                state.give_back()
         if self.optimizers or not self._plan.config.get("optimizer"):
             check_optimizers(self.model, self.optimizers)
         self._start()
@@ -125,13 +131,12 @@ class DeepSpeedStrategy(Strategy):
         for made in set(c10d_private.all_groups()) - known:  # these would wait 30 minutes
             c10d_private.set_timeout(made, backstop(group.state.timeouts))
 
-        internals = internals_of(engine, self._plan.stage)
-        if self._plan.stage < 3:  # where `PartitionedModel` takes them off, and puts them back
-            internals.note_added_attributes(attributes)
+        # Stage 3 takes its attributes off itself, since it also has to put them back.
+        internals = EngineInternals(engine, attributes if self._plan.stage < 3 else {})
+        inner_optimizer, scheduler = internals.take_optimizer_and_scheduler()
         if optimizer is None:
-            self.optimizers = [internals.inner_optimizer]
-            self.schedulers = as_list(internals.take_scheduler())
-        elif config.get("scheduler"):  # DeepSpeed has built it on our stand-in, not on these
+            self.optimizers, self.schedulers = [inner_optimizer], as_list(scheduler)
+        elif scheduler is not None:  # DeepSpeed has built it on our stand-in, not on these
             self.schedulers = [internals.scheduler_on(each) for each in self.optimizers]
         if self.precision == "fp16":
             internals.drop_torchs_scaler()

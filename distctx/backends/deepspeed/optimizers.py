@@ -14,10 +14,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distctx._internal import frames, random_state
-from distctx.backends.deepspeed.attachment import Attachment
 from distctx.backends.deepspeed.config import Plan
+from distctx.backends.deepspeed.engine_adapter import EngineInternals
 from distctx.backends.deepspeed.piecewise import PiecewiseOptimizer
-from distctx.backends.deepspeed.shards import ShardedOptimizerState
+from distctx.backends.deepspeed.shards import ShardedOptimizerState, Shards
 from distctx.errors import CheckpointError, UsageError
 from distctx.training.model.averaging import sparse_parameters
 from distctx.training.model.replacement import cast_to, move_state
@@ -186,26 +186,31 @@ class ZeroOptimizers:
         elif given:
             self.for_deepspeed = _only_optimizer(given)
 
-    def bind(self, scope: Scope, optimizers: Sequence[Optimizer], attachment: Attachment) -> None:
+    def bind(
+        self,
+        scope: Scope,
+        optimizers: Sequence[Optimizer],
+        internals: EngineInternals,
+        shards: Shards,
+    ) -> None:
         """Connect the optimizers, which the config may just have made, to ZeRO's buffers."""
-        pieces = attachment.shards.masters
+        pieces = shards.masters
         if not self._named:
             (built,) = optimizers
-            trained = attachment.trained
             names = [name for name, p in self._parameters.items() if id(p) in pieces]
             self._named, self._earlier_state = [NamedOptimizer(built, [names])], [{}]
             is_plain = len(built.param_groups) == 1 and is_elementwise(built, self._device)
             if self._can_step_piecewise(optimizers) and is_plain:
-                self._members = [trained]
+                self._members = [[self._parameters[name] for name in names]]
                 self._piecewise = PiecewiseOptimizer([dict(built.param_groups[0])], [(built, 0)])
-                attachment.internals.replace_optimizer(self._piecewise)
+                internals.replace_optimizer(self._piecewise)
         if self._piecewise:
-            pieces = self._piecewise.make_views(self._members, attachment.shards)
+            pieces = self._piecewise.make_views(self._members, shards)
         self._sizes = self._group_sizes()
         if not self._plan.stage or "nvme" in self._plan.offload_devices:
             return
         for named, earlier in zip(self._named, self._earlier_state, strict=True):
-            state = ShardedOptimizerState(named, self._parameters, pieces, attachment.shards)
+            state = ShardedOptimizerState(named, self._parameters, pieces, shards)
             state.give_back_at_exit(scope)
             self._states.append(state)
             if earlier:

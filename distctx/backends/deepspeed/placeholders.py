@@ -135,9 +135,10 @@ class EmptyParameters:
         """Have them refuse to be used, as control is going back to the user."""
         self._set_class(_EmptyParameter)
 
-    def unguard(self) -> None:
-        """Let DeepSpeed work with them, at full speed."""
+    def unguard(self) -> Callable[[], None]:
+        """Let DeepSpeed work with them, at full speed. The result guards them again."""
         self._set_class(nn.Parameter)
+        return self.guard
 
     @contextlib.contextmanager
     def unguarded(self, kind: type = nn.Parameter) -> Iterator[None]:

@@ -1,24 +1,26 @@
-"""The strategy in which DeepSpeed makes the update, from its own copy of the weights."""
+"""What the stages have in common at which DeepSpeed updates its own copy of the weights."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
+import weakref
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from distctx._adapters import module_private
+from distctx._adapters import autograd_private, module_private
 from distctx._internal import frames
 from distctx.backends.deepspeed import placeholders
-from distctx.backends.deepspeed.attachment import Attachment
+from distctx.backends.deepspeed.adapter import Piece
 from distctx.backends.deepspeed.base import DeepSpeedStrategy
+from distctx.backends.deepspeed.engine_adapter import EngineInternals
 from distctx.backends.deepspeed.optimizers import ZeroOptimizers
-from distctx.collectives.call import Call, collective
-from distctx.collectives.group import Group
+from distctx.backends.deepspeed.shards import Shards
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
 from distctx.training.model.averaging import unused_everywhere
@@ -34,142 +36,217 @@ class _ShardedGradients(GradientAccess):
     """The gradients of a model under ZeRO, which are in its shards but for a plain pass's."""
 
     is_shared_at_each_pass = True
-
-    def __init__(self, group: Group, model: nn.Module, attachment: Attachment) -> None:
-        super().__init__(group, model)
-        self._are_empty = attachment.internals.partitions_parameters
-        self.is_scaled = attachment.internals.scales_loss()
+    are_empty = False
 
     def gradients(self) -> list[tuple[nn.Parameter, torch.Tensor]]:
         """See `GradientAccess.gradients`. ZeRO-3 leaves none, and a placeholder is none."""
-        pairs = [] if self._are_empty else super().gradients()
+        pairs = [] if self.are_empty else super().gradients()
         return [pair for pair in pairs if not placeholders.is_absent(pair[1])]
 
 
 class ShardedStrategy(DeepSpeedStrategy):
-    """ZeRO stages 1 and 2, and also stage 0 where the config casts the model to half precision."""
+    """DeepSpeed keeps *master* weights, and makes the update. There is a subclass for each stage.
+
+    A sweep makes many engines in one block, and each must be freed when it is dropped. The hooks on
+    a tensor are hidden from Python's garbage collector, so DeepSpeed's own would keep the model and
+    the optimizer's state for good. They are therefore kept here, and called by `note_gradient`.
+
+    Attributes:
+        trained: The parameters that DeepSpeed updates. There are none once it has been taken off.
+    """
 
     exposes_gradients = False
+    #: Whether every backward pass communicates, and not only a window's last.
+    _reduces_every_pass = False
 
     def _start(self) -> None:
-        model = unwrap(self.model)
+        model, this = unwrap(self.model), weakref.ref(self)
         self._optimizers = ZeroOptimizers(
             model, self.optimizers, self._plan, self._dtype, self.ctx.device
         )
         self._names = named_state.parameter_names(model)
-        self._attachment = self._attach(model)
-        self._gradients = _ShardedGradients(self._group, model, self._attachment)
-        self._optimizers.bind(self._scope, self.optimizers, self._attachment)
-        self.scaler = self._attachment.internals.loss_scale()
-        #: The index of each trained parameter that has had a gradient since the last update.
-        self._used: set[int] = set()
-        self._warned_of_unused = False
-        self._dtypes = self._whole_dtypes()
+        self._internals = internals = self._start_deepspeed(model)
+        parameters, masters = list(model.parameters()), self._master_pieces()
+        self._shards = Shards(self._group, parameters, masters, self._plan.stage)
+        self.trained = [parameter for parameter in parameters if id(parameter) in masters]
+        self._indices = {id(parameter): index for index, parameter in enumerate(self.trained)}
+        self._deepspeeds_hooks = internals.take_gradient_hooks(self.trained)
+        self._absent = placeholders.AbsentGradients(self.trained if self._plan.stage else [])
+        #: Indices into `trained`: in the order in which DeepSpeed has got their gradients since
+        #: the last update, and those of the running pass that it has not reduced yet.
+        self._arrived: list[int] = []
+        self._unreduced: set[int] = set()
+        self._is_in_backward = self._has_other_gradients = self._warned_of_unused = False
+        self._dtypes = self._trained_dtypes()
 
-    def _attach(self, model: nn.Module) -> Attachment:
-        """Start DeepSpeed on the model."""
+        self._attached = self._scope.exit_hooks.new_patches()
+        self._attached.add(self._destroy)
+        for index, parameter in enumerate(self.trained):
+            hook = functools.partial(_before_arrival, this, index)
+            self._attached.add_hook(parameter.register_hook(hook))
+        self._scope.engines.under_zero.add(self)
+        self._optimizers.bind(self._scope, self.optimizers, internals, self._shards)
+        self.scaler = internals.loss_scale()
+        self._gradients = _ShardedGradients(self._group, model)
+        self._gradients.is_scaled = internals.engine.fp16_enabled()
+        self._gradients.are_empty = self._plan.stage == 3
+
+    def _start_deepspeed(self, model: nn.Module) -> EngineInternals:
         self._take_leaders_model()
-        internals = self._initialize(self._optimizers.for_deepspeed, self._plan.config)
-        return Attachment(self._scope, model, internals)
+        return self._initialize(self._optimizers.for_deepspeed, self._plan.config)
+
+    @abstractmethod
+    def _master_pieces(self) -> dict[int, Piece]:
+        """By the `id` of each trained parameter, this rank's piece of its master weights."""
+
+    def end(self) -> None:
+        """Take DeepSpeed off the model, and leave it with its weights. That may be collective."""
+        self._attached.undo()
+
+    def _destroy(self) -> None:
+        self._absent.unmark_all()
+        self.trained, self._indices = [], {}
+        self._internals.destroy()
 
     # One step
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model through DeepSpeed's timers and profiler."""
-        attachment = self._attachment
         with self.autocast():
-            call = attachment.internals.forward if attachment.is_attached else self.model
-            return call(*args, **kwargs)
+            return (self._internals.forward if self.trained else self.model)(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
         """From stage 2, every pass sends its gradients to the ranks that keep their shards."""
-        attachment = self._check_can_train()
-        internals = attachment.internals
-        communicates = last or internals.reduces_every_pass
-        attachment.refuse_if_interrupted()
-        attachment.absent_gradients.unmark_all()
+        self._check_can_train()
+        if self._unreduced and self._reduces_every_pass:
+            raise UsageError(
+                "an earlier backward pass raised an error, from which ZeRO 2 and 3 cannot recover. "
+                "To skip such batches, use ZeRO 1, backend='fsdp' or backend='torch'."
+            )
+        self._unreduced.clear()
+        self._absent.unmark_all()
+        communicates = last or self._reduces_every_pass
+        syncing = self._lane.syncing_checked if communicates else contextlib.nullcontext
         with self._working():
             self._optimizers.check_unchanged()
-            if self._whole_dtypes() != self._dtypes:
+            if self._trained_dtypes() != self._dtypes:
                 refuse_cast()
-            self._note_arrivals()
-            syncing = self._lane.syncing_checked if communicates else contextlib.nullcontext
             with syncing(GRADIENT_SYNC):
-                attachment.before_early_reduction = functools.partial(self._check_order, False)
+                self._is_in_backward, self._has_other_gradients = True, False
                 try:
-                    internals.backward(loss, last, functools.partial(self._before_reduction, last))
+                    self._run_backward(loss, last)
                 finally:
-                    attachment.before_early_reduction = None
-            self._note_arrivals()
-        if internals.holds_gradients:
-            attachment.absent_gradients.mark()
+                    self._is_in_backward = False
+        self._absent.mark()
+
+    def _run_backward(self, loss: torch.Tensor, last: bool) -> None:
+        before_reduction = functools.partial(self._before_reduction, len(self._arrived), last)
+        self._internals.backward(loss, last, before_reduction)
+
+    def _before_reduction(self, arrived_earlier: int, last: bool) -> None:
+        """Look after the parameters that the pass has not reached, before it is reduced."""
+        reached = set(self._arrived[arrived_earlier:])
+        for index, parameter in enumerate(self.trained):
+            if index in reached:
+                continue
+            if parameter.grad is not None:  # from another backward pass
+                self._arrived.append(index)
+                self._internals.take_in_gradient(parameter)
+            elif last and not self._reduces_every_pass:  # all ranks must send the same
+                parameter.grad = torch.zeros_like(parameter)
+
+    def note_gradient(self, parameter: torch.Tensor) -> None:
+        """Hand DeepSpeed a gradient of our own pass. Any other stays in `grad` until the next."""
+        if self._is_in_backward:
+            self._hand_over(parameter)
+        else:
+            self._has_other_gradients = True
+
+    def _hand_over(self, parameter: torch.Tensor) -> None:
+        if (index := self._indices.get(id(parameter))) is None:
+            return
+        self._arrived.append(index)
+        if not self._unreduced:
+            autograd_private.after_outermost_backward(self._unreduced.clear)
+        self._unreduced.add(index)
+        if hook := self._deepspeeds_hooks.get(id(parameter)):
+            hook(parameter)
+
+    def _reduce_early(self) -> None:
+        """Have DeepSpeed reduce all that the running pass has brought so far."""
+        self._internals.reduce_gradients_so_far()
 
     def share_gradients(self) -> None:
-        """Learn which parameters any rank has used. The backward pass has shared the gradients."""
-        attachment = self._check_can_train()
-        if attachment.internals.holds_gradients and self._gradients.gradients():
-            self.backward(torch.zeros((), requires_grad=True), last=True)  # after a plain one
-        self._note_arrivals()
-        if not attachment.internals.reduces_in_arrival_order:
-            every = set(range(len(attachment.trained)))
-            self._used = every - unused_everywhere(self._lane, "engine.step()", every - self._used)
+        """The backward pass has averaged them, unless a plain one has added to them since."""
+        self._check_can_train()
+        if self._has_other_gradients:
+            self.backward(torch.zeros((), requires_grad=True), last=True)
+        self._agree_on_used()
+
+    def _agree_on_used(self) -> None:
+        """Count a parameter as used if it has had a gradient on any rank."""
+        every = set(range(len(self.trained)))
+        unused = unused_everywhere(self._lane, "engine.step()", every.difference(self._arrived))
+        self._arrived = list(every - unused)
 
     def update(self, *, skip_nonfinite: bool) -> Update:
         """Have DeepSpeed update. It skips one that is not finite, whether or not it is asked to."""
-        attachment = self._check_can_train()
-        internals = attachment.internals
-        attachment.absent_gradients.refuse_if_replaced()
-        attachment.absent_gradients.unmark_all()
-        used = {id(attachment.trained[index]) for index in self._used}
-        if not self._optimizers.step_only(used) and len(used) < len(attachment.trained):
+        self._check_can_train()
+        self._absent.refuse_if_replaced()
+        self._absent.unmark_all()
+        engine, used = self._internals.engine, {id(self.trained[i]) for i in self._arrived}
+        if not self._optimizers.step_only(used) and len(used) < len(self.trained):
             self._warn_of_unused(used)
-        can_lower_scale = internals.can_lower_scale()
+        can_lower_scale = self._internals.can_lower_scale()
         with self._working(), self._lane.syncing_checked("engine.step()"):
             self._adopt_writes()
-            culprit = internals.step(check_finite=skip_nonfinite)
-            attachment.shards.note_update()
-        applied, name = bool(internals.engine.was_step_applied()), self._names.get(culprit or 0)
-        norm = internals.engine.get_global_grad_norm() if applied else math.inf
+            name = self._names.get(self._step(skip_nonfinite) or 0)
+            self._shards.note_update()
+        applied = bool(engine.was_step_applied())
+        norm = engine.get_global_grad_norm() if applied else math.inf
         if norm is not None:
             norm = torch.as_tensor(norm)
             norm = torch.where(norm < 0, math.inf, norm)  # DeepSpeed's mark for "not finite"
         return Update(applied, norm, can_lower_scale and not applied, lambda: name)
 
+    def _step(self, check_finite: bool) -> int | None:
+        """Update. If that is skipped, return the `id` of a parameter to blame, if one is here."""
+        return self._internals.step_and_find_culprit()
+
     def has_gradients(self) -> bool:
         """Say whether there are any, in the shards or on the parameters."""
-        return bool(self._attachment.arrivals or self._gradients.gradients())
+        return bool(self._arrived or self._gradients.gradients())
 
     def discard(self) -> None:
         """Drop the gradients, also those that are in the shards."""
-        if self._attachment.is_attached:
-            self._attachment.absent_gradients.unmark_all()
+        if self.trained:
+            self._absent.unmark_all()
             with self._working():
                 super().discard()
-                self._attachment.internals.drop_gradients()
-            self._attachment.arrivals.clear()
-            self._used = set()
+                self._internals.wrapper.zero_grad()
+            self._arrived, self._has_other_gradients = [], False
 
     # Weights and state
 
     def weights(self) -> dict[str, Any]:
         """Those that this rank does not hold whole are left to be fetched."""
-        if not self._attachment.is_attached:
+        if not self.trained:
             return super().weights()
         with self._working():
             self._adopt_writes()
-            return named_state.model_state(self.model, self._attachment.shards.weight)
+            return named_state.model_state(self.model, self._shards.weight)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """One tensor at a time, so that a rank never holds more."""
-        model, attachment = self.model, self._attachment
-        if not attachment.is_attached:
+        model = self.model
+        if not self.trained:
             super().load_weights(weights)
             return
         with self._working():
             for name, current in model.state_dict(keep_vars=True).items():
                 value = weights[plain_name(model, name)]
                 if isinstance(current, nn.Parameter):
-                    attachment.shards.load_weight(current, value)
+                    self._shards.load_weight(current, value)
                 elif name.endswith(module_private.EXTRA_STATE):
                     model.get_submodule(name.rpartition(".")[0]).set_extra_state(whole(value))
                 elif current.shape == value.shape:
@@ -195,68 +272,42 @@ class ShardedStrategy(DeepSpeedStrategy):
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         """Take away the placeholders, which are for the user's code, and not for DeepSpeed."""
-        absent = self._attachment.absent_gradients
-        were_marked = absent.unmark_all()
+        were_marked = self._absent.unmark_all()
         yield
         if were_marked:
-            absent.mark()
+            self._absent.mark()
 
-    def _check_can_train(self) -> Attachment:
-        if not self._attachment.is_attached:
+    def _check_can_train(self) -> None:
+        if not self.trained:
             raise UsageError("this model has been prepared again. Train it with the new engine.")
-        return self._attachment
 
-    def _whole_dtypes(self) -> list[torch.dtype]:
-        """Those of the trained parameters, unless ZeRO-3 has them, which refuses a cast at once."""
-        attachment = self._attachment
-        are_whole = not attachment.internals.partitions_parameters
-        return [parameter.dtype for parameter in attachment.trained] if are_whole else []
+    def _trained_dtypes(self) -> list[torch.dtype]:
+        """ZeRO-3 needs none of them, since it refuses a cast at once."""
+        return [parameter.dtype for parameter in self.trained if self._plan.stage < 3]
 
     def _adopt_writes(self) -> None:
         if "nvme" not in self._plan.offload_devices:
-            self._attachment.shards.adopt_writes()
-
-    def _note_arrivals(self) -> None:
-        self._used.update(self._attachment.arrivals)
-        self._attachment.arrivals.clear()
-
-    def _before_reduction(self, last: bool) -> None:
-        """Make sure that all ranks are about to send the same parameters."""
-        attachment, internals = self._attachment, self._attachment.internals
-        reached = set(attachment.arrivals)
-        for index, parameter in enumerate(attachment.trained):
-            if index in reached:
-                continue
-            if parameter.grad is not None:  # from another backward pass
-                attachment.arrivals.append(index)
-                internals.take_in_gradient(parameter)
-            elif last and not internals.reduces_in_arrival_order:
-                parameter.grad = torch.zeros_like(parameter)
-        self._check_order(has_ended=True)
-
-    @collective
-    def _check_order(self, has_ended: bool) -> None:
-        """Compare what the ranks' backward passes have reached, and whether they have ended."""
-        if not self._attachment.internals.reduces_in_arrival_order:
-            return
-        self._lane.end_sync()
-        with Call(self._group, GRADIENT_SYNC) as call:
-            order = hash((has_ended, *self._attachment.arrivals))
-            agreed = call.exchange(order, lambda a, b: a if a == b else None)
-        self._lane.begin_sync(GRADIENT_SYNC)
-        if agreed is None:
-            raise UsageError(
-                "the ranks used different parameters in this batch, or in a different order, and "
-                f"ZeRO-{self._plan.stage} would mix up their gradients. Use backend='torch', or "
-                "ZeRO 1 without overlap_comm."
-            )
+            self._shards.adopt_writes()
 
     def _warn_of_unused(self, used: set[int]) -> None:
         if not self._warned_of_unused:
             self._warned_of_unused = True
-            name = next(self._names[id(p)] for p in self._attachment.trained if id(p) not in used)
+            name = next(self._names[id(p)] for p in self.trained if id(p) not in used)
             frames.warn(
                 f"{name} has no gradient, but with this config DeepSpeed takes that for zero, so "
                 "weight decay and momentum still move it. To prevent that, freeze it before "
                 "prepare, or use backend='torch'."
             )
+
+
+def _before_arrival(this: weakref.ref[ShardedStrategy], index: int, gradient: Any) -> None:
+    """Get ready for a gradient that is about to be added to the trained parameter `index`.
+
+    DeepSpeed takes one gradient for each parameter in a pass, and reentrant recomputation or a
+    gradient cache may bring several. So before a second one, it reduces all that it has.
+    """
+    if strategy := this():
+        strategy._absent.unmark(index)
+        if index in strategy._unreduced and strategy._reduces_every_pass:
+            strategy._unreduced.clear()
+            strategy._reduce_early()

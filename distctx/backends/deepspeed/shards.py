@@ -18,7 +18,6 @@ from distctx._internal import accelerator, nested
 from distctx._internal.patches import Patches
 from distctx.backends.deepspeed import adapter
 from distctx.backends.deepspeed.adapter import Piece
-from distctx.backends.deepspeed.engine_adapter import EngineInternals
 from distctx.collectives.group import Group
 from distctx.collectives.reduce import reduce
 from distctx.errors import UsageError
@@ -49,24 +48,27 @@ class Shards:
     Args:
         group: All ranks.
         parameters: All of the model's.
-        internals: Its DeepSpeed engine.
+        masters: By `id`, the master piece of each parameter that is trained.
+        stage: The ZeRO stage.
 
     Attributes:
-        masters: By `id`, the master piece of each parameter that is trained.
         written: Under ZeRO-3, the `id` of each parameter whose partition has been written to.
     """
 
     def __init__(
-        self, group: Group, parameters: Sequence[nn.Parameter], internals: EngineInternals
+        self,
+        group: Group,
+        parameters: Sequence[nn.Parameter],
+        masters: Mapping[int, Piece],
+        stage: int,
     ) -> None:
-        self.masters = masters = internals.master_pieces(group.rank)
-        self._group, self._is_divided = group, internals.holds_gradients
+        self.masters, self._group, self._is_divided = masters, group, stage > 0
         self._shapes = {id(p): adapter.whole_shape(p) for p in parameters}
         #: Under ZeRO-3, the pieces that the model's parameters are gathered from.
         self._partitions: dict[int, Piece] = {}
         self._staying_whole: list[nn.Parameter] = []
         self._forward_writes = ForwardWrites()
-        if internals.partitions_parameters:
+        if stage == 3:
             for parameter in parameters:
                 self._partitions[id(parameter)] = adapter.partition_of(parameter, group.rank)
             self._staying_whole = list(filter(adapter.stays_whole, parameters))

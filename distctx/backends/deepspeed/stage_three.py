@@ -1,155 +1,83 @@
-"""ZeRO stage 3."""
+"""ZeRO stage 3, where the parameters are divided among the ranks too."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from distctx._adapters import autograd_private, marks, module_private
-from distctx.backends.deepspeed import adapter
-from distctx.backends.deepspeed.attachment import Attachment, PartitionedModel
+from distctx._internal.patches import Patches
+from distctx.backends.deepspeed import adapter, engine_adapter
+from distctx.backends.deepspeed.adapter import Piece
 from distctx.backends.deepspeed.config import Config
-from distctx.backends.deepspeed.engine_adapter import PartitionedParameters
+from distctx.backends.deepspeed.engine_adapter import EngineInternals
+from distctx.backends.deepspeed.memory import Recasts, with_small_buffers
+from distctx.backends.deepspeed.placeholders import EmptyParameters, refuse_empty
 from distctx.backends.deepspeed.sharded import ShardedStrategy
 from distctx.collectives import objects
 from distctx.errors import UsageError
 from distctx.health import reports
-from distctx.training.model import blocks
 from distctx.training.model.replacement import cast_to
+from distctx.training.model.sharded_weights import ShardedWeights
 from distctx.training.model.wrappers import shared_buffers
+from distctx.training.state.deferred import whole
 
-# Keeping ZeRO-3 from holding a whole model's weights or gradients on a rank.
+_ADVICE = (
+    "Under ZeRO-3 every forward and backward pass is collective, so all ranks must call the same\n"
+    "layers in the same order. For layers that only some ranks use, use\n"
+    f"backend='torch' or ZeRO 1.\n{reports.GATHER_TO_EVALUATE}"
+)
 
 
-#: So many elements are not worth more messages.
-_SMALL = 2**20
+class StageThreeStrategy(ShardedStrategy, ShardedWeights):
+    """Each parameter is empty, but for while its module runs or the model is gathered.
 
-
-def with_small_buffers(config: Config, model: nn.Module) -> Config:
-    """`config`, with the buffers that it leaves open sized by the model's largest block.
-
-    DeepSpeed's defaults are 5e7 to 1e9 elements, which is all of many a model.
+    It holds the only copy of the weights, so the model's parameters keep it alive, also when its
+    engine has been dropped.
     """
 
-    def count(module: nn.Module) -> int:
-        return sum(adapter.whole_shape(p).numel() for p in module.parameters())
-
-    block = max([_SMALL, *map(count, blocks.choose(model, None))])
-    buffers = ("reduce_bucket_size", "prefetch_bucket_size", "max_reuse_distance")
-    sizes = dict.fromkeys(buffers, min(block, 5 * 10**7))
-    # Every module that runs prefetches another bucket, and only this stops that from running ahead.
-    sizes["max_live_parameters"] = min(2 * block, 10**9)
-    section = dict(config["zero_optimization"])
-    for name, size in sizes.items():
-        if f"stage3_{name}" not in section:
-            section.setdefault(name, size)
-    return {**config, "zero_optimization": section}
-
-
-class _Cast(NamedTuple):
-    """Stands for a view of a parameter's cast, in what a forward pass has saved."""
-
-    parameter: nn.Parameter
-    dtype: torch.dtype
-    view: tuple[Any, ...]
-
-
-class Recasts:
-    """Has the backward pass cast weights again, so that the forward pass need not keep its casts.
-
-    Autocast makes a half-precision copy of a gathered weight, which autograd saves. ZeRO-3 frees
-    only the original, so by the end of the pass a rank would have the whole model. DeepSpeed
-    prevents that for `nn.Linear` alone, and not for `addmm` or a convolution.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._by_shape: dict[torch.Size, list[nn.Parameter]] = {}
-        for module in model.modules():
-            if type(module).forward not in (nn.Linear.forward, nn.Embedding.forward):
-                for parameter in module.parameters(recurse=False):
-                    if len(shape := adapter.whole_shape(parameter)) > 1:
-                        self._by_shape.setdefault(shape, []).append(parameter)
-
-    @contextlib.contextmanager
-    def in_forward(self) -> Iterator[None]:
-        """Run a forward pass that is under autocast."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            torch.set_autocast_cache_enabled(False)  # which would hold the casts too
-            if self._by_shape and torch.is_grad_enabled():
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
-            yield
-
-    def _pack(self, tensor: torch.Tensor) -> Any:
-        if isinstance(tensor, nn.Parameter):  # ZeRO-3 swaps its data, which an alias would keep
-            return tensor
-        base = autograd_private.base_of(tensor)
-        for parameter in self._by_shape.get(base.shape, ()):
-            if adapter.is_whole(parameter) and _is_cast(base, parameter):
-                view = (tensor.shape, tensor.stride(), tensor.storage_offset())
-                return _Cast(parameter, tensor.dtype, view)
-        return tensor.detach(), autograd_private.version(tensor)
-
-
-def _is_cast(tensor: torch.Tensor, parameter: nn.Parameter) -> bool:
-    is_alike = tensor.requires_grad == parameter.requires_grad and tensor.is_contiguous()
-    if tensor.dtype == parameter.dtype or tensor.element_size() != 2 or not is_alike:
-        return False
-    if tensor.grad_fn is None:  # a frozen one leaves no trace in the graph
-        return torch.equal(tensor, parameter.detach().to(tensor.dtype))
-    sources = [getattr(node, "variable", None) for node, _ in tensor.grad_fn.next_functions]
-    return tensor.grad_fn.name() == "ToCopyBackward0" and sources[0] is parameter
-
-
-def _unpack(saved: Any) -> Any:
-    if isinstance(saved, torch.Tensor):
-        return saved
-    if isinstance(saved, _Cast):
-        return saved.parameter.detach().to(saved.dtype).as_strided(*saved.view)
-    tensor, version = saved
-    if autograd_private.version(tensor) != version:  # autograd leaves this check to such hooks
-        raise RuntimeError(
-            "a tensor that is needed for gradient computation has been modified by an inplace "
-            "operation. Find it with backend='torch' and torch.autograd.set_detect_anomaly(True)."
-        )
-    return tensor
-
-
-# ZeRO stage 3, where the parameters are divided among the ranks too.
-
-
-class StageThreeStrategy(ShardedStrategy):
-    """Each parameter is empty, but for while its module runs or the model is made whole."""
-
-    _attachment: PartitionedModel
+    _reduces_every_pass = True
 
     def _start(self) -> None:
-        super()._start()
-        # Exit hooks run last first, and the optimizer's state must follow the model to its device.
-        self._attachment.give_back_at_exit()
-
-    def _attach(self, model: nn.Module) -> Attachment:
         if module_private.behind_compile(self.model) is not None:
             raise UsageError(
                 "ZeRO-3 cannot take what torch.compile(model) returns. Call model.compile() and "
                 "pass the model itself, or use ZeRO 2 or backend='torch'."
             )
-        own_attributes, partition = None, None
-        config = with_small_buffers(self._plan.config, model)
-        if not any(map(marks.is_partitioned, model.parameters())):
-            own_attributes = {id(p): set(vars(p)) for p in model.parameters()}
-            partition = functools.partial(self._partition, model, config)
-        elif self._dtype and any(cast_to(p, self._dtype) != p.dtype for p in model.parameters()):
+        ShardedWeights.__init__(self, self._scope, self.model)
+        self._parameters = parameters = list(self.model.parameters())
+        #: False for a model that was built partitioned, which may never fit a device.
+        self._gives_back = not any(map(marks.is_partitioned, parameters))
+        self._own_attributes = {id(p): set(vars(p)) for p in parameters if self._gives_back}
+        self._empty, self._state_guard = EmptyParameters(parameters), Patches()
+        super()._start()
+        self._recasts = Recasts(self.model) if self.precision != "fp32" else None
+        #: The id of the last backward pass that was not ours, and whether one has come since ours.
+        self._other_backward_id, self._had_other_backward = -1, False
+        #: What each parameter held before `put_in`, and whether it had a gradient's placeholder.
+        self._held_before: list[torch.Tensor] = []
+        self._had_gradients = False
+        self.is_offloaded = adapter.partition_of(parameters[0], 0).buffer.is_cpu
+        self._watch_model()
+        if self._gives_back:
+            self._scope.exit_hooks.new_patches().add(self.leave_sharded)
+            # Exit hooks run last first, and the optimizer's state must follow the model.
+            self.give_back_at_exit()
+
+    def _start_deepspeed(self, model: nn.Module) -> EngineInternals:
+        config, dtype = with_small_buffers(self._plan.config, model), self._dtype
+        if not self._gives_back and any(cast_to(p, dtype) != p.dtype for p in self._parameters):
             raise UsageError("zero.Init has partitioned this model already. Give that the dtype.")
-        internals = self._initialize(self._optimizers.for_deepspeed, config, partition)
-        self._recasts = Recasts(model) if self.precision != "fp32" else None
-        assert isinstance(internals, PartitionedParameters)
-        return PartitionedModel(self._scope, model, internals, self._lane, own_attributes)
+        partition = functools.partial(self._partition, model, config) if self._gives_back else None
+        return self._initialize(self._optimizers.for_deepspeed, config, partition)
+
+    def _master_pieces(self) -> dict[int, Piece]:
+        return engine_adapter.partitioned_masters(self._internals.wrapper, self._group.rank)
 
     def _partition(self, model: nn.Module, config: Config) -> None:
         """Give each rank its part of the leader's parameters, with one at a time whole.
@@ -175,70 +103,205 @@ class StageThreeStrategy(ShardedStrategy):
         model.to(device)
         objects.sync_params(group, shared_buffers(model) if self._shares_buffers else {}, 0, None)
 
+    def _watch_model(self) -> None:
+        """Follow ZeRO-3's gathers, and have the model refuse whatever needs its full weights."""
+        model, zero, patches = self.model, self._internals.wrapper, self.patches
+        self._lane.advice = _ADVICE
+        self._module_names = {
+            module: name or "the model's root"
+            for name, module in model.named_modules()
+            if next(module.parameters(recurse=False), None) is not None
+        }
+        vars(self._parameters[0])["_distctx_strategy"] = self
+        self._attached.add(engine_adapter.hold_weakly(model))
+        engine_adapter.around_modules(
+            zero, self._before_forward, self._after_forward, self._before_backward
+        )
+        engine_adapter.order_gathers_after_writes(zero, self._shards.written, self._group.device)
+
+        patches.add(self._take_attributes)
+        for handle in engine_adapter.module_hooks(self._internals.engine):
+            patches.add_hook(handle)
+        # These stay on a model that a failed block leaves empty.
+        patches.add(self._state_guard.take_off)
+        for module in self._module_names:
+            self._state_guard.add_hook(module.register_state_dict_pre_hook(_refuse_empty_state))
+            patches.add_hook(module.register_load_state_dict_pre_hook(_refuse_loading))
+        self.refuse_casts(patches)
+        patches.set_attribute(model, "__reduce_ex__", _refuse_pickling)
+        patches.add(self._empty.unguard)
+        self._empty.guard()
+
+    # One step
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model. That gathers weights, so it counts as a sync."""
-        attachment = self._attachment
         with self.autocast():
-            if not attachment.is_attached or attachment.is_whole:
+            if not self.trained or self.is_whole:
                 return self.model(*args, **kwargs)
             syncing = self._lane.syncing_checked("a ZeRO-3 forward pass")
             recasting = self._recasts.in_forward() if self._recasts else contextlib.nullcontext()
-            with self._working(), syncing, attachment.empty.in_forward(), recasting:
-                return attachment.internals.forward(*args, **kwargs)
+            with self._working(), syncing, self._empty.in_forward(), recasting:
+                return self.model(*args, **kwargs)
 
-    def backward(self, loss: torch.Tensor, *, last: bool) -> None:
-        """Make a backward pass. ZeRO-3 gathers a graph's weights for only one of them."""
-        attachment = self._attachment
+    def _before_forward(self, module: nn.Module) -> None:
+        """Check that all ranks gather the same layer, or each would get parts of the others'."""
+        if module in self._module_names:
+            self._lane.check_within_sync(f"forward pass through {self._module_names[module]}")
+
+    def _after_forward(self, module: nn.Module) -> None:
+        """Keep what the forward pass has written to weights that are about to be freed."""
+        parameters = self._parameters if module is self.model else adapter.gathered_for(module)
+        self._shards.keep_forward_writes(parameters, module.training)
+        self._empty.note_kept(parameters)
+
+    def _before_backward(self, module: nn.Module) -> None:
+        self._had_other_backward |= not self._is_in_backward
+        if module in self._module_names:
+            self._lane.check_within_sync(f"backward pass through {self._module_names[module]}")
+
+    def _run_backward(self, loss: torch.Tensor, last: bool) -> None:
+        """ZeRO-3 gathers a graph's weights for only one backward pass."""
+        had_other_backward, self._had_other_backward = self._had_other_backward, False
         try:
-            super().backward(loss, last=last)
+            with engine_adapter.forgetting_recomputed_modules():
+                self._internals.backward(loss, last)
         except RuntimeError as error:
             is_other = reports.is_symptom(error) or isinstance(error, torch.OutOfMemoryError)
-            if is_other or not attachment.had_other_backward:
+            if is_other or not had_other_backward:
                 raise
             raise UsageError(
                 "ZeRO-3 cannot make two backward passes through one forward pass, as a gradient "
                 "penalty does. Use ZeRO 2, or backend='torch'."
             ) from error
-        finally:
-            attachment.had_other_backward = False
 
-    def whole_weights(self) -> contextlib.AbstractContextManager[Any]:
-        """Gather the weights into the model."""
-        if not self._attachment.is_attached:
-            return contextlib.nullcontext()
-        with self._working():  # which refuses an assignment to `.data` that was made meanwhile
-            return self._attachment.made_whole()
+    def note_gradient(self, parameter: torch.Tensor) -> None:
+        """Hand DeepSpeed the gradient of any pass, since no rank can keep a full one."""
+        if self.is_whole or not self.trained:
+            return
+        if not self._is_in_backward and self._other_backward_id != autograd_private.backward_id():
+            self._other_backward_id = autograd_private.backward_id()
+            engine_adapter.begin_other_backward(self._internals.engine)
+        self._hand_over(parameter)
 
-    def naming_weights(self) -> contextlib.AbstractContextManager[Any]:
-        """Allow `state_dict()`, which is otherwise refused because its tensors are empty."""
-        return self._attachment.state_guard.suspended()
-
-    def load_weights(self, weights: Mapping[str, Any]) -> None:
-        """Also wait for any gather in flight, which would deliver the old values."""
-        if self._attachment.is_attached and not self._attachment.is_whole:
-            with self._working():
-                self._attachment.internals.finish_prefetching()
-        super().load_weights(weights)
-
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        with self._attachment.empty.unguarded(), super()._working():
-            if not self._attachment.is_whole:
-                self._attachment.empty.check_not_replaced()
-            yield
-
-    def _check_can_train(self) -> Attachment:
-        if self._attachment.is_whole:
+    def _check_can_train(self) -> None:
+        if self.is_whole:
             raise UsageError(
                 "ZeRO-3 cannot train inside engine.evaluating() or engine.editing(). Leave that "
                 "block first, or use backend='torch'."
             )
-        return super()._check_can_train()
+        super()._check_can_train()
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._empty.unguarded(), super()._working():
+            if not self.is_whole:
+                self._empty.check_not_replaced()
+            yield
+
+    # The weights
+
+    def whole_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """Gather the weights into the model."""
+        if not self.trained:
+            return contextlib.nullcontext()
+        with self._working():  # which refuses an assignment to `.data` that was made meanwhile
+            return self.made_whole()
+
+    def naming_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """Allow `state_dict()`, which is otherwise refused because its tensors are empty."""
+        return self._state_guard.suspended()
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Also wait for any gather in flight, which would deliver the old values."""
+        if self.trained and not self.is_whole:
+            with self._working():
+                engine_adapter.finish_prefetching(self._internals.wrapper, self._parameters)
+        super().load_weights(weights)
 
     def _adopt_writes(self) -> None:
-        if self._attachment.is_whole:
-            self._attachment.shards.keep_whole_values(self._gradients.parameters())
+        if self.is_whole:
+            self._shards.keep_whole_values(self._parameters)
         super()._adopt_writes()
 
-    def _before_reduction(self, last: bool) -> None:
-        """Do nothing: each module's gradients were checked and sent as the pass went through it."""
+    def sizes(self) -> list[int]:
+        """See `ShardedWeights.sizes`."""
+        return [self._shards.shape(p).numel() * p.element_size() for p in self._parameters]
+
+    def gather(self, device: torch.device) -> list[torch.Tensor]:
+        """See `ShardedWeights.gather`."""
+        with self._empty.unguarded():
+            engine_adapter.finish_prefetching(self._internals.wrapper, self._parameters)
+            self._shards.adopt_writes()
+            return [whole(self._shards.weight(p)).to(device, p.dtype) for p in self._parameters]
+
+    def put_in(self, values: Sequence[torch.Tensor]) -> None:
+        """See `ShardedWeights.put_in`."""
+        self._had_gradients = self._absent.unmark_all()
+        self._held_before = [parameter.data for parameter in self._parameters]
+        for parameter, value in zip(self._parameters, values, strict=True):
+            parameter.data = value
+
+    def write_back(self) -> None:
+        """See `ShardedWeights.write_back`."""
+        self._shards.keep_whole_values(self._parameters)
+        for parameter, data in zip(self._parameters, self._held_before, strict=True):
+            parameter.grad = None  # from a pass of this rank's own, such as for saliency
+            if data.shape == parameter.shape:  # ZeRO-3 has it gathered too
+                data.copy_(parameter.data)
+            parameter.data = data
+        self._held_before = []
+        if self._had_gradients:
+            self._absent.mark()
+
+    # Giving the model back
+
+    def end(self) -> None:
+        """Also gather the model, unless it was built partitioned. Collective."""
+        if self._gives_back:
+            self.give_back(torch.device("cpu"))  # it may not fit beside the shards
+        else:
+            self._empty.unguard()
+            super().end()
+
+    def _let_go(self, values: Sequence[torch.Tensor]) -> None:
+        self._empty.unguard()
+        super().end()
+        super()._let_go(values)
+        self._held_before = []
+
+    def _destroy(self) -> None:
+        with self._empty.unguarded():
+            super()._destroy()
+        vars(self._parameters[0]).pop("_distctx_strategy", None)
+
+    def _take_attributes(self) -> Callable[[], None]:
+        """Take off what ZeRO-3 keeps on the modules and parameters, which changes as it runs."""
+        taken: list[tuple[Any, dict[str, Any]]] = [
+            (module, adapter.take_module_attributes(module)) for module in self.model.modules()
+        ]
+        for parameter in self._parameters:
+            added = vars(parameter).keys() - self._own_attributes.get(id(parameter), set())
+            taken.append((parameter, {name: vars(parameter).pop(name) for name in added}))
+
+        def put_back() -> None:
+            for owner, attributes in taken:
+                vars(owner).update(attributes)
+
+        return put_back
+
+
+def _refuse_empty_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """Refuse here, and not when it is pickled, by when `torch.save` has emptied the old file."""
+    if not keep_vars and not all(map(adapter.is_whole, module.parameters(recurse=False))):
+        refuse_empty("state_dict(), unlike engine.full_state_dict(),")
+
+
+def _refuse_pickling(protocol: int) -> None:
+    refuse_empty("saving or copying the model")
+
+
+def _refuse_loading(module: nn.Module, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+    for name, parameter in module.named_parameters(recurse=False):
+        if prefix + name in state and adapter.is_released(parameter):
+            refuse_empty("load_state_dict(), unlike engine.load_full_state_dict(),")

@@ -1,14 +1,17 @@
-"""ZeRO stage 0, where nothing is sharded. DeepSpeed averages gradients, and `Strategy` updates."""
+"""ZeRO stage 0, where nothing is sharded."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from distctx.backends.deepspeed.adapter import Piece
 from distctx.backends.deepspeed.base import DeepSpeedStrategy
-from distctx.backends.deepspeed.engine_adapter import EngineInternals, Unsharded
+from distctx.backends.deepspeed.engine_adapter import EngineInternals, full_masters
+from distctx.backends.deepspeed.sharded import ShardedStrategy
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
 from distctx.training.model.averaging import (
@@ -21,7 +24,7 @@ from distctx.training.strategy import Strategy, Update
 
 
 class StageZeroStrategy(DeepSpeedStrategy):
-    """Every rank holds the whole model, and DeepSpeed all-reduces the gradients at each update."""
+    """DeepSpeed all-reduces the gradients, and `Strategy` makes the update."""
 
     _internals: EngineInternals | None = None
     #: Frozen parameters, which an optimizer that the config defines has not been given.
@@ -56,16 +59,22 @@ class StageZeroStrategy(DeepSpeedStrategy):
                 "a parameter was unfrozen after prepare, and the config's optimizer does not have "
                 "it. Give prepare an optimizer of your own, or call prepare again."
             )
-        self._internals.backward(self.scaler.scale(loss) if self.scaler else loss, False, None)
+        self._internals.backward(self.scaler.scale(loss) if self.scaler else loss, False)
 
     def share_gradients(self) -> None:
         """Have DeepSpeed average the dense gradients that any rank has, and no others."""
-        assert isinstance(self._internals, Unsharded)
+        assert self._internals
         sparse = set(map(id, self._sparse))
         dense = [p for p in self._gradients.parameters() if id(p) not in sparse]
-        used = used_anywhere(self._lane, GRADIENT_SYNC, dense)
-        with self._lane.syncing(GRADIENT_SYNC):
-            self._internals.all_reduce_gradients_of(used)
+        used = set(map(id, used_anywhere(self._lane, GRADIENT_SYNC, dense)))
+        self._internals.engine.set_gradient_accumulation_boundary(True)
+        # DeepSpeed goes by `requires_grad`, and would invent any gradient that is missing.
+        with contextlib.ExitStack() as undo, self._lane.syncing(GRADIENT_SYNC):
+            for p in self._gradients.parameters():
+                if p.requires_grad != (id(p) in used):
+                    undo.callback(p.requires_grad_, p.requires_grad)
+                    p.requires_grad_(id(p) in used)
+            self._internals.engine.allreduce_gradients()
         average_sparse_gradients(self._group, self._sparse)
 
     def update(self, *, skip_nonfinite: bool) -> Update:
@@ -73,7 +82,7 @@ class StageZeroStrategy(DeepSpeedStrategy):
         assert self._internals
         update = super().update(skip_nonfinite=skip_nonfinite)
         gradients = self._gradients.gradients()
-        self._internals.step(check_finite=False)
+        self._internals.step()
         for parameter, gradient in gradients:  # it has cleared them, which is the engine's to do
             parameter.grad = gradient
         return update
@@ -83,3 +92,13 @@ class StageZeroStrategy(DeepSpeedStrategy):
         if self._internals:
             self._internals.destroy()
         self._internals = None
+
+
+class HalfPrecisionStageZeroStrategy(ShardedStrategy):
+    """The config has cast the model to half precision, and DeepSpeed updates a full fp32 copy."""
+
+    def _master_pieces(self) -> dict[int, Piece]:
+        return full_masters(self._internals.wrapper)
+
+    def _step(self, check_finite: bool) -> None:
+        self._internals.step()

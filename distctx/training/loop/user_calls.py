@@ -41,12 +41,12 @@ class Engines:
 
     Attributes:
         kept_gradients: Those that are left for optimizers which no engine has.
-        attachments: DeepSpeed's engines, which under ZeRO-3 may outlive ours.
+        under_zero: The strategies that keep master weights. That of ZeRO-3 may outlive its engine.
     """
 
     def __init__(self, exit_hooks: ExitHooks) -> None:
         self.kept_gradients = KeptGradients()
-        self.attachments: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.under_zero: weakref.WeakSet[Any] = weakref.WeakSet()
         self._engines: list[weakref.ref[Steps]] = []
         self._thread = threading.get_ident()
         self._patches = exit_hooks.new_patches()
