@@ -13,10 +13,10 @@ from distctx._internal.lines import flush_output
 from distctx.errors import UsageError
 from distctx.launch.chain import resolve
 from distctx.launch.resolvers.general import unused_allocation
-from distctx.supervision.forking import script
-from distctx.supervision.forking.script import Script
-from distctx.supervision.forking.signals import Guardian
+from distctx.supervision import script
 from distctx.supervision.local import threads_for
+from distctx.supervision.script import Script
+from distctx.supervision.signals import Guardian
 from distctx.timeouts import Timeouts
 
 
@@ -56,7 +56,7 @@ def _supervise(count: int | None, max_restarts: int, preload: Sequence[str]) -> 
             {"OMP_NUM_THREADS": threads_for((count or 1) * (info.local_world_size or 1))}
         ):
             script.import_ahead(preload)
-        from distctx.supervision.forking import ranks, supervisor, tasks  # these need torch
+        from distctx.supervision import ranks, supervisor, tasks  # these need torch
 
         if count is None:
             count = max(ranks.count_devices(), 1) if info.launcher == "single" else 1

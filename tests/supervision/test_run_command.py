@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from distctx import LaunchInfo, cli
-from distctx.supervision.forking import tasks
+from distctx.supervision import tasks
 from tests import jobs
 from tests.launchers import test_slurm
 from tests.launchers.conftest import need

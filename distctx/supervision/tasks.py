@@ -23,7 +23,7 @@ from distctx.launch.resolvers.general import RUN_MARKER
 from distctx.rendezvous import store
 from distctx.rendezvous.endpoint import LOOPBACK, find_endpoint, keep_alive
 from distctx.rendezvous.meeting import Meeting, greeting, meet
-from distctx.supervision.forking.channel import Channel
+from distctx.supervision.channel import Channel
 from distctx.supervision.local import own_cores
 from distctx.timeouts import Timeouts
 

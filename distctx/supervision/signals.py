@@ -18,8 +18,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from distctx.supervision.channel import Channel
 from distctx.supervision.faults import STOP_SIGNALS
-from distctx.supervision.forking.channel import Channel
 
 PASSED_ON = (*STOP_SIGNALS, signal.SIGUSR2, signal.SIGTSTP)
 #: Seconds within which a sender that signals every process has reached the guardian too.

@@ -12,10 +12,10 @@ from typing import Any
 
 from distctx._internal.clock import Clock
 from distctx.supervision.faults import STOP_SIGNALS, Fault, Judge, Pauses, Verdict
-from distctx.supervision.forking.ranks import Rank
-from distctx.supervision.forking.signals import Guardian, Signals
-from distctx.supervision.forking.tasks import Task
 from distctx.supervision.local import SHORT_GRACE, reserved_port
+from distctx.supervision.ranks import Rank
+from distctx.supervision.signals import Guardian, Signals
+from distctx.supervision.tasks import Task
 from distctx.timeouts import Timeouts
 
 _TICK = 0.25

@@ -13,10 +13,9 @@ from collections.abc import Iterator, Mapping
 
 from distctx._internal import parent
 from distctx.health.watching.messages import FailureReport
-from distctx.supervision import faults
+from distctx.supervision import faults, signals
+from distctx.supervision.channel import Channel
 from distctx.supervision.faults import Fault
-from distctx.supervision.forking import signals
-from distctx.supervision.forking.channel import Channel
 
 _PR_SET_PDEATHSIG = 1
 
