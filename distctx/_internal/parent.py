@@ -1,4 +1,4 @@
-"""A rank's line to the process that `distctx run` has forked it from, if there is one.
+"""A rank's line to the process of `distctx run` or `spawn` that has started it, if any.
 
 Each message is one line of JSON: a list of its name and its fields.
 """
@@ -6,20 +6,28 @@ Each message is one line of JSON: a list of its name and its fields.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
+import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from distctx._internal import forks
 
+_PR_SET_PDEATHSIG = 1
 _lines: list[socket.socket] = []
 
 
-def connect(line: socket.socket) -> None:
-    """Make `line` this process's."""
+def connect(line: socket.socket, parents_pid: int) -> None:
+    """Make `line` this process's, and have the process end when its parent does."""
     _lines[:] = [line]
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parents_pid:
+        os._exit(1)
 
 
 def tell(*message: Any) -> None:
@@ -37,7 +45,7 @@ def wait_for_leave() -> None:
 
 
 def is_connected() -> bool:
-    """Whether this process is a rank of `distctx run`, and not a child of one."""
+    """Whether this process is a supervised rank, and not a child of one."""
     return bool(_lines)
 
 

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import logging
 import os
+import signal
 from collections.abc import Sequence
 
 from distctx._internal.environment import exported
@@ -16,7 +17,7 @@ from distctx.launch.resolvers.general import unused_allocation
 from distctx.supervision import script
 from distctx.supervision.local import threads_for
 from distctx.supervision.script import Script
-from distctx.supervision.signals import Guardian
+from distctx.supervision.signals import PASSED_ON, Guardian
 from distctx.timeouts import Timeouts
 
 
@@ -64,7 +65,14 @@ def _supervise(count: int | None, max_restarts: int, preload: Sequence[str]) -> 
             logging.getLogger("distctx").warning(hint)
         with contextlib.closing(tasks.join(info, count, timeouts)) as task:
             os.environ["OMP_NUM_THREADS"] = threads_for(count * task.sharing)
+            # A signal that is ignored, as SIGHUP is under nohup, stays so for the ranks too.
+            caught = [n for n in PASSED_ON if signal.getsignal(n) is not signal.SIG_IGN]
             try:
-                return supervisor.Supervisor(task, guardian, max_restarts, timeouts).run()
+                verdict = supervisor.Supervisor(
+                    task, ranks.fork, [*caught, signal.SIGCHLD], guardian, max_restarts, timeouts
+                ).run()
             except ranks.Forked:
                 return None
+    if (verdict.text and task.is_first) or verdict == supervisor.LOST_A_TASK:
+        supervisor.say(f"the job has failed: {verdict.text}")
+    return verdict.status

@@ -111,12 +111,14 @@ class Verdict(NamedTuple):
         status: What they exit with.
         text: The cause, with its rank. It is empty if all have finished.
         frozen: A rank that will never leave its block by itself, if there is one.
+        rank: The rank whose fault has decided it, if one has.
     """
 
     restarts: bool
     status: int
     text: str = ""
     frozen: int | None = None
+    rank: int | None = None
 
 
 def status_of(error: BaseException) -> int:
@@ -193,4 +195,5 @@ class Judge:
             return Verdict(False, 0)
         rank, fault = (causes or failed)[0]
         text = fault.text if fault.text.startswith("rank ") else f"rank {rank}: {fault.text}"
-        return Verdict(self._may_restart and fault.is_passing, fault.status, text, fault.frozen)
+        restarts = self._may_restart and fault.is_passing
+        return Verdict(restarts, fault.status, text, fault.frozen, rank)

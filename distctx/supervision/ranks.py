@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
 import socket
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from distctx._internal import parent
 from distctx.health.watching.messages import FailureReport
@@ -17,15 +16,35 @@ from distctx.supervision import faults, signals
 from distctx.supervision.channel import Channel
 from distctx.supervision.faults import Fault
 
-_PR_SET_PDEATHSIG = 1
-
 
 class Forked(BaseException):
     """Raised in a new rank, so that it leaves the parent's code, and later exits as any script."""
 
 
+#: Begins a rank's process, and returns its pid. It is given the rank's variables, and its end of
+#: the connection to the parent. The process must lead a session of its own.
+Start = Callable[[Mapping[str, str], socket.socket], int]
+
+
+def fork(variables: Mapping[str, str], line: socket.socket) -> int:
+    """The `Start` of `distctx run`. It raises `Forked` in the child."""
+    parents_pid = os.getpid()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with signals.blocked():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of threads: NumPy's BLAS starts some at import
+            pid = os.fork()
+        if pid == 0:
+            os.setsid()  # it can still read the terminal
+            parent.connect(line.dup(), parents_pid)
+            os.environ.update(variables)
+            raise Forked
+    return pid
+
+
 class Rank:
-    """One child process. Making it forks, and raises `Forked` in the child.
+    """One child process, which making this starts.
 
     Attributes:
         is_in_a_block: Whether it would hear of a failure, and then leave by itself.
@@ -34,23 +53,11 @@ class Rank:
         code: Its return code, once it has ended.
     """
 
-    def __init__(self, rank: int, variables: Mapping[str, str]) -> None:
+    def __init__(self, rank: int, variables: Mapping[str, str], start: Start) -> None:
         ours, theirs = socket.socketpair()
-        parents_pid = os.getpid()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        with signals.blocked():
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # of threads: NumPy's BLAS starts some at import
-                self.pid = os.fork()
-            if self.pid == 0:
-                ours.close()
-                _leave_the_parent(parents_pid)
-                parent.connect(theirs)
-                os.environ.update(variables)
-                raise Forked
-        theirs.close()
-        self.rank, self.channel = rank, Channel(ours)
+        with ours, theirs:
+            self.pid = start(variables, theirs)
+            self.rank, self.channel = rank, Channel(ours.dup())
         self.is_in_a_block = self.has_updated = self.has_failed = False
         self.code: int | None = None
 
@@ -107,15 +114,6 @@ def count_devices() -> int:
             count = hardware.count_gpus(hardware.gpu_type(None))
         os._exit(count)
     return max(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), 0)
-
-
-def _leave_the_parent(parents_pid: int) -> None:
-    """Begin a session, which can still read the terminal, and end with the parent."""
-    os.setsid()
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parents_pid:
-        os._exit(1)
 
 
 def _fault_of_stuck(failure: list[str] | None) -> Fault:

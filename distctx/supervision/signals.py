@@ -15,7 +15,7 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from distctx.supervision.channel import Channel
@@ -63,17 +63,20 @@ class Guardian:
 
 
 class Signals:
-    """Catches signals for the parent's loop, which waits for this as for a socket."""
+    """Catches signals for the parent's loop, which waits for this as for a socket.
 
-    def __init__(self) -> None:
+    Args:
+        numbers: The signals to catch. On any thread but the main one there must be none.
+    """
+
+    def __init__(self, numbers: Iterable[int]) -> None:
         self._reader, self._writer = socket.socketpair()
         self._reader.setblocking(False)
         self._writer.setblocking(False)
         self._arrived: list[tuple[int, float]] = []
-        # One that is ignored, as SIGHUP is under nohup, stays so for the ranks too.
-        caught = [n for n in PASSED_ON if signal.getsignal(n) is not signal.SIG_IGN]
-        self._before = {n: signal.signal(n, self._note) for n in (*caught, signal.SIGCHLD)}
-        signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        self._before = {number: signal.signal(number, self._note) for number in numbers}
+        if self._before:
+            self._wakeup = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
 
     def fileno(self) -> int:
         """A descriptor that is readable after a signal, also that of a child's end."""
@@ -88,7 +91,8 @@ class Signals:
 
     def close(self) -> None:
         """Put the handlers back as they were, and let through any signal that was held up."""
-        signal.set_wakeup_fd(-1)
+        if self._before:
+            signal.set_wakeup_fd(self._wakeup)
         for number, handler in self._before.items():
             signal.signal(number, handler)
         self._reader.close()

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import functools
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, TypeVar
-
-import attrs
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any, TypeVar
 
 from distctx._internal import frames
 from distctx._internal.ranks import spread
@@ -24,33 +21,15 @@ from distctx._internal.remote_error import RemoteError
 from distctx.errors import LaunchError, RankFailure, UsageError
 from distctx.launch.chain import resolve
 from distctx.supervision import child
-from distctx.supervision.child import Assignment, Report
-from distctx.supervision.local import SHORT_GRACE, describe_end, reserved_port, threads_for
+from distctx.supervision.faults import Verdict
+from distctx.supervision.local import threads_for
+from distctx.supervision.signals import PASSED_ON
 from distctx.timeouts import Timeouts, check_timeouts
 
 T = TypeVar("T")
 
 _OPTIONS = ("backend", "device", "init_method", "log_dir", "timeouts")
-_FORWARDED = (signal.SIGTERM, signal.SIGUSR1)
-_CHILD = "import sys; sys.path[:] = {path!r}; import distctx.supervision.child as c; c.main({fd})"
-
-
-@attrs.define(eq=False)
-class _Rank:
-    """One child process, with the last thing that it reported."""
-
-    rank: int
-    process: subprocess.Popen[bytes]
-    pipe: Connection
-    report: Report = attrs.Factory(Report)
-
-    @property
-    def failed(self) -> bool:
-        """Whether it raised, or ended with no outcome."""
-        gone = self.process.poll() is not None and self.pipe.closed
-        return isinstance(self.report.outcome, RemoteError) or (
-            gone and self.report.outcome is None
-        )
+_CHILD = "import sys; sys.path[:] = {!r}; import distctx.supervision.child as c; c.main(*{!r})"
 
 
 def spawn(
@@ -110,29 +89,23 @@ def spawn_on_nodes(
         raise UsageError(f"nproc={nproc!r} is not a number of processes. Give 1 or more.")
     if unknown := auto_options.keys() - _OPTIONS:
         raise UsageError(f"spawn has no option {min(unknown)}=. It takes {', '.join(_OPTIONS)}.")
-    job = _dumps_for_children((fn, tuple(args), dict(kwargs or {}), auto_options))
-    grace = (check_timeouts(auto_options.get("timeouts")) or Timeouts()).grace
-    placement, ranks = spread(nproc, nodes), list[_Rank]()
-    with reserved_port() as port, _forwarding_signals(ranks):
-        try:
-            ranks.extend(_start(rank, nproc) for rank in range(nproc))
-            for each in ranks:
-                with contextlib.suppress(OSError):  # it has died, which supervising will find
-                    each.pipe.send(Assignment(each.rank, placement, port, sys.argv, job))
-            _supervise(ranks, grace)
-        except KeyboardInterrupt:
-            _interrupt(ranks)
-            raise
-        finally:
-            failed = [each for each in ranks if each.failed]
-            for each in ranks:
-                each.process.kill()
-                each.process.wait()
-                each.pipe.close()
-    if failed:
-        raise _first_cause(ranks, failed)
-    outcomes = [each.report.outcome for each in ranks]
-    return [pickle.loads(outcome) for outcome in outcomes if isinstance(outcome, bytes)]
+    timeouts = check_timeouts(auto_options.get("timeouts")) or Timeouts()
+    job = (fn, tuple(args), dict(kwargs or {}), auto_options)
+    from distctx.supervision import supervisor, tasks  # these need torch
+
+    with contextlib.ExitStack() as stack:
+        job_file, *files = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(nproc + 1))
+        pickle.dump((spread(nproc, nodes), sys.argv, _dumps_for_children(job)), job_file)
+        job_file.flush()
+        start, task = functools.partial(_start, job_file, files), tasks.alone("spawn", nproc)
+        parent = supervisor.Supervisor(task, start, _unhandled_signals(), None, 0, timeouts)
+        verdict = parent.run()
+        if parent.stop_signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        outcomes = list(map(_read_outcome, files))
+    if not all(isinstance(outcome, bytes) for outcome in outcomes):
+        raise _first_cause(verdict, outcomes)
+    return list(map(pickle.loads, outcomes))
 
 
 def _dumps_for_children(job: Any) -> bytes:
@@ -147,84 +120,42 @@ def _dumps_for_children(job: Any) -> bytes:
         ) from error
 
 
-@contextlib.contextmanager
-def _forwarding_signals(ranks: list[_Rank]) -> Iterator[None]:
-    def forward(number: int, frame: object) -> None:
-        for each in ranks:
-            each.process.send_signal(number)
-
+def _unhandled_signals() -> list[int]:
+    """Those that the caller's program has left as they were, and that this thread can catch."""
     on_main = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in _FORWARDED if on_main and signal.getsignal(n) is signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, forward)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+    defaults = (signal.SIG_DFL, signal.default_int_handler)
+    unhandled = [number for number in PASSED_ON if signal.getsignal(number) in defaults]
+    return [*unhandled, signal.SIGCHLD] if on_main else []
 
 
-def _start(rank: int, nproc: int) -> _Rank:
-    ours, theirs = Pipe()
-    with theirs:
-        code = _CHILD.format(path=list(map(str, sys.path)), fd=theirs.fileno())
-        environ = {**os.environ, "OMP_NUM_THREADS": threads_for(nproc)}
-        process = subprocess.Popen(
-            [sys.executable, "-c", code], pass_fds=[theirs.fileno()], env=environ
-        )
-    return _Rank(rank, process, ours)
+def _start(
+    job: IO[bytes], outcomes: Sequence[IO[bytes]], variables: Mapping[str, str], line: socket.socket
+) -> int:
+    """See `ranks.Start`. The variables stay out of the environment, as they may not be true."""
+    rank, port = int(variables["RANK"]), int(variables["MASTER_PORT"])
+    descriptors = (line.fileno(), job.fileno(), outcomes[rank].fileno())
+    code = _CHILD.format(list(map(str, sys.path)), (os.getpid(), rank, port, *descriptors))
+    environ = {**os.environ, "OMP_NUM_THREADS": threads_for(len(outcomes))}
+    process = subprocess.Popen(
+        [sys.executable, "-c", code], pass_fds=descriptors, env=environ, start_new_session=True
+    )
+    process.returncode = 0  # the supervisor waits for it, and so this object must not
+    return process.pid
 
 
-def _supervise(ranks: list[_Rank], grace: float) -> None:
-    """Wait until all ranks have ended, or the rest have had their time after a failure."""
-    deadline = math.inf
-    while time.monotonic() < deadline:
-        wait([each.pipe for each in ranks if not each.pipe.closed], 0.05)
-        running = [each for each in ranks if _listen(each)]
-        frozen = {failure.rank for failure in _blamed(ranks) if failure.kind == "unresponsive"}
-        if all(each.rank in frozen for each in running):
-            return
-        if failed := [each for each in ranks if each.failed]:
-            patience = grace if all(each.report.entered for each in failed) else 0
-            deadline = min(deadline, time.monotonic() + patience + SHORT_GRACE)
+def _read_outcome(file: IO[bytes]) -> Any:
+    """A rank's pickled result, or its `RemoteError`, or None if it has written neither in full."""
+    file.seek(0)
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+        return pickle.load(file)
 
 
-def _listen(each: _Rank) -> bool:
-    """Take in what the rank has sent. Returns whether it still runs."""
-    running = each.process.poll() is None
-    try:
-        while not each.pipe.closed and each.pipe.poll():
-            each.report = each.pipe.recv()
-    except (EOFError, OSError):
-        each.pipe.close()
-    if not running:
-        each.pipe.close()  # its own children may hold the other end
-    return running
-
-
-def _interrupt(ranks: list[_Rank]) -> None:
-    """A terminal has sent Ctrl-C to every rank. A notebook has not, so pass it on if need be."""
-    for patience in (1.0, SHORT_GRACE):
-        deadline = time.monotonic() + patience
-        while [each for each in ranks if _listen(each)] and time.monotonic() < deadline:
-            time.sleep(0.02)
-        for each in ranks:
-            if each.report.outcome is None:
-                each.process.send_signal(signal.SIGINT)
-
-
-def _blamed(ranks: list[_Rank]) -> list[RankFailure]:
-    """The failures of other ranks that have ended these ones."""
-    return [each.report.blames for each in ranks if each.report.blames]
-
-
-def _first_cause(ranks: list[_Rank], failed: list[_Rank]) -> BaseException:
-    blamed = next(iter(_blamed(failed)), None)
-    culprit = ranks[blamed.rank] if blamed else failed[0]
-    if isinstance(culprit.report.outcome, RemoteError):
-        return culprit.report.outcome.rebuild()
-    if blamed and blamed.kind != "died":
-        return blamed
-    how, host = describe_end(culprit.process.returncode), socket.gethostname()
-    report = blamed or f"rank {culprit.rank} ({host}) died."
-    return RankFailure(f"{report}\nSeen from spawn, {how}.", culprit.rank, host, "died")
+def _first_cause(verdict: Verdict, outcomes: list[Any]) -> BaseException:
+    rank = outcomes.index(None) if verdict.rank is None else verdict.rank
+    if isinstance(outcomes[rank], RemoteError):
+        error: BaseException = outcomes[rank].rebuild()
+        return error
+    # It has said nothing itself, but the others may have seen where it was.
+    report = next((f"{each.message}\n" for each in outcomes if isinstance(each, RemoteError)), "")
+    seen = verdict.text or f"rank {rank}: it exited before the function had returned"
+    return RankFailure(f"{report}Seen from spawn, {seen}.", rank, socket.gethostname(), "died")

@@ -6,76 +6,85 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import wait
 from typing import Any
 
 from distctx._internal.clock import Clock
 from distctx.supervision.faults import STOP_SIGNALS, Fault, Judge, Pauses, Verdict
 from distctx.supervision.local import SHORT_GRACE, reserved_port
-from distctx.supervision.ranks import Rank
+from distctx.supervision.ranks import Rank, Start
 from distctx.supervision.signals import Guardian, Signals
 from distctx.supervision.tasks import Task
 from distctx.timeouts import Timeouts
 
 _TICK = 0.25
-_LOST_A_TASK = Verdict(False, 1, "another task of the job, or its node, has gone")
+LOST_A_TASK = Verdict(False, 1, "another task of the job, or its node, has gone")
 
 
 class Supervisor:
-    """One task's parent. In each rank that it forks, `run` raises `Forked`.
+    """One task's parent.
 
     Args:
         task: Its place in the job.
-        guardian: Ends the ranks if this process is killed.
+        start: Begins a rank's process.
+        caught: The signals that it passes on to the ranks. SIGCHLD only wakes it.
+        guardian: Ends what the ranks have started if this process is killed, or is None.
         max_restarts: How often the job may start again. Only the first task's counts.
-        timeouts: Those of the environment, since the script's own are not known here.
+        timeouts: Those that the ranks are taken to have.
+
+    Attributes:
+        stop_signal: The last signal with which the job was asked to stop, if it was.
     """
 
     def __init__(
-        self, task: Task, guardian: Guardian, max_restarts: int, timeouts: Timeouts
+        self,
+        task: Task,
+        start: Start,
+        caught: Iterable[int],
+        guardian: Guardian | None,
+        max_restarts: int,
+        timeouts: Timeouts,
     ) -> None:
-        self._task, self._guardian = task, guardian
+        self._task, self._start_rank, self._guardian = task, start, guardian
         self._max_restarts, self._timeouts = max_restarts, timeouts
         #: Seconds for a rank to leave a failed block, and for its report to arrive.
         self._patience = timeouts.grace + SHORT_GRACE
-        self._clock, self._signals = Clock(), Signals()
+        self._clock, self._signals = Clock(), Signals(caught)
         self._ranks: list[Rank] = []
         self._restarts = 0
-        self._stop_signal: int | None = None
+        self.stop_signal: int | None = None
         #: The first task's. It gives the verdict on the attempt.
         self._judge: Judge | None = None
         #: What the first task has said of this attempt: where its ranks meet, and how it ends.
         self._port: int | None = None
         self._verdict: Verdict | None = None
 
-    def run(self) -> int:
-        """Run attempts until one ends the job, and return the exit status."""
+    def run(self) -> Verdict:
+        """Run attempts until one ends the job, and return its verdict."""
         pauses = Pauses()
         with contextlib.closing(self._signals):
             while True:
                 began = self._clock.now()
                 verdict = self._attempt()
                 if not verdict.restarts:
-                    if (verdict.text and self._task.is_first) or verdict == _LOST_A_TASK:
-                        _say(f"the job has failed: {verdict.text}")
-                    return verdict.status
+                    return verdict
                 self._restarts += 1
                 has_updated = any(rank.has_updated for rank in self._ranks)
                 pause = pauses.after(self._clock.now() - began, has_updated)
                 self._ranks, self._port, self._verdict = [], None, None
                 if self._task.is_first:
                     later = f" in {pause:g} s" if pause else ""
-                    _say(f"restart {self._restarts} of {self._max_restarts}{later}: {verdict.text}")
-                    self._wait_until(lambda: self._stop_signal is not None, pause)
+                    say(f"restart {self._restarts} of {self._max_restarts}{later}: {verdict.text}")
+                    self._wait_until(lambda: self.stop_signal is not None, pause)
 
     def _attempt(self) -> Verdict:
         pid = os.getpid()
         with contextlib.ExitStack() as stack:
             if self._verdict:  # a task has gone during the pause
                 return self._verdict
-            if self._task.is_first and self._stop_signal:
-                self._announce("verdict", *Verdict(False, 128 + self._stop_signal))
+            if self._task.is_first and self.stop_signal:
+                self._announce("verdict", *Verdict(False, 128 + self.stop_signal))
             elif self._task.is_first:
                 # A port for each attempt, so that no rank can meet a leader that is about to end.
                 self._announce("start", stack.enter_context(reserved_port()))
@@ -85,19 +94,20 @@ class Supervisor:
                     self._start(self._port)
                     self._wait_for_verdict()
                 # A first task that is frozen keeps its connections, and says nothing.
-                self._verdict = self._verdict or _LOST_A_TASK
+                self._verdict = self._verdict or LOST_A_TASK
                 self._let_ranks_end(self._verdict)
             finally:
                 for rank in self._ranks:
                     rank.kill() if os.getpid() == pid else rank.channel.close()
-                if os.getpid() == pid:
+                if self._guardian and os.getpid() == pid:
                     self._guardian.watch([])
         return self._verdict
 
     def _start(self, port: int) -> None:
         for rank, variables in self._task.ranks(port, self._restarts):
-            self._ranks.append(Rank(rank, variables))
-            self._guardian.watch([each.pid for each in self._ranks])
+            self._ranks.append(Rank(rank, variables, self._start_rank))
+            if self._guardian:
+                self._guardian.watch([each.pid for each in self._ranks])
 
     def _wait_for_verdict(self) -> None:
         """Once a rank here has failed, the first task gives one within its patience."""
@@ -143,7 +153,7 @@ class Supervisor:
             while not self._verdict and (messages := channel.receive(most=1)):
                 self._hear(*messages[0])
             if not (channel.is_open or self._verdict):
-                self._announce("verdict", *_LOST_A_TASK)
+                self._announce("verdict", *LOST_A_TASK)
         if (
             self._judge
             and not self._verdict
@@ -159,7 +169,7 @@ class Supervisor:
                 rank.send_signal(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
             number = signal.SIGCONT
-        elif self._guardian.has_had(number, at):
+        elif self._guardian and self._guardian.has_had(number, at):
             return
         for rank in self._ranks:
             rank.send_signal(number)
@@ -186,7 +196,7 @@ class Supervisor:
             case "verdict", _:
                 self._verdict, self._judge = Verdict(*fields), None
             case "stop", (number,):
-                self._stop_signal = number
+                self.stop_signal = number
                 if self._judge:
                     self._judge.rule_out_restart()
             case "returned", (restarts, *_) if self._judge and restarts == self._restarts:
@@ -195,6 +205,7 @@ class Supervisor:
                 self._judge.hear(rank, fault and Fault(*fault), self._clock.now())
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
+    """Print a line of `distctx run`'s own."""
     with contextlib.suppress(OSError):
         print(f"distctx run: {text}", file=sys.stderr, flush=True)

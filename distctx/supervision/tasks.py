@@ -82,10 +82,15 @@ class Task:
             channel.close()
 
 
+def alone(launcher: str, count: int) -> Task:
+    """The only task of a job of `count` ranks."""
+    return Task(LaunchInfo(launcher, 0, 1, 0, 1, 0, 1, LOOPBACK), count, 1, [])
+
+
 def join(info: LaunchInfo, count: int, timeouts: Timeouts) -> Task:
     """Meet the job's other tasks, each of which is about to start `count` ranks."""
     if info.world_size == 1:
-        task = Task(LaunchInfo(info.launcher, 0, 1, 0, 1, 0, 1, LOOPBACK), count, 1, [])
+        task = alone(info.launcher, count)
     else:
         endpoint = find_endpoint(info, os.environ, timeouts.startup, AutoResolver((), None))
         meeting = meet(info, endpoint, timeouts.startup, None)

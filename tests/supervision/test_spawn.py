@@ -1,3 +1,4 @@
+import concurrent.futures
 import importlib
 import os
 import signal
@@ -110,6 +111,27 @@ def test_no_rank_outlives_an_interrupted_parent(how):
         send(parent.process.pid, signal.SIGKILL if how == "parent killed" else signal.SIGINT)
         assert parent.finish() != 0
         jobs.until(lambda: not parent.descendants(), "the ranks to end")
+
+
+def test_it_runs_on_any_thread_and_leaves_the_callers_signals_as_they_were():
+    def main():
+        def handler(number, frame):
+            raise AssertionError("no signal was sent")
+
+        signal.signal(signal.SIGTERM, handler)
+        before = list(map(signal.getsignal, signal.valid_signals()))
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            on_a_thread = pool.submit(distctx.spawn, lambda ctx: ctx.rank + 10, 1)
+            assert distctx.spawn(lambda ctx: ctx.rank, 1) + on_a_thread.result() == [0, 10]
+        assert list(map(signal.getsignal, signal.valid_signals())) == before
+        assert signal.set_wakeup_fd(-1) == -1
+
+    jobs.alone(main)
+
+
+def test_a_rank_that_exits_with_no_result_is_named_whatever_its_status():
+    with pytest.raises(RankFailure, match="rank 0: it exited before the function had returned"):
+        distctx.spawn(lambda ctx: os._exit(0), 1)
 
 
 def test_a_module_that_spawns_on_import_does_not_spawn_without_end(tmp_path, monkeypatch):
