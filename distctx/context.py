@@ -701,7 +701,7 @@ class DistributedContext:
         clip_norm: float | None = None,
         precision: str = DEFAULT_PRECISION,
         dtype: torch.dtype | None = None,
-        nonfinite: Literal["skip", "raise", "apply"] | None = "skip",
+        nonfinite: Literal["skip", "raise", "apply"] = "skip",
         init: Callable[[nn.Module], object] | None = None,
         compare_weights: bool = True,
         outside_gradients: Literal["keep", "drop"] | None = None,

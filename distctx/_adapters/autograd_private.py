@@ -19,7 +19,6 @@ def check() -> None:
     require(
         "torch:Tensor._backward_hooks",
         "torch:Tensor._base",
-        "torch:Tensor._make_subclass",
         "torch:Tensor._post_accumulate_grad_hooks",
         "torch:Tensor._version",
         "torch:_foreach_copy_",
@@ -82,7 +81,9 @@ def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:
 
 def as_subclass_of_its_own(tensor: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:
     """As `as_subclass`, whose result is a view, and so gives away the plain tensor as its base."""
-    return torch.Tensor._make_subclass(kind, tensor)
+    alias = tensor.detach()
+    alias.__class__ = kind
+    return alias
 
 
 def leave_unscaling_to_the_scaler(optimizer: Any, patches: Patches) -> None:

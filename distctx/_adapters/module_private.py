@@ -22,35 +22,13 @@ EXTRA_STATE = "_extra_state"
 LOAD_OWN_STATE = "_load_from_state_dict"
 #: The method through which `to`, `half` and the like apply a function to every tensor.
 CONVERT = "_apply"
-_HOOK_TABLES = (
-    "_forward_hooks",
-    "_forward_pre_hooks",
-    "_load_state_dict_post_hooks",
-    "_load_state_dict_pre_hooks",
-    "_state_dict_pre_hooks",
-)
-#: These have an entry, under the same key, for each hook that was registered with that option.
-_HOOK_OPTIONS = (
-    "_forward_hooks_always_called",
-    "_forward_hooks_with_kwargs",
-    "_forward_pre_hooks_with_kwargs",
-)
 
 
 @functools.cache
 def check() -> None:
     """Refuse a torch that lacks what this module needs."""
     require_of(
-        "torch",
-        torch.nn.Module(),
-        "_apply",
-        "_buffers",
-        "_modules",
-        "_parameters",
-        "_state_dict_hooks",
-        *_HOOK_TABLES,
-        *_HOOK_OPTIONS,
-        LOAD_OWN_STATE,
+        "torch", torch.nn.Module(), CONVERT, "_buffers", "_modules", "_parameters", LOAD_OWN_STATE
     )
     require_in_source("torch.nn.modules.module", f'"{EXTRA_STATE}"')
     require_in_source(
@@ -60,12 +38,29 @@ def check() -> None:
     require_in_source("torch.compiler", "torch._dynamo")
 
 
+def hook_tables(module: Any) -> list[dict[int, Any]]:
+    """The tables in which a module has its hooks on forward passes and state dicts.
+
+    A hook's handle refers to its table, and to those that have its options under the same key.
+    """
+    handles = (
+        module.register_forward_hook(print),
+        module.register_forward_pre_hook(print),
+        module.register_load_state_dict_post_hook(print),
+        module.register_load_state_dict_pre_hook(print),
+        module.register_state_dict_post_hook(lambda *arguments: None),
+        module.register_state_dict_pre_hook(print),
+    )
+    for handle in handles:
+        handle.remove()
+    return [table() for each in handles for table in (each.hooks_dict_ref, *each.extra_dict_ref)]
+
+
 def record_hooks(model: Any, patches: Patches, is_wanted: Callable[[Any], bool]) -> None:
-    """Record hooks on forward passes and state dicts, for which there are no handles."""
-    for module in model.modules():
-        tables = [getattr(module, name) for name in _HOOK_TABLES]
+    """Record hooks for which there are no handles."""
+    for tables in map(hook_tables, model.modules()):
         keys = {key for table in tables for key, hook in table.items() if is_wanted(hook)}
-        for table in (*tables, *(getattr(module, name) for name in _HOOK_OPTIONS)):
+        for table in tables:
             for key in keys & table.keys():
                 patches.add(functools.partial(take_out_of, table, key))
 
@@ -86,6 +81,7 @@ class TensorCache:
         self._tables: list[Any] = []
         self._contents: list[Any] | None = None
         self._named: dict[str, Any] = {}
+        self._listed: list[Any] = []
 
     def named(self) -> dict[str, Any]:
         """What `named_parameters` or `named_buffers` gives: the same dict until that changes."""
@@ -96,7 +92,13 @@ class TensorCache:
             self._tables = [*own, *(module._modules for module in modules)]
             self._contents = self._read_tables()
             self._named = dict(getattr(self._model, f"named_{self._kind}")())
+            self._listed = list(self._named.values())
         return self._named
+
+    def listed(self) -> list[Any]:
+        """The values of `named`: the same list until they change."""
+        self.named()
+        return self._listed
 
     def _read_tables(self) -> list[Any]:
         return list(itertools.chain.from_iterable(map(methodcaller("values"), self._tables)))
@@ -158,10 +160,8 @@ def loads_in_its_own_way(module: Any) -> bool:
 def only_holds_children(module: Any) -> bool:
     """Whether loading each of a module's children by itself is the same as loading the module."""
     plain = torch.nn.Module
-    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    hooks = hooks or module._state_dict_hooks
     return (
-        not (hooks or module._parameters or module._buffers)
+        not (any(hook_tables(module)) or module._parameters or module._buffers)
         and getattr(type(module), LOAD_OWN_STATE) is getattr(plain, LOAD_OWN_STATE)
         and type(module).set_extra_state is plain.set_extra_state
         and all(

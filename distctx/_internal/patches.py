@@ -205,22 +205,12 @@ def take_out_of(table: dict[Any, Any], key: Any) -> PutBack | None:
     return put_back
 
 
-def call_past(owner: Any, name: str) -> Any:
-    """Call a method, and not any intercept of it."""
-    method = getattr(owner, name)
-    return method.original() if isinstance(method, Intercept) else method()
-
-
-def without_intercepts(state: Any) -> Any:
-    """An object's attributes, less the intercepts among them."""
+def _plain_attributes(owner: Any, getstate: Callable[[], Any]) -> Any:
+    """Its state, less its intercepts. Before Python 3.11, `object` has no `__getstate__`."""
+    state = getstate() if hasattr(type(owner), "__getstate__") else vars(owner)
     if not isinstance(state, dict):
         return state
     return {name: value for name, value in state.items() if not isinstance(value, Intercept)}
-
-
-def _plain_attributes(owner: Any, getstate: Callable[[], Any]) -> Any:
-    """Before Python 3.11, `object` has no `__getstate__`."""
-    return without_intercepts(getstate() if hasattr(type(owner), "__getstate__") else vars(owner))
 
 
 def _weakly(function: Callable[..., Any]) -> Callable[[], Callable[..., Any] | None]:

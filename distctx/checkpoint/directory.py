@@ -44,8 +44,6 @@ from distctx.errors import CheckpointError
 logger = logging.getLogger("distctx")
 
 _MARK, _TOMBSTONE = ".unfinished", ".abandoned"
-# Where 0.1.0 wrote a checkpoint before renaming it.
-_PARTIAL = ".distctx-partial-"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 #: What was found in each folder that no job was working on: a manifest, or None if it was emptied.
@@ -63,7 +61,6 @@ class _Listing(NamedTuple):
     folders: set[Entry]
     marked: set[Entry]
     tombstones: set[Entry]
-    partial: set[str]
 
 
 class Directory:
@@ -140,9 +137,6 @@ class Directory:
                     break
                 self._unmark(entry)
             entry = Entry(step, entry.version + 1)
-        for name in listing.partial:
-            with _costing_only_space(self.storage.locate(name)):
-                self._empty(name)
         return entry, content
 
     def commit(self, entry: Entry, manifest: Manifest) -> None:
@@ -241,8 +235,7 @@ class Directory:
         is_named_as_one = Entry.named(self.storage.locate().rstrip("/").rpartition("/")[2])
         if {MANIFEST, STATE} <= set(names) or (is_named_as_one and not folders):
             folders.add(ITSELF)
-        partial = {name for name in names if name.startswith(_PARTIAL)}
-        return _Listing(folders, entries(".", _MARK), entries(".", _TOMBSTONE), partial)
+        return _Listing(folders, entries(".", _MARK), entries(".", _TOMBSTONE))
 
     def _examine(self, listing: _Listing, known: Known) -> History:
         settled = listing.folders - listing.marked - listing.tombstones

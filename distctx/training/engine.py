@@ -266,7 +266,7 @@ class Engine:
             self.module,
             self._strategy.weights,
             is_sharded=not self._strategy.exposes_gradients,
-            peer_groups=self._strategy._gradients.peer_groups(),
+            peer_groups=self._strategy.layout.peer_groups(),
         )
 
     def _check_not_frozen(self, method: str) -> None:

@@ -6,11 +6,10 @@ import functools
 import weakref
 from typing import Any
 
-import torch
 from torch import nn
 
 from distctx.errors import UsageError
-from distctx.training.options import DDP_TUNING, parameters_of
+from distctx.training.options import parameters_of
 from distctx.training.strategy import Scope, Strategy
 
 #: The attribute that marks a parameter which `freeze` has frozen.
@@ -19,27 +18,9 @@ _OWN_COPY = "Give the frozen model parameters of its own, by copy.deepcopy befor
 
 
 class FrozenStrategy(Strategy):
-    """Every rank holds the whole of a model that is not trained.
+    """Every rank holds the whole of a model that is not trained."""
 
-    Args:
-        *args: As for `Strategy`.
-        dtype: What to cast the parameters to.
-        broadcast_buffers: Whether every rank gets the leader's buffers.
-        **options: `Strategy`'s own, and those that only tune DDP.
-    """
-
-    def __init__(
-        self,
-        *args: Any,
-        dtype: torch.dtype | None = None,
-        broadcast_buffers: bool = True,
-        **options: Any,
-    ) -> None:
-        own = {key: options.pop(key) for key in ("precision", "clip_norm") if key in options}
-        if unknown := sorted(options.keys() - DDP_TUNING):
-            raise UsageError(f"prepare has no option {unknown[0]}= for a model with no optimizer.")
-        self._dtype, self._shares_buffers = dtype, broadcast_buffers
-        super().__init__(*args, **own)
+    _about_options = "for a model with no optimizer."
 
     def setup(self) -> None:
         """Give every rank the leader's model, on the device."""

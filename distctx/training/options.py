@@ -66,16 +66,12 @@ def as_list(given: Any) -> list[Any]:
     return [] if given is None else [given]
 
 
-def _or_skip(policy: str | None) -> str:
-    return "skip" if policy is None else policy
-
-
 @attrs.frozen
 class LoopOptions:
     """The arguments of `prepare` that the engine deals with itself, under every strategy."""
 
     scheduler: Any = None
-    nonfinite: str = attrs.field(default=None, converter=_or_skip)
+    nonfinite: str = "skip"
     compare_weights: bool = True
     outside_gradients: str | None = None
 

@@ -3,30 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._adapters import c10d_private, dtensors, marks
+from distctx._adapters import autograd_private, c10d_private, dtensors, marks
 from distctx._adapters.module_private import TensorCache
 from distctx._internal.patches import ExitHooks
 from distctx.collectives import objects
 from distctx.collectives.group import Group
 from distctx.collectives.lane import Lane
 from distctx.collectives.reduce import reduce
-from distctx.training.model import gradient_access
+from distctx.errors import UsageError
+from distctx.training.layout import Layout
+from distctx.training.model.arrivals import Arrivals, Pairs
 from distctx.training.model.batch_norm import sync_over_group
-from distctx.training.model.gradient_access import GradientAccess
 from distctx.training.model.replacement import cast_parameters, leave_unread, move_state
 from distctx.training.model.wrappers import shared_buffers, shared_parameters
-from distctx.training.options import AUTOCAST, CombinedOptimizer, check_optimizers, check_trainable
+from distctx.training.options import (
+    AUTOCAST,
+    DDP_TUNING,
+    CombinedOptimizer,
+    check_optimizers,
+    check_trainable,
+    parameters_of,
+)
 from distctx.training.state import named_state
 from distctx.training.state.named_state import NamedOptimizer
 
@@ -78,6 +87,42 @@ class Update:
     find_culprit: Callable[[], str | None] | None = None
 
 
+#: What a loop may do with its gradients, and a strategy may be unable to follow.
+Action = Literal[
+    "plain backward", "edit", "closure", "zero_grad", "partial zero_grad", "other optimizer", "keep"
+]
+_NOT_SCALED = (
+    "under fp16 the gradients are scaled, so a plain backward pass or an edit of them would be off "
+    "by the loss scale. Call engine.backward(loss) in place of loss.backward(). To clip, give "
+    "prepare clip_norm=."
+)
+_NOT_PARTLY = (
+    "zero_grad() cannot drop the gradients of just one optimizer under ZeRO or fp16. Call "
+    "engine.discard(), or use backend='torch' and another precision."
+)
+_REFUSED_IN_SHARDS: dict[Action, str] = {
+    "plain backward": "step() has no gradients to apply, because this backend keeps them in "
+    "shards, which a plain backward pass alone does not reach. Call engine.backward(loss) in place "
+    "of loss.backward().",
+    "closure": "optimizer.step(closure) needs whole gradients, which this backend does not have. "
+    "Use backend='torch'.",
+    "zero_grad": "torch's own zero_grad() does not reach gradients that are in shards.",
+    "partial zero_grad": _NOT_PARTLY,
+    "other optimizer": "an optimizer that prepare was not given cannot train a prepared model, "
+    "because this backend shares only the gradients of its own optimizers. Give prepare all of "
+    "the model's optimizers, as a list.",
+}
+_REFUSED_WHEN_SCALED: dict[Action, str] = {
+    "plain backward": _NOT_SCALED,
+    "edit": _NOT_SCALED,
+    "closure": "optimizer.step(closure) cannot be made under fp16, which may have to skip it. Use "
+    "precision='bf16'.",
+    "partial zero_grad": _NOT_PARTLY,
+    "keep": "outside_gradients='keep' cannot work under fp16, where each engine has its own loss "
+    "scale. Use precision='bf16', or put both models in one engine.",
+}
+
+
 class Strategy(ABC):
     """How one model's gradients, updates and state are shared among ranks.
 
@@ -94,8 +139,12 @@ class Strategy(ABC):
         optimizers: One or more, over the model's parameters.
         precision: "fp32", "bf16" or "fp16".
         clip_norm: The largest norm that a gradient may have, or None for any.
+        dtype: What to cast the parameters to, or None.
+        broadcast_buffers: Whether every rank gets the leader's buffers at each update.
+        **tuning: Options that only tune DDP, and that a script need not drop for another backend.
 
     Attributes:
+        layout: Says which ranks hold each parameter.
         scaler: Scales the loss under fp16, or is None. Checkpoints hold its `state_dict`.
         schedulers: Any that the strategy made itself, for when `prepare` is given none.
         accumulation_steps: A length that every window must have, or None.
@@ -109,9 +158,12 @@ class Strategy(ABC):
     accumulation_steps: int | None = None
     exposes_gradients = True
     own_loss: torch.Tensor | None = None
-    _shares_buffers = True
-    #: What the parameters are still to be cast to.
-    _dtype: torch.dtype | None = None
+    #: The mean of `own_loss` over the ranks, once it has come with another reduction.
+    _mean_loss: torch.Tensor | None = None
+    #: Whether the loss is scaled even though there is no `scaler`.
+    _has_fixed_scale = False
+    #: How the error for an unknown option ends.
+    _about_options = "for this strategy."
 
     def __init__(
         self,
@@ -121,7 +173,13 @@ class Strategy(ABC):
         *,
         precision: str = "fp32",
         clip_norm: float | None = None,
+        dtype: torch.dtype | None = None,
+        broadcast_buffers: bool = True,
+        **tuning: Any,
     ) -> None:
+        if unknown := tuning.keys() - DDP_TUNING:
+            raise UsageError(f"prepare has no option {min(unknown)}= {self._about_options}")
+        self._dtype, self._shares_buffers = dtype, broadcast_buffers
         self.ctx = ctx
         self.model = model
         self.optimizers = optimizers
@@ -130,11 +188,10 @@ class Strategy(ABC):
         self._scope = scope = ctx._scope("prepare")
         self._group, self._patches = scope.group, scope.exit_hooks.new_patches()
         self._lane = Lane.open(scope.group, "prepare()")
-        self._gradients = GradientAccess(scope.group, model)
-        self._buffers = TensorCache(model, "buffers")
+        self.layout = Layout(scope.group)
+        self._named, self._buffers = TensorCache(model, "parameters"), TensorCache(model, "buffers")
         sync_over_group(scope.group, self._patches, model)
         self.setup()
-        self._gradients.is_scaled |= self.scaler is not None
 
     def setup(self) -> None:
         """Get the model and optimizers ready to train. The constructor ends with this."""
@@ -224,34 +281,111 @@ class Strategy(ABC):
         """
         if self.scaler:
             return self._update_with_scaler()
-        measured = gradient_access.clip_gradients(self._gradients, self.clip_norm)
-        applied = not skip_nonfinite or math.isfinite(measured.norm)
-        if applied:
-            for optimizer in self.optimizers:
-                optimizer.step()
-        return Update(applied, measured.norm, False, measured.first_nonfinite)
+        update = self.clip_gradients(skip_nonfinite=skip_nonfinite)
+        for optimizer in self.optimizers if update.applied else ():
+            optimizer.step()
+        return update
+
+    def clip_gradients(
+        self,
+        *,
+        skip_nonfinite: bool,
+        inverse_scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> Update:
+        """Measure the averaged gradient, and unscale and clip it in one pass. Collective.
+
+        Args:
+            skip_nonfinite: As for `update`.
+            inverse_scale: Under fp16, is given the scaled norm, and returns 1 over the scale.
+
+        Returns:
+            What the update will have done, once the optimizers are stepped if it is `applied`.
+        """
+        named = {name: p.grad for name, p in self._named.named().items() if p.grad is not None}
+        if not named:
+            return Update(True, torch.zeros(()))
+        norms, mean_loss = self.layout.norms(list(named.values()), self.own_loss)
+        self._mean_loss = self._mean_loss if mean_loss is None else mean_loss
+        norm, factor = torch.linalg.vector_norm(norms), None
+        own = list(map(dtensors.local, named.values()))
+        if inverse_scale:
+            factor = inverse_scale(norm)
+            norm = norm * factor
+        if not norm.is_cpu and any(gradient.is_cpu for gradient in own):
+            # The CPU updates offloaded parameters, so it must wait for the norm, but only once.
+            norm, factor = norm.cpu(), None if factor is None else factor.cpu()
+        if self.clip_norm:
+            shrinking = (self.clip_norm / (norm + 1e-6)).clamp(max=1.0)
+            factor = shrinking if factor is None else shrinking * factor
+        if factor is not None:
+            autograd_private.scale_all(own, factor)
+        culprit = functools.partial(_first_nonfinite, list(named), norms)
+        return Update(not skip_nonfinite or math.isfinite(norm), norm, False, culprit)
 
     def average_loss(self) -> torch.Tensor:
         """The mean of the ranks' `own_loss`, where None is zero. Collective, after `update`.
 
-        This makes an all-reduce. A strategy can save that by sending the loss with its gradients.
+        This makes an all-reduce, unless the loss has travelled with the gradients or their norm.
         """
-        own = torch.zeros((), device=self._group.device) if self.own_loss is None else self.own_loss
-        mean: torch.Tensor = reduce(self._group, own, "mean", None, None, False, "engine.loss")
+        mean, self._mean_loss = self._mean_loss, None
+        if mean is None:
+            device = self._group.device
+            own = torch.zeros((), device=device) if self.own_loss is None else self.own_loss
+            mean = reduce(self._group, own, "mean", None, None, False, "engine.loss")
         return mean
 
     def stepping(self) -> AbstractContextManager[Any]:
         """The engine has the optimizers stepped while this is entered, also by a closure."""
         return contextlib.nullcontext()
 
-    def has_gradients(self) -> bool:
-        """Whether any backward pass has left gradients since the last `discard`."""
-        return any(parameter.grad is not None for parameter in self._gradients.parameters())
-
     def discard(self) -> None:
         """Drop the gradients that were gathered. It must not communicate."""
-        for parameter in self._gradients.parameters():
+        for parameter in self.parameters():
             parameter.grad = None
+
+    # What the engine asks, to check the user's loop
+
+    def refusal(self, action: Action) -> str | None:
+        """Why the loop may not do something with these gradients, or None if it may.
+
+        Args:
+            action: "plain backward" is a batch whose only pass is `loss.backward()`, and "edit" is
+                a change of `grad` before the update. "closure" is `optimizer.step(closure)`.
+                "zero_grad" is torch's own, without which the engine calls `discard`, and "partial
+                zero_grad" is that of one of several optimizers. "other optimizer" is the step of
+                one that `prepare` was not given, and "keep" is `outside_gradients="keep"`.
+        """
+        if not self.exposes_gradients and action in _REFUSED_IN_SHARDS:
+            return _REFUSED_IN_SHARDS[action]
+        return _REFUSED_WHEN_SCALED.get(action) if self.scaler or self._has_fixed_scale else None
+
+    def has_gradients(self) -> bool:
+        """Whether any backward pass has left gradients for the optimizers since `discard`."""
+        return any(parameter.grad is not None for parameter in parameters_of(self.optimizers))
+
+    def parameters(self) -> list[nn.Parameter]:
+        """The model's parameters, as optimizers hold them. Do not change the list."""
+        return self._named.listed()
+
+    def receivers(self) -> list[nn.Parameter]:
+        """The tensors that a backward pass gives gradients to, which may stand in for those."""
+        return self.parameters()
+
+    def gradients(self) -> Pairs:
+        """Each parameter whose gradient the user's code can reach, with that gradient."""
+        return [(p, gradient) for p in self.parameters() if (gradient := p.grad) is not None]
+
+    def local_gradients(self) -> Pairs:
+        """Those of `gradients` that are only this rank's until `share_gradients` is called."""
+        return self.gradients()
+
+    def report_gradients(self, record: Arrivals) -> Sequence[torch.Tensor]:
+        """Return the parameters that must have no hook. By default there are none.
+
+        Args:
+            record: Call its `note(parameter)` whenever one of those has got a gradient.
+        """
+        return ()
 
     # Weights and state
 
@@ -320,14 +454,19 @@ class Strategy(ABC):
             self.scaler.unscale_(stepper)
             return stand_in.grad[1]
 
-        measured = gradient_access.clip_gradients(self._gradients, self.clip_norm, inverse_scale)
-        if not measured.names:
-            return Update(True, measured.norm)
+        update = self.clip_gradients(skip_nonfinite=False, inverse_scale=inverse_scale)
+        if stand_in.grad is None:  # there are no gradients
+            return update
         self.scaler.step(stepper)
         overflow = not stepper.has_stepped and self.scaler.get_scale() > 1
         self.scaler.update()
-        return Update(stepper.has_stepped, measured.norm, overflow, measured.first_nonfinite)
+        return attrs.evolve(update, applied=stepper.has_stepped, overflow=overflow)
 
     def _named_optimizers(self) -> list[NamedOptimizer]:
         names = named_state.parameter_names(self.model)
         return [NamedOptimizer.of(optimizer, names) for optimizer in self.optimizers]
+
+
+def _first_nonfinite(names: Sequence[str], norms: torch.Tensor) -> str | None:
+    finite = norms.isfinite().tolist()
+    return names[finite.index(False)] if False in finite else None

@@ -121,9 +121,8 @@ def test_any_damage_to_a_manifest_falls_back(tmp_path, key, value):
 
 
 def test_a_killed_save_is_no_damage_and_is_cleared_away(tmp_path, caplog):
-    for name in ("step-00000005", ".distctx-partial-1234"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "state.pt").write_text("half")
+    (tmp_path / "step-00000005").mkdir()
+    (tmp_path / "step-00000005" / "state.pt").write_text("half")
     (tmp_path / "step-00000005" / "manifest.json").write_text('{"format": 1, "st')
     (tmp_path / ".step-00000005.unfinished").touch()
     checkpoints, _ = saved(tmp_path, [])

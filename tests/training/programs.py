@@ -266,7 +266,8 @@ class Program:
             assert self.engine.will_update == (batch is window[-1])
             if clips == "each batch" or (clips and self.engine.will_update):
                 self.clip_by_hand(batch is window[-1])
-            if self.engine.will_update and self.manner.random() < 0.01:
+            is_refused_next = is_plain and (len(window) > 1 or weighted)
+            if self.engine.will_update and self.manner.random() < 0.01 and not is_refused_next:
                 self.read_a_gradient()
             if batch.event == "discard":
                 self.engine.discard()

@@ -78,6 +78,20 @@ def test_zero3_forgets_a_pass_made_while_evaluating_and_names_the_way_to_compile
     close(on_two(rank, 3), trained_plainly(X[:2]))
 
 
+@pytest.mark.parametrize("kind", [1, 2])
+def test_what_a_further_plain_pass_adds_counts_and_cannot_be_read_as_the_gradient(kind):
+    def rank(ctx):
+        engine = prepared(ctx, model := mlp())
+        engine.backward(engine(X[0, ctx.rank]).square().mean() / 2)
+        (engine(X[0, ctx.rank]).square().mean() / 2).backward()
+        with pytest.raises(UsageError, match="would have no effect"):
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        engine.step()
+        return engine.full_state_dict()
+
+    close(on_two(rank, kind), trained_plainly(X[:1]))
+
+
 @pytest.mark.parametrize("kind", [1, 2, 3])
 def test_no_gradient_can_be_read_or_dropped_and_all_can_be_zeroed(kind):
     def rank(ctx):

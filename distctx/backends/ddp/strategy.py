@@ -243,19 +243,17 @@ class DDPStrategy(Strategy):
         if refused := _REFUSED.keys() & options.keys():
             raise UsageError(_REFUSED[min(refused)])
         self._comm_hook, self._init_sync = comm_hook, init_sync
-        self._dtype = dtype
-        self._shares_buffers = (
-            broadcast_buffers and options.get("forward_sync_buffers") is not False
-        )
+        shares = broadcast_buffers and options.get("forward_sync_buffers") is not False
         self._options = {k: value for k, value in options.items() if k not in _WITHOUT_EFFECT}
         self._reducer: Reducer | None = None
         #: The parameters whose gradients are sparse, which neither DDP on NCCL nor a bucket takes.
         self._sparse: list[nn.Parameter] = []
         #: The `id` of each parameter that has ever been trainable.
         self._known: set[int] = set()
-        self._mean_loss: torch.Tensor | None = None
         self._is_broken = False
-        super().__init__(*args, precision=precision, clip_norm=clip_norm)
+        super().__init__(
+            *args, precision=precision, clip_norm=clip_norm, dtype=dtype, broadcast_buffers=shares
+        )
 
     def setup(self) -> None:
         """Also build the reducer, and have it released when the block ends."""
@@ -293,13 +291,9 @@ class DDPStrategy(Strategy):
             with self._lane.call(GRADIENT_SYNC) as call:
                 report = call.exchange(reducer.report(), PassReport.merged)
             with self._lane.syncing(GRADIENT_SYNC):
-                self._mean_loss = reducer.finish(report, self.own_loss)
+                mean_loss = reducer.finish(report, self.own_loss)
+            self._mean_loss = None if self._comm_hook else mean_loss  # a hook may compress it
         average_sparse_gradients(self._group, self._sparse)
-
-    def average_loss(self) -> torch.Tensor:
-        """It has come with the gradients, but a communication hook may have compressed it."""
-        mean, self._mean_loss = self._mean_loss, None
-        return super().average_loss() if mean is None or self._comm_hook else mean
 
     def share_weights(self) -> None:
         """Give every rank the leader's weights, unless `init_sync` has said not to at the start."""
@@ -315,7 +309,7 @@ class DDPStrategy(Strategy):
 
     def _current_reducer(self) -> Reducer | None:
         self._group.refuse_in_guard("backward() through a wrapped model")
-        trained = (id(p) for p in self._gradients.parameters() if p.requires_grad)
+        trained = (id(p) for p in self.parameters() if p.requires_grad)
         if self._is_broken or not self._known.issuperset(trained):  # a layer was unfrozen or added
             self._build_reducer()
         return self._reducer

@@ -31,7 +31,6 @@ from distctx.backends.fsdp.backend import FSDPBackend
 from distctx.errors import UsageError
 from distctx.launch.info import LaunchInfo
 from distctx.training.engine import Engine
-from distctx.training.options import DDP_TUNING
 from distctx.training.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -50,9 +49,7 @@ def zero_strategy(
     clip_norm: float | None,
     config: configs.Config | None,
     zero: int | None,
-    dtype: torch.dtype | None = None,
-    broadcast_buffers: bool = True,
-    **unused: Any,
+    **options: Any,
 ) -> Strategy:
     """Make the strategy. See `Backend.prepare`; `config` and `zero` are the backend's."""
     plan = configs.plan(
@@ -64,11 +61,9 @@ def zero_strategy(
         world_size=ctx.world_size,
         on_cpu=ctx.device.type == "cpu",
     )
-    if unknown := sorted(unused.keys() - DDP_TUNING):
-        raise UsageError(f"DeepSpeed has no option {unknown[0]}=. Put its settings in config=.")
     unsharded = HalfPrecisionStageZeroStrategy if plan.half else StageZeroStrategy
     kinds = (unsharded, StageOneAndTwoStrategy, StageOneAndTwoStrategy, StageThreeStrategy)
-    return kinds[plan.stage](ctx, model, optimizers, plan, broadcast_buffers, dtype)
+    return kinds[plan.stage](ctx, model, optimizers, plan, **options)
 
 
 # `DeepSpeedBackend`.

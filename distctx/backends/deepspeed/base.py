@@ -33,9 +33,10 @@ class DeepSpeedStrategy(Strategy):
         model: As for `Strategy`.
         optimizers: As for `Strategy`, or none if the config defines one.
         plan: The config, reconciled with the arguments of `prepare`.
-        shares_buffers: Whether every rank gets the leader's buffers at each update.
-        dtype: What to cast the parameters to.
+        **options: As for `Strategy`, but for those that the plan settles.
     """
+
+    _about_options = "under DeepSpeed. Put its settings in config=."
 
     def __init__(
         self,
@@ -43,11 +44,9 @@ class DeepSpeedStrategy(Strategy):
         model: Any,
         optimizers: Sequence[Optimizer],
         plan: Plan,
-        shares_buffers: bool,
-        dtype: torch.dtype | None,
+        **options: Any,
     ) -> None:
-        self._plan, self._shares_buffers, self._dtype = plan, shares_buffers, dtype
-        self.accumulation_steps = plan.window
+        self._plan, self.accumulation_steps = plan, plan.window
         if not dist.is_initialized() or ctx.world_size != dist.get_world_size():
             raise UsageError(
                 "DeepSpeed cannot train on a split, or on simulated ranks. Call prepare on the "
@@ -60,7 +59,9 @@ class DeepSpeedStrategy(Strategy):
                 "all parameters. Use backend='torch' or backend='fsdp'."
             )
         clip_norm = plan.config["gradient_clipping"] or None
-        super().__init__(ctx, model, optimizers, precision=plan.autocast, clip_norm=clip_norm)
+        super().__init__(
+            ctx, model, optimizers, precision=plan.autocast, clip_norm=clip_norm, **options
+        )
 
     def setup(self) -> None:
         """End any earlier engine over this model, and start DeepSpeed."""

@@ -221,30 +221,41 @@ class AbsentGradients:
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         self._parameters = parameters
-        #: By index, the placeholders, which are made once, and the parameters that now have one.
+        #: By index, the placeholders, which are made once, and what each that is in use hides.
         self._placeholders: dict[int, torch.Tensor] = {}
-        self._marked: set[int] = set()
+        self._marked: dict[int, torch.Tensor | None] = {}
 
     def mark(self) -> None:
         """Give a placeholder to each parameter that has no gradient."""
         for index, parameter in enumerate(self._parameters):
             if parameter.grad is None:
-                placeholder = self._placeholders.get(index)
-                # ZeRO-3 may have gathered or emptied the parameter since.
-                if placeholder is None or _kind_of(placeholder) != _kind_of(parameter):
-                    zeros = parameter.new_zeros(()).expand(parameter.shape)
-                    placeholder = autograd_private.as_subclass_of_its_own(zeros, _AbsentGradient)
-                parameter.grad = self._placeholders[index] = placeholder
-                adapter.look_past_gradient(parameter)
-                self._marked.add(index)
+                self.hide(index)
+
+    def hide(self, index: int | None) -> None:
+        """Give one parameter a placeholder, until `unmark` puts back any gradient that it has."""
+        if index is None:
+            return
+        parameter, placeholder = self._parameters[index], self._placeholders.get(index)
+        # ZeRO-3 may have gathered or emptied the parameter since.
+        if placeholder is None or _kind_of(placeholder) != _kind_of(parameter):
+            zeros = parameter.new_zeros(()).expand(parameter.shape)
+            placeholder = autograd_private.as_subclass_of_its_own(zeros, _AbsentGradient)
+        self._marked[index] = parameter.grad
+        parameter.grad = self._placeholders[index] = placeholder
+        adapter.look_past_gradient(parameter)
 
     def unmark(self, index: int) -> None:
         """Make room for a real gradient of one parameter."""
         if index in self._marked:
-            self._marked.remove(index)
-            if is_absent((parameter := self._parameters[index]).grad):
-                parameter.grad = None
+            hidden, parameter = self._marked.pop(index), self._parameters[index]
+            if is_absent(parameter.grad):
+                parameter.grad = hidden
             adapter.stop_looking_past_gradient(parameter)
+
+    def hides_any(self) -> bool:
+        """Whether a real gradient is behind any placeholder that the loop has left in place."""
+        hiding = (index for index, hidden in self._marked.items() if hidden is not None)
+        return any(is_absent(self._parameters[index].grad) for index in hiding)
 
     def unmark_all(self) -> bool:
         """Take all placeholders away, and say whether there were any."""

@@ -23,25 +23,13 @@ from distctx.backends.deepspeed.optimizers import ZeroOptimizers
 from distctx.backends.deepspeed.shards import Shards
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
+from distctx.training.model.arrivals import Pairs
 from distctx.training.model.averaging import unused_everywhere
-from distctx.training.model.gradient_access import GradientAccess
 from distctx.training.model.sharded_weights import refuse_cast
 from distctx.training.model.wrappers import plain_name, unwrap
 from distctx.training.state import named_state
 from distctx.training.state.deferred import whole
 from distctx.training.strategy import Update
-
-
-class _ShardedGradients(GradientAccess):
-    """The gradients of a model under ZeRO, which are in its shards but for a plain pass's."""
-
-    is_shared_at_each_pass = True
-    are_empty = False
-
-    def gradients(self) -> list[tuple[nn.Parameter, torch.Tensor]]:
-        """See `GradientAccess.gradients`. ZeRO-3 leaves none, and a placeholder is none."""
-        pairs = [] if self.are_empty else super().gradients()
-        return [pair for pair in pairs if not placeholders.is_absent(pair[1])]
 
 
 class ShardedStrategy(DeepSpeedStrategy):
@@ -87,9 +75,7 @@ class ShardedStrategy(DeepSpeedStrategy):
         self._scope.engines.under_zero.add(self)
         self._optimizers.bind(self._scope, self.optimizers, internals, self._shards)
         self.scaler = internals.loss_scale()
-        self._gradients = _ShardedGradients(self._group, model)
-        self._gradients.is_scaled = internals.engine.fp16_enabled()
-        self._gradients.are_empty = self._plan.stage == 3
+        self._has_fixed_scale = internals.engine.fp16_enabled()
 
     def _start_deepspeed(self, model: nn.Module) -> EngineInternals:
         self._take_leaders_model()
@@ -159,8 +145,11 @@ class ShardedStrategy(DeepSpeedStrategy):
         """Hand DeepSpeed a gradient of our own pass. Any other stays in `grad` until the next."""
         if self._is_in_backward:
             self._hand_over(parameter)
-        else:
-            self._has_other_gradients = True
+            return
+        self._has_other_gradients = True
+        # It is only a part of the gradient. But a pass that is one rank's alone is for looking at.
+        if self._plan.stage and self.model.training and not self._group.blocking_guard():
+            self._absent.hide(self._indices.get(id(parameter)))
 
     def _hand_over(self, parameter: torch.Tensor) -> None:
         if (index := self._indices.get(id(parameter))) is None:
@@ -194,6 +183,8 @@ class ShardedStrategy(DeepSpeedStrategy):
         self._check_can_train()
         self._absent.refuse_if_replaced()
         self._absent.unmark_all()
+        if not self._arrived:  # the loop has zeroed them
+            return Update(True, torch.zeros(()))
         engine, used = self._internals.engine, {id(self.trained[i]) for i in self._arrived}
         if not self._optimizers.step_only(used) and len(used) < len(self.trained):
             self._warn_of_unused(used)
@@ -215,7 +206,12 @@ class ShardedStrategy(DeepSpeedStrategy):
 
     def has_gradients(self) -> bool:
         """Say whether there are any, in the shards or on the parameters."""
-        return bool(self._arrived or self._gradients.gradients())
+        return bool(self._arrived or self._absent.hides_any() or self.gradients())
+
+    def gradients(self) -> Pairs:
+        """A placeholder is no gradient, and ZeRO-3 leaves no other."""
+        pairs = super().gradients() if self._plan.stage < 3 else ()
+        return [pair for pair in pairs if not placeholders.is_absent(pair[1])]
 
     def discard(self) -> None:
         """Drop the gradients, also those that are in the shards."""

@@ -65,12 +65,12 @@ class StageZeroStrategy(DeepSpeedStrategy):
         """Have DeepSpeed average the dense gradients that any rank has, and no others."""
         assert self._internals
         sparse = set(map(id, self._sparse))
-        dense = [p for p in self._gradients.parameters() if id(p) not in sparse]
+        dense = [p for p in self.parameters() if id(p) not in sparse]
         used = set(map(id, used_anywhere(self._lane, GRADIENT_SYNC, dense)))
         self._internals.engine.set_gradient_accumulation_boundary(True)
         # DeepSpeed goes by `requires_grad`, and would invent any gradient that is missing.
         with contextlib.ExitStack() as undo, self._lane.syncing(GRADIENT_SYNC):
-            for p in self._gradients.parameters():
+            for p in self.parameters():
                 if p.requires_grad != (id(p) in used):
                     undo.callback(p.requires_grad_, p.requires_grad)
                     p.requires_grad_(id(p) in used)
@@ -81,7 +81,7 @@ class StageZeroStrategy(DeepSpeedStrategy):
         """Also take DeepSpeed's own step, which keeps its counters and monitors going."""
         assert self._internals
         update = super().update(skip_nonfinite=skip_nonfinite)
-        gradients = self._gradients.gradients()
+        gradients = self.gradients()
         self._internals.step()
         for parameter, gradient in gradients:  # it has cleared them, which is the engine's to do
             parameter.grad = gradient

@@ -88,7 +88,6 @@ class Unit:
             "_init_mp_dtypes",
             "_reshard_after_forward_event",
             "_to_sharded",
-            "device",
             "fsdp_params",
             "is_unsharded",
             "mesh_info.mesh",
@@ -154,7 +153,9 @@ class Unit:
         It runs on a stream of its own. FSDP has this event for the shards that it makes itself
         under `reshard_after_forward=<number>`, so all other units' all-gathers still overlap.
         """
-        self._group._reshard_after_forward_event = accelerator.mark_current_work(self._group.device)
+        self._group._reshard_after_forward_event = accelerator.mark_current_work(
+            torch.device(self.mesh.device_type)
+        )
 
     def gather_in_own_dtype(self, shard: nn.Parameter) -> None:
         """Do what `param_dtype_override_fn` does, on a torch that does not have it yet."""

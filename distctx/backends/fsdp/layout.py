@@ -19,8 +19,7 @@ from distctx._internal.ranks import name_ranks
 from distctx.backends.fsdp.weights import FSDPWeights
 from distctx.collectives.group import Group
 from distctx.errors import UsageError
-from distctx.training.model.arrivals import Arrivals
-from distctx.training.model.gradient_access import GradientAccess
+from distctx.training.layout import Layout
 from distctx.training.model.replicas import first_copy
 
 _USE_THE_DP_AXIS = (
@@ -28,25 +27,17 @@ _USE_THE_DP_AXIS = (
 )
 
 
-class Layout(GradientAccess):
-    """The ranks that hold one model, and how the loop reaches its gradients.
+class MeshLayout(Layout):
+    """The ranks that hold one model.
 
     Args:
         group: The data-parallel ranks.
         model: The model, already sharded.
         weights: Its FSDP units, and their steps.
-
-    Attributes:
-        own_loss: A number that `norms` sends along, or None for zero.
-        mean_loss: The mean of the ranks' `own_loss`, once it has.
     """
 
-    is_shared_at_each_pass = True
-    own_loss: torch.Tensor | None = None
-    mean_loss: torch.Tensor | None = None
-
     def __init__(self, group: Group, model: nn.Module, weights: FSDPWeights) -> None:
-        super().__init__(group, model)
+        super().__init__(group)
         self._steps, self._units = weights.steps, weights.units
         #: The process group of each outer axis, by its ranks.
         self._outer: dict[tuple[int, ...], Any] = {}
@@ -64,27 +55,6 @@ class Layout(GradientAccess):
                 self._note_outer_axes(name, parameter, own_axes.get(id(parameter), 0))
         self._size = group.size * math.prod(map(len, self._outer))
 
-    def parameters(self) -> list[nn.Parameter]:
-        """The shards, also of a unit that a forward pass has left gathered."""
-        left = [unit for unit in self._units if unit.is_gathered]
-        shard_of = {id(c): s for u in left for c, s in zip(u.gathered, u.shards, strict=True)}
-        return [shard_of.get(id(parameter), parameter) for parameter in super().parameters()]
-
-    def report_to(self, arrivals: Arrivals) -> None:
-        """A hook on an offloaded shard would make FSDP wait for the device for its gradient."""
-        arrivals.leave_unhooked(shard for unit in self._units for shard in unit.shards)
-        self._steps.records.add(arrivals)
-
-    def has_waiting_gradients(self) -> bool:
-        """Say whether a gradient penalty has kept FSDP from reducing some."""
-        return any(unit.is_gathered and unit.with_gradients() for unit in self._units)
-
-    def receivers(self) -> list[nn.Parameter]:
-        """The gathered parameters, and those that FSDP does not manage."""
-        managed = {id(shard) for unit in self._units for shard in unit.shards}
-        others = [parameter for parameter in self.parameters() if id(parameter) not in managed]
-        return [*(copy for unit in self._units for copy in unit.gathered), *others]
-
     def replica_groups(self, tensor: Any) -> Sequence[Any]:
         """The axes that replicate it in its own mesh, and all those that its mesh does not have."""
         if not dtensors.is_dtensor(tensor):
@@ -95,14 +65,16 @@ class Layout(GradientAccess):
         return own + [group for ranks, group in self._axes().items() if not covered >= set(ranks)]
 
     def all_groups(self) -> Sequence[Any]:
-        """See `GradientAccess.all_groups`."""
+        """See `Layout.all_groups`."""
         return list(self._axes().values())
 
     def peer_groups(self) -> Sequence[Any]:
-        """See `GradientAccess.peer_groups`."""
+        """See `Layout.peer_groups`."""
         return list(self._outer.values())
 
-    def norms(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    def norms(
+        self, gradients: Sequence[torch.Tensor], loss: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The norm of each whole gradient, the same on every rank that holds the model.
 
         torch's own cannot mix tensors of different meshes. Here each rank adds the squares of its
@@ -116,13 +88,11 @@ class Layout(GradientAccess):
         else:
             squares /= torch.tensor(copies, device="cpu").to(squares.device, non_blocking=True)
         squares = squares.to(self._group.device, non_blocking=True)
-        loss = squares.new_zeros(1) if self.own_loss is None else self.own_loss.view(1)
-        sums = torch.cat([squares, loss])
+        sums = torch.cat([squares, squares.new_zeros(1) if loss is None else loss.view(1)])
         with self._steps.step("the gradient's norm (FSDP)"):
             for process_group in self.all_groups():
                 dist.all_reduce(sums, group=process_group)
-        self.mean_loss = sums[-1] / self._size
-        return sums[:-1].sqrt()
+        return sums[:-1].sqrt(), sums[-1] / self._size
 
     def share(self, tensors: Sequence[torch.Tensor]) -> None:
         """Wherever several ranks hold the same part of a tensor, give all of them the first's."""

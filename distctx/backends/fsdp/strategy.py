@@ -12,17 +12,18 @@ from torch import nn
 from distctx._adapters import autograd_private, dtensors
 from distctx.backends.fsdp import adapter, sharding, weights
 from distctx.backends.fsdp.adapter import Unit
-from distctx.backends.fsdp.layout import Layout
+from distctx.backends.fsdp.layout import MeshLayout
 from distctx.backends.fsdp.weights import FSDPWeights
 from distctx.collectives import objects
 from distctx.collectives.call import collective
 from distctx.errors import UsageError
 from distctx.training.model import averaging, meta
+from distctx.training.model.arrivals import Arrivals, Pairs
 from distctx.training.model.meta import Init
 from distctx.training.model.replacement import Replacement, cast_state, move_state
 from distctx.training.model.wrappers import shared_buffers, shared_parameters, unwrap
-from distctx.training.options import AUTOCAST, DDP_TUNING, check_optimizers, check_trainable
-from distctx.training.strategy import Strategy, Update
+from distctx.training.options import AUTOCAST, check_optimizers, check_trainable
+from distctx.training.strategy import Strategy
 
 # Running the user's `init` on a sharded model, with the result that it has on a whole one.
 #
@@ -31,7 +32,7 @@ from distctx.training.strategy import Strategy, Update
 # whole while `init` visits it, and then keeps its part of the leader's values.
 
 
-def initialize(model: nn.Module, init: Init, units: Sequence[Unit], layout: Layout) -> None:
+def initialize(model: nn.Module, init: Init, units: Sequence[Unit], layout: MeshLayout) -> None:
     """Call `init` on each module, in the order of `Module.apply`. Collective."""
     places = weights.places_in(model)
     shards_of: dict[nn.Module, list[nn.Parameter]] = {}
@@ -97,32 +98,22 @@ class FSDPStrategy(Strategy):
         *args: As for `Strategy`.
         shard: Applies `fully_shard` to the plain model, given `dtype` and autocast's dtype. None if
             the user has sharded it.
-        dtype: What to cast the parameters to.
         init: Called on each module, once it has memory.
-        broadcast_buffers: Whether every rank gets the leader's buffers at each update.
-        **options: `Strategy`'s own, and those that only tune DDP.
+        **options: As for `Strategy`.
     """
+
+    layout: MeshLayout
+    _about_options = "for a sharded model. Give FSDP's own to FSDPBackend(...), or to fully_shard."
 
     def __init__(
         self,
         *args: Any,
-        precision: str = "fp32",
-        clip_norm: float | None = None,
         shard: Callable[..., None] | None = None,
-        dtype: torch.dtype | None = None,
         init: meta.Init | None = None,
-        broadcast_buffers: bool = True,
         **options: Any,
     ) -> None:
-        if unknown := sorted(options.keys() - DDP_TUNING):
-            raise UsageError(
-                f"prepare has no option {unknown[0]}= for a sharded model. Give FSDP's own to "
-                "FSDPBackend(...), or to fully_shard."
-            )
-        self._shard, self._init, self._shares_buffers = shard, init, broadcast_buffers
-        self._dtype = dtype
-        self._mean_loss: torch.Tensor | None = None
-        super().__init__(*args, precision=precision, clip_norm=clip_norm)
+        self._shard, self._init = shard, init
+        super().__init__(*args, **options)
 
     def setup(self) -> None:
         """Shard the model if need be, give it memory, and start watching its traffic."""
@@ -150,12 +141,12 @@ class FSDPStrategy(Strategy):
         objects.meet(group, f"prepare() of the sharded {objects.describe_tensors(shared)}")
         self._weights = weights = FSDPWeights.of(self._scope, model, self._lane)
         self._steps, self._units = weights.steps, weights.units
-        self._gradients = self._layout = Layout(group, model, weights)
+        self.layout = MeshLayout(group, model, weights)
         self._shards = [shard for unit in self._units for shard in unit.shards]
         #: The parameters that FSDP does not manage, dense and sparse, and the dict they came from.
         self._unmanaged: tuple[list[nn.Parameter], list[nn.Parameter], object] = ([], [], None)
         if self._init:
-            initialize(model, self._init, self._units, self._layout)
+            initialize(model, self._init, self._units, self.layout)
         self.share_weights()
 
         weights.add_optimizers(self.optimizers)
@@ -186,8 +177,8 @@ class FSDPStrategy(Strategy):
         """Share what the backward pass has not: the gradients that FSDP does not manage."""
         self._steps.finish()
         self._weights.reshard()
-        if self._layout.peer_groups():
-            for parameter in self._layout.parameters():
+        if self.layout.peer_groups():
+            for parameter in self.parameters():
                 _settle_partial_sum(parameter)
         dense, sparse = self._unmanaged_parameters()
         # A shard has zeros where this rank has not used it, as FSDP reduces all of a unit's.
@@ -208,18 +199,6 @@ class FSDPStrategy(Strategy):
         own = {index for index, shard in enumerate(self._shards) if id(shard) in unused_here}
         return [self._shards[i] for i in averaging.unused_everywhere(self._lane, _UPDATE, own)]
 
-    def update(self, *, skip_nonfinite: bool) -> Update:
-        """Also have the loss averaged by the all-reduce that gives the gradient's norm."""
-        self._layout.own_loss, self._layout.mean_loss = self.own_loss, None
-        update = super().update(skip_nonfinite=skip_nonfinite)
-        self._mean_loss = self._layout.mean_loss
-        return update
-
-    def average_loss(self) -> torch.Tensor:
-        """It has come with the norm, unless the update had a closure or no gradients."""
-        mean, self._mean_loss = self._mean_loss, None
-        return super().average_loss() if mean is None else mean
-
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
         """Keep the DTensors apart from the parameters that FSDP does not manage."""
         self._weights.reshard()  # a forward pass since the last backward one leaves copies in place
@@ -233,6 +212,32 @@ class FSDPStrategy(Strategy):
         self._steps.drop_gradients()
         super().discard()
 
+    def has_gradients(self) -> bool:
+        """Also count those that a gradient penalty has kept FSDP from reducing."""
+        return super().has_gradients() or self._steps.has_unreduced_gradients()
+
+    def parameters(self) -> list[nn.Parameter]:
+        """The shards, also of a unit that a forward pass has left gathered."""
+        left = [unit for unit in self._units if unit.is_gathered]
+        shard_of = {id(c): s for u in left for c, s in zip(u.gathered, u.shards, strict=True)}
+        return [shard_of.get(id(parameter), parameter) for parameter in super().parameters()]
+
+    def receivers(self) -> list[nn.Parameter]:
+        """The gathered parameters, and those that FSDP does not manage."""
+        managed = set(map(id, self._shards))
+        others = [parameter for parameter in self.parameters() if id(parameter) not in managed]
+        return [*(copy for unit in self._units for copy in unit.gathered), *others]
+
+    def local_gradients(self) -> Pairs:
+        """FSDP averages its own in every pass."""
+        managed = set(map(id, self._shards))
+        return [pair for pair in self.gradients() if id(pair[0]) not in managed]
+
+    def report_gradients(self, record: Arrivals) -> Sequence[torch.Tensor]:
+        """A hook on an offloaded shard would make FSDP wait for the device for its gradient."""
+        self._steps.records.add(record)
+        return self._shards
+
     def whole_weights(self) -> contextlib.AbstractContextManager[None]:
         """Give a plain model, but for tensor parallelism, whose ranks still work together."""
         return self._weights.made_whole()
@@ -240,7 +245,7 @@ class FSDPStrategy(Strategy):
     def share_weights(self) -> None:
         """Make the copies of each tensor or shard alike, along every axis that has several."""
         buffers = shared_buffers(self._plain) if self._shares_buffers else {}
-        self._layout.share([*shared_parameters(self._plain).values(), *buffers.values()])
+        self.layout.share([*shared_parameters(self._plain).values(), *buffers.values()])
 
     def weights(self) -> dict[str, Any]:
         """The shards, as DTensors."""
@@ -255,7 +260,7 @@ class FSDPStrategy(Strategy):
     def _unmanaged_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """The shared parameters that FSDP does not manage: the dense ones, and the sparse."""
         dense, sparse, found_among = self._unmanaged
-        if (named := self._layout.named_parameters()) is not found_among:
+        if (named := self._named.named()) is not found_among:
             are_sparse = set(map(id, averaging.sparse_parameters(self._plain)))
             in_units = set(map(id, self._shards))
             others = [p for p in shared_parameters(self._plain).values() if id(p) not in in_units]

@@ -206,9 +206,13 @@ class UnitSteps:
         yield
         self.finish()
 
+    def has_unreduced_gradients(self) -> bool:
+        """Whether a backward pass has left gradients that have not reached the shards yet."""
+        return any(unit.is_gathered and unit.with_gradients() for unit in self.units)
+
     def finish(self) -> None:
         """Reduce the gradients of blocks that were held, or that FSDP did not see a pass reach."""
-        if self._holding or any(u.is_gathered and u.with_gradients() for u in self.units):
+        if self._holding or self.has_unreduced_gradients():
             self._holding = False
             with torch.no_grad():
                 adapter.finish_backward(self._model)
@@ -230,7 +234,7 @@ class UnitSteps:
         return [shard for key, shard in self._filled.items() if key not in self._reached]
 
     def _finish_if_it_left_gradients(self) -> None:
-        if any(unit.is_gathered and unit.with_gradients() for unit in self.units):
+        if self.has_unreduced_gradients():
             self.finish()
 
     def _gather(self, unit: Unit, gather: Callable[[], None]) -> None:

@@ -12,12 +12,18 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distctx._adapters import autograd_private, dtensors
+from distctx._adapters import dtensors
 from distctx.errors import UsageError
 from distctx.training.model import arrivals
-from distctx.training.model.gradient_access import GradientAccess
 from distctx.training.options import parameters_of
-from distctx.training.strategy import Strategy
+from distctx.training.strategy import Action, Strategy
+
+
+def refuse(strategy: Strategy, action: Action) -> None:
+    """Raise the strategy's reason why the loop may not take `action`, if it has one."""
+    if reason := strategy.refusal(action):
+        raise UsageError(reason)
+
 
 # Keeping gradients for as long as a loop expects them, and no longer.
 
@@ -71,26 +77,17 @@ class HeldGradients:
     """
 
     def __init__(self, strategy: Strategy, record: arrivals.Arrivals, kept: KeptGradients) -> None:
-        self._strategy, self._access = strategy, strategy._gradients
-        self._arrivals, self._kept = record, kept
-        #: Each parameter with its gradient and that gradient's version, while any are held.
-        self._held: list[tuple[torch.Tensor, torch.Tensor, int]] | None = None
-        self._held_norms: torch.Tensor | None = None
+        self._strategy, self._arrivals, self._kept = strategy, record, kept
+        self._held: arrivals.GradientSnapshot | None = None
         self._count_when_held = 0
-
-    def any(self) -> bool:
-        """Whether the engine's optimizers have any gradient, from whichever backward pass."""
-        if not self._strategy.exposes_gradients:
-            return self._strategy.has_gradients()
-        optimized = parameters_of(self._strategy.optimizers)
-        return any(p.grad is not None for p in optimized) or self._access.has_waiting_gradients()
 
     def hold(self) -> None:
         """Remember the gradients as they are, so that `change` can tell what was done to them."""
-        self._count_when_held = self._arrivals.count
-        pairs = self._access.gradients()
-        self._held = [(p, grad, autograd_private.version(grad)) for p, grad in pairs]
-        self._held_norms = self._norms_of_scaled_shards()
+        self._count_when_held, pairs = self._arrivals.count, self._strategy.gradients()
+        # Clipping DTensors leaves their versions, but goes wrong only where edits are refused.
+        is_strict = self._strategy.refusal("edit") is not None
+        by_norm = is_strict and any(dtensors.is_dtensor(gradient) for _, gradient in pairs)
+        self._held = arrivals.GradientSnapshot(pairs, by_norm)
 
     def change(self) -> Change:
         """What has been done to the gradients since `hold`. Taking one away is no change."""
@@ -98,48 +95,32 @@ class HeldGradients:
             return Change.NONE
         if self._arrivals.count != self._count_when_held:
             return Change.ADDED_TO
-        for parameter, gradient, version in self._held:
-            was_replaced = parameter.grad is not gradient and parameter.grad is not None
-            if was_replaced or autograd_private.version(gradient) != version:
-                return Change.EDITED
-        now, before = self._norms_of_scaled_shards(), self._held_norms
-        is_unchanged = now is None or before is None or torch.equal(now, before)
-        return Change.NONE if is_unchanged else Change.EDITED
+        return Change.EDITED if self._held.was_edited() else Change.NONE
 
     def release(self) -> None:
-        """Stop holding, and put back any gradient that a stray `parameter.grad = None` took."""
-        for parameter, gradient, _ in self._held or ():
-            if parameter.grad is None:
-                parameter.grad = gradient
+        """Stop holding, and put back any gradient that the loop has taken away."""
+        if self._held:
+            self._held.put_back()
         self._held = None
 
     def drop_kept(self) -> None:
         """Drop the gradients that an earlier update has kept for other optimizers."""
         if self._kept:
-            for parameter in self._access.parameters():
+            for parameter in self._strategy.parameters():
                 self._kept.drop(parameter)
 
     def drop(self, keep_for_other_optimizers: bool) -> None:
         """Drop the gradients, but perhaps for those that the engine's optimizers do not have."""
         strategy, kept = self._strategy, []
-        if keep_for_other_optimizers and strategy.exposes_gradients:
+        if keep_for_other_optimizers and not strategy.refusal("other optimizer"):
             optimized = set(map(id, parameters_of(strategy.optimizers)))
-            others = (p for p in self._access.parameters() if id(p) not in optimized)
+            others = (p for p in strategy.parameters() if id(p) not in optimized)
             kept = [(p, p.grad) for p in others if p.grad is not None and p.requires_grad]
         self._held = None
-        self._arrivals.note_dropped()
+        self._arrivals.note_settled(are_averaged=False)
         strategy.discard()
         for parameter, gradient in kept:
             self._kept.keep(parameter, gradient)
-
-    def _norms_of_scaled_shards(self) -> torch.Tensor | None:
-        """What shows that held DTensors were clipped, which leaves their versions as they were.
-
-        Looking waits for the device, so it is done only where that clipping gives a wrong update.
-        """
-        held = (self._held or ()) if self._access.is_scaled else ()
-        shards = [dtensors.local(grad) for _, grad, _ in held if dtensors.is_dtensor(grad)]
-        return autograd_private.norms(shards).nan_to_num(-1) if shards else None
 
 
 # Gradients that one engine's backward pass would leave in another engine's model.
@@ -152,10 +133,10 @@ class HeldGradients:
 
 
 class OutsideGradients:
-    """One engine's dealings with the other engines of its rank.
+    """Keeps or drops the gradients that another engine's backward pass sends into this model.
 
     Args:
-        access: The engine's gradients.
+        strategy: The engine's.
         policy: The user's `outside_gradients=`.
 
     Attributes:
@@ -163,8 +144,8 @@ class OutsideGradients:
         has_kept: Whether this batch has got a gradient from another engine, and has kept it.
     """
 
-    def __init__(self, access: GradientAccess, policy: str | None) -> None:
-        self._access, self._policy = access, policy
+    def __init__(self, strategy: Strategy, policy: str | None) -> None:
+        self._strategy, self._policy = strategy, policy
         self.is_in_a_batch = self.has_kept = False
         #: Each engine whose gradient was dropped, and whether its `step` will make that right.
         self._senders: weakref.WeakKeyDictionary[OutsideGradients, bool] = (
@@ -174,12 +155,12 @@ class OutsideGradients:
     @contextlib.contextmanager
     def sending(self, others: Sequence[OutsideGradients]) -> Iterator[None]:
         """Keep or block what the backward pass in the body brings to the other engines' models."""
-        own, reached = self._access.receivers(), list[bool]()
+        own, reached = self._strategy.receivers(), list[bool]()
         own_ids = set(map(id, own))
         with contextlib.ExitStack() as stack:
             stack.enter_context(arrivals.noticing_gradients(own, lambda _: reached.append(True)))
             for other in others:
-                theirs = [p for p in other._access.receivers() if id(p) not in own_ids]
+                theirs = [p for p in other._strategy.receivers() if id(p) not in own_ids]
                 if other._policy == "keep":
                     stack.enter_context(arrivals.noticing_gradients(theirs, other._note_kept))
                 else:
@@ -187,11 +168,8 @@ class OutsideGradients:
                     stack.enter_context(arrivals.blocking_gradients(theirs, note))
             yield
         keepers = [other for other in others if other.has_kept]
-        if keepers and any(each._access.is_scaled for each in (self, *keepers)):
-            raise UsageError(
-                "outside_gradients='keep' cannot work under fp16, where each engine has its own "
-                "loss scale. Use precision='bf16', or put both models in one engine."
-            )
+        for each in (self, *keepers) if keepers else ():
+            refuse(each._strategy, "keep")
 
     def check(self) -> None:
         """Refuse to go on if a gradient was dropped that the loop may have meant to keep."""

@@ -15,25 +15,16 @@ from distctx._internal import frames
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.errors import UsageError
-from distctx.training.loop.gradients import Change, HeldGradients, OutsideGradients
+from distctx.training.loop.gradients import Change, HeldGradients, OutsideGradients, refuse
 from distctx.training.loop.update import Updater
 from distctx.training.loop.window import AFTER_STEP, Event, Phase, Window, transition
-from distctx.training.model.arrivals import Arrivals, zeroing_gradients
+from distctx.training.model.arrivals import Arrivals, GradientSnapshot, zeroing_gradients
 from distctx.training.options import LoopOptions
 from distctx.training.strategy import Scope, Strategy
 
-_USE_ENGINE_BACKWARD = "Call engine.backward(loss) in place of loss.backward()."
-_IN_SHARDS = (
-    "step() has no gradients to apply, because this backend keeps them in shards, which a plain "
-    f"backward pass alone does not reach. {_USE_ENGINE_BACKWARD}"
-)
 _NOT_DIVIDED = (
     "a batch of a longer or weighted window had only a plain backward pass, which does not give it "
-    f"its share of the window. {_USE_ENGINE_BACKWARD}"
-)
-_NOT_SCALED = (
-    "under fp16 the gradients are scaled, so a plain backward pass or an edit of them would be off "
-    f"by the loss scale. {_USE_ENGINE_BACKWARD} To clip, give prepare clip_norm=."
+    "its share of the window. Call engine.backward(loss) in place of loss.backward()."
 )
 _EDITED = (
     "gradients were edited in the middle of a window, where they hold only a part of it. Clipping "
@@ -68,31 +59,28 @@ class Steps:
         has_unused_batches: Whether `accumulate` has handed out batches that no update has used.
         is_in_backward: Whether the engine is making a backward pass.
         is_evaluating: Whether `evaluating` or `editing` is entered.
-        averages_plain_passes: False under ZeRO, and once a later engine has the same parameters.
+        is_superseded: Whether a later engine has the same parameters, and so gets the plain passes.
     """
 
     def __init__(self, scope: Scope, strategy: Strategy, options: LoopOptions) -> None:
         patches = scope.exit_hooks.new_patches()
         self.group, self.strategy, self._engines = scope.group, strategy, scope.engines
-        self._access = strategy._gradients
         self.window = Window(strategy.accumulation_steps or 1)
         self._arrivals = Arrivals(patches, self._note_arrival)
         self.held = HeldGradients(strategy, self._arrivals, scope.engines.kept_gradients)
-        self.outside = OutsideGradients(self._access, options.outside_gradients)
+        self.outside = OutsideGradients(strategy, options.outside_gradients)
         self.updater = Updater(scope, strategy, self._arrivals, patches, options)
         self.has_unused_batches = False
         #: The `accumulate` whose loop was left. Its window lasts until the engine is used again.
         self._left: object = None
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._warned_of_precision = False
-        self.is_in_backward = self.is_evaluating = False
-        self.averages_plain_passes = strategy.exposes_gradients
+        self.is_in_backward = self.is_evaluating = self.is_superseded = False
         #: The plain backward passes, by their ids, whose end this engine is waiting for.
         self._plain_passes: set[int] = set()
-        self._watched: object = None
         if strategy.optimizers:
-            self._access.report_to(self._arrivals)
-            self._watch_parameters()
+            self._arrivals.leave_unhooked(strategy.report_gradients(self._arrivals))
+            self._arrivals.watch(strategy.parameters())
 
     # The engine's own calls
 
@@ -106,8 +94,8 @@ class Steps:
         self.outside.check()
         self.held.drop_kept()
         self._refuse_changes()
-        if self._access.is_scaled and self._has_only_plain_gradients():
-            raise UsageError(_NOT_SCALED)
+        if (reason := self.strategy.refusal("edit")) and self._has_only_plain_gradients():
+            raise UsageError(reason)
         self.updater.note_loss(loss, self.window.role.factor)
         self._add_gradient(loss)
 
@@ -137,8 +125,8 @@ class Steps:
         """`engine.discard`."""
         self.settle(needs_gradients=False)
         window = self.window
-        if window.has_gradients and (window.role.last or self._access.is_shared_at_each_pass):
-            # They hold other ranks' gradients by now, so one rank cannot drop them alone.
+        if window.has_gradients or not self.group.blocking_guard():
+            # They may hold other ranks' gradients by now, so one rank cannot drop them alone.
             objects.meet(self.group, "engine.discard()")
         if window.phase is Phase.TAKEN:
             self._give_up_window()
@@ -226,11 +214,8 @@ class Steps:
         window = self.window
         if window.phase not in AFTER_STEP:
             transition(window.phase, Event.BACKWARD)  # whose errors name the cause
-        if not self.strategy.exposes_gradients:
-            problem = "needs whole gradients, which this backend does not have. Use backend='torch'"
-        elif self._access.is_scaled:
-            problem = "cannot be made under fp16, which may have to skip it. Use precision='bf16'"
-        elif window.role.length > 1:
+        refuse(self.strategy, "closure")
+        if window.role.length > 1:
             problem = "would see one batch of a longer window. Loop over them inside the closure"
         elif len(self.strategy.optimizers) > 1:
             problem = "steps only some of the engine's optimizers. Call prepare once for each"
@@ -268,27 +253,18 @@ class Steps:
     def note_zero_grad(self, of_all: bool) -> None:
         """Note that `zero_grad()` has acted, on all of the gradients or on one optimizer's."""
         # Zeroing the parameters' `grad` neither reaches shards nor keeps a loss scale in step.
-        is_out_of_reach = not self.strategy.exposes_gradients or self._access.is_scaled
-        self._arrivals.note_dropped()
+        is_out_of_reach = self.strategy.refusal("partial zero_grad")
+        self._arrivals.note_settled(are_averaged=False)
         if of_all:
             self.window.take(Event.ZERO_GRAD)
             self.outside.forget()
             self.updater.forget_losses()
-        elif is_out_of_reach and self.window.has_gradients:
-            raise UsageError(
-                "zero_grad() cannot drop the gradients of just one optimizer under ZeRO or fp16. "
-                "Call engine.discard(), or use backend='torch' and another precision."
-            )
+        elif self.window.has_gradients:
+            refuse(self.strategy, "partial zero_grad")
         if is_out_of_reach:
             self._drop_gradients()
 
     # The user's own backward passes
-
-    def _watch_parameters(self) -> None:
-        """Have the record of arrivals know of any parameter that was added to the model."""
-        if (named := self._access.named_parameters()) is not self._watched:
-            self._watched = named
-            self._arrivals.watch(self._access.parameters())
 
     def _note_arrival(self, parameter: torch.Tensor) -> None:
         self.strategy.note_gradient(parameter)
@@ -311,9 +287,8 @@ class Steps:
         one rank's alone, as for a saliency map, stays local, and a step averages what it has left.
         """
         self._plain_passes = set()
-        is_due = self.averages_plain_passes and self.window.role.last and not self._access.is_scaled
         is_anothers = any(each.is_in_backward for each in self._engines.others(self))
-        if not (is_due and self.group.is_open) or is_anothers:
+        if not (self._is_due_to_average() and self.group.is_open) or is_anothers:
             return
         if self.strategy.model.training and not (self.is_evaluating or self.group.blocking_guard()):
             # Without the update's number, one rank's extra pass would pair with the others' next.
@@ -322,8 +297,13 @@ class Steps:
             with call:
                 call.exchange()
             self.updater.average_gradients()
-        elif self.group.size > 1 and not self._access.is_shared_at_each_pass:
-            self._arrivals.note_left_local(self._access.gradients())
+        elif self.group.size > 1:
+            self._arrivals.local = GradientSnapshot(self.strategy.local_gradients(), by_norm=True)
+
+    def _is_due_to_average(self) -> bool:
+        """Whether a backward pass that is not this engine's own should end with averaging."""
+        can_follow = not (self.is_superseded or self.strategy.refusal("plain backward"))
+        return can_follow and self.window.role.last
 
     # The parts of those calls
 
@@ -342,7 +322,7 @@ class Steps:
         """Make a backward pass. With no `loss` it adds nothing, but does this rank's part."""
         role = self.window.role
         self.held.release()
-        self._watch_parameters()
+        self._arrivals.watch(self.strategy.parameters())
         others = self._engines.others(self)
         with contextlib.ExitStack() as stack:
             self.is_in_backward = True
@@ -352,23 +332,24 @@ class Steps:
             if loss is None:
                 loss = torch.zeros((), device=self.group.device, requires_grad=True)
             elif not role.factor:  # the pass still runs, as the other ranks may need its part in it
-                stack.enter_context(zeroing_gradients(self._access.receivers()))
+                stack.enter_context(zeroing_gradients(self.strategy.receivers()))
                 loss = loss if loss.requires_grad else loss.detach().float().requires_grad_()
             self.strategy.backward(loss if role.factor == 1 else loss * role.factor, last=role.last)
             if role.last:
                 self.updater.average_gradients()
         for other in others:
-            if other.outside.has_kept and other.averages_plain_passes and other.window.role.last:
+            if other.outside.has_kept and other._is_due_to_average():
                 other.updater.average_gradients()
         self.window.take(Event.BACKWARD)
         self.outside.is_in_a_batch = True
-        if not role.last or self._access.is_scaled:
+        if not role.last or self.strategy.refusal("edit"):
             self.held.hold()
 
     def _has_only_plain_gradients(self) -> bool:
         """Whether the optimizers have gradients that no pass of the engine's has made."""
         window = self.window
-        return not window.has_gradients and window.phase is not Phase.ZEROED and self.held.any()
+        has_none = not window.has_gradients and window.phase is not Phase.ZEROED
+        return has_none and self.strategy.has_gradients()
 
     def _adopt_other_gradients(self) -> None:
         """At the end of a batch, count or refuse the gradients that came by another way."""
@@ -380,10 +361,7 @@ class Steps:
         elif self._has_only_plain_gradients():
             self._begin_unannounced_batch()
             transition(window.phase, Event.BACKWARD)
-            if not self.strategy.exposes_gradients:
-                raise UsageError(_IN_SHARDS)
-            if self._access.is_scaled:
-                raise UsageError(_NOT_SCALED)
+            refuse(self.strategy, "plain backward")
             if window.role.length > 1 or window.role.total_weight is not None:
                 raise UsageError(_NOT_DIVIDED)
             window.take(Event.BACKWARD)
@@ -398,8 +376,8 @@ class Steps:
     def _refuse_changes(self) -> Change:
         """Say what the loop has done to the held gradients, unless that cannot be right."""
         change = self.held.change()
-        if change is not Change.NONE and self._access.is_scaled:
-            raise UsageError(_NOT_SCALED)
+        if change is not Change.NONE:
+            refuse(self.strategy, "edit")
         if change is Change.EDITED:
             raise UsageError(_EDITED)
         return change
@@ -407,16 +385,15 @@ class Steps:
     def _update(self, closure: Any = None) -> Any:
         """End the window with its update. The only way here to `Updater.update`."""
         window = self.window
-        was_zeroed = window.phase is Phase.ZEROED and closure is None
-        if was_zeroed:
+        if window.phase is Phase.ZEROED and closure is None:
             frames.warn(
                 "this update changes nothing, because zero_grad() came between engine.backward() "
                 "and engine.step(). Remove it, or call engine.discard() if you mean that."
             )
-        if self._arrivals.were_edited_before_averaging(self._access.gradients):
+        if self._arrivals.local and self._arrivals.local.was_edited():
             raise UsageError(_EDITED_UNSHARED)
         self.updater.check()
-        self._watch_parameters()
+        self._arrivals.watch(self.strategy.parameters())
         had_gradients = window.has_gradients
         window.take(Event.BEGIN_UPDATE)
         self.held.release()
@@ -426,7 +403,7 @@ class Steps:
                 step, evaluate = closure
                 applied, result = self.updater.update_by_closure(step, evaluate, had_gradients)
                 return result
-            applied = self.updater.update(window.role.total_weight == 0, was_zeroed)
+            applied = self.updater.update(window.role.total_weight == 0)
             return None
         finally:
             window.take(Event.END_UPDATE)

@@ -10,12 +10,11 @@ from torch.optim import Optimizer
 
 from distctx._adapters import dtensors, tracing
 from distctx._internal import frames
-from distctx._internal.patches import Patches, call_past, without_intercepts
+from distctx._internal.patches import Patches
 from distctx.collectives import lane
 from distctx.collectives.reduce import reduce
 from distctx.errors import UsageError
 from distctx.training.loop.nonfinite import NonfiniteWatch, Readbacks, RunningStatistics
-from distctx.training.model import gradient_access
 from distctx.training.model.arrivals import Arrivals
 from distctx.training.model.replicas import ReplicaCheck
 from distctx.training.options import (
@@ -30,8 +29,36 @@ from distctx.training.strategy import Scope, Strategy, Update
 # The learning-rate schedulers that an engine steps.
 
 
+class SchedulerSteps:
+    """Notes where the user's loop on one rank steps a scheduler itself.
+
+    It intercepts the method on the scheduler's class. On the object, the intercept would be in its
+    `state_dict`, which is all of its attributes.
+
+    Attributes:
+        lines: For each scheduler that an engine is training with, by its `id`, the first line that
+            has stepped it, or None.
+    """
+
+    def __init__(self, patches: Patches) -> None:
+        self._patches, self._classes = patches, set[type]()
+        self.lines: dict[int, str | None] = {}
+
+    def watch(self, scheduler: Any) -> None:
+        """Forget the steps so far, and note the next."""
+        self.lines[id(scheduler)] = None
+        if (kind := type(scheduler)) not in self._classes and hasattr(kind, "step"):
+            self._classes.add(kind)
+            self._patches.intercept(kind, "step", self._on_step)
+
+    def _on_step(self, kind: type, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.lines.get(id(args[0]), "") is None:
+            self.lines[id(args[0])] = frames.user_line()
+        return step(*args, **kwargs)
+
+
 class Schedulers:
-    """Steps each scheduler once for each update, and notices a loop that steps it as well.
+    """Steps each scheduler once for each update, and refuses a loop that steps it as well.
 
     Such a call cannot be ignored, as it may mean "once an epoch". Nor can it be refused on the
     spot, as training may be over. So it is noted, and the engine's next batch is refused.
@@ -39,14 +66,14 @@ class Schedulers:
     Args:
         given: Schedulers, or functions that make one from an optimizer.
         optimizers: The engine's. A lone function is called with each, and else each with its own.
-        patches: Gives the schedulers back as they were.
+        steps: The rank's.
 
     Attributes:
         all: The schedulers.
     """
 
     def __init__(
-        self, given: Sequence[Any], optimizers: Sequence[Optimizer], patches: Patches
+        self, given: Sequence[Any], optimizers: Sequence[Optimizer], steps: SchedulerSteps
     ) -> None:
         if not all(hasattr(each, "step") for each in given):
             given = list(given) * len(optimizers) if len(given) == 1 else given
@@ -60,43 +87,30 @@ class Schedulers:
                 for each, optimizer in zip(given, optimizers, strict=True)
             ]
             check_schedulers(given, ())
-        self.all = list(given)
-        self._training_began = False
-        self._extra_step: str | None = None
+        self.all, self._steps = list(given), steps
+        #: False until the first batch, and the first after a restore. Until then steps skip ahead.
+        self.are_watched = False
         for scheduler in self.all:
-            if hasattr(type(scheduler), "step") and hasattr(type(scheduler), "state_dict"):
-                patches.intercept(scheduler, "step", self._on_step)
-                patches.intercept(scheduler, "state_dict", _plain_state)
-                patches.keep_out_of_copies(scheduler)
+            steps.watch(scheduler)
 
     def refuse_extra_steps(self) -> None:
-        """Refuse to train on after an extra step. Before the first batch, steps only skip ahead."""
-        self._training_began = True
-        if line := self._extra_step:
-            raise UsageError(
-                f"scheduler.step() was called at {line}, but the engine steps its scheduler at "
-                "each update, so the schedule would run too fast. Remove that call, or step the "
-                "scheduler yourself and do not give it to prepare."
-            )
+        """Refuse to train on after an extra step."""
+        for scheduler in self.all:
+            if self.are_watched and (line := self._steps.lines[id(scheduler)]):
+                raise UsageError(
+                    f"scheduler.step() was called at {line}, but the engine steps its scheduler at "
+                    "each update, so the schedule would run too fast. Remove that call, or step "
+                    "the scheduler yourself and do not give it to prepare."
+                )
+            self._steps.watch(scheduler)
+        self.are_watched = True
 
     def step(self) -> None:
         """Step each of them."""
         for scheduler in self.all:
-            call_past(scheduler, "step")  # the intercept may be another engine's
-
-    def forget_extra_steps(self) -> None:
-        """Forget the extra steps, which a restored state has undone."""
-        self._extra_step = None
-
-    def _on_step(self, scheduler: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._training_began:
-            self._extra_step = self._extra_step or frames.user_line()
-        return step(*args, **kwargs)
-
-
-def _plain_state(scheduler: Any, state_dict: Callable[[], Any]) -> Any:
-    """A scheduler's state, which is its whole `__dict__`, less the intercepts there."""
-    return without_intercepts(state_dict())
+            self._steps.lines[id(scheduler)] = ""  # so that this one is not noted
+            scheduler.step()
+            self._steps.watch(scheduler)
 
 
 # The update. `engine.step()`, `optimizer.step()` and `optimizer.step(closure)` all end here.
@@ -129,7 +143,7 @@ class Updater:
         self.norm: torch.Tensor | None = None
         self.loss: torch.Tensor | None = None
         given = as_list(options.scheduler) or strategy.schedulers
-        self.schedulers = Schedulers(given, strategy.optimizers, patches)
+        self.schedulers = Schedulers(given, strategy.optimizers, scope.engines.scheduler_steps)
         self._readbacks = Readbacks(scope.group.device)
         self._nonfinite = NonfiniteWatch(scope.group, options.nonfinite, self._readbacks)
         self._skips = options.nonfinite != "apply"
@@ -172,7 +186,7 @@ class Updater:
         """Give every rank the mean of the gradients."""
         with torch.inference_mode(False):  # DDP may make buckets now, for later passes to fill
             self._strategy.share_gradients()
-        self._arrivals.note_averaged()
+        self._arrivals.note_settled(are_averaged=True)
 
     def share(self) -> None:
         """Average whatever no backward pass has, and give every rank the leader's buffers."""
@@ -180,17 +194,16 @@ class Updater:
             self.average_gradients()
         self._strategy.share_buffers()
 
-    def update(self, is_weightless: bool, was_zeroed: bool) -> bool:
+    def update(self, is_weightless: bool) -> bool:
         """Update from the window's gradients, and say whether that was applied.
 
         Args:
             is_weightless: Whether every batch had weight 0, so that there is nothing to apply.
-            was_zeroed: Whether the loop has zeroed the gradients.
         """
         with tracing.named_range("update"):
-            if is_weightless or (was_zeroed and not self._strategy.exposes_gradients):
+            if is_weightless:
                 self.loss = None
-                return self._conclude(applied=not is_weightless)
+                return self._conclude(applied=False)
             self.share()
             with self._strategy.stepping():
                 update = self._strategy.update(skip_nonfinite=self._skips)
@@ -217,20 +230,17 @@ class Updater:
 
         def treat_gradients() -> None:
             self.share()
-            measured = gradient_access.clip_gradients(
-                self._strategy._gradients, self._strategy.clip_norm
-            )
-            is_good = not self._skips or bool(measured.norm.isfinite())
+            update = self._strategy.clip_gradients(skip_nonfinite=self._skips)
             if not updates:  # the loss is that of the weights which the update began with
                 self._take_loss()
-            elif not is_good:
+            elif not update.applied:
                 raise FloatingPointError(
                     f"evaluation {len(updates) + 1} of the closure in update {self.count + 1} is "
                     "not finite, and the optimizer has moved the weights already. Restore a "
                     "checkpoint, and lower the learning rate."
                 )
-            updates.append(Update(is_good, measured.norm, False, measured.first_nonfinite))
-            if not is_good:
+            updates.append(update)
+            if not update.applied:
                 raise _Skipped
 
         def closure() -> Any:

@@ -24,8 +24,9 @@ from distctx._adapters import autograd_private
 from distctx._internal.patches import ExitHooks
 from distctx.collectives.call import eager
 from distctx.errors import UsageError
-from distctx.training.loop.gradients import KeptGradients
+from distctx.training.loop.gradients import KeptGradients, refuse
 from distctx.training.loop.steps import Steps
+from distctx.training.loop.update import SchedulerSteps
 from distctx.training.loop.window import Phase
 from distctx.training.model.wrappers import unwrap
 from distctx.training.options import parameters_of
@@ -41,6 +42,7 @@ class Engines:
 
     Attributes:
         kept_gradients: Those that are left for optimizers which no engine has.
+        scheduler_steps: Notes the loop's own steps of the engines' schedulers.
         under_zero: The strategies that keep master weights. That of ZeRO-3 may outlive its engine.
     """
 
@@ -50,16 +52,17 @@ class Engines:
         self._engines: list[weakref.ref[Steps]] = []
         self._thread = threading.get_ident()
         self._patches = exit_hooks.new_patches()
+        self.scheduler_steps = SchedulerSteps(self._patches)
         hook = functools.partial(_before_any_step, weakref.ref(self))
         self._patches.add_hook(register_optimizer_step_pre_hook(hook))
 
     def add(self, steps: Steps) -> None:
         """Take over the calls on a new engine's optimizers and model, until the block ends."""
-        own = set(map(id, steps.strategy._gradients.parameters()))
+        own = set(map(id, steps.strategy.parameters()))
         # An earlier engine may be garbage, which each rank collects in its own time.
         for earlier in self.others(None):
-            if not own.isdisjoint(map(id, earlier.strategy._gradients.parameters())):
-                earlier.averages_plain_passes = False
+            if not own.isdisjoint(map(id, earlier.strategy.parameters())):
+                earlier.is_superseded = True
         self._engines = [*(each for each in self._engines if each()), weakref.ref(steps)]
         model = unwrap(steps.strategy.model)
         for optimizer in steps.strategy.optimizers:
@@ -109,7 +112,7 @@ class Engines:
     ) -> None:
         owners = self._owners(target)
         if all([steps.allows_zero_grad() for steps in owners]):  # noqa: C419
-            if all(steps.strategy.exposes_gradients for steps in owners):
+            if not any(steps.strategy.refusal("zero_grad") for steps in owners):
                 zero_grad(*args, **kwargs)
             for steps in owners:
                 of_all = len(steps.strategy.optimizers) == 1 or not isinstance(target, Optimizer)
@@ -127,7 +130,7 @@ class Engines:
                 "or engine.step()."
             )
         for steps in every:
-            own = set(map(id, steps.strategy._gradients.parameters()))
+            own = set(map(id, steps.strategy.parameters()))
             trained = [p for p in parameters_of([optimizer]) if id(p) in own and p.requires_grad]
             if trained:
                 self._get_gradients_ready(steps, type(optimizer).__name__, trained)
@@ -136,12 +139,9 @@ class Engines:
         """Share the gradients that another optimizer is about to apply, if they are complete."""
         strategy, window = steps.strategy, steps.window
         steps.settle()
-        if not strategy.exposes_gradients:
-            raise UsageError(
-                f"{name}.step() cannot train parameters of a prepared model, because this backend "
-                f"shares only the gradients of its own optimizers. {_USE_A_LIST}"
-            )
-        is_complete = window.role.last and window.phase is Phase.BACKWARD and not strategy.scaler
+        refuse(strategy, "other optimizer")
+        is_last = window.role.last and window.phase is Phase.BACKWARD
+        is_complete = is_last and not strategy.refusal("edit")
         if window.has_gradients and not is_complete:
             raise UsageError(
                 f"{name}.step() would apply a prepared model's gradients before they are "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from distctx._adapters import autograd_private
+from distctx._adapters import autograd_private, dtensors
 from distctx._internal.patches import Patches
 
 # Watching or changing the gradients that arrive at parameters, for one backward pass.
@@ -94,11 +95,45 @@ def unfrozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
 Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
 
+class GradientSnapshot:
+    """Some gradients as they are now, to tell later whether the user's loop has edited them.
+
+    An in-place change shows in a tensor's version, unless it goes through `data` or is made by a
+    foreach operator on DTensors. Those show in the norms, but comparing them waits for the device.
+
+    Args:
+        pairs: Each parameter with its gradient.
+        by_norm: Whether to compare the norms too.
+    """
+
+    def __init__(self, pairs: Pairs, by_norm: bool) -> None:
+        self._held = [(p, gradient, autograd_private.version(gradient)) for p, gradient in pairs]
+        self._norms = self._present_norms() if by_norm and pairs else None
+
+    def was_edited(self) -> bool:
+        """Whether any has been changed or replaced. Taking one away is no edit."""
+        for parameter, gradient, version in self._held:
+            was_replaced = parameter.grad is not gradient and parameter.grad is not None
+            if was_replaced or autograd_private.version(gradient) != version:
+                return True
+        return self._norms is not None and not torch.equal(self._present_norms(), self._norms)
+
+    def put_back(self) -> None:
+        """Put back any gradient that a stray `parameter.grad = None` has taken away."""
+        for parameter, gradient, _ in self._held:
+            if parameter.grad is None:
+                parameter.grad = gradient
+
+    def _present_norms(self) -> torch.Tensor:
+        shards = [dtensors.local(gradient).detach() for _, gradient, _ in self._held]
+        return autograd_private.norms(shards).nan_to_num(-1)
+
+
 class Arrivals:
     """What backward passes have brought to one engine's parameters.
 
-    Python's garbage collector cannot see a tensor's hooks. They refer to this object alone, and it
-    refers to nothing of the engine's but weakly, so an engine that is dropped is freed.
+    Python's garbage collector cannot see a tensor's hooks. They refer to this object only weakly,
+    so an engine that is dropped is freed with its model.
 
     Args:
         patches: Takes the hooks off when the block ends.
@@ -106,28 +141,33 @@ class Arrivals:
 
     Attributes:
         count: How many gradients have arrived so far.
+        local: What a pass has left unaveraged, if the last one has.
         are_averaged: Whether the gradients have been averaged over the ranks, with none since.
     """
 
     def __init__(self, patches: Patches, listener: Callable[[torch.Tensor], None]) -> None:
         self.count, self.are_averaged = 0, False
+        self.local: GradientSnapshot | None = None
         self._patches = patches
         #: By each parameter's `id`, its hook. A weak reference to it would make `Module.to` fail.
         self._hooks: dict[int, RemovableHandle] = {}
         self._unhooked: set[int] = set()
+        self._watched: object = None
         self._listener = weakref.WeakMethod(listener)
-        #: What a pass that has stayed local has left: each gradient's version, and their norms.
-        self._local: tuple[dict[int, int], torch.Tensor] | None = None
+        self._note_weakly = functools.partial(_note, weakref.ref(self))
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         """Hook those that have no hook yet. Frozen ones too, as they may be unfrozen any time."""
+        if parameters is self._watched:
+            return
+        self._watched = parameters
         # A table of hooks goes with its parameter, whose `id` another may have by now.
         hooked = {key for key, hook in self._hooks.items() if hook.hooks_dict_ref() is not None}
         known = hooked | self._unhooked
         new = [parameter for parameter in parameters if id(parameter) not in known]
         with unfrozen(new):
             for parameter in (each for each in new if each.requires_grad):
-                hook = parameter.register_post_accumulate_grad_hook(self.note)
+                hook = parameter.register_post_accumulate_grad_hook(self._note_weakly)
                 self._hooks[id(parameter)] = hook
                 self._patches.add_hook(hook)
 
@@ -135,46 +175,18 @@ class Arrivals:
         """Have `watch` pass over these, since their backend calls `note` for them."""
         self._unhooked.update(map(id, parameters))
 
-    def note_averaged(self) -> None:
-        """Note that every rank now has the mean of the ranks' gradients."""
-        self.are_averaged = True
-        self._local = None
-
-    def note_dropped(self) -> None:
-        """Note that the gradients were zeroed or dropped, which is no edit."""
-        self.are_averaged = False
-        self._local = None
-
-    def note_left_local(self, pairs: Pairs) -> None:
-        """Remember these parameters' gradients, which a backward pass has left unaveraged."""
-        if pairs:
-            versions = {id(p): autograd_private.version(gradient) for p, gradient in pairs}
-            self._local = versions, _norms(gradient for _, gradient in pairs)
-
-    def were_edited_before_averaging(self, pairs: Callable[[], Pairs]) -> bool:
-        """Whether a gradient that is still only this rank's has changed since its pass ended.
-
-        An edit through `data` shows only in the norm, so this waits for the device if there is one.
-        """
-        if self._local is None:
-            return False
-        versions, norms = self._local
-        now = {id(parameter): gradient for parameter, gradient in pairs()}
-        left = {i: (now[key], v) for i, (key, v) in enumerate(versions.items()) if key in now}
-        if any(autograd_private.version(gradient) != v for gradient, v in left.values()):
-            return True
-        gradients = [gradient for gradient, _ in left.values()]
-        return bool(left) and not torch.equal(_norms(gradients), norms[list(left)])
-
     def note(self, parameter: torch.Tensor) -> None:
         """Note that the running backward pass has added to the gradient of `parameter`."""
         self.count += 1
-        self.are_averaged = False
-        self._local = None
+        self.are_averaged, self.local = False, None
         if listener := self._listener():
             listener(parameter)
 
+    def note_settled(self, are_averaged: bool) -> None:
+        """Note that the gradients were averaged over the ranks, or else zeroed or dropped."""
+        self.are_averaged, self.local = are_averaged, None
 
-def _norms(gradients: Iterable[torch.Tensor]) -> torch.Tensor:
-    with torch.no_grad():
-        return autograd_private.norms(list(gradients)).nan_to_num(-1)
+
+def _note(reference: weakref.ref[Arrivals], parameter: torch.Tensor) -> None:
+    if arrivals := reference():
+        arrivals.note(parameter)

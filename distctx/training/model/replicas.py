@@ -49,12 +49,12 @@ class ReplicaCheck:
     """Compares one model's replicas after updates 1, 2, 4 and so on, and then at an interval."""
 
     def __init__(self, group: Group, strategy: Strategy) -> None:
-        self._group, self._strategy, self._access = group, strategy, strategy._gradients
+        self._group, self._strategy, self._layout = group, strategy, strategy.layout
 
     def after_update(self, number: int, readbacks: Readbacks) -> None:
         """Start a comparison if one is due. On a GPU, its result is looked at two updates later."""
         is_due = number % _CHECK_EVERY == 0 or number.bit_count() == 1
-        if is_due and self._access.all_groups():
+        if is_due and self._layout.all_groups():
             when = f"after update {number}"
             flags = self._find_unequal(when)
             readbacks.request(flags, functools.partial(_settle, self._group, self._strategy, when))
@@ -73,7 +73,7 @@ class ReplicaCheck:
                 sums = torch.stack([s if process_group in r.groups else nothing for s, r in pairs])
                 extremes = _largest(torch.stack([sums, -sums]), [process_group])
                 flags += extremes[0] + extremes[1]
-            return _largest(flags, self._access.all_groups()) if replicas else flags
+            return _largest(flags, self._layout.all_groups()) if replicas else flags
 
     def _compare_learning_rates(self, call: Call, when: str) -> None:
         """Refuse rates that differ, which no checksum shows if each rank updates a shard."""
@@ -104,7 +104,7 @@ def _replicas(strategy: Strategy) -> list[_Replica]:
     return [
         _Replica(name, dtensors.local(parameter).detach(), groups)
         for name, parameter in shared_parameters(model).items()
-        if (groups := strategy._gradients.replica_groups(parameter))
+        if (groups := strategy.layout.replica_groups(parameter))
         and is_plain(dtensors.local(parameter))
     ]
 
@@ -119,7 +119,7 @@ def _settle(group: Group, strategy: Strategy, when: str, flags: torch.Tensor) ->
 
 @collective
 def _repair(group: Group, strategy: Strategy, replica: _Replica, when: str) -> None:
-    every_axis, world_size = strategy._gradients.all_groups(), strategy.ctx.launch_info.world_size
+    every_axis, world_size = strategy.layout.all_groups(), strategy.ctx.launch_info.world_size
     with Call(group, _COMPARING) as call:
         call.exchange()
         own = replica.values.to(group.device)

@@ -74,7 +74,7 @@ def load(steps: Steps, saved: Mapping[str, Any]) -> None:
     strategy = steps.strategy
     steps.restart()
     steps.updater.count = saved["updates"]
-    steps.updater.schedulers.forget_extra_steps()
+    steps.updater.schedulers.are_watched = False
     strategy.load_weights(saved["model"])
     steps.updater.note_loaded_weights()
     strategy.load_optimizer_states(as_list(saved["optimizer"]))
