@@ -6,23 +6,14 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.torch_version import __version__ as TORCH_VERSION
 
-from distctx._adapters.versions import missing, require, require_of
+from distctx._adapters.versions import require, require_of
 
 # The private names of `DTensor` and `DeviceMesh`.
-
-
-def local_tensor(dtensor: Any) -> torch.Tensor:
-    """`to_local()` at a hundredth of its cost, and outside autograd."""
-    try:
-        local: torch.Tensor = dtensor._local_tensor
-    except AttributeError:
-        raise missing("torch", "DTensor._local_tensor") from None
-    return local
 
 
 def root_mesh(mesh: Any) -> Any:
@@ -38,8 +29,9 @@ def root_mesh(mesh: Any) -> Any:
 def releasing_groups_of(mesh: Any) -> Iterator[None]:
     """Have a mesh let go of its groups at the end. DTensor's caches would keep both for good."""
     require(
+        "torch.distributed.tensor:DTensor._local_tensor",
         "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator"
-        ".propagate_op_sharding.cache.cache_clear"
+        ".propagate_op_sharding.cache.cache_clear",
     )
     if TORCH_VERSION >= "2.13":  # older releases have neither, or got them one by one
         require_of("torch", mesh, "_pg_registry")
@@ -104,7 +96,8 @@ def is_split(value: Any) -> bool:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """What this rank has of `tensor`, not copied: its shard, or all of a plain tensor."""
-    return local_tensor(tensor) if is_dtensor(tensor) else tensor
+    # `to_local()` costs a hundred times as much, and goes through autograd.
+    return cast(Any, tensor)._local_tensor if is_dtensor(tensor) else tensor
 
 
 def box_of(tensor: Any) -> Box:
@@ -128,6 +121,18 @@ def gathered(tensor: Any) -> torch.Tensor:
     """All of a DTensor, on its mesh's device, where an offloaded shard is not. Collective."""
     whole: torch.Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return whole
+
+
+def ranks_of(tensor: Any) -> list[int]:
+    """The ranks of a DTensor's mesh."""
+    ranks: list[int] = tensor.device_mesh.mesh.flatten().tolist()
+    return ranks
+
+
+def shard_index(tensor: Any) -> tuple[int, ...]:
+    """Which part of a DTensor this rank has: its coordinates on the axes that do not replicate."""
+    pairs = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+    return tuple(index for index, placement in pairs if not placement.is_replicate())
 
 
 def lines(mesh: Any) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Small sums on sets of ranks."""
+"""Assigning ranks to nodes, and formatting lists of ranks."""
 
 from collections.abc import Iterable
 

@@ -1,6 +1,6 @@
 """The one form in which anything offers its state to a checkpoint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import nn
@@ -20,7 +20,7 @@ class Stateful(NamedTuple):
         model: A module in it, whose parameters a save looks at.
         weights: Returns the state of that module alone.
         is_sharded: Whether ZeRO has divided its state, which its model's parameters may not show.
-        peer_groups: The process groups along which ranks compute that model together.
+        peers: The group of the ranks that compute that model on the same batches, if several do.
     """
 
     kind: str
@@ -30,7 +30,7 @@ class Stateful(NamedTuple):
     model: nn.Module | None = None
     weights: Callable[[], dict[str, Any]] = dict
     is_sharded: bool = False
-    peer_groups: Sequence[Any] = ()
+    peers: Any = None
 
 
 @runtime_checkable

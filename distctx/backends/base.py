@@ -140,24 +140,15 @@ class Backend:
         empty = meta.fill_whole(plain, optimizers, ctx.device, options.pop("init", None))
         if empty and not self._fills_later:
             meta.refuse_empty(plain, meta.first_empty(plain, empty))
-        strategy = self._strategy_for_whole(ctx, model, optimizers, options)
+        is_trained = optimizers or self._makes_an_optimizer(model, options)
+        kind = self.strategy if is_trained else frozen.FrozenStrategy
+        if not kind.__module__.startswith("distctx."):  # the user's need not take `dtype`
+            cast_parameters(model, optimizers, options.pop("dtype"))
+        strategy = kind(ctx, model, optimizers, **options)
         if empty and self._fills_later:
             patches = ctx._scope("prepare").exit_hooks.new_patches()
             meta.EmptyGuard(plain, empty, patches, lambda name: name)
         return strategy
-
-    def _strategy_for_whole(
-        self,
-        ctx: DistributedContext,
-        model: nn.Module,
-        optimizers: list[Any],
-        options: dict[str, Any],
-    ) -> Strategy:
-        """The strategy for a model that has memory, and is not sharded yet."""
-        kind = self.strategy if optimizers else frozen.FrozenStrategy
-        if kind not in (DDPStrategy, frozen.FrozenStrategy):  # the user's takes no `dtype`
-            cast_parameters(model, optimizers, options.pop("dtype"))
-        return kind(ctx, model, optimizers, **options)
 
     def _makes_an_optimizer(self, model: nn.Module, options: dict[str, Any]) -> bool:
         """Whether it trains this model although `prepare` was given no optimizer."""

@@ -23,7 +23,6 @@ from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank
 from distctx.errors import CheckpointError, DistctxError, DivergenceWarning
-from distctx.training.model.replicas import first_copy
 
 # What a restore must know of ranks that compute one model together.
 
@@ -35,20 +34,20 @@ def keeping_draws_alike(group: Group, held: Mapping[str, Stateful]) -> Iterator[
     They must drop out the same units. But under another mesh, the random states that they get back
     are those of ranks that were no peers, or none at all.
     """
-    groups = list(dict.fromkeys(each for kind in held.values() for each in kind.peer_groups))
+    peers = next((each.peers for each in held.values() if each.peers), None)
+    if peers is None:
+        yield
+        return
 
-    def first_peers() -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """For each of torch's generators, this rank's state and that of its first peer."""
-        own = random_state.capture(group.device) if groups else {}
-        states = {name: state for name, state in own.items() if isinstance(state, torch.Tensor)}
-        return {k: (s, first_copy(s.to(group.device), groups).cpu()) for k, s in states.items()}
+    def with_first_peers() -> tuple[dict[str, Any], dict[str, Any]]:
+        own = random_state.capture(group.device)
+        return own, objects.broadcast_object(Call(peers, RESTORE, patient=True), own, 0)
 
-    were_alike = [name for name, pair in first_peers().items() if torch.equal(*pair)]
+    own, first = with_first_peers()
+    were_alike = [k for k, v in own.items() if torch.is_tensor(v) and torch.equal(v, first[k])]
     yield
-    if groups:
-        restored = first_peers()
-        alike = {name: restored[name][1] for name in were_alike}
-        random_state.restore({**random_state.capture(group.device), **alike}, group.device)
+    own, first = with_first_peers()
+    random_state.restore({**own, **{name: first[name] for name in were_alike}}, group.device)
 
 
 # Finding a whole checkpoint together, and bringing its state within each rank's reach.

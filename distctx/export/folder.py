@@ -17,6 +17,7 @@ from distctx.checkpoint.storage import Storage
 from distctx.checkpoint.weights import progress_bar
 from distctx.errors import CheckpointError, UsageError
 from distctx.training.state.deferred import Deferred
+from distctx.training.state.named_state import once_for_tied
 from distctx.transport.packing import raw_view
 
 # Writing a safetensors file one tensor at a time.
@@ -91,14 +92,15 @@ def parse_size(size: int | str) -> int:
 
 def as_deferred(weights: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, Deferred]:
     """Each of `weights` as it is to be written, with floats in `dtype`. Tied ones stay one."""
-    converted: dict[int, Deferred] = {}
-    for name, value in weights.items():
+
+    def convert(name: str, value: Any) -> Deferred:
         if not isinstance(value, (torch.Tensor, Deferred)):
             raise CheckpointError(f"{name} is no tensor, which safetensors needs. Save a .pt file")
         fetch = value.fetch if isinstance(value, Deferred) else value.detach
         wanted = dtype if dtype and value.dtype.is_floating_point else value.dtype
-        converted.setdefault(id(value), Deferred(value.shape, wanted, fetch))
-    return {name: converted[id(value)] for name, value in weights.items()}
+        return Deferred(value.shape, wanted, fetch)
+
+    return once_for_tied(convert, weights)
 
 
 def without_ties(tensors: Mapping[str, Deferred]) -> dict[str, Deferred]:

@@ -8,7 +8,7 @@ import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -170,10 +170,13 @@ class Session(ABC):
     def scope_of(self, group: Group) -> Scope:
         """What the engines that `group` trains need of this session."""
         self._engines = self._engines or Engines(self.exit_hooks)
+        group_of = functools.partial(self._lasting_group, group)
         new_mesh = functools.partial(self.mesh, group)
         ranks_on_node = self._placement.info.local_world_size or 1
         write = functools.partial(export, group)
-        return Scope(group, self.exit_hooks, self._engines, new_mesh, write, ranks_on_node)
+        return Scope(
+            group, self.exit_hooks, self._engines, group_of, new_mesh, write, ranks_on_node
+        )
 
     def save_in_flight(self, group: Group) -> InFlight:
         """Where `group`'s ranks keep their background save, whichever `Checkpoints` began it."""
@@ -295,6 +298,14 @@ class Session(ABC):
         return self._groups.setdefault(
             (label, name), Group(label, self._communicators[name], self.state)
         )
+
+    def _lasting_group(self, own: Group, ranks: Iterable[int]) -> Group:
+        """`own` if it has just these ranks, and else a group that stays until the block ends."""
+        if (members := sorted(ranks)) == sorted(own.members):
+            return own
+        group = self._group("split.", members)
+        group.communicator.pin()
+        return group
 
     def _connection_name(self, channel: str) -> str:
         return f"{channel}.{self._disconnections[channel]}"

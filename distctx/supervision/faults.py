@@ -12,7 +12,6 @@ from typing import Literal, NamedTuple
 
 from distctx._internal import frames
 from distctx.errors import CollectiveMismatch, CollectiveTimeout, RankFailure, UsageError
-from distctx.supervision.local import describe_end
 
 # Which errors are worth a restart, and how long to wait before it. This must not load torch.
 
@@ -155,7 +154,9 @@ def classify(error: BaseException) -> Fault:
 def death(code: int) -> Fault:
     """The fault of a rank that has ended without a word. `code` is negative for a signal."""
     status = code if code > 0 else 128 - code
-    return Fault("cause", -code not in STOP_SIGNALS, status, f"it died: {describe_end(code)}")
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    how = f"it was ended by {name}" if code < 0 else f"its status was {code}"
+    return Fault("cause", -code not in STOP_SIGNALS, status, f"it died: {how}")
 
 
 class Judge:

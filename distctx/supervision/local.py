@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import socket
 import sys
 from collections.abc import Iterator
@@ -33,9 +32,3 @@ def own_cores() -> set[int]:
 def threads_for(ranks: int) -> str:
     """OMP_NUM_THREADS for each of so many ranks on our cores, unless the user has set it."""
     return os.environ.get("OMP_NUM_THREADS") or str(max(len(own_cores()) // ranks, 1))
-
-
-def describe_end(code: int) -> str:
-    """How a process has ended, given its return code, which for a signal is negative."""
-    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-    return f"it was ended by {name}" if code < 0 else f"its status was {code}"

@@ -50,7 +50,7 @@ class Engine:
         self.module: nn.Module = unwrap(strategy.model)
         self.optimizer: Any = _in_the_form_of(optimizer, list(strategy.optimizers))
         self.scheduler: Any = _in_the_form_of(options.scheduler, self._updater.schedulers.all)
-        self._export = scope.export
+        self._export, self._group_of = scope.export, scope.group_of
         if strategy.optimizers:
             scope.engines.add(self._steps)
 
@@ -266,7 +266,9 @@ class Engine:
             self.module,
             self._strategy.weights,
             is_sharded=not self._strategy.exposes_gradients,
-            peer_groups=self._strategy.layout.peer_groups(),
+            peers=self._group_of(self._strategy.layout.peers)
+            if len(self._strategy.layout.peers) > 1
+            else None,
         )
 
     def _check_not_frozen(self, method: str) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -18,7 +18,6 @@ from torch.optim import Optimizer
 from distctx._adapters import autograd_private, c10d_private, dtensors, marks
 from distctx._adapters.module_private import TensorCache
 from distctx._internal.patches import ExitHooks
-from distctx.collectives import objects
 from distctx.collectives.group import Group
 from distctx.collectives.lane import Lane
 from distctx.collectives.reduce import reduce
@@ -54,6 +53,7 @@ class Scope:
         group: The ranks that train together.
         exit_hooks: What is undone when the block ends.
         engines: The rank's `Engines`, which all of its contexts share.
+        group_of: Gives the group of some ranks of the job. They call it together the first time.
         new_mesh: Makes a `DeviceMesh` from a tensor of the group's ranks and the names of its axes.
         export: Writes a model's weights to a folder. See `distctx.export.collective.export`.
         ranks_on_node: How many ranks of the job share this host's memory.
@@ -62,6 +62,7 @@ class Scope:
     group: Group
     exit_hooks: ExitHooks
     engines: Any
+    group_of: Callable[[Iterable[int]], Group]
     new_mesh: Callable[[torch.Tensor, tuple[str, ...]], Any]
     export: Callable[..., None]
     ranks_on_node: int
@@ -188,7 +189,7 @@ class Strategy(ABC):
         self._scope = scope = ctx._scope("prepare")
         self._group, self._patches = scope.group, scope.exit_hooks.new_patches()
         self._lane = Lane.open(scope.group, "prepare()")
-        self.layout = Layout(scope.group)
+        self.layout = Layout(ctx, model)
         self._named, self._buffers = TensorCache(model, "parameters"), TensorCache(model, "buffers")
         sync_over_group(scope.group, self._patches, model)
         self.setup()
@@ -301,13 +302,14 @@ class Strategy(ABC):
         Returns:
             What the update will have done, once the optimizers are stepped if it is `applied`.
         """
-        named = {name: p.grad for name, p in self._named.named().items() if p.grad is not None}
+        every = self._named.named()
+        named = {name: p.grad for name, p in every.items() if p.grad is not None}
         if not named:
             return Update(True, torch.zeros(()))
-        norms, mean_loss = self.layout.norms(list(named.values()), self.own_loss)
+        own, factor = list(map(dtensors.local, named.values())), None
+        norms = autograd_private.norms(own)
+        norm, mean_loss = self.layout.total_norm({n: every[n] for n in named}, norms, self.own_loss)
         self._mean_loss = self._mean_loss if mean_loss is None else mean_loss
-        norm, factor = torch.linalg.vector_norm(norms), None
-        own = list(map(dtensors.local, named.values()))
         if inverse_scale:
             factor = inverse_scale(norm)
             norm = norm * factor
@@ -397,9 +399,9 @@ class Strategy(ABC):
         return contextlib.nullcontext()
 
     def share_weights(self) -> None:
-        """Give every rank the leader's parameters and buffers. Collective, while they are whole."""
+        """Give every copy of a tensor the first rank's values. Collective, while they are whole."""
         buffers = shared_buffers(self.model) if self._shares_buffers else {}
-        objects.sync_params(self._group, shared_parameters(self.model) | buffers, 0, None)
+        self.layout.share(shared_parameters(self.model) | buffers)
 
     def weights(self) -> dict[str, Any]:
         """The model's state under the names of the plain model, without copying it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import nn
 from distctx.backends.ddp import adapter
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
-from distctx.collectives.lane import GRADIENT_SYNC
+from distctx.collectives.lane import GRADIENT_SYNC, Lane
 from distctx.errors import UsageError
 from distctx.training.model.arrivals import unfrozen
 from distctx.training.model.averaging import (
@@ -125,63 +126,64 @@ class Reducer:
         if self._is_overlapping:
             adapter.mark_ready(self.ddp, index + 1)
 
-    def report(self) -> PassReport:
-        """This rank's part of what `finish` needs."""
-        unused = {index for index, each in enumerate(self._parameters) if each.grad is None}
-        return PassReport(unused, self._has_repeats)
-
-    def finish(self, of_all_ranks: PassReport, loss: torch.Tensor | None) -> torch.Tensor:
+    def finish(self, lane: Lane, loss: torch.Tensor | None) -> torch.Tensor:
         """Make each gradient the mean over the ranks, and return that of `loss`. Collective."""
-        self._had_repeats |= of_all_ranks.has_repeats
-        if self._is_overlapping and of_all_ranks.has_repeats:
-            self._abandon_overlap()
-        if not self._is_overlapping:
+        parameters, carrier, was_overlapping = (
+            self._parameters,
+            self._holder.last,
+            self._is_overlapping,
+        )
+        if not was_overlapping:
             self._refuse_changed_parameters()
             self._arm()
-        carrier = self._holder.last
+        own = [parameter.grad for parameter in parameters]
+        report = PassReport({i for i, each in enumerate(own) if each is None}, self._has_repeats)
+        unreached = (i for i in reversed(range(len(parameters))) if i not in self._arrived)
+        rest = [*(() if was_overlapping else self._arrived), *unreached, -1]
         carrier.grad = None if loss is None else loss.to(carrier.device, copy=True)
-        self._send_the_rest()
+        self._is_overlapping = False
+
+        def send_the_rest() -> None:
+            """The ranks compare their reports while the last all-reduce is on its way."""
+            nonlocal report
+            for index in rest:
+                adapter.mark_ready(self.ddp, index + 1)
+            with lane.call(GRADIENT_SYNC) as call:
+                report = call.exchange(report, PassReport.merged)
+            for parameter in parameters if was_overlapping and report.has_repeats else ():
+                parameter.grad = None  # or DDP would overwrite it with a mean that lacks the repeat
+            waiting.enter_context(lane.syncing(GRADIENT_SYNC))
+
+        with contextlib.ExitStack() as waiting, torch.enable_grad():
+            _CallInBackward.apply(send_the_rest, carrier).backward()
+        self._had_repeats |= report.has_repeats
+        if was_overlapping and report.has_repeats:
+            return self._start_over(own, lane, loss)
         assert carrier.grad is not None
         mean = carrier.grad.clone() if self.ddp.gradient_as_bucket_view else carrier.grad
-        carrier.grad = None
-        self._arrived, self._has_repeats = {}, False
-        for index in of_all_ranks.unused:  # with DDP's zeros, weight decay would move it
-            self._parameters[index].grad = None
+        carrier.grad, self._arrived, self._has_repeats = None, {}, False
+        for index in report.unused:  # with DDP's zeros, weight decay would move it
+            parameters[index].grad = None
         self._syncs += 1
         if self._syncs == 1:  # DDP has now seen the order in which gradients arrive
-            adapter.rebuild_buckets(self.ddp)
+            with lane.syncing(GRADIENT_SYNC):
+                adapter.rebuild_buckets(self.ddp)
         return mean
 
-    def _abandon_overlap(self) -> None:
-        """Let the all-reduces that have begun end, and go back to this rank's own gradients."""
-        if self.ddp.gradient_as_bucket_view:  # so they are being overwritten
+    def _start_over(self, own: list[Any], lane: Lane, loss: torch.Tensor | None) -> torch.Tensor:
+        """Average this rank's `own` gradients again, since some were sent too early."""
+        if self.ddp.gradient_as_bucket_view:  # so they have been overwritten
             raise UsageError(
                 "this backward pass has reached a parameter twice, though earlier ones did not, "
                 "and gradient_as_bucket_view=True has lost its first gradient. Leave that out."
             )
-        own = [parameter.grad for parameter in self._parameters]
-        for parameter in self._parameters:
-            parameter.grad = None
-        self._send_the_rest()
         for parameter, gradient in zip(self._parameters, own, strict=True):
             parameter.grad = gradient
+        return self.finish(lane, loss)
 
     def _arm(self) -> None:
         with torch.enable_grad():
             self.ddp()
-
-    def _send_the_rest(self) -> None:
-        """Hand DDP all gradients that it does not have yet, and wait for the means."""
-        unreached = (i for i in reversed(range(len(self._parameters))) if i not in self._arrived)
-        rest = [*(() if self._is_overlapping else self._arrived), *unreached, -1]
-        self._is_overlapping = False
-
-        def mark_ready() -> None:
-            for index in rest:
-                adapter.mark_ready(self.ddp, index + 1)
-
-        with torch.enable_grad():
-            _CallInBackward.apply(mark_ready, self._holder.last).backward()
 
     def _present_kinds(self) -> list[tuple[torch.dtype, torch.device]]:
         return [(parameter.dtype, parameter.device) for parameter in self._parameters]
@@ -288,10 +290,7 @@ class DDPStrategy(Strategy):
     def share_gradients(self) -> None:
         """Average all that the backward pass has not begun to, and wait for the result."""
         if reducer := self._current_reducer():
-            with self._lane.call(GRADIENT_SYNC) as call:
-                report = call.exchange(reducer.report(), PassReport.merged)
-            with self._lane.syncing(GRADIENT_SYNC):
-                mean_loss = reducer.finish(report, self.own_loss)
+            mean_loss = reducer.finish(self._lane, self.own_loss)
             self._mean_loss = None if self._comm_hook else mean_loss  # a hook may compress it
         average_sparse_gradients(self._group, self._sparse)
 

@@ -178,8 +178,7 @@ class WatchedDDP(DistributedDataParallel):
             lane.end_sync()
         if unfrozen := [parameter for parameter in self._frozen if parameter.requires_grad]:
             used = used_anywhere(lane, GRADIENT_SYNC, unfrozen)
-            with lane.syncing(GRADIENT_SYNC):
-                average_gradients(used, self.process_group)
+            average_gradients(lane.group, used, GRADIENT_SYNC)
         if not self._synced:
             self._synced = self._rebuild_due = True
         lane.group.state.progress.announce_update()

@@ -148,15 +148,6 @@ class DeepSpeedBackend(Backend):
         backend = _fsdp_like(settled) if settled.stage == 3 else Backend()
         return backend._make_strategy(ctx, model, optimizers, options)
 
-    def _strategy_for_whole(
-        self,
-        ctx: DistributedContext,
-        model: torch.nn.Module,
-        optimizers: list[Any],
-        options: dict[str, Any],
-    ) -> Strategy:
-        return self.strategy(ctx, model, optimizers, **options)
-
 
 def _fsdp_like(settled: Plan) -> FSDPBackend:
     """An FSDP backend that offloads parameters if the ZeRO-3 config does."""

@@ -186,19 +186,26 @@ class ShardedStrategy(DeepSpeedStrategy):
         if not self._arrived:  # the loop has zeroed them
             return Update(True, torch.zeros(()))
         engine, used = self._internals.engine, {id(self.trained[i]) for i in self._arrived}
-        if not self._optimizers.step_only(used) and len(used) < len(self.trained):
-            self._warn_of_unused(used)
+        moves_unused = not self._optimizers.step_only(used) and len(used) < len(self.trained)
+        if moves_unused and not self._warned_of_unused:
+            self._warned_of_unused = True
+            name = next(self._names[id(p)] for p in self.trained if id(p) not in used)
+            frames.warn(
+                f"{name} has no gradient, but with this config DeepSpeed takes that for zero, so "
+                "weight decay and momentum still move it. To prevent that, freeze it before "
+                "prepare, or use backend='torch'."
+            )
         can_lower_scale = self._internals.can_lower_scale()
         with self._working(), self._lane.syncing_checked("engine.step()"):
             self._adopt_writes()
-            name = self._names.get(self._step(skip_nonfinite) or 0)
+            culprit = self._names.get(self._step(skip_nonfinite) or 0)
             self._shards.note_update()
         applied = bool(engine.was_step_applied())
         norm = engine.get_global_grad_norm() if applied else math.inf
         if norm is not None:
             norm = torch.as_tensor(norm)
             norm = torch.where(norm < 0, math.inf, norm)  # DeepSpeed's mark for "not finite"
-        return Update(applied, norm, can_lower_scale and not applied, lambda: name)
+        return Update(applied, norm, can_lower_scale and not applied, lambda: culprit)
 
     def _step(self, check_finite: bool) -> int | None:
         """Update. If that is skipped, return the `id` of a parameter to blame, if one is here."""
@@ -284,16 +291,6 @@ class ShardedStrategy(DeepSpeedStrategy):
     def _adopt_writes(self) -> None:
         if "nvme" not in self._plan.offload_devices:
             self._shards.adopt_writes()
-
-    def _warn_of_unused(self, used: set[int]) -> None:
-        if not self._warned_of_unused:
-            self._warned_of_unused = True
-            name = next(self._names[id(p)] for p in self.trained if id(p) not in used)
-            frames.warn(
-                f"{name} has no gradient, but with this config DeepSpeed takes that for zero, so "
-                "weight decay and momentum still move it. To prevent that, freeze it before "
-                "prepare, or use backend='torch'."
-            )
 
 
 def _before_arrival(this: weakref.ref[ShardedStrategy], index: int, gradient: Any) -> None:

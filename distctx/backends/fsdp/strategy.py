@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from distctx._adapters import autograd_private, dtensors
+from distctx._internal.ranks import name_ranks
 from distctx.backends.fsdp import adapter, sharding, weights
 from distctx.backends.fsdp.adapter import Unit
-from distctx.backends.fsdp.layout import MeshLayout
 from distctx.backends.fsdp.weights import FSDPWeights
 from distctx.collectives import objects
 from distctx.collectives.call import collective
 from distctx.errors import UsageError
+from distctx.training.layout import Layout
 from distctx.training.model import averaging, meta
 from distctx.training.model.arrivals import Arrivals, Pairs
 from distctx.training.model.meta import Init
@@ -32,7 +33,7 @@ from distctx.training.strategy import Strategy
 # whole while `init` visits it, and then keeps its part of the leader's values.
 
 
-def initialize(model: nn.Module, init: Init, units: Sequence[Unit], layout: MeshLayout) -> None:
+def initialize(model: nn.Module, init: Init, units: Sequence[Unit], layout: Layout) -> None:
     """Call `init` on each module, in the order of `Module.apply`. Collective."""
     places = weights.places_in(model)
     shards_of: dict[nn.Module, list[nn.Parameter]] = {}
@@ -53,7 +54,7 @@ def initialize(model: nn.Module, init: Init, units: Sequence[Unit], layout: Mesh
             with _drawing_whole() if reaches else contextlib.nullcontext():
                 init(module)
             if shards:
-                layout.share([getattr(*places[id(shard)][0]) for shard in shards])
+                layout.share({str(i): getattr(*places[id(s)][0]) for i, s in enumerate(shards)})
 
     with torch.no_grad():
         visit(model)
@@ -102,7 +103,6 @@ class FSDPStrategy(Strategy):
         **options: As for `Strategy`.
     """
 
-    layout: MeshLayout
     _about_options = "for a sharded model. Give FSDP's own to FSDPBackend(...), or to fully_shard."
 
     def __init__(
@@ -141,8 +141,8 @@ class FSDPStrategy(Strategy):
         objects.meet(group, f"prepare() of the sharded {objects.describe_tensors(shared)}")
         self._weights = weights = FSDPWeights.of(self._scope, model, self._lane)
         self._steps, self._units = weights.steps, weights.units
-        self.layout = MeshLayout(group, model, weights)
         self._shards = [shard for unit in self._units for shard in unit.shards]
+        self._check_meshes()
         #: The parameters that FSDP does not manage, dense and sparse, and the dict they came from.
         self._unmanaged: tuple[list[nn.Parameter], list[nn.Parameter], object] = ([], [], None)
         if self._init:
@@ -177,7 +177,7 @@ class FSDPStrategy(Strategy):
         """Share what the backward pass has not: the gradients that FSDP does not manage."""
         self._steps.finish()
         self._weights.reshard()
-        if self.layout.peer_groups():
+        if len(self.layout.peers) > 1:
             for parameter in self.parameters():
                 _settle_partial_sum(parameter)
         dense, sparse = self._unmanaged_parameters()
@@ -187,8 +187,7 @@ class FSDPStrategy(Strategy):
             shard.grad = None
         if dense:
             used = averaging.used_anywhere(self._lane, _UPDATE, dense)
-            with self._steps.step(_UPDATE):
-                averaging.average_gradients(used, self._group.links.process_group)
+            averaging.average_gradients(self._group, used, _UPDATE)
         averaging.average_sparse_gradients(self._group, sparse)
 
     def _unused_everywhere(self, unused_here: set[int]) -> list[nn.Parameter]:
@@ -242,11 +241,6 @@ class FSDPStrategy(Strategy):
         """Give a plain model, but for tensor parallelism, whose ranks still work together."""
         return self._weights.made_whole()
 
-    def share_weights(self) -> None:
-        """Make the copies of each tensor or shard alike, along every axis that has several."""
-        buffers = shared_buffers(self._plain) if self._shares_buffers else {}
-        self.layout.share([*shared_parameters(self._plain).values(), *buffers.values()])
-
     def weights(self) -> dict[str, Any]:
         """The shards, as DTensors."""
         self._weights.reshard()
@@ -268,6 +262,20 @@ class FSDPStrategy(Strategy):
             sparse = [p for p in others if id(p) in are_sparse]
             self._unmanaged = (dense, sparse, named)
         return dense, sparse
+
+    def _check_meshes(self) -> None:
+        """Refuse a context that is not that of the ranks which get different batches."""
+        members, alone = set(self._group.members), {self._group.state.rank}
+        wanted = {id(shard): members for shard in self._shards}
+        for name, p in self._plain.named_parameters():
+            if dtensors.is_dtensor(p) and members.intersection(dtensors.ranks_of(p)) != wanted.get(
+                id(p), alone
+            ):
+                raise UsageError(
+                    f"{name} is sharded over {name_ranks(dtensors.ranks_of(p))}, and this context "
+                    f"has {name_ranks(members)}. Call prepare on the context of the data-parallel "
+                    "ranks: ctx.subgroup(mesh['dp']).prepare(...)."
+                )
 
     def _give_memory(self) -> None:
         """Put every tensor on the device, but for shards that FSDP offloads to the CPU."""

@@ -13,6 +13,17 @@ from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import Reading, TableResolver, split_port
 from distctx.launch.resolvers.mpi import OpenMpiResolver
 
+
+class _OnOwnHosts(TableResolver):
+    """A platform that names the leader's host, and gives a job its hosts to itself."""
+
+    def find_leader(
+        self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
+    ) -> LaunchInfo:
+        """Only the port can be missing."""
+        return leader.with_torchs_port(info)
+
+
 # AWS Batch's multi-node parallel jobs.
 
 
@@ -63,7 +74,7 @@ class AwsBatchResolver(TableResolver):
 _MASTERS = ("AZ_BATCH_MASTER_NODE", "AZ_BATCHAI_MPI_MASTER_NODE")
 
 
-class AzureMLResolver(OpenMpiResolver):
+class AzureMLResolver(_OnOwnHosts, OpenMpiResolver):
     """Open MPI's ranks, with the leader's host from Azure Batch."""
 
     name = "azureml"
@@ -79,12 +90,6 @@ class AzureMLResolver(OpenMpiResolver):
         host, _ = split_port(env.require(name))  # that port belongs to Azure Batch
         env.put("master_addr", env.host(name, host), name)
 
-    def find_leader(
-        self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
-    ) -> LaunchInfo:
-        """The job has its hosts to itself, so only the port can be missing."""
-        return leader.with_torchs_port(info)
-
 
 # OpenPAI. The tasks of one role are the job, and may share a host.
 
@@ -92,7 +97,7 @@ class AzureMLResolver(OpenMpiResolver):
 _PLATFORM_LABELS = ("ssh", "http")
 
 
-class OpenPaiResolver(TableResolver):
+class OpenPaiResolver(_OnOwnHosts):
     """The tasks of this task's role."""
 
     name = "openpai"
@@ -107,12 +112,6 @@ class OpenPaiResolver(TableResolver):
         env.take("master_addr", f"PAI_HOST_IP_{role}_0")
         if name := _port_variable(env, role):
             env.put("master_port", env.number(name, env.require(name).split(",")[0]), name)
-
-    def find_leader(
-        self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
-    ) -> LaunchInfo:
-        """The job has its hosts to itself, so only the port can be missing."""
-        return leader.with_torchs_port(info)
 
 
 def _port_variable(env: Reading, role: str) -> str | None:
@@ -131,7 +130,7 @@ def _port_variable(env: Reading, role: str) -> str | None:
 # Amazon SageMaker training jobs. Its order of hosts ('algo-10' before 'algo-2') is kept.
 
 
-class SageMakerResolver(TableResolver):
+class SageMakerResolver(_OnOwnHosts):
     """One process on each host of a training job."""
 
     name = "sagemaker"
@@ -151,12 +150,6 @@ class SageMakerResolver(TableResolver):
         env.take("master_addr", "SM_MASTER_ADDR")
         env.one_per_node()
 
-    def find_leader(
-        self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
-    ) -> LaunchInfo:
-        """The job has its hosts to itself, so only the port can be missing."""
-        return leader.with_torchs_port(info)
-
 
 # SkyPilot tasks.
 
@@ -164,7 +157,7 @@ class SageMakerResolver(TableResolver):
 _IPS = "SKYPILOT_NODE_IPS"
 
 
-class SkyPilotResolver(TableResolver):
+class SkyPilotResolver(_OnOwnHosts):
     """One process on each node of a task."""
 
     name = "skypilot"
@@ -181,12 +174,6 @@ class SkyPilotResolver(TableResolver):
         env.put("master_addr", env.host(_IPS, addresses[0]), _IPS)
         env.one_per_node()
 
-    def find_leader(
-        self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
-    ) -> LaunchInfo:
-        """The job has its hosts to itself, so only the port can be missing."""
-        return leader.with_torchs_port(info)
-
 
 # Google Vertex AI. The first two pools train; later ones are servers and evaluators.
 
@@ -195,7 +182,7 @@ _SPEC = "CLUSTER_SPEC"
 _POOLS = ("workerpool0", "workerpool1")
 
 
-class VertexResolver(TableResolver):
+class VertexResolver(_OnOwnHosts):
     """One process on each machine of the training pools."""
 
     name = "vertex"
@@ -226,9 +213,3 @@ class VertexResolver(TableResolver):
         if port:
             env.put("master_port", env.number(_SPEC, port), _SPEC)
         env.one_per_node()
-
-    def find_leader(
-        self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
-    ) -> LaunchInfo:
-        """The job has its hosts to itself, so only the port can be missing."""
-        return leader.with_torchs_port(info)

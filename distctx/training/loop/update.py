@@ -16,7 +16,7 @@ from distctx.collectives.reduce import reduce
 from distctx.errors import UsageError
 from distctx.training.loop.nonfinite import NonfiniteWatch, Readbacks, RunningStatistics
 from distctx.training.model.arrivals import Arrivals
-from distctx.training.model.replicas import ReplicaCheck
+from distctx.training.model.replicas import compare_if_due
 from distctx.training.options import (
     LoopOptions,
     as_list,
@@ -145,10 +145,10 @@ class Updater:
         given = as_list(options.scheduler) or strategy.schedulers
         self.schedulers = Schedulers(given, strategy.optimizers, scope.engines.scheduler_steps)
         self._readbacks = Readbacks(scope.group.device)
-        self._nonfinite = NonfiniteWatch(scope.group, options.nonfinite, self._readbacks)
+        self._nonfinite = NonfiniteWatch(strategy.layout.group, options.nonfinite, self._readbacks)
         self._skips = options.nonfinite != "apply"
         self._statistics = RunningStatistics(strategy.model, patches)
-        self._replicas = ReplicaCheck(scope.group, strategy) if options.compare_weights else None
+        self._compares = options.compare_weights
         self._optimized = len(parameters_of(strategy.optimizers))
         scope.exit_hooks.on_clean_exit(self._readbacks.flush)
 
@@ -288,7 +288,7 @@ class Updater:
             self.schedulers.step()
         self.count += 1
         self._readbacks.advance()
-        if self._replicas:
-            self._replicas.after_update(self.count, self._readbacks)
+        if self._compares:
+            compare_if_due(self._strategy, self.count, self._readbacks)
         lane.after_update(self._group, self.count)
         return applied

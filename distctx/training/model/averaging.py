@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from distctx._adapters import autograd_private, dtensors
+from distctx._adapters import dtensors
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.lane import Lane
 from distctx.collectives.objects import gather_objects
+from distctx.collectives.reduce import reduce
 
 
 @collective
@@ -41,14 +40,10 @@ def used_anywhere(lane: Lane, what: str, parameters: Sequence[nn.Parameter]) -> 
     return [parameter for index, parameter in enumerate(parameters) if index not in unused]
 
 
-def average_gradients(parameters: Sequence[nn.Parameter], process_group: Any) -> None:
-    """Replace each one's dense gradient with the mean over the ranks, in one all-reduce."""
+def average_gradients(group: Group, parameters: Sequence[nn.Parameter], what: str) -> None:
+    """Replace each one's dense gradient with the mean over the ranks. Collective."""
     gradients = [dtensors.local(p.grad) for p in parameters if p.grad is not None]
-    if gradients and process_group.size() > 1:
-        flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
-        dist.all_reduce(flat.div_(process_group.size()), group=process_group)
-        parts = flat.split([gradient.numel() for gradient in gradients])
-        autograd_private.copy_all(gradients, list(map(torch.Tensor.view_as, parts, gradients)))
+    reduce(group, gradients, "mean", None, None, True, what)
 
 
 def sparse_parameters(model: nn.Module) -> list[torch.Tensor]:
