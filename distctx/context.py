@@ -701,7 +701,7 @@ class DistributedContext:
         clip_norm: float | None = None,
         precision: str = DEFAULT_PRECISION,
         dtype: torch.dtype | None = None,
-        nonfinite: Literal["skip", "raise", "apply"] = "skip",
+        nonfinite: Literal["skip", "raise", "apply"] | None = "skip",
         init: Callable[[nn.Module], object] | None = None,
         compare_weights: bool = True,
         outside_gradients: Literal["keep", "drop"] | None = None,
@@ -737,7 +737,7 @@ class DistributedContext:
         options.update(scheduler=scheduler, clip_norm=clip_norm, precision=precision)
         if init is not None and not callable(init):
             raise UsageError(f"init={init!r:.80} is not a function. Give one that takes a module.")
-        options.update(nonfinite=nonfinite, init=init, compare_weights=compare_weights)
+        options.update(nonfinite=nonfinite or "skip", init=init, compare_weights=compare_weights)
         options.update(outside_gradients=outside_gradients, dtype=dtype)
         return self._backend.prepare(self, model, optimizer, **options)
 
