@@ -34,6 +34,7 @@ _LAZY = {
     "DistributedContext": "distctx.context",
     "Engine": "distctx.training.engine",
     "FSDPBackend": "distctx.backends.fsdp.backend",
+    "Layout": "distctx.training.layout",
     "Loader": "distctx.data.loader",
     "Preemption": "distctx.checkpoint.preemption",
     "Strategy": "distctx.training.strategy",
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from distctx.data.loader import Loader
     from distctx.supervision.restarts import run
     from distctx.training.engine import Engine
+    from distctx.training.layout import Layout
     from distctx.training.strategy import Strategy, Update
 else:
 
@@ -83,6 +85,7 @@ __all__ = [
     "FSDPBackend",
     "LaunchError",
     "LaunchInfo",
+    "Layout",
     "Loader",
     "Preemption",
     "RankFailure",

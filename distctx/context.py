@@ -83,6 +83,9 @@ class DistributedContext:
             also reach the terminal. The default is `DISTCTX_LOG_DIR`, and else no files.
     """
 
+    #: The mesh that `subgroup` has taken this context from, whose "pp" axis would hold stages.
+    _mesh: DeviceMesh | None = None
+
     def __init__(
         self,
         resolver: EnvResolver,
@@ -247,7 +250,7 @@ class DistributedContext:
 
     def _derive(self, group: Group) -> DistributedContext:
         assert self._session
-        child = self._twin(_blocks=[], _derived=True, _group=None)
+        child = self._twin(_blocks=[], _derived=True, _group=None, _mesh=None)
         child._bind(self._session, group)
         return child
 
@@ -303,7 +306,7 @@ class DistributedContext:
             "_blocks": [],
             "_derived": True,
         }
-        return {**vars(self), **detached, "_resolver": None}
+        return {**vars(self), **detached, "_resolver": None, "_mesh": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -433,7 +436,10 @@ class DistributedContext:
         Args:
             ranks: This rank's own line of any `DeviceMesh`, or a process group that has it.
         """
-        return self._derive(self._open_session("subgroup").subgroup(self._open("subgroup"), ranks))
+        session = self._open_session("subgroup")
+        part = self._derive(session.subgroup(self._open("subgroup"), ranks))
+        part._mesh = session.mesh_with(ranks)
+        return part
 
     # Collectives
 
@@ -654,15 +660,21 @@ class DistributedContext:
 
     # Models
 
-    def wrap_ddp(self, model: nn.Module, **ddp_options: Any) -> DistributedDataParallel:
+    def wrap_ddp(
+        self, model: nn.Module, *, compare_weights: bool = True, **ddp_options: Any
+    ) -> DistributedDataParallel:
         """Move a model to the device and wrap it in DDP, at any world size. Collective.
 
         Args:
             model: A plain module, with the same parameter names and shapes on every rank.
+            compare_weights: Whether to check, at each checkpoint and at the end of the block, that
+                the ranks' copies of the weights are equal. Pass False where they differ on purpose.
             **ddp_options: Passed to `DistributedDataParallel`.
         """
         session = self._open_session("wrap_ddp")
-        return wrapper.wrap(self._open("wrap_ddp"), session.exit_hooks, model, ddp_options)
+        return wrapper.wrap(
+            self._open("wrap_ddp"), session.exit_hooks, model, compare_weights, ddp_options
+        )
 
     def unwrap(self, model: nn.Module | Engine) -> nn.Module:
         """The plain module, whose state dict has the usual names.
@@ -709,7 +721,8 @@ class DistributedContext:
     ) -> Engine:
         """Make an engine that trains a model with this context's backend. Collective.
 
-        The model moves to the device, and every rank starts from the leader's weights.
+        The model moves to the device, and every rank starts from the leader's weights. If it is
+        tensor-parallel, or a stage of a pipeline, all ranks that hold a part of it must call this.
 
         Args:
             model: A plain module, or one that `fully_shard` or `parallelize_module` has sharded.

@@ -41,6 +41,7 @@ MAY_NAME_THE_CONTEXT = {
     "backends.base",
     "backends.deepspeed.backend",
     "backends.fsdp.backend",
+    "training.layout",
     "training.strategy",
 }
 

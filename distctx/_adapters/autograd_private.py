@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
 
 from distctx._adapters.versions import require
+from distctx._internal import frames
 from distctx._internal.patches import Patches
 
 
@@ -67,6 +69,17 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
         handles.append(outer.register_hook(queue_again))
 
     after_backward(at_the_end)
+
+
+def is_last_pass_of_schedule(thread: int) -> bool | None:
+    """Whether a pipeline schedule's running backward pass is a stage's last. None outside of one.
+
+    torch tells that only to a stage that is DDP or FSDP, so it is read from the stack of `thread`.
+    Should these names change, every pass is averaged, which is slower and as right.
+    """
+    stack = frames.stack_of(thread) if "torch.distributed.pipelining" in sys.modules else ()
+    passes = (frame for frame in stack if frame.f_code.co_name == "backward_maybe_with_nosync")
+    return next((frames.locals_of(frame).get("last_backward") for frame in passes), None)
 
 
 def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:

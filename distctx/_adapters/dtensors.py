@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
+import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -25,24 +25,30 @@ def root_mesh(mesh: Any) -> Any:
     return meshes._mesh_resources.get_root_mesh(mesh)
 
 
-@contextlib.contextmanager
-def releasing_groups_of(mesh: Any) -> Iterator[None]:
-    """Have a mesh let go of its groups at the end. DTensor's caches would keep both for good."""
+def release_groups_of(mesh: Any) -> None:
+    """Have a mesh let go of its process groups, which it would keep for good."""
+    if TORCH_VERSION >= "2.13":  # older releases look them up by name
+        require_of("torch", mesh, "_pg_registry")
+    getattr(mesh, "_pg_registry", {}).clear()
+
+
+def clear_caches() -> None:
+    """Have DTensor forget every mesh, since the process groups of all are being destroyed.
+
+    Its caches take two meshes of the same ranks for one. An operation in a later block would thus
+    give its result the earlier block's mesh, whose groups can no longer be found.
+    """
+    if (package := sys.modules.get("torch.distributed.tensor")) is None:
+        return
     require(
         "torch.distributed.tensor:DTensor._local_tensor",
         "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator"
         ".propagate_op_sharding.cache.cache_clear",
     )
-    if TORCH_VERSION >= "2.13":  # older releases have neither, or got them one by one
-        require_of("torch", mesh, "_pg_registry")
+    if TORCH_VERSION >= "2.13":  # older releases have no cache in C++
         require("torch._C:_clear_DTensor_sharding_propagator_cache")
-    try:
-        yield
-    finally:
-        getattr(mesh, "_pg_registry", {}).clear()
-        dispatcher = sys.modules["torch.distributed.tensor"].DTensor._op_dispatcher
-        dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
-        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
+    package.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+    getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
 
 
 # Handling DTensors without communication, and without importing their class, which is slow.
@@ -108,6 +114,43 @@ def box_of(tensor: Any) -> Box:
     return Box(tuple(chunk.offsets), tuple(chunk.sizes))
 
 
+def is_interleaved(tensor: Any) -> bool:
+    """Whether a DTensor's shards are no boxes, so that `box_of` is wrong about it.
+
+    FSDP gives a dimension that is sharded already a stride, which only undoes the later axes. With
+    any other stride a rank has several runs of rows, as of transformers' fused projections.
+    """
+    axes = list(zip(tensor.placements, tensor.device_mesh.shape, strict=True))
+    for axis, (placement, size) in enumerate(axes):
+        if size > 1 and (stride := getattr(placement, "split_factor", None)) is not None:
+            later = (n for each, n in axes[axis + 1 :] if getattr(each, "dim", -1) == placement.dim)
+            if stride != math.prod(later):
+                return True
+    return False
+
+
+def distributed(full: torch.Tensor, mesh: Any, placements: Sequence[Any]) -> Any:
+    """A DTensor of values that every rank has in full. It makes no collective call."""
+    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+    if TORCH_VERSION >= "2.7":
+        return distribute_tensor(full, mesh, placements, src_data_rank=None)
+    return DTensor.from_local(full, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, placements)
+
+
+def in_boxes(tensor: Any) -> Any:
+    """The same values in a DTensor whose shards are boxes, and no partial sums. Collective."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    if is_interleaved(tensor):
+        placements = [Shard(p.dim) if hasattr(p, "dim") else Replicate() for p in tensor.placements]
+        return distributed(gathered(tensor), tensor.device_mesh, placements)
+    if any(placement.is_partial() for placement in tensor.placements):
+        summed = [Replicate() if each.is_partial() else each for each in tensor.placements]
+        return tensor.redistribute(placements=summed)
+    return tensor
+
+
 def from_shard(shard: torch.Tensor, like: Any) -> torch.Tensor:
     """A DTensor that is laid out as `like`, with a copy of `shard` as this rank's part."""
     # Not `DTensor.from_local`, which would move the shard of an offloaded parameter to the GPU.
@@ -123,10 +166,17 @@ def gathered(tensor: Any) -> torch.Tensor:
     return whole
 
 
-def ranks_of(tensor: Any) -> list[int]:
-    """The ranks of a DTensor's mesh."""
-    ranks: list[int] = tensor.device_mesh.mesh.flatten().tolist()
+def ranks_of(mesh: Any) -> list[int]:
+    """All ranks of a mesh."""
+    ranks: list[int] = mesh.mesh.flatten().tolist()
     return ranks
+
+
+def sharded_over(tensor: Any) -> tuple[int, ...]:
+    """This rank and those with which it makes up one full copy of a DTensor."""
+    pairs = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+    index = tuple(here if placement.is_replicate() else slice(None) for here, placement in pairs)
+    return tuple(sorted(tensor.device_mesh.mesh[index].flatten().tolist()))
 
 
 def shard_index(tensor: Any) -> tuple[int, ...]:

@@ -6,6 +6,8 @@ A model may carry any of them under any backend, so they belong to no backend's 
 from __future__ import annotations
 
 import functools
+import sys
+from typing import Any
 
 import torch
 
@@ -28,6 +30,24 @@ def block_class_names(model: torch.nn.Module) -> set[str]:
     """The names of the classes that transformers says must stay together on one device."""
     listed = (getattr(module, "_no_split_modules", None) or () for module in model.modules())
     return {name for names in listed for name in names}
+
+
+def mesh_of_transformers(model: torch.nn.Module) -> Any:
+    """The mesh over which `distributed_config=` has divided the model or a module in it, if any."""
+    if "transformers.distributed.mixin" in sys.modules:
+        _check_transformers()
+    meshes = (vars(module).get("_device_mesh") for module in model.modules())
+    return next((mesh for mesh in meshes if hasattr(mesh, "mesh_dim_names")), None)
+
+
+@functools.cache
+def _check_transformers() -> None:
+    require_in_source("transformers.distributed.mixin", "model._device_mesh")
+
+
+def declared_ties(model: torch.nn.Module) -> dict[str, str]:
+    """For each weight that the model says is tied to another, as transformers' do, that other."""
+    return dict(getattr(model, "all_tied_weights_keys", None) or {})
 
 
 def is_partitioned(parameter: torch.Tensor) -> bool:

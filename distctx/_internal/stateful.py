@@ -1,6 +1,6 @@
 """The one form in which anything offers its state to a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import nn
@@ -20,7 +20,8 @@ class Stateful(NamedTuple):
         model: A module in it, whose parameters a save looks at.
         weights: Returns the state of that module alone.
         is_sharded: Whether ZeRO has divided its state, which its model's parameters may not show.
-        peers: The group of the ranks that compute that model on the same batches, if several do.
+        holders: For an engine, the `Holders` of its model.
+        even_out: Called with the ranks that save if their states differ, to make copies equal.
     """
 
     kind: str
@@ -30,7 +31,8 @@ class Stateful(NamedTuple):
     model: nn.Module | None = None
     weights: Callable[[], dict[str, Any]] = dict
     is_sharded: bool = False
-    peers: Any = None
+    holders: Any = None
+    even_out: Callable[[Sequence[int]], None] | None = None
 
 
 @runtime_checkable

@@ -18,12 +18,13 @@ from distctx._adapters import autograd_private, c10d_private
 from distctx._internal import accelerator
 from distctx._internal.threads import call_abandonably
 from distctx.backends.ddp.strategy import DDPStrategy
-from distctx.backends.fsdp.strategy import FSDPStrategy, is_sharded
+from distctx.backends.fsdp.strategy import FSDPStrategy, is_sharded, meshes_of_units
 from distctx.errors import LaunchError, UsageError
 from distctx.health.recovery import ending
 from distctx.launch.info import LaunchInfo
 from distctx.training import frozen
 from distctx.training.engine import Engine
+from distctx.training.layout import data_parallel_part
 from distctx.training.model import meta
 from distctx.training.model.replacement import cast_parameters
 from distctx.training.model.wrappers import unwrap
@@ -119,8 +120,10 @@ class Backend:
             frozen.refuse_training(model)
         else:
             frozen.freeze(scope, model, loop_options.scheduler)
-        strategy = self._make_strategy(ctx, model, optimizers, options)
-        return Engine(scope, strategy, optimizer, loop_options)
+        data_parallel = data_parallel_part(ctx, model, meshes_of_units(model))
+        strategy = self._make_strategy(data_parallel, model, optimizers, options)
+        callers = scope.group_of(set(scope.group.members).intersection(strategy.layout.stage))
+        return Engine(callers, data_parallel._scope("prepare"), strategy, optimizer, loop_options)
 
     def _make_strategy(
         self,
@@ -129,12 +132,7 @@ class Backend:
         optimizers: list[Any],
         options: dict[str, Any],
     ) -> Strategy:
-        if is_sharded(model):
-            if self.strategy is not DDPStrategy:
-                raise UsageError(
-                    f"this model is sharded already, which backend {self.name!r} cannot train. "
-                    "Use backend='torch' or backend='fsdp'."
-                )
+        if is_sharded(model) and (self.strategy is DDPStrategy or not optimizers):
             return FSDPStrategy(ctx, model, optimizers, **options)
         plain = unwrap(model)
         empty = meta.fill_whole(plain, optimizers, ctx.device, options.pop("init", None))

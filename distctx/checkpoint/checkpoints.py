@@ -14,7 +14,7 @@ import torch
 from distctx._adapters import tracing
 from distctx._internal import random_state
 from distctx._internal.stateful import Stateful
-from distctx.checkpoint import differences, files, frozen, kinds, restore, snapshot
+from distctx.checkpoint import differences, files, frozen, kinds, restore, snapshot, stages
 from distctx.checkpoint.background import InFlight, check_on_this_thread, warn_of_nan
 from distctx.checkpoint.candidates import Candidates, check_step
 from distctx.checkpoint.directory import Directory, mark_of
@@ -229,9 +229,14 @@ class Checkpoints:
         if self._base:
             self._base.leave_out(state)
         watched = kinds.watched_paths(held, state)
-        # A loader has put every rank's part into its state by itself.
-        compared = {name: each for name, each in state.items() if each["kind"] != "loader"}
-        comparison = differences.compare(group, writer, compared)
+        captured, (state, comparison) = state, self._compare(held, state)
+        with Call(group, SAVE, patient=True) as call:
+            own_names = {path[0] for path in comparison.own if held[path[0]].even_out}
+            uneven = call.exchange(own_names, set.union)
+        for even_out in filter(None, (held[name].even_out for name in sorted(uneven))):
+            even_out(group.members)  # in place, and so in what was captured
+        if uneven:
+            state, comparison = self._compare(held, captured)
 
         def take() -> Snapshot:
             try:
@@ -245,6 +250,17 @@ class Checkpoints:
         if taken.content is not None:
             taken.content["ranks"] = ranks
         return taken
+
+    def _compare(
+        self, held: Mapping[str, Stateful], captured: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], differences.Comparison]:
+        """The state with the parts of each model joined, and how it differs from the writer's."""
+        group = self._group
+        join = functools.partial(stages.joined, group, held, captured)
+        state = on_every_rank(group, SAVE, join, alone=False)
+        # A loader has put every rank's part into its state by itself.
+        compared = {name: each for name, each in state.items() if each["kind"] != "loader"}
+        return state, differences.compare(group, self._writer, compared)
 
     def _capture(self, held: Mapping[str, Stateful]) -> tuple[dict[str, Any], torch.Tensor]:
         """The listed state, and the bytes of this rank's random state and `per_rank` state."""

@@ -1,8 +1,8 @@
 """Finding what a rank's state has that the writer's has not, so that each gets its own back.
 
-Nearly all state is the same on every rank, and is written once. But a counter, a rank's own expert
-or a pipeline's second stage is not, and nothing says so. So each rank takes a digest of every part
-of its state, and compares it with the writer's. Only the parts that differ are saved for it.
+Nearly all state is the same on every rank, and is written once. But a counter, or an expert that
+has the same name on each rank, is not, and nothing says so. So each rank takes a digest of every
+part of its state, and compares it with the writer's. Only the parts that differ are saved for it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from distctx.collectives.group import Group
 from distctx.collectives.leader import on_every_rank
 from distctx.collectives.objects import broadcast_object, fingerprint, gather_objects
 from distctx.training.model.replicas import is_plain
-from distctx.training.state.deferred import Deferred
+from distctx.training.state.deferred import Deferred, Held
 from distctx.transport.packing import raw_view
 
 COMPARING = "comparing the ranks' state"
@@ -67,9 +67,9 @@ def _digests_of(group: Group, state: Mapping[str, Any]) -> Digests:
     for path, node in _nodes(state, ()):
         if (children := nested.children(node)) is not None:
             digests[path] = f"{type(node).__name__} {sorted(repr(key) for key, _ in children)}"
-        elif not isinstance(node, (torch.Tensor, Deferred)):
+        elif not isinstance(node, (torch.Tensor, Deferred, Held)):
             digests[path] = _digest_of_object(node)
-        elif isinstance(node, Deferred) or _spans(group, node):  # all ranks hold it together
+        elif isinstance(node, (Deferred, Held)) or _spans(group, node):  # all hold it together
             digests[path] = f"sharded {node.dtype} {node.shape}"
         elif is_plain(values := dtensors.local(node)) and not values.is_quantized:
             digests[path] = f"{node.dtype} {node.shape}"
@@ -96,7 +96,7 @@ def compare(group: Group, writer: int, state: Mapping[str, Any]) -> Comparison:
     every = gather_objects(_call(group), {path: digests[path] for path in partial})
     of_rank = dict(zip(group.members, every, strict=True))
     for path, tensor in partial.items():
-        ranks = tensor.device_mesh.mesh.flatten().tolist()
+        ranks = dtensors.ranks_of(tensor.device_mesh)
         shards = [of_rank.get(rank, {}).get(path) for rank in ranks]
         digests[path] = _hash(repr((tensor.placements, shards)).encode())
     writers: Digests = broadcast_object(_call(group), digests, writer)

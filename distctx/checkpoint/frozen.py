@@ -57,7 +57,9 @@ def fill_in(group: Group, held: Mapping[str, Stateful], saved: Mapping[str, Any]
     """Put the models' own values where `saved` has left them out, if they fit. Collective."""
     problem = None
     for name, each in held.items():
-        if each.model is not None and (expected := saved.get(name, {}).get("frozen")):
+        if each.model is not None and (listed := saved.get(name, {}).get("frozen")):
+            elsewhere = each.holders.elsewhere if each.holders else ()
+            expected = {key: value for key, value in listed.items() if key not in elsewhere}
             weights = each.weights()
             found = _checksums(group, weights, expected)
             if other := next((key for key in expected if found.get(key) != expected[key]), None):

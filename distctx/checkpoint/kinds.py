@@ -16,6 +16,7 @@ from distctx._adapters import dtensors
 from distctx._internal import nested
 from distctx._internal.stateful import OffersStateful, Stateful
 from distctx.errors import CheckpointError, UsageError
+from distctx.training.model import replicas
 from distctx.training.model.wrappers import plain_name
 from distctx.training.state import named_state
 from distctx.training.state.deferred import laid_out_like
@@ -241,6 +242,7 @@ def _stateful(name: str, value: Any, names: named_state.Names, restorer: Restore
             load,
             value,
             weights,
+            even_out=functools.partial(replicas.compare_wrapped, value, "at this save"),
         )
     if isinstance(value, torch.optim.Optimizer):
         named = named_state.NamedOptimizer.of(value, names)

@@ -34,10 +34,12 @@ def keeping_draws_alike(group: Group, held: Mapping[str, Stateful]) -> Iterator[
     They must drop out the same units. But under another mesh, the random states that they get back
     are those of ranks that were no peers, or none at all.
     """
-    peers = next((each.peers for each in held.values() if each.peers), None)
-    if peers is None:
+    every = (each.holders for each in held.values() if each.holders)
+    holders = next((each for each in every if len(each.layout.peers) > 1), None)
+    if holders is None:
         yield
         return
+    peers = holders.group_of(holders.layout.peers)
 
     def with_first_peers() -> tuple[dict[str, Any], dict[str, Any]]:
         own = random_state.capture(group.device)

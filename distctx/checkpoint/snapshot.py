@@ -20,7 +20,7 @@ from distctx.collectives.group import Group
 from distctx.collectives.leader import on_every_rank
 from distctx.collectives.objects import gather_objects, scatter_objects, vote
 from distctx.errors import CheckpointError
-from distctx.training.state.deferred import Deferred
+from distctx.training.state.deferred import Deferred, Held
 from distctx.training.state.named_state import once_for_tied
 
 # The host memory into which a background save copies the state.
@@ -186,7 +186,7 @@ def take(
     sharded = {
         path: leaf
         for path, leaf in leaves.items()
-        if isinstance(leaf, Deferred) or dtensors.is_dtensor(leaf)
+        if isinstance(leaf, (Deferred, Held)) or dtensors.is_dtensor(leaf)
     }
     keys = once_for_tied(lambda path, _: name_of(path) + comparison.suffix(path), sharded)
     tensors = {keys[path]: leaf for path, leaf in sharded.items()}
@@ -280,10 +280,14 @@ def _bytes_on_device(group: Group, sharded: Iterable[Any], whole: list[Any]) -> 
         return []
     tensors = {id(leaf): leaf for leaf in whole if isinstance(leaf, torch.Tensor)}.values()
     sizes = [each.numel() * each.element_size() for each in tensors if not each.is_cpu]
-    for each in sharded:
-        if isinstance(each, Deferred) or not dtensors.local(each).is_cpu:
+    for each in map(_value_of, sharded):
+        if isinstance(each, Deferred) or (each is not None and not dtensors.local(each).is_cpu):
             sizes.append(each.shape.numel() * each.dtype.itemsize // group.size)
     return sizes
+
+
+def _value_of(sharded: Any) -> Any:
+    return sharded.value if isinstance(sharded, Held) else sharded
 
 
 def name_of(path: nested.Path) -> str:
@@ -313,11 +317,16 @@ def _own_shards(
     tensors: Mapping[str, Any],
     keep: Callable[[torch.Tensor], torch.Tensor],
 ) -> tuple[list[Chunk], Shapes]:
-    """This rank's chunks of the DTensors, and on the writer the shapes of all ranks' DTensors.
+    """This rank's chunks of the DTensors and `Held` ones, and on the writer the shapes of all.
 
     Shards stay where they are. Of the ranks that have the same one, one writes it.
     """
-    held = {key: _summed(each) for key, each in tensors.items() if dtensors.is_dtensor(each)}
+    values = {key: _value_of(each) for key, each in tensors.items()}
+    held = {
+        key: dtensors.in_boxes(each) if dtensors.is_dtensor(each) else each
+        for key, each in values.items()
+        if isinstance(each, torch.Tensor)
+    }
     if not vote(group, SAVE, held, every=False):
         return [], {}
     boxes = {key: dtensors.box_of(tensor) for key, tensor in held.items()}
@@ -334,16 +343,6 @@ def _own_shards(
             "missing. Save through the whole job's context: ctx.checkpoints(...)"
         )
     return [Chunk(key, boxes[key], keep(dtensors.local(held[key]))) for key in mine], shapes
-
-
-def _summed(tensor: Any) -> Any:
-    """A DTensor may be a sum that is still to be taken."""
-    if not any(placement.is_partial() for placement in tensor.placements):
-        return tensor
-    from torch.distributed.tensor import Replicate
-
-    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
-    return tensor.redistribute(placements=placements)
 
 
 def _share_out(every: list[dict[str, Box]], sizes: Mapping[str, int]) -> list[Any]:

@@ -66,7 +66,7 @@ def use_weights(
 
     If the checkpoint proves to be damaged, or is pruned meanwhile, `use` is called with the next.
     See `read_weights` for `name` and `step`. With `needs_all`, it is an error if the checkpoint
-    has left frozen parameters out.
+    has left frozen parameters out, or if the ranks had different ones.
     """
     wanted = step if step is None or isinstance(step, str) else check_step(step)
     candidates = Candidates(directory, wanted)
@@ -106,7 +106,7 @@ def _opened(
             weights = archive.load(weights, lambda path: len(path) == 1)
             if keys := archive.content["sharded"]:
                 directory.verify(entry, manifest, [sharded.INDEX])
-            _warn_of_other_ranks(archive.content.get("differences"), path[0])
+            _check_is_one_model(archive.content.get("differences"), path[0], needs_all)
             yield sharded.put_in(weights, keys, shards, path, verify=True)
     except (Damaged, CheckpointError, ConnectionError):
         raise
@@ -115,8 +115,13 @@ def _opened(
         raise
 
 
-def _warn_of_other_ranks(differences: Mapping[str, Any] | None, name: str) -> None:
+def _check_is_one_model(differences: Mapping[str, Any] | None, name: str, needs_all: bool) -> None:
     if differences and (differences["trained"] or "").startswith(f"{name}/"):
+        if needs_all:
+            raise CheckpointError(
+                f"{differences['trained']} differed between the ranks, so the leader's weights are "
+                "not the whole model. If they will do, export to a .pt file"
+            )
         frames.warn(
             f"{differences['trained']} differed between the ranks, and these weights are the "
             "leader's. Restore on as many ranks as saved it to get each one's own.",

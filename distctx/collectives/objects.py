@@ -252,7 +252,7 @@ def assert_same(group: Group, value: Any, tag: object) -> None:
     with Call(group, "assert_same()", tag, one_line=True) as call:
         if call.exchange(digest, lambda low, high: low if low == high else None, problem):
             return
-        agreed = call.exchange(mine, agreement)
+        agreed = call.exchange(mine, _agreement)
         places = sorted(place for place, text in agreed.items() if text is None)
         lines = [f"ranks hold different values, in {len(places)} of {len(agreed)} places"]
         state = group.state
@@ -268,8 +268,7 @@ def fingerprint(value: Any) -> str:
     return _digest(repr(sorted(_parts(value, "value"))).encode())
 
 
-def agreement(low: dict[str, Any], high: dict[str, Any]) -> dict[str, Any]:
-    """The merge of two dicts that has None under each key at which they differ."""
+def _agreement(low: dict[str, Any], high: dict[str, Any]) -> dict[str, Any]:
     return {k: low.get(k) if low.get(k) == high.get(k) else None for k in low.keys() | high.keys()}
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 
 from distctx._internal import frames
+from distctx._internal.ranks import name_ranks
 from distctx.data.position import Pass, Position, Role, Use
 from distctx.data.reader import rewound
 from distctx.errors import UsageError
@@ -46,6 +47,11 @@ _SAME_BATCH = (
     "that follows one. Take `batches = loader.forever()` before the loop, and next(batches) in it. "
     "If you do want one batch again and again, take it once, before the loop."
 )
+_ACROSS_THE_MODEL = (
+    "this loader or sampler shares the data out along a tensor-parallel or pipeline axis, to {}. "
+    "Ranks that compute one model together need the same batches, so make it with "
+    "engine.data_parallel.loader(...)."
+)
 _NOT_REPEATED = (
     "the run that was saved looked at this loader before it trained on it, and this run does not, "
     "so it has been given the wrong batches. Do the same whether or not the run resumes, or do it "
@@ -63,6 +69,7 @@ class Cursor:
         epoch: The epoch of the running pass, or else of the next.
         is_explicit: Whether `loader.epochs` or `loader.forever` is saying when that moves.
         trains: Whether any pass has seen an update, in this run or the one that it resumes.
+        shared_among: The ranks of the job among which data for training is shared out.
         generation: Goes up whenever the place is set from outside, which ends all that was open.
     """
 
@@ -70,6 +77,7 @@ class Cursor:
         self.epoch = self.generation = 0
         self.is_explicit = self.trains = False
         self.is_for_training = is_for_training
+        self.shared_among: Sequence[int] = ()
         self._restored = Position()
         #: The passes that have not ended. The last has handed out the latest batch.
         self._open: list[Pass] = []
@@ -217,11 +225,13 @@ class Cursor:
             return not is_aside and this.role is not Role.REPEATED_READ
         return this.use is Use.TRAINED
 
-    def before_update(self) -> None:
+    def before_update(self, peers: frozenset[int] = frozenset()) -> None:
         """Count the open pass as trained on, or refuse an update that proves the loop wrong."""
         if not self._open:
             self._mistakes.check_update_outside_passes(self.epoch)
             return
+        if peers and (fed := peers.intersection(self.shared_among)):
+            raise UsageError(_ACROSS_THE_MODEL.format(name_ranks(fed)))
         this = self._open[-1]
         self._mistakes.check_update_in(this)
         if this.use is not Use.TRAINED and isinstance(self._opening, list):

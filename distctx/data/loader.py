@@ -81,6 +81,8 @@ class Loader(loader_private.PlannedLoader):
         ours = self._ours = self.sampler if isinstance(self.sampler, ShardSampler) else None
         self._cursor = Cursor() if ours is None else ours.cursor
         self._cursor.is_for_training = train
+        if not given or shard == "sampler":  # a sampler of the user's is this rank's already
+            self._cursor.shared_among = group.members if train and shard else ()
         group.state.progress.update_listeners.add(self._cursor)
         tail = (tail or ("pad" if train and shard else None)) if self._is_stream else None
         agreement = Agreement(group) if ours is None else ours.agreement

@@ -82,6 +82,7 @@ class ShardSampler(DistributedSampler[Any]):
         self.seed = seed
         self._group: Group | None = group
         self.cursor, self.agreement = Cursor(), Agreement(group)
+        self.cursor.shared_among = group.members if shard else ()
         group.state.progress.update_listeners.add(self.cursor)
 
     def __getstate__(self) -> dict[str, Any]:

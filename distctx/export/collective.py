@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import operator
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -18,10 +18,10 @@ from distctx.checkpoint.locations import Location
 from distctx.checkpoint.storage import Storage
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
-from distctx.collectives.group import Group
-from distctx.errors import UsageError
 from distctx.export import folder, pretrained
-from distctx.training.state.deferred import Deferred, whole
+from distctx.training.model.holders import Holders
+from distctx.training.state import parts
+from distctx.training.state.deferred import Deferred, Held, whole
 from distctx.training.state.named_state import once_for_tied
 
 _EXPORT = "engine.export()"
@@ -29,7 +29,7 @@ _EXPORT = "engine.export()"
 
 @collective
 def export(
-    group: Group,
+    holders: Holders,
     model: nn.Module,
     weights: Mapping[str, Any],
     location: Location,
@@ -38,44 +38,55 @@ def export(
     storage_options: Mapping[str, Any] | None,
 ) -> None:
     """See `Engine.export`. `weights` are those of `Strategy.weights`."""
-    max_size = folder.parse_size(max_shard_size)
-    for name, value in weights.items():
-        ranks = value.device_mesh.mesh.flatten().tolist() if dtensors.is_dtensor(value) else ()
-        if not set(ranks) <= set(group.members):
-            raise UsageError(
-                f"{name} is tensor-parallel, so several engines hold the model together. Save a "
-                "checkpoint through the whole job's context, and run `distctx export` on it."
-            )
+    group, max_size = holders.group, folder.parse_size(max_shard_size)
     objects.meet(group, _EXPORT, patient=True)
+    with files.reporting(f"export to {location}"):
+        parts.check_names(holders, weights)
+        parts.check_ties(holders, weights)
+    outlines = once_for_tied(lambda name, value: _outline(value), weights)
+    with Call(group, _EXPORT, patient=True) as call:
+        of_parts = call.exchange(outlines if holders.owners else {}, operator.or_)
 
     def tell(message: str | RemoteError | None) -> Any:
         """Pass on the leader's next word: a tensor's name, its error, or None when it is done."""
         return objects.broadcast_object(Call(group, _EXPORT, patient=True), message, 0)
 
-    def fetch(name: str) -> Any:
-        return whole(weights[tell(name)])
+    def bring_to_leader(name: str) -> Any:
+        value = whole(weights.get(name))
+        owner = list(group.members).index(min(holders.owners.get(name, group.members)))
+        if owner == 0:
+            return value
+        value = value.detach() if group.rank == owner else None
+        return objects.broadcast_object(Call(group, _EXPORT, patient=True), value, owner)
 
     def on_request(name: str, value: Any) -> Any:
-        if isinstance(value, Deferred) or dtensors.is_dtensor(value):
-            return Deferred(value.shape, value.dtype, functools.partial(fetch, name))
+        if isinstance(value, (Deferred, Held)) or dtensors.is_dtensor(value):
+            return Deferred(value.shape, value.dtype, lambda: bring_to_leader(tell(name)))
         return value
 
     if group.rank != 0:
         while isinstance(message := tell(None), str):
-            whole(weights[message])
+            bring_to_leader(message)
         if message:
             raise message.rebuild()
         return
+    every = {**of_parts, **weights}
+    every.update({name: every[source] for name, source in holders.ties.items() if source in every})
     try:
         with files.reporting(f"export to {location}"):
             storage = files.storage_at(location, storage_options, group.state)
-            tensors = folder.as_deferred(once_for_tied(on_request, weights), dtype)
+            tensors = folder.as_deferred(once_for_tied(on_request, every), dtype)
             _write(storage, model, tensors, max_size)
     except Exception as error:
         if group.state.failure.error is None:
             tell(RemoteError.capture(error, group.state.rank))
         raise
     tell(None)
+
+
+def _outline(value: Any) -> Held | None:
+    """What the leader must know of another part's tensor. Nothing else can be exported."""
+    return Held(value.shape, value.dtype, None) if isinstance(value, torch.Tensor) else None
 
 
 def _write(storage: Storage, model: nn.Module, tensors: dict[str, Deferred], max_size: int) -> None:

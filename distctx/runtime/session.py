@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -31,6 +32,7 @@ from distctx.health.recovery.interrupt import Interrupt, exposed, shielded
 from distctx.runtime import meshes
 from distctx.runtime.placement import Placement, RankInfo
 from distctx.training.loop.user_calls import Engines
+from distctx.training.model.replicas import WrappedAtExit
 from distctx.training.strategy import Scope
 from distctx.transport.exchange import Links
 
@@ -127,6 +129,7 @@ class Session(ABC):
         self.data_defaults = DataDefaults()
         self._saves_in_flight: dict[str, InFlight] = {}
         self._engines: Engines | None = None
+        self._meshes: list[Any] = []
         self.notices: list[Notice] = []
         self.was_told_to_stop = False
         self._placement = placement
@@ -140,6 +143,7 @@ class Session(ABC):
         self._disconnections: Counter[str] = Counter()
         state.progress.stopwatch.start(placement.device)
         resources.callback(self._disconnect)
+        resources.callback(dtensors.clear_caches)
         resources.callback(self.exit_hooks.close)
 
     @abstractmethod
@@ -173,9 +177,8 @@ class Session(ABC):
         group_of = functools.partial(self._lasting_group, group)
         new_mesh = functools.partial(self.mesh, group)
         ranks_on_node = self._placement.info.local_world_size or 1
-        write = functools.partial(export, group)
         return Scope(
-            group, self.exit_hooks, self._engines, group_of, new_mesh, write, ranks_on_node
+            group, self.exit_hooks, self._engines, group_of, new_mesh, export, ranks_on_node
         )
 
     def save_in_flight(self, group: Group) -> InFlight:
@@ -262,8 +265,17 @@ class Session(ABC):
         mesh = DeviceMesh.from_group(
             process_groups, parent.device.type, layout, mesh_dim_names=names
         )
-        self.exit_hooks.hold(dtensors.releasing_groups_of(mesh))
+        self.exit_hooks.on_any_exit(dtensors.release_groups_of, mesh)
+        self._meshes.append(mesh)
         return mesh
+
+    def mesh_with(self, ranks: Any) -> Any:
+        """`ranks` if it is a mesh, and else our latest that has that group as an axis, if any."""
+        if hasattr(ranks, "mesh_dim_names"):
+            return ranks
+        return next(
+            (each for each in reversed(self._meshes) if ranks in each.get_all_groups()), None
+        )
 
     @shielded
     def leave(self, error: BaseException | None, outermost: bool) -> None:
@@ -329,9 +341,11 @@ class Session(ABC):
         accelerator.synchronize(self.world.device)  # an unmatched NCCL call hangs while watched
         what = "leaving the block" if outermost else "leaving the block (a nested one)"
         with Call(self.world, what, patient=True, advice=_SAME_BLOCKS) as call:
-            call.exchange()
+            wrapped = WrappedAtExit(self.world)
+            counts = call.exchange(wrapped.counts, operator.add)
         if outermost:
             self._run_collective_hooks()
+            wrapped.compare(counts)  # only now, so that a save which is in flight has ended
             # Gloo drops unread data when it closes, so nobody goes until all are through. By
             # then the job is done, and a broken connection no longer matters.
             try:

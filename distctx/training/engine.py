@@ -15,9 +15,11 @@ from distctx._adapters import module_private
 from distctx._internal.stateful import Stateful
 from distctx.collectives import objects
 from distctx.collectives.call import Call
+from distctx.collectives.group import Group
 from distctx.errors import UsageError
 from distctx.training.loop.accumulation import Accumulation, SizedAccumulation
 from distctx.training.loop.steps import Steps
+from distctx.training.model import replicas
 from distctx.training.model.wrappers import to_device, unwrap
 from distctx.training.options import LoopOptions, check_dtype
 from distctx.training.state import engine_state
@@ -37,20 +39,24 @@ class Engine:
     Attributes:
         module: The plain model. Outside `evaluating` and `editing`, and until the block ends, its
             parameters are DTensors under FSDP, and empty under ZeRO-3.
+        data_parallel: A context over the ranks that get different batches, to load data and reduce
+            metrics through. It is that of `prepare`, unless the model is divided among its ranks by
+            tensor or pipeline parallelism.
         optimizer: The optimizer, or the list of them, for reading or setting `param_groups`.
         scheduler: The scheduler, or the list of them, or None.
     """
 
     def __init__(
-        self, scope: Scope, strategy: Strategy, optimizer: Any, options: LoopOptions
+        self, callers: Group, scope: Scope, strategy: Strategy, optimizer: Any, options: LoopOptions
     ) -> None:
-        self._group, self._strategy = scope.group, strategy
+        self._group, self._strategy = callers, strategy
+        self.data_parallel = strategy.ctx
         self._steps = Steps(scope, strategy, options)
         self._updater = self._steps.updater
         self.module: nn.Module = unwrap(strategy.model)
         self.optimizer: Any = _in_the_form_of(optimizer, list(strategy.optimizers))
         self.scheduler: Any = _in_the_form_of(options.scheduler, self._updater.schedulers.all)
-        self._export, self._group_of = scope.export, scope.group_of
+        self._export = scope.export
         if strategy.optimizers:
             scope.engines.add(self._steps)
 
@@ -211,6 +217,7 @@ class Engine:
         """Write the model as safetensors files, gathering one tensor at a time. Collective.
 
         For a transformers or PEFT model, the folder gets what its `save_pretrained` would write.
+        All ranks that hold a part of the model call it, and the first of them writes all parts.
 
         Args:
             folder: A directory or a URL, which the leader must reach. An earlier export's weights
@@ -226,7 +233,15 @@ class Engine:
         check_dtype(dtype)
         weights = self._strategy.weights()
         with self._strategy.naming_weights():
-            self._export(self.module, weights, folder, dtype, max_shard_size, storage_options)
+            self._export(
+                self._strategy.holders,
+                self.module,
+                weights,
+                folder,
+                dtype,
+                max_shard_size,
+                storage_options,
+            )
 
     def load_full_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Overwrite the model's state on every rank: the inverse of `full_state_dict`. Collective.
@@ -266,8 +281,9 @@ class Engine:
             self.module,
             self._strategy.weights,
             is_sharded=not self._strategy.exposes_gradients,
-            peers=self._group_of(self._strategy.layout.peers)
-            if len(self._strategy.layout.peers) > 1
+            holders=self._strategy.holders,
+            even_out=functools.partial(replicas.even_out, self._strategy)
+            if self._updater.compares
             else None,
         )
 

@@ -1,8 +1,15 @@
-"""Which ranks hold each of a model's parameters."""
+"""Which ranks hold each of a model's parameters.
+
+A job may be split along several axes. *Data-parallel* ranks get different batches. *Peers*, as
+under tensor parallelism, compute the same layers on the same batches. And the ranks along a mesh's
+axis that is named "pp" hold the *stages* of a pipeline, each of which has other layers. All of this
+is read from what torch already knows: the placements of DTensors, DDP's list of parameters to
+ignore, and the names of a mesh's axes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,66 +18,161 @@ from torch import nn
 from distctx._adapters import dtensors, marks
 from distctx.collectives import objects
 from distctx.collectives.call import Call
-from distctx.collectives.group import Group
-from distctx.collectives.reduce import reduce
+from distctx.errors import UsageError
+from distctx.training.model.wrappers import plain_name
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
 
+#: A DTensor may lie along an axis of one of these names, although its ranks get different batches.
+_DATA_AXES = ("dp", "ep")
+_ALL_PREPARE = (
+    "All ranks that hold a part of a model must call prepare for it: every tensor-parallel rank,\n"
+    "and every stage along a mesh's 'pp' axis. For a model that only one stage has, call prepare\n"
+    "on a context from ctx.split(...)."
+)
+
 
 class Layout:
-    """The ranks that hold one model. All of the data-parallel ranks `ctx` construct it together.
+    """Says which ranks hold each parameter and buffer of one model.
+
+    Clipping, the NaN skip, the comparison of copies, checkpoints and export all go by it. All ranks
+    that hold a part of the model construct it together. Ranks are numbered as in the whole job.
+
+    Args:
+        ctx: The ranks that get different batches.
+        model: This rank's model, or its stage of one.
+        own: The names of the parameters and buffers that belong to this rank alone, besides those
+            that DDP is told to ignore.
 
     Attributes:
-        group: All of them: the data-parallel ranks, and those of the DTensors' meshes.
-        peers: Those that get this rank's batches, as under tensor parallelism.
+        ranks: All ranks that hold any part of the model.
+        stage: Those that have the same layers as this rank. Without a pipeline, that is all.
+        peers: Those of `stage` that get the same batches as this rank.
+        own: The names of this rank's own parameters and buffers.
     """
 
-    def __init__(self, ctx: DistributedContext, model: nn.Module) -> None:
-        self._scope, self._own = ctx._scope("prepare"), marks.ignored_by_ddp(model)
-        own, tensors = self._scope.group, filter(dtensors.is_dtensor, model.parameters())
-        spanned = {rank for tensor in tensors for rank in dtensors.ranks_of(tensor)}
-        with Call(own, "prepare()") as call:
-            self.group = self._scope.group_of(call.exchange({*own.members, *spanned}, set.union))
-        self.peers = self._with_equal(own.rank)
-        self._replicas: dict[Any, tuple[int, ...]] = {None: tuple(self.group.members)}
+    def __init__(self, ctx: DistributedContext, model: nn.Module, *, own: Iterable[str] = ()):
+        self._scope = scope = ctx._scope("Layout")
+        self._rank = scope.group.state.rank
+        self.own = _names_of_own(model, set(own))
+        placed = {rank for mesh in _meshes_of(model) for rank in dtensors.ranks_of(mesh)}
+        with Call(scope.group, "prepare()") as call:
+            ranks, stage = call.exchange({*scope.group.members, *placed}, set.union), 0
+            for root in _root_meshes(ctx, model):
+                ranks = _completed(ranks, root)
+                stage = dict(_axes_of(root)).get("pp", [self._rank]).index(self._rank) or stage
+            self.ranks = tuple(scope.group_of(ranks).members)
+        self.stage = self.ranks
+        self.stage = self._with_equal(stage)
+        self.peers = self._with_equal(scope.group.rank)
+        self._replicas: dict[Any, tuple[int, ...]] = {}
 
     def replicated_over(self, name: str, tensor: Any) -> tuple[int, ...]:
-        """The ranks that hold this rank's part of a tensor. It is collective for a new layout."""
-        if name in self._own or marks.differs_by_rank(tensor):
-            return (self.group.state.rank,)
-        kind = (tensor.device_mesh, tensor.placements) if dtensors.is_dtensor(tensor) else None
-        if kind not in self._replicas:
+        """The ranks that have the same values of a tensor as this rank has, with this rank.
+
+        The first call for each way of placing a DTensor is collective.
+
+        Args:
+            name: What `named_parameters` or `named_buffers` calls it.
+            tensor: The parameter or buffer.
+        """
+        if name in self.own or marks.differs_by_rank(tensor):
+            return (self._rank,)
+        if not dtensors.is_dtensor(tensor):
+            return self.stage
+        if (kind := (tensor.device_mesh, tensor.placements)) not in self._replicas:
             self._replicas[kind] = self._with_equal(dtensors.shard_index(tensor))
         return self._replicas[kind]
 
-    def copies(self, named: Mapping[str, torch.Tensor]) -> dict[Group, dict[str, torch.Tensor]]:
-        """For each group of ranks that has copies of some of these tensors, this rank's copies."""
-        by_group: dict[Group, dict[str, torch.Tensor]] = {}
-        for name, tensor in named.items():
-            if len(ranks := self.replicated_over(name, tensor)) > 1:
-                by_group.setdefault(self._scope.group_of(ranks), {})[name] = dtensors.local(tensor)
-        return by_group
+    def sharded_over(self, name: str, tensor: Any) -> tuple[int, ...]:
+        """The ranks whose shards make up one full copy of a tensor, with this rank.
 
-    def share(self, named: Mapping[str, torch.Tensor]) -> None:
-        """Wherever several ranks hold the same part of a tensor, give all of them the first's."""
-        for group, tensors in {self.group: {}, **self.copies(named)}.items():
-            objects.sync_params(group, tensors, 0, None)
-
-    def total_norm(
-        self, named: Mapping[str, torch.Tensor], norms: torch.Tensor, loss: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The norm of the full gradient, and the ranks' mean `loss` if that took an all-reduce."""
-        copies = [len(self.replicated_over(name, tensor)) for name, tensor in named.items()]
-        if set(copies) == {self.group.size}:
-            return torch.linalg.vector_norm(norms), None
-        divisors = torch.tensor(copies, device="cpu").to(norms.device, non_blocking=True)
-        own = (norms.float().square() / divisors).sum().to(self.group.device, non_blocking=True)
-        sums = torch.stack([own, torch.zeros_like(own) if loss is None else loss])
-        reduce(self.group, sums, "sum", None, None, True, "the gradient's norm")
-        return sums[0].sqrt(), sums[1] / self.group.size
+        Args:
+            name: What `named_parameters` or `named_buffers` calls it.
+            tensor: The parameter or buffer.
+        """
+        if marks.is_partitioned(tensor):
+            return self.stage
+        return dtensors.sharded_over(tensor) if dtensors.is_dtensor(tensor) else (self._rank,)
 
     def _with_equal(self, value: object) -> tuple[int, ...]:
-        every = objects.gather_objects(Call(self.group, "prepare()"), value)
-        pairs = zip(self.group.members, every, strict=True)
-        return tuple(rank for rank, each in pairs if each == value)
+        """The ranks of `stage` that pass the same `value`."""
+        call = Call(self._scope.group_of(self.stage), "prepare()", advice=_ALL_PREPARE)
+        every = objects.gather_objects(call, value)
+        return tuple(rank for rank, each in zip(self.stage, every, strict=True) if each == value)
+
+
+def data_parallel_part(
+    ctx: DistributedContext, model: nn.Module, fsdp_meshes: Iterable[Any]
+) -> DistributedContext:
+    """The context of this rank and those others of `ctx` that get different batches. Collective.
+
+    Args:
+        ctx: What `prepare` was called on.
+        model: This rank's model.
+        fsdp_meshes: Those over which FSDP shards its parts, whose ranks are thus data-parallel.
+    """
+    group = ctx._scope("prepare").group
+    rank, members = group.state.rank, set(group.members)
+    known = {each for mesh in fsdp_meshes for each in dtensors.ranks_of(mesh)} - {rank}
+    axes = (axis for mesh in _meshes_of(model) for axis in _axes_of(mesh))
+    lines = [line for name, line in axes if name not in _DATA_AXES and known.isdisjoint(line)]
+    lines += [line for root in _root_meshes(ctx, model) for line in _model_axes(root).values()]
+    inside = dict.fromkeys(tuple(line) for line in lines if len(members.intersection(line)) > 1)
+    if not inside:
+        return ctx
+    part = ctx.split(tuple(line.index(rank) for line in inside))
+    part._mesh = ctx._mesh
+    return part
+
+
+def _names_of_own(model: nn.Module, given: set[str]) -> frozenset[str]:
+    """The model's names for those tensors, which the user may have named without any wrapper's."""
+    names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+    marked = given | marks.ignored_by_ddp(model)
+    plain = {plain_name(model, name): name for name in names} if marked else {}
+    if unknown := given.difference(names, plain):
+        raise UsageError(
+            f"own= has {min(unknown)!r}, which is no parameter or buffer of the model."
+        )
+    return frozenset(plain.get(name, name) for name in marked)
+
+
+def _meshes_of(model: nn.Module) -> list[Any]:
+    """Those of the model's DTensors, each once."""
+    tensors: Iterable[Any] = filter(dtensors.is_dtensor, model.parameters())
+    return list(dict.fromkeys(tensor.device_mesh for tensor in tensors))
+
+
+def _root_meshes(ctx: DistributedContext, model: nn.Module) -> list[Any]:
+    """The meshes that the context and the model's own meshes were sliced from."""
+    meshes = [ctx._mesh, marks.mesh_of_transformers(model), *_meshes_of(model)]
+    return list(dict.fromkeys(dtensors.root_mesh(mesh) for mesh in meshes if mesh is not None))
+
+
+def _axes_of(mesh: Any) -> Iterator[tuple[str | None, list[int]]]:
+    """The name of each axis, with the ranks that differ from this one only along it."""
+    return zip(mesh.mesh_dim_names or [None] * mesh.ndim, dtensors.lines(mesh), strict=True)
+
+
+def _model_axes(root: Any) -> dict[str | None, list[int]]:
+    """The axes that divide the model whether or not this rank has a DTensor along them.
+
+    One stage may have tensor-parallel layers, and another none. And transformers, whose meshes
+    always have both axes, feeds the same batches along "tp" even if only its experts are divided.
+    """
+    axes = dict(_axes_of(root))
+    return {name: axes[name] for name in ("pp", "tp") if name in axes and "pp" in axes}
+
+
+def _completed(ranks: Collection[int], root: Any) -> Collection[int]:
+    """The smallest grid of `root` that has `ranks`, and all along the axes that divide a model."""
+    grid = root.mesh
+    places = torch.isin(grid, torch.tensor(list(ranks), device="cpu")).nonzero()
+    if len(places) < len(ranks):
+        return ranks
+    for axis, (name, _) in enumerate(_axes_of(root)):
+        if name not in _model_axes(root):
+            grid = grid.index_select(axis, places[:, axis].unique())
+    return set(grid.flatten().tolist())

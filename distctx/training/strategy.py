@@ -8,14 +8,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import attrs
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._adapters import autograd_private, c10d_private, dtensors, marks
+from distctx._adapters import autograd_private, c10d_private, dtensors
 from distctx._adapters.module_private import TensorCache
 from distctx._internal.patches import ExitHooks
 from distctx.collectives.group import Group
@@ -25,8 +25,8 @@ from distctx.errors import UsageError
 from distctx.training.layout import Layout
 from distctx.training.model.arrivals import Arrivals, Pairs
 from distctx.training.model.batch_norm import sync_over_group
+from distctx.training.model.holders import Holders
 from distctx.training.model.replacement import cast_parameters, leave_unread, move_state
-from distctx.training.model.wrappers import shared_buffers, shared_parameters
 from distctx.training.options import (
     AUTOCAST,
     DDP_TUNING,
@@ -40,6 +40,8 @@ from distctx.training.state.named_state import NamedOptimizer
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
+
+T = TypeVar("T")
 
 
 # What an engine and its strategy need of the block that they were made in.
@@ -135,7 +137,7 @@ class Strategy(ABC):
     leader's weights. A subclass takes any options of its own as further keyword arguments.
 
     Args:
-        ctx: The ranks that train the model together.
+        ctx: The ranks that train the model on different batches.
         model: The model, as `prepare` got it.
         optimizers: One or more, over the model's parameters.
         precision: "fp32", "bf16" or "fp16".
@@ -145,7 +147,8 @@ class Strategy(ABC):
         **tuning: Options that only tune DDP, and that a script need not drop for another backend.
 
     Attributes:
-        layout: Says which ranks hold each parameter.
+        layout: What `make_layout` has returned.
+        holders: The engine's means of acting on that layout.
         scaler: Scales the loss under fp16, or is None. Checkpoints hold its `state_dict`.
         schedulers: Any that the strategy made itself, for when `prepare` is given none.
         accumulation_steps: A length that every window must have, or None.
@@ -189,15 +192,22 @@ class Strategy(ABC):
         self._scope = scope = ctx._scope("prepare")
         self._group, self._patches = scope.group, scope.exit_hooks.new_patches()
         self._lane = Lane.open(scope.group, "prepare()")
-        self.layout = Layout(ctx, model)
+        self.layout = self.make_layout()
+        self.holders = Holders(self.layout, scope.group_of)
         self._named, self._buffers = TensorCache(model, "parameters"), TensorCache(model, "buffers")
         sync_over_group(scope.group, self._patches, model)
         self.setup()
+        self.holders.survey(model, self.weights)
+
+    def make_layout(self) -> Layout:
+        """Say which ranks hold each parameter. It is called once, before `setup`."""
+        return Layout(self.ctx, self.model)
 
     def setup(self) -> None:
         """Get the model and optimizers ready to train. The constructor ends with this."""
         check_optimizers(self.model, self.optimizers)
-        check_trainable(self.model)
+        if not self.holders.has_stages:
+            check_trainable(self.model)
         self._take_leaders_model()
         move_state(self.optimizers)
         if self.precision == "fp16":
@@ -207,10 +217,17 @@ class Strategy(ABC):
         """Cast the model, move it to the device, and give it the leader's weights. Collective."""
         device = self.ctx.device
         if self._group.rank != 0 and self._overwrites_weights():
-            leave_unread(shared_parameters(self.model).values(), device, self._dtype)
+            leave_unread(self._replicated(self._named.named()).values(), device, self._dtype)
         cast_parameters(self.model, self.optimizers, self._dtype)
         self.model.to(device)
         self.share_weights()
+
+    def _replicated(self, named: Mapping[str, T]) -> dict[str, T]:
+        """Those of the model's tensors of which all ranks of `ctx` have the same values."""
+        replicas = {name: self.layout.replicated_over(name, each) for name, each in named.items()}
+        enough = {each for each in set(replicas.values()) if set(each) >= set(self._group.members)}
+        own = self.layout.own  # which the replicas do not show if `ctx` has just one rank
+        return {n: each for n, each in named.items() if replicas[n] in enough and n not in own}
 
     def _overwrites_weights(self) -> bool:
         """Whether `share_weights` is known to replace every shared parameter's values."""
@@ -260,16 +277,15 @@ class Strategy(ABC):
         It is called when a window's last backward pass has ended, and again if a further pass adds
         to the gradients before the update.
 
-        A parameter that only some ranks used counts as zero on the others. One that no rank used
-        must keep `grad` None, so that the optimizer passes over it, as it would in one process.
+        Leave out the parameters that `layout` does not replicate over the ranks of `ctx`. One that
+        only some ranks used counts as zero on the others. One that no rank used must keep `grad`
+        None, so that the optimizer passes over it, as it would in one process.
         """
 
     def share_buffers(self) -> None:
         """Give every rank the leader's buffers. Collective, before each update."""
-        named = self._buffers.named() if self._shares_buffers else {}
-        own = marks.ignored_by_ddp(self.model) if named else set()
-        shared = [b for name, b in named.items() if name not in own and not dtensors.is_dtensor(b)]
-        if shared:
+        named = self._replicated(self._buffers.named()) if self._shares_buffers else {}
+        if shared := [buffer for buffer in named.values() if not dtensors.is_dtensor(buffer)]:
             with self._lane.syncing("sharing buffers"):
                 c10d_private.broadcast_coalesced(self._group.links.process_group, shared)
 
@@ -302,13 +318,12 @@ class Strategy(ABC):
         Returns:
             What the update will have done, once the optimizers are stepped if it is `applied`.
         """
-        every = self._named.named()
-        named = {name: p.grad for name, p in every.items() if p.grad is not None}
-        if not named:
+        named = {name: p for name, p in self._named.named().items() if p.grad is not None}
+        if not (named or self.holders.is_divided):
             return Update(True, torch.zeros(()))
-        own, factor = list(map(dtensors.local, named.values())), None
-        norms = autograd_private.norms(own)
-        norm, mean_loss = self.layout.total_norm({n: every[n] for n in named}, norms, self.own_loss)
+        own, factor = [dtensors.local(parameter.grad) for parameter in named.values()], None
+        norms = autograd_private.norms(own) if own else torch.zeros(0, device=self._group.device)
+        norm, mean_loss = self.holders.total_norm(named, norms, self.own_loss)
         self._mean_loss = self._mean_loss if mean_loss is None else mean_loss
         if inverse_scale:
             factor = inverse_scale(norm)
@@ -400,8 +415,8 @@ class Strategy(ABC):
 
     def share_weights(self) -> None:
         """Give every copy of a tensor the first rank's values. Collective, while they are whole."""
-        buffers = shared_buffers(self.model) if self._shares_buffers else {}
-        self.layout.share(shared_parameters(self.model) | buffers)
+        buffers = self._buffers.named() if self._shares_buffers else {}
+        self.holders.share(self._named.named() | buffers)
 
     def weights(self) -> dict[str, Any]:
         """The model's state under the names of the plain model, without copying it."""

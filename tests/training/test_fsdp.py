@@ -129,9 +129,8 @@ def test_shards_can_stay_within_a_node_however_ranks_are_placed():
 def test_tensor_parallelism_trains_evaluates_and_resumes(backend, own_fully_shard, tmp_path):
     def rank(ctx):
         dp, model = tensor_parallel(ctx, own_fully_shard)
-        with pytest.raises(UsageError, match=r"ctx.subgroup\(mesh\['dp'\]\)"):
-            prepared(ctx, model)
-        engine = prepared(dp, model, nonfinite="skip")
+        engine = prepared(ctx, model, nonfinite="skip")
+        assert engine.data_parallel.all_gather(ctx.rank) == dp.all_gather(ctx.rank)
         train(dp, engine, slice(3))
         with pytest.raises(CheckpointError, match="whole job's context"):
             dp.checkpoints(tmp_path / f"part{ctx.rank % 2}", {"engine": engine}).save(1)

@@ -19,7 +19,6 @@ from distctx.training.model.averaging import (
     average_sparse_gradients,
     sparse_parameters,
 )
-from distctx.training.model.wrappers import shared_parameters
 from distctx.training.strategy import Strategy
 
 # torch's DDP as a means of averaging gradients, with no part in the forward pass.
@@ -317,7 +316,9 @@ class DDPStrategy(Strategy):
     def _build_reducer(self) -> None:
         """Build one over all that has ever been trained, so that freezing needs no new one."""
         known = {id(p) for p in self.model.parameters() if p.requires_grad or id(p) in self._known}
-        named = {name: p for name, p in shared_parameters(self.model).items() if id(p) in known}
+        named = {
+            name: p for name, p in self._replicated(self._named.named()).items() if id(p) in known
+        }
         with Call(self._group, f"DDP over {objects.describe_tensors(named)}") as call:
             call.exchange()
             process_group = self._lane.process_group()

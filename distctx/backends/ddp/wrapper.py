@@ -20,15 +20,16 @@ from distctx.collectives.group import Group
 from distctx.collectives.lane import GRADIENT_SYNC, Lane, after_update
 from distctx.collectives.objects import describe_tensors, named_tensors
 from distctx.errors import UsageError
-from distctx.training.model.averaging import average_gradients, used_anywhere
+from distctx.training.model import replicas
+from distctx.training.model.averaging import average_by_hand
 from distctx.training.model.batch_norm import sync_over_group
-from distctx.training.model.wrappers import hook_outputs, to_device
+from distctx.training.model.wrappers import hook_outputs, to_device, unwrap
 from distctx.training.options import check_trainable
 
 
 @collective
 def wrap(
-    group: Group, exit_hooks: ExitHooks, model: nn.Module, options: dict[str, Any]
+    group: Group, exit_hooks: ExitHooks, model: nn.Module, compares: bool, options: dict[str, Any]
 ) -> WatchedDDP:
     """`ctx.wrap_ddp`."""
     group.check_open("wrap_ddp")
@@ -47,6 +48,7 @@ def wrap(
     with Call(group, f"wrap_ddp() of {describe_tensors(named_tensors(model))}") as call:
         lane = Lane.agree_on(call)
         process_group = lane.process_group()
+    replicas.note_wrapped(unwrap(model), group if compares else None, call.number)
     sync_over_group(group, exit_hooks.new_patches(), model)
     ids = {} if group.device.type == "cpu" else {"device_ids": [group.device]}
     return WatchedDDP(model, lane, exit_hooks, {"process_group": process_group, **ids, **options})
@@ -177,8 +179,7 @@ class WatchedDDP(DistributedDataParallel):
         finally:
             lane.end_sync()
         if unfrozen := [parameter for parameter in self._frozen if parameter.requires_grad]:
-            used = used_anywhere(lane, GRADIENT_SYNC, unfrozen)
-            average_gradients(lane.group, used, GRADIENT_SYNC)
+            average_by_hand(lane.group, self.module, unfrozen, GRADIENT_SYNC)
         if not self._synced:
             self._synced = self._rebuild_due = True
         lane.group.state.progress.announce_update()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from distctx._adapters import c10d_private, marks
+from distctx._adapters import c10d_private, dtensors
 from distctx._internal.environment import exported
 from distctx.backends.deepspeed.adapter import attach, detach, load, timing, vouching_for
 from distctx.backends.deepspeed.config import Plan
@@ -47,16 +47,15 @@ class DeepSpeedStrategy(Strategy):
         **options: Any,
     ) -> None:
         self._plan, self.accumulation_steps = plan, plan.window
+        if any(map(dtensors.is_dtensor, model.parameters())):
+            raise UsageError(
+                "this model is sharded already, which backend 'deepspeed' cannot train. Use "
+                "backend='torch' or backend='fsdp'."
+            )
         if not dist.is_initialized() or ctx.world_size != dist.get_world_size():
             raise UsageError(
                 "DeepSpeed cannot train on a split, or on simulated ranks. Call prepare on the "
                 "whole job's context, or use backend='fsdp'."
-            )
-        trainable = {name for name, each in model.named_parameters() if each.requires_grad}
-        if own := trainable & marks.ignored_by_ddp(model):
-            raise UsageError(
-                f"{min(own)} is marked as each rank's own, but DeepSpeed averages the gradients of "
-                "all parameters. Use backend='torch' or backend='fsdp'."
             )
         clip_norm = plan.config["gradient_clipping"] or None
         super().__init__(
@@ -65,6 +64,12 @@ class DeepSpeedStrategy(Strategy):
 
     def setup(self) -> None:
         """End any earlier engine over this model, and start DeepSpeed."""
+        trainable = (name for name, each in self.model.named_parameters() if each.requires_grad)
+        if own_names := self.layout.own.intersection(trainable):
+            raise UsageError(
+                f"{min(own_names)} is marked as each rank's own, but DeepSpeed averages the "
+                "gradients of all parameters. Use backend='torch' or backend='fsdp'."
+            )
         objects.meet(self._group, f"prepare() with ZeRO stage {self._plan.stage}")
         self._lane.includes_work = True  # so DeepSpeed's own calls are timed instead
         own = set(map(id, self.model.parameters()))

@@ -175,7 +175,9 @@ class ShardedStrategy(DeepSpeedStrategy):
     def _agree_on_used(self) -> None:
         """Count a parameter as used if it has had a gradient on any rank."""
         every = set(range(len(self.trained)))
-        unused = unused_everywhere(self._lane, "engine.step()", every.difference(self._arrived))
+        unused = unused_everywhere(
+            self._lane.call("engine.step()"), every.difference(self._arrived)
+        )
         self._arrived = list(every - unused)
 
     def update(self, *, skip_nonfinite: bool) -> Update:

@@ -24,7 +24,6 @@ from distctx.errors import UsageError
 from distctx.health import reports
 from distctx.training.model.replacement import cast_to
 from distctx.training.model.sharded_weights import ShardedWeights
-from distctx.training.model.wrappers import shared_buffers
 from distctx.training.state.deferred import whole
 
 _ADVICE = (
@@ -101,7 +100,7 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
         with self._lane.syncing("prepare()"):
             adapter.partition(staged(), config)
         model.to(device)
-        objects.sync_params(group, shared_buffers(model) if self._shares_buffers else {}, 0, None)
+        self.holders.share(self._buffers.named() if self._shares_buffers else {})
 
     def _watch_model(self) -> None:
         """Follow ZeRO-3's gathers, and have the model refuse whatever needs its full weights."""

@@ -66,7 +66,7 @@ class StageZeroStrategy(DeepSpeedStrategy):
         assert self._internals
         sparse = set(map(id, self._sparse))
         dense = [p for p in self.parameters() if id(p) not in sparse]
-        used = set(map(id, used_anywhere(self._lane, GRADIENT_SYNC, dense)))
+        used = set(map(id, used_anywhere(self._lane.call(GRADIENT_SYNC), dense)))
         self._internals.engine.set_gradient_accumulation_boundary(True)
         # DeepSpeed goes by `requires_grad`, and would invent any gradient that is missing.
         with contextlib.ExitStack() as undo, self._lane.syncing(GRADIENT_SYNC):

@@ -97,7 +97,14 @@ class Unit:
             "unshard",
             "wait_for_unshard",
         )
-        require_of("torch", group.fsdp_params[0], "mp_policy", "offload_to_cpu", "sharded_param")
+        require_of(
+            "torch",
+            group.fsdp_params[0],
+            "mp_policy",
+            "offload_to_cpu",
+            "sharded_param",
+            "unsharded_accumulated_grad",
+        )
         self.name, self.module, self._group = name, module, group
         self._state = state
 
@@ -130,6 +137,12 @@ class Unit:
     def with_gradients(self) -> list[int]:
         """The indices of the parameters whose gradients are waiting to be reduced."""
         return [index for index, each in enumerate(self.gathered) if each.grad is not None]
+
+    @property
+    def has_accumulated(self) -> bool:
+        """Whether passes that were told not to sync have left gradients in another precision."""
+        waiting = (each.unsharded_accumulated_grad for each in self._group.fsdp_params)
+        return any(gradient is not None for gradient in waiting)
 
     def gather(self) -> None:
         """Put the gathered parameters in place. Collective."""

@@ -68,18 +68,25 @@ class FSDPBackend(Backend):
         ctx: DistributedContext,
         is_frozen: bool,
         model: nn.Module,
+        apart: set[torch.Tensor],
         dtype: torch.dtype | None,
         half: torch.dtype | None,
     ) -> None:
         chosen = blocks.choose(model, blocks.as_predicate(self._wrap))
-        options = {**self._options, "mesh": self._options.get("mesh") or self._mesh(ctx, model)}
+        parallel = (p for p in model.parameters() if dtensors.is_dtensor(p) and p not in apart)
+        mesh = self._options.get("mesh") or self._mesh(ctx, next(parallel, None))
+        if mesh is None:
+            return
+        options = {**self._options, "mesh": mesh}
         if is_frozen:  # the root would stay gathered for a backward pass that may never come
             options.setdefault("reshard_after_forward", True)
-        sharding.shard(ctx._scope("prepare").group, model, chosen, options, dtype, half)
+        sharding.shard(ctx._scope("prepare").group, model, chosen, apart, options, dtype, half)
 
-    def _mesh(self, ctx: DistributedContext, model: nn.Module) -> Any:
+    def _mesh(self, ctx: DistributedContext, parallel: Any) -> Any:
+        """What to shard over, given one of any tensor-parallel parameters. None for nothing."""
         scope = ctx._scope("prepare")
-        parallel: Any = next(filter(dtensors.is_dtensor, model.parameters()), None)
+        if parallel is not None and ctx.world_size == 1:
+            return None
         if parallel is not None:
             return self._data_parallel_axis(scope.group, parallel.device_mesh)
         if self._shard_size is None:
@@ -113,8 +120,8 @@ class FSDPBackend(Backend):
                 return root[name]
         raise UsageError(
             "this model is tensor-parallel, so FSDP must shard it along another axis of the same "
-            "mesh, with no shard_size. Call ctx.subgroup(mesh['dp']).prepare(...), or apply "
-            "fully_shard yourself first."
+            "mesh, with no shard_size. Make one mesh with both axes, as by ctx.mesh(dp=-1, tp=2), "
+            "or apply fully_shard yourself first."
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._adapters import autograd_private, dtensors, marks, module_private
+from distctx._adapters import autograd_private, dtensors, module_private
 from distctx._internal import nested
 from distctx._internal.patches import Patches
 from distctx.backends.fsdp import adapter
@@ -95,6 +95,7 @@ def shard(
     group: Group,
     model: nn.Module,
     blocks: Sequence[nn.Module],
+    apart: set[torch.Tensor],
     options: Mapping[str, Any],
     dtype: torch.dtype | None,
     half: torch.dtype | None,
@@ -108,19 +109,15 @@ def shard(
         group: The ranks that train the model.
         model: The plain model.
         blocks: What `blocks.choose` has returned.
+        apart: The parameters that are not the same on all of the ranks.
         options: For `fully_shard`.
         dtype: What the parameters are going to be cast to, if anything.
         half: What autocast computes in, if anything.
     """
     from torch.distributed.fsdp import fully_shard
 
-    own = marks.ignored_by_ddp(model)
-    # FSDP can shard none of these, so every rank keeps them whole.
-    left_whole: set[torch.Tensor] = {
-        p
-        for name, p in model.named_parameters()
-        if name in own or not (p.dim() and p.is_floating_point())
-    }
+    # FSDP can shard none of these, so every rank keeps them as they are.
+    left_whole = apart | {p for p in model.parameters() if not (p.dim() and p.is_floating_point())}
     left_whole.update(sparse_parameters(model), options.get("ignored_params") or ())
     is_double = any(cast_to(p, dtype) == torch.float64 for p in model.parameters())
     precise: dict[int, torch.dtype] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,12 +18,12 @@ from distctx.backends.fsdp.weights import FSDPWeights
 from distctx.collectives import objects
 from distctx.collectives.call import collective
 from distctx.errors import UsageError
-from distctx.training.layout import Layout
 from distctx.training.model import averaging, meta
-from distctx.training.model.arrivals import Arrivals, Pairs
+from distctx.training.model.arrivals import Arrivals, Pairs, unfrozen
+from distctx.training.model.holders import Holders
 from distctx.training.model.meta import Init
 from distctx.training.model.replacement import Replacement, cast_state, move_state
-from distctx.training.model.wrappers import shared_buffers, shared_parameters, unwrap
+from distctx.training.model.wrappers import unwrap
 from distctx.training.options import AUTOCAST, check_optimizers, check_trainable
 from distctx.training.strategy import Strategy
 
@@ -33,7 +34,7 @@ from distctx.training.strategy import Strategy
 # whole while `init` visits it, and then keeps its part of the leader's values.
 
 
-def initialize(model: nn.Module, init: Init, units: Sequence[Unit], layout: Layout) -> None:
+def initialize(model: nn.Module, init: Init, units: Sequence[Unit], holders: Holders) -> None:
     """Call `init` on each module, in the order of `Module.apply`. Collective."""
     places = weights.places_in(model)
     shards_of: dict[nn.Module, list[nn.Parameter]] = {}
@@ -54,7 +55,7 @@ def initialize(model: nn.Module, init: Init, units: Sequence[Unit], layout: Layo
             with _drawing_whole() if reaches else contextlib.nullcontext():
                 init(module)
             if shards:
-                layout.share({str(i): getattr(*places[id(s)][0]) for i, s in enumerate(shards)})
+                holders.share({str(i): getattr(*places[id(s)][0]) for i, s in enumerate(shards)})
 
     with torch.no_grad():
         visit(model)
@@ -89,6 +90,11 @@ def is_sharded(model: nn.Module) -> bool:
     return has_dtensors or bool(dtensors.sharded_modules(model))
 
 
+def meshes_of_units(model: nn.Module) -> list[Any]:
+    """The meshes over which `fully_shard` has sharded the parts of `model`."""
+    return list(dict.fromkeys(unit.mesh for unit in adapter.units(model)))
+
+
 class FSDPStrategy(Strategy):
     """Each rank holds a shard of each parameter, and a block is gathered while it computes.
 
@@ -97,8 +103,8 @@ class FSDPStrategy(Strategy):
 
     Args:
         *args: As for `Strategy`.
-        shard: Applies `fully_shard` to the plain model, given `dtype` and autocast's dtype. None if
-            the user has sharded it.
+        shard: Applies `fully_shard` to the plain model, given the parameters to leave alone,
+            `dtype` and autocast's dtype. None if the user has sharded it.
         init: Called on each module, once it has memory.
         **options: As for `Strategy`.
     """
@@ -123,12 +129,15 @@ class FSDPStrategy(Strategy):
             unit.reshard()
         if self.optimizers:
             check_optimizers(model, self.optimizers)
+        if self.optimizers and not self.holders.has_stages:
             check_trainable(model)
         empty, replacement = meta.meta_names(model), Replacement(model)
         # Only a model that arrived whole is known to fit, and so is made whole again at the end.
         gives_back = self._shard is not None and not empty and not is_sharded(model)
         if self._shard:
-            self._shard(model, self._dtype, AUTOCAST[self.precision])
+            named = self._named.named()
+            apart = {named[name] for name in named.keys() - self._replicated(named).keys()}
+            self._shard(model, apart, self._dtype, AUTOCAST[self.precision])
         if self._dtype:
             sharding.cast(model, self._dtype)
         self._give_memory()
@@ -137,16 +146,16 @@ class FSDPStrategy(Strategy):
         move_state(self.optimizers)
         adapter.initialize(model)  # which adds hooks, so it comes before they are recorded
 
-        shared = shared_parameters(model) | shared_buffers(model)
+        named = self._named.named() | self._buffers.named()
+        shared = {name: each for name, each in named.items() if name not in self.layout.own}
         objects.meet(group, f"prepare() of the sharded {objects.describe_tensors(shared)}")
         self._weights = weights = FSDPWeights.of(self._scope, model, self._lane)
         self._steps, self._units = weights.steps, weights.units
         self._shards = [shard for unit in self._units for shard in unit.shards]
         self._check_meshes()
-        #: The parameters that FSDP does not manage, dense and sparse, and the dict they came from.
-        self._unmanaged: tuple[list[nn.Parameter], list[nn.Parameter], object] = ([], [], None)
+        self._average_over_own_shards()
         if self._init:
-            initialize(model, self._init, self._units, self.layout)
+            initialize(model, self._init, self._units, self.holders)
         self.share_weights()
 
         weights.add_optimizers(self.optimizers)
@@ -177,18 +186,15 @@ class FSDPStrategy(Strategy):
         """Share what the backward pass has not: the gradients that FSDP does not manage."""
         self._steps.finish()
         self._weights.reshard()
-        if len(self.layout.peers) > 1:
-            for parameter in self.parameters():
-                _settle_partial_sum(parameter)
-        dense, sparse = self._unmanaged_parameters()
         # A shard has zeros where this rank has not used it, as FSDP reduces all of a unit's.
         filled = set(map(id, self._steps.unused_here()))
         for shard in self._unused_everywhere(filled):
             shard.grad = None
-        if dense:
-            used = averaging.used_anywhere(self._lane, _UPDATE, dense)
-            averaging.average_gradients(self._group, used, _UPDATE)
-        averaging.average_sparse_gradients(self._group, sparse)
+        unmanaged = self._unmanaged()
+        for parameter in unmanaged.values():
+            _settle_partial_sum(parameter)
+        for group, named in self.holders.copies(unmanaged, self._group.members).items():
+            averaging.average_by_hand(group, self._plain, list(named.values()), _UPDATE)
 
     def _unused_everywhere(self, unused_here: set[int]) -> list[nn.Parameter]:
         """The shards that no rank has used, given the `id` of each that this one has not.
@@ -196,7 +202,8 @@ class FSDPStrategy(Strategy):
         It also keeps a rank that had fewer batches from starting its next window.
         """
         own = {index for index, shard in enumerate(self._shards) if id(shard) in unused_here}
-        return [self._shards[i] for i in averaging.unused_everywhere(self._lane, _UPDATE, own)]
+        unused = averaging.unused_everywhere(self._lane.call(_UPDATE), own)
+        return [self._shards[index] for index in unused]
 
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
         """Keep the DTensors apart from the parameters that FSDP does not manage."""
@@ -251,31 +258,41 @@ class FSDPStrategy(Strategy):
         self._weights.reshard()
         super().load_weights(weights)
 
-    def _unmanaged_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        """The shared parameters that FSDP does not manage: the dense ones, and the sparse."""
-        dense, sparse, found_among = self._unmanaged
-        if (named := self._named.named()) is not found_among:
-            are_sparse = set(map(id, averaging.sparse_parameters(self._plain)))
-            in_units = set(map(id, self._shards))
-            others = [p for p in shared_parameters(self._plain).values() if id(p) not in in_units]
-            dense = [p for p in others if id(p) not in are_sparse]
-            sparse = [p for p in others if id(p) in are_sparse]
-            self._unmanaged = (dense, sparse, named)
-        return dense, sparse
+    def _unmanaged(self) -> dict[str, nn.Parameter]:
+        """The parameters that FSDP does not manage, by name. Call it while no unit is gathered."""
+        managed = set(map(id, self._shards))
+        return {name: p for name, p in self._named.named().items() if id(p) not in managed}
 
     def _check_meshes(self) -> None:
-        """Refuse a context that is not that of the ranks which get different batches."""
-        members, alone = set(self._group.members), {self._group.state.rank}
-        wanted = {id(shard): members for shard in self._shards}
-        for name, p in self._plain.named_parameters():
-            if dtensors.is_dtensor(p) and members.intersection(dtensors.ranks_of(p)) != wanted.get(
-                id(p), alone
-            ):
+        """Refuse a unit whose gradients would be averaged over other ranks than the context's.
+
+        Experts are sharded over other ranks than the rest, so the test is whether FSDP reaches
+        every copy that the context has, and whether the largest mesh is within the context.
+        """
+        members = set(self._group.members)
+        names = {id(parameter): name for name, parameter in self._named.named().items()}
+        largest = max((unit.mesh.size() for unit in self._units), default=0)
+        for unit in self._units:
+            ranks, shard = set(dtensors.ranks_of(unit.mesh)), unit.shards[0]
+            copies = members.intersection(self.layout.replicated_over(names[id(shard)], shard))
+            if not copies <= ranks or (len(ranks) == largest > len(members)):
                 raise UsageError(
-                    f"{name} is sharded over {name_ranks(dtensors.ranks_of(p))}, and this context "
-                    f"has {name_ranks(members)}. Call prepare on the context of the data-parallel "
+                    f"{unit.name} is sharded over {name_ranks(ranks)}, but this context has "
+                    f"{name_ranks(members)}. Call prepare on the context of the data-parallel "
                     "ranks: ctx.subgroup(mesh['dp']).prepare(...)."
                 )
+
+    def _average_over_own_shards(self) -> None:
+        """Average the gradient of each DTensor that lies along the context's ranks without FSDP.
+
+        Such a shard, as of experts, gets the sum of the gradients of all those ranks' batches.
+        """
+        members = set(self._group.members)
+        for name, parameter in self._unmanaged().items():
+            if (count := len(members.intersection(self.layout.sharded_over(name, parameter)))) > 1:
+                with unfrozen([parameter]):
+                    hook = parameter.register_hook(functools.partial(torch.div, other=count))
+                self._patches.add_hook(hook)
 
     def _give_memory(self) -> None:
         """Put every tensor on the device, but for shards that FSDP offloads to the CPU."""

@@ -161,6 +161,8 @@ def _concatenated(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 # of different sizes, so each rank takes zeros for the gradients that it lacks.
 
 
+#: The attribute that marks the zeros which stand in for a missing gradient.
+_FILLER = "_distctx_filler"
 _ADVICE = (
     "Under FSDP every forward and backward pass is collective, so all ranks must run the same\n"
     "blocks. If they have different numbers of batches, use ctx.padded(...) or ctx.lockstep(...).\n"
@@ -210,6 +212,10 @@ class UnitSteps:
         """Whether a backward pass has left gradients that have not reached the shards yet."""
         return any(unit.is_gathered and unit.with_gradients() for unit in self.units)
 
+    def is_kept_gathered(self) -> bool:
+        """Whether FSDP has been told to keep gradients unreduced, and their parameters gathered."""
+        return not self._holding and self.has_unreduced_gradients()
+
     def finish(self) -> None:
         """Reduce the gradients of blocks that were held, or that FSDP did not see a pass reach."""
         if self._holding or self.has_unreduced_gradients():
@@ -252,21 +258,25 @@ class UnitSteps:
             wait()
 
     def _reduce(self, unit: Unit, reduce: Callable[[], None]) -> None:
-        self._holding |= torch.is_grad_enabled()  # inside a backward pass, that is `create_graph`
+        # A pipeline schedule reduces outside of any backward pass, where gradients are enabled too.
+        self._holding |= torch.is_grad_enabled() and adapter.is_in_backward()
         if self._holding:
             if not torch.is_grad_enabled():  # an ordinary pass, after which the loop may clip
                 autograd_private.after_backward(self._finish_if_it_left_gradients)
             return
-        used = unit.with_gradients()
-        if not (used or unit.reduces_unused):
+        if not (unit.with_gradients() or unit.has_accumulated or unit.reduces_unused):
             reduce()
             return
         unit.run_tensor_hooks()
         for shard, copy in zip(unit.shards, unit.gathered, strict=False):
-            if copy.grad is not None:
-                self._reached.add(id(shard))
-            elif copy.requires_grad:
+            if copy.grad is None and copy.requires_grad:
                 copy.grad, self._filled[id(shard)] = torch.zeros_like(copy), shard
+                vars(copy.grad)[_FILLER] = True
+            # If FSDP is told not to sync, those zeros are still there after the next pass.
+            elif copy.grad is not None and (
+                _FILLER not in vars(copy.grad) or autograd_private.version(copy.grad)
+            ):
+                self._reached.add(id(shard))
         unit.give_gradients_one_dtype()
         with self.step(f"gradient sync of {unit.name} (FSDP)"):
             reduce()

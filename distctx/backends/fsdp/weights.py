@@ -73,13 +73,8 @@ def _keep_writes(shard: nn.Parameter, gathered: torch.Tensor) -> None:
 
 def gather_parameters(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tensor:
     """A copy of the whole parameter. With a `layout`, it keeps that mesh and those placements."""
-    from torch.distributed.tensor import DTensor, Replicate
-
     value = dtensors.gathered(shard).clone()
-    if layout is None:
-        return value
-    mesh, placements = layout
-    return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, placements)
+    return value if layout is None else dtensors.distributed(value, *layout)
 
 
 def put_back(shard: nn.Parameter, places: Sequence[tuple[nn.Module, str]]) -> None:
@@ -294,7 +289,8 @@ class FSDPWeights(ShardedWeights):
             )
 
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
-        if not adapter.is_in_backward():  # or it is being recomputed
+        # Not if it is being recomputed, or is kept gathered for a schedule's next micro-batch.
+        if not (adapter.is_in_backward() or self.steps.is_kept_gathered()):
             self.reshard()
 
     def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:

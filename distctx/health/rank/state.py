@@ -121,8 +121,8 @@ class Wait:
 class UpdateListener(Protocol):
     """Something that follows the rank's updates, as a loader does to tell training from a peek."""
 
-    def before_update(self) -> None:
-        """Take note of an update, or refuse it."""
+    def before_update(self, peers: frozenset[int]) -> None:
+        """Take note of an update, or refuse it. See `Progress.announce_update` for `peers`."""
 
 
 class Progress:
@@ -178,10 +178,14 @@ class Progress:
         if not wait.includes_work:
             self.stopwatch.end_transfer(self._before_wait)
 
-    def announce_update(self) -> None:
-        """Tell the listeners that an update is about to be made. Any of them may refuse it."""
+    def announce_update(self, peers: frozenset[int] = frozenset()) -> None:
+        """Tell the listeners that an update is about to be made. Any of them may refuse it.
+
+        Args:
+            peers: The ranks that hold the model too, but are not data-parallel to this one.
+        """
         for each in list(self.update_listeners):
-            each.before_update()
+            each.before_update(peers)
 
     def total(self) -> int:
         """How many operations this rank has begun, on all channels together."""

@@ -74,6 +74,8 @@ class Steps:
         #: The `accumulate` whose loop was left. Its window lasts until the engine is used again.
         self._left: object = None
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        #: A stage takes part in every update, even if it has nothing to train.
+        self._is_a_stage = strategy.holders.has_stages
         self._warned_of_precision = False
         self.is_in_backward = self.is_evaluating = self.is_superseded = False
         #: The plain backward passes, by their ids, whose end this engine is waiting for.
@@ -285,12 +287,17 @@ class Steps:
 
         The loop's own clipping and loss scaler then see the same on every rank. A pass that may be
         one rank's alone, as for a saliency map, stays local, and a step averages what it has left.
+        Of the passes that a pipeline schedule makes, only the last one averages.
         """
         self._plain_passes = set()
         is_anothers = any(each.is_in_backward for each in self._engines.others(self))
         if not (self._is_due_to_average() and self.group.is_open) or is_anothers:
             return
-        if self.strategy.model.training and not (self.is_evaluating or self.group.blocking_guard()):
+        is_last = autograd_private.is_last_pass_of_schedule(self.group.state.thread)
+        if is_last is False:
+            return
+        may_be_alone = self.is_evaluating or self.group.blocking_guard()
+        if is_last or (self.strategy.model.training and not may_be_alone):
             # Without the update's number, one rank's extra pass would pair with the others' next.
             call = Call(self.group, f"a plain backward pass for update {self.updater.count + 1}")
             call.model_advice = _UNEQUAL_PASSES
@@ -358,7 +365,7 @@ class Steps:
         if self.outside.has_kept and window.phase is not Phase.BACKWARD:
             self._begin_unannounced_batch()
             self._add_gradient(None)
-        elif self._has_only_plain_gradients():
+        elif self._has_only_plain_gradients() or (window.phase is Phase.EMPTY and self._is_a_stage):
             self._begin_unannounced_batch()
             transition(window.phase, Event.BACKWARD)
             refuse(self.strategy, "plain backward")

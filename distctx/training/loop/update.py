@@ -15,8 +15,8 @@ from distctx.collectives import lane
 from distctx.collectives.reduce import reduce
 from distctx.errors import UsageError
 from distctx.training.loop.nonfinite import NonfiniteWatch, Readbacks, RunningStatistics
+from distctx.training.model import replicas
 from distctx.training.model.arrivals import Arrivals
-from distctx.training.model.replicas import compare_if_due
 from distctx.training.options import (
     LoopOptions,
     as_list,
@@ -128,6 +128,7 @@ class Updater:
         norm: The last update's gradient norm.
         loss: Its loss, as the mean over all ranks, or None if `engine.backward` had no part in it.
         schedulers: Those that it steps.
+        compares: Whether it keeps the copies of the weights equal.
     """
 
     def __init__(
@@ -145,10 +146,14 @@ class Updater:
         given = as_list(options.scheduler) or strategy.schedulers
         self.schedulers = Schedulers(given, strategy.optimizers, scope.engines.scheduler_steps)
         self._readbacks = Readbacks(scope.group.device)
-        self._nonfinite = NonfiniteWatch(strategy.layout.group, options.nonfinite, self._readbacks)
+        self._nonfinite = NonfiniteWatch(strategy.holders.group, options.nonfinite, self._readbacks)
         self._skips = options.nonfinite != "apply"
         self._statistics = RunningStatistics(strategy.model, patches)
-        self._compares = options.compare_weights
+        self.compares = options.compare_weights and strategy.holders.stage.size > 1
+        #: Whether weights have been loaded, after which the next update compares them too.
+        self._were_loaded = False
+        #: The ranks that must get the same batches as some rank of the group does.
+        self._others = frozenset(strategy.layout.ranks).difference(scope.group.members)
         self._optimized = len(parameters_of(strategy.optimizers))
         scope.exit_hooks.on_clean_exit(self._readbacks.flush)
 
@@ -168,6 +173,7 @@ class Updater:
     def note_loaded_weights(self) -> None:
         """Make the running statistics that were just loaded those to go back to after a NaN."""
         self._statistics.remember()
+        self._were_loaded = True
 
     def finish_checks(self) -> None:
         """Look now at whatever is still on its way from the device. Collective."""
@@ -180,12 +186,15 @@ class Updater:
         if (count := len(parameters_of(strategy.optimizers))) != self._optimized:
             check_optimizers(strategy.model, strategy.optimizers)  # after `add_param_group`
             self._optimized = count
-        self._group.state.progress.announce_update()
+        self._group.state.progress.announce_update(self._others)
 
     def average_gradients(self) -> None:
         """Give every rank the mean of the gradients."""
         with torch.inference_mode(False):  # DDP may make buckets now, for later passes to fill
             self._strategy.share_gradients()
+            if self.compares and len(self._strategy.layout.peers) > 1:
+                when = f"in update {self.count + 1}" if self._is_due(self.count + 1) else None
+                replicas.average_along_peers(self._strategy, when)
         self._arrivals.note_settled(are_averaged=True)
 
     def share(self) -> None:
@@ -266,6 +275,10 @@ class Updater:
             applied = not updates or self._examine(updates[0], next(iter(own_losses), None))
             return self._conclude(applied), result
 
+    def _is_due(self, number: int) -> bool:
+        """Whether the ranks' copies are compared at this update."""
+        return self.compares and (self._were_loaded or replicas.is_due(number))
+
     def _take_loss(self) -> None:
         # Every rank takes part, since one cannot know whether the others have a loss.
         mean = self._strategy.average_loss()
@@ -288,7 +301,8 @@ class Updater:
             self.schedulers.step()
         self.count += 1
         self._readbacks.advance()
-        if self._compares:
-            compare_if_due(self._strategy, self.count, self._readbacks)
+        if self._is_due(self.count):
+            replicas.compare(self._strategy, f"after update {self.count}", self._readbacks)
+        self._were_loaded = False
         lane.after_update(self._group, self.count)
         return applied

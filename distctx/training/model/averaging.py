@@ -12,13 +12,12 @@ from torch import nn
 from distctx._adapters import dtensors
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
-from distctx.collectives.lane import Lane
 from distctx.collectives.objects import gather_objects
 from distctx.collectives.reduce import reduce
 
 
 @collective
-def unused_everywhere(lane: Lane, what: str, unused_here: set[int]) -> set[int]:
+def unused_everywhere(call: Call, unused_here: set[int]) -> set[int]:
     """The indices of the parameters that no rank has used, given those that this one has not.
 
     A parameter that only some ranks have used counts as zero on the others. One that no rank has
@@ -26,24 +25,29 @@ def unused_everywhere(lane: Lane, what: str, unused_here: set[int]) -> set[int]:
     The host knows which it has used, so the ranks compare that between their hosts. An all-reduce
     of flags on the device would make each of them wait for its device to read the result.
     """
-    with lane.call(what) as call:
+    with call:
         unused: set[int] = call.exchange(unused_here, operator.and_)
     return unused
 
 
-def used_anywhere(lane: Lane, what: str, parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
-    """Those that have a gradient on any rank, which they then have here too. Collective."""
+def used_anywhere(call: Call, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that have a gradient on any rank, which they then have here too. It enters `call`."""
     unused_here = {index for index, parameter in enumerate(parameters) if parameter.grad is None}
-    unused = unused_everywhere(lane, what, unused_here)
+    unused = unused_everywhere(call, unused_here)
     for index in unused_here - unused:
         parameters[index].grad = torch.zeros_like(parameters[index])
     return [parameter for index, parameter in enumerate(parameters) if index not in unused]
 
 
-def average_gradients(group: Group, parameters: Sequence[nn.Parameter], what: str) -> None:
-    """Replace each one's dense gradient with the mean over the ranks. Collective."""
-    gradients = [dtensors.local(p.grad) for p in parameters if p.grad is not None]
+def average_by_hand(
+    group: Group, model: nn.Module, parameters: Sequence[torch.Tensor], what: str
+) -> None:
+    """Make the gradients of some of a model's parameters the means over the ranks. Collective."""
+    sparse = set(map(id, sparse_parameters(model)))
+    used = used_anywhere(Call(group, what), [p for p in parameters if id(p) not in sparse])
+    gradients = [dtensors.local(p.grad) for p in used if p.grad is not None]
     reduce(group, gradients, "mean", None, None, True, what)
+    average_sparse_gradients(group, [p for p in parameters if id(p) in sparse])
 
 
 def sparse_parameters(model: nn.Module) -> list[torch.Tensor]:

@@ -8,21 +8,28 @@ again. A larger difference means that the ranks train different models, and ends
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Mapping
+import operator
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from distctx._adapters import autograd_private, dtensors, marks
 from distctx._internal.ranks import name_ranks
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
+from distctx.collectives.reduce import reduce
 from distctx.errors import CollectiveMismatch
 from distctx.training.loop.nonfinite import Readbacks
 from distctx.training.model.wrappers import plain_name
 from distctx.training.strategy import Strategy
+
+Named = Mapping[str, torch.Tensor]
 
 _CHECK_EVERY = 32
 #: The largest difference that counts as rounding, as a share of a parameter's largest value.
@@ -30,25 +37,48 @@ _ROUNDING = 1e-5
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _COMPARING = "comparing the ranks' weights"
 _CAUSES = (
-    "The usual causes are a learning rate that follows each rank's own loss, weights that only "
-    "some ranks\nwrite outside engine.editing(), and tensor-parallel ranks with different seeds. "
-    "If the ranks are\nmeant to differ, as in local SGD, give prepare compare_weights=False."
+    "The usual causes are a learning rate that follows each rank's own loss, and weights that only"
+    "\nsome ranks write outside engine.editing(). If the ranks are meant to differ, as in local "
+    "SGD,\ngive prepare compare_weights=False."
+)
+_CAUSES_UNDER_WRAPPER = (
+    "The usual causes are a loop that calls the plain module, and not what wrap_ddp has returned, "
+    "so\nthat no gradient is averaged; and weights that only some ranks write. If the ranks are "
+    "meant to\ndiffer, as in local SGD, give wrap_ddp compare_weights=False."
+)
+_CAUSES_ALONG_PEERS = (
+    "The usual causes are a layer that sees only a part of its input and is missing from the\n"
+    "tensor-parallel plan, and tensor-parallel ranks with different seeds or batches. Load through"
+    "\nengine.data_parallel. For ranks along an axis to get different batches, as for experts,"
+    "\nname it 'ep' and call prepare on a context that has it."
 )
 
 
-def compare_if_due(strategy: Strategy, number: int, readbacks: Readbacks) -> None:
-    """Compare a model's replicas after updates 1, 2, 4 and so on, and then at an interval.
+def is_due(number: int) -> bool:
+    """Whether replicas are compared at this update: at 1, 2, 4 and so on, then at an interval."""
+    return number % _CHECK_EVERY == 0 or number.bit_count() == 1
 
-    On a GPU, the checksums are looked at two updates later.
-    """
-    layout, when = strategy.layout, f"after update {number}"
-    if layout.group.size == 1 or not (number % _CHECK_EVERY == 0 or number.bit_count() == 1):
-        return
+
+def compare(strategy: Strategy, when: str, readbacks: Readbacks) -> None:
+    """Compare an engine's replicas. On a GPU, the checksums are looked at two updates later."""
+    holders = strategy.holders
     _compare_learning_rates(strategy, when)
-    for group, own in layout.copies(dict(strategy.model.named_parameters())).items():
-        if copies := {plain_name(strategy.model, n): c for n, c in own.items() if is_plain(c)}:
-            sums = torch.stack([_checksum(each).to(group.device) for each in copies.values()])
-            readbacks.request(sums, functools.partial(_settle, group, copies, when))
+    named = dict(strategy.model.named_parameters())
+    for group, own in holders.copies(named, holders.layout.stage).items():
+        copies = _comparable({plain_name(strategy.model, name): own[name] for name in own})
+        settle = functools.partial(_settle, group, copies, (when, _CAUSES))
+        readbacks.request(_checksums(group, copies), settle)
+
+
+def even_out(strategy: Strategy, ranks: Sequence[int]) -> None:
+    """Repair the parameters and optimizer state that differ by rounding alone among `ranks`."""
+    holders, named = strategy.holders, dict(strategy.model.named_parameters())
+    for group, own in holders.copies(named, ranks).items():
+        states = (
+            (n, each.state.get(p, {})) for each in strategy.optimizers for n, p in own.items()
+        )
+        copies = _comparable(own | {f"{n}/{k}": v for n, state in states for k, v in state.items()})
+        _settle(group, copies, None, _checksums(group, copies))
 
 
 @collective
@@ -56,14 +86,25 @@ def _compare_learning_rates(strategy: Strategy, when: str) -> None:
     """Refuse rates that differ, which no checksum shows if each rank updates a shard."""
     groups = (group for each in strategy.optimizers for group in each.param_groups)
     own = tuple(group["lr"] for group in groups if isinstance(group.get("lr"), float))
-    with Call(strategy.layout.group, _COMPARING) as call:
+    with Call(strategy.holders.stage, _COMPARING) as call:
         seen = call.exchange({own: call.group.state.rank}, _first_two)
     if len(seen) > 1:
         rates = " and ".join(f"{list(each)} on rank {rank}" for each, rank in seen.items())
-        _fail(call.group, f"{when}, the learning rates are {rates}")
+        _fail(call.group, f"{when}, the learning rates are {rates}", _CAUSES)
 
 
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+def _comparable(named: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """This rank's part of each value that is a tensor of an ordinary kind."""
+    own = {name: dtensors.local(value) for name, value in named.items() if torch.is_tensor(value)}
+    return {name: tensor.detach() for name, tensor in own.items() if is_plain(tensor)}
+
+
+def _checksums(group: Group, copies: Named) -> torch.Tensor:
+    sums = [checksum(each).to(group.device, non_blocking=True) for each in copies.values()]
+    return torch.stack(sums) if sums else torch.zeros(0)
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
     """The sum of the bit patterns, which is exact in any order, and takes NaN as equal to NaN."""
     values = tensor.detach().reshape(-1).contiguous()
     integers = _INTEGERS[min(values.element_size(), 4)]
@@ -78,20 +119,33 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 @collective
-def _settle(group: Group, copies: Mapping[str, torch.Tensor], when: str, sums: Any) -> None:
-    """Repair or refuse each of this rank's `copies` whose checksum is not that of all others."""
+def _settle(group: Group, copies: Named, blame: tuple[str, str] | None, sums: torch.Tensor) -> None:
+    """Repair or refuse each of this rank's `copies` whose checksum is not that of all others.
+
+    Args:
+        group: The ranks that have copies.
+        copies: One that some rank lacks, or has cast or moved, is passed over.
+        blame: When this is and its usual causes, for the error. With None, there is no error.
+        sums: The checksum of each.
+    """
+    keys = [(name, objects.describe_tensor(copy)) for name, copy in copies.items()]
     with Call(group, _COMPARING) as call:
-        agreed = call.exchange(dict(zip(copies, sums.tolist(), strict=True)), objects.agreement)
-    for name in (name for name in copies if agreed[name] is None):
-        own = copies[name].detach()
-        objects.sync_params(group, first := own.clone(), 0, name)
+        agreed = call.exchange(dict(zip(keys, sums.tolist(), strict=True)), _in_common)
+    for name, _ in (key for key in agreed if agreed[key] is None):
+        objects.sync_params(group, first := copies[name].clone(), 0, name)
+        is_close = _is_rounding(copies[name], first)
         with Call(group, _COMPARING) as call:
-            far = call.exchange(
-                set() if _is_rounding(own, first) else {group.state.rank}, set.union
-            )
-        if far:
-            _fail(group, f"{when}, {name} differs between {name_ranks(far)} and the first rank")
-        own.copy_(first)
+            far = call.exchange(set() if is_close else {group.state.rank}, operator.or_)
+        if not far:
+            copies[name].copy_(first)
+        elif blame:
+            finding = f"{blame[0]}, {name} differs between {name_ranks(far)} and the first rank"
+            _fail(group, finding, blame[1])
+
+
+def _in_common(low: Mapping[Any, Any], high: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The keys that both have, each with its value, or with None if the two differ."""
+    return {key: value if value == high[key] else None for key, value in low.items() if key in high}
 
 
 def _is_rounding(own: torch.Tensor, first: torch.Tensor) -> bool:
@@ -107,7 +161,88 @@ def _first_two(low: Mapping[Any, int], high: Mapping[Any, int]) -> dict[Any, int
     return dict(list({**low, **high, **low}.items())[:2])
 
 
-def _fail(group: Group, finding: str) -> NoReturn:
+def _fail(group: Group, finding: str, causes: str) -> NoReturn:
     failure = group.state.failure
-    failure.record(CollectiveMismatch(f"{finding}, so they train different models.\n{_CAUSES}"))
+    failure.record(CollectiveMismatch(f"{finding}, so they train different models.\n{causes}"))
     failure.throw()
+
+
+# The gradients of parameters of which tensor-parallel peers each have a copy.
+#
+# In theory the peers compute the same gradient. But kernels that are not deterministic round it
+# differently, and Adam makes a large step of a small difference. So it is averaged. That would also
+# hide a layer that the plan has missed, of whose gradient each peer has only a part.
+
+
+#: Rounding is taken to be that of bfloat16, since a model may use it without the engine's knowing.
+_EPSILON = torch.finfo(torch.bfloat16).eps
+
+
+def average_along_peers(strategy: Strategy, when: str | None) -> None:
+    """Average those gradients. With `when`, refuse any that differed by more than rounding."""
+    holders = strategy.holders
+    named = {n: p for n, p in strategy.model.named_parameters() if p.grad is not None}
+    gradients = {n: dtensors.local(p.grad) for n, p in named.items() if p.grad is not None}
+    for group, own in holders.copies(named, holders.layout.peers).items():
+        dense = {name: gradients[name] for name in own if not gradients[name].is_sparse}
+        before = [gradient.clone() for gradient in dense.values()] if when else []
+        reduce(group, dense, "mean", None, None, True, "gradients that peers have copies of")
+        if before and (name := _first_too_far(dense, before, list(gradients.values()))):
+            finding = f"the gradient of {plain_name(strategy.model, name)} differs between"
+            _fail(group, f"{when}, {finding} {name_ranks(group.members)}", _CAUSES_ALONG_PEERS)
+
+
+def _first_too_far(
+    means: Named, own: Sequence[torch.Tensor], every: list[torch.Tensor]
+) -> str | None:
+    """A gradient that should be zero is all rounding, so the limit also grows with `every` one."""
+    sizes = autograd_private.norms(list(means.values())).float()
+    differences = autograd_private.norms(list(map(torch.Tensor.sub_, own, means.values())))
+    total = torch.linalg.vector_norm(autograd_private.norms(every).float()).to(sizes.device)
+    are_far = (differences > _EPSILON * (4 * sizes + total / 4)).tolist()
+    return next((name for name, is_far in zip(means, are_far, strict=True) if is_far), None)
+
+
+# Models that `wrap_ddp` has wrapped. No engine sees their updates, so their copies are compared at
+# each save, and when the block ends.
+
+
+#: Each module, with its ranks and a number that is the same on all of them.
+_wrapped: weakref.WeakKeyDictionary[nn.Module, tuple[Group, int]] = weakref.WeakKeyDictionary()
+#: For each such module's channel and number, how many ranks still have it.
+Counts = collections.Counter[tuple[str, int]]
+
+
+def note_wrapped(model: nn.Module, group: Group | None, number: int) -> None:
+    """Have the copies of `model` on the ranks of `group` compared, or with None no longer."""
+    _wrapped.pop(model, None)
+    if group is not None:
+        _wrapped[model] = (group, number)
+
+
+def compare_wrapped(model: nn.Module, when: str, ranks: Sequence[int]) -> None:
+    """Compare the copies of each wrapped module in `model` that are all on `ranks`. Collective."""
+    for module in filter(_wrapped.__contains__, model.modules()):
+        if (group := _wrapped[module][0]).is_open and set(group.members) <= set(ranks):
+            own = marks.ignored_by_ddp(module)
+            named = {n: p for n, p in module.named_parameters() if p.requires_grad and n not in own}
+            copies = _comparable(named)
+            _settle(group, copies, (when, _CAUSES_UNDER_WRAPPER), _checksums(group, copies))
+
+
+class WrappedAtExit:
+    """One rank's wrapped models as its block ends. Each rank drops models in its own time."""
+
+    def __init__(self, world: Group) -> None:
+        self._models = {
+            (group.communicator.channel, number): (model, group.members)
+            for model, (group, number) in list(_wrapped.items())
+            if group.state is world.state and group.size > 1
+        }
+        self.counts = Counts(self._models.keys())
+
+    def compare(self, counts: Counts) -> None:
+        """Compare those that all of their ranks still have, by the sum of all ranks' `counts`."""
+        for key, (model, ranks) in sorted(self._models.items(), key=operator.itemgetter(0)):
+            if counts[key] == len(ranks):
+                compare_wrapped(model, "at the end of the block", ranks)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from distctx._adapters import marks, module_private
+from distctx._adapters import module_private
 from distctx._internal import nested
 
 T = TypeVar("T")
@@ -65,18 +65,6 @@ def plain_name(model: nn.Module, name: str) -> str:
 def without_recomputation(name: str) -> str:
     """A name without the step of torch's `checkpoint_wrapper`, as a state dict has it."""
     return name.replace(f"{_RECOMPUTED}.", "")
-
-
-def shared_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By name, all parameters but those that the user has marked as each rank's own."""
-    own = marks.ignored_by_ddp(model)
-    return {name: parameter for name, parameter in model.named_parameters() if name not in own}
-
-
-def shared_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    """By name, all buffers but those that the user has marked as each rank's own."""
-    own = marks.ignored_by_ddp(model)
-    return {name: buffer for name, buffer in model.named_buffers() if name not in own}
 
 
 def to_device(batch: T, device: torch.device) -> T:

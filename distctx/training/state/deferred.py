@@ -38,6 +38,17 @@ class Deferred:
         return self.shape.numel() * self.dtype.itemsize
 
 
+class Held:
+    """A tensor of a model's part, in a state that all parts have the outline of.
+
+    Attributes:
+        value: The tensor or DTensor, or None on a rank that does not have it.
+    """
+
+    def __init__(self, shape: torch.Size, dtype: torch.dtype, value: torch.Tensor | None) -> None:
+        self.shape, self.dtype, self.value = shape, dtype, value
+
+
 def whole(value: Any) -> Any:
     """`value` in this rank's memory, if it is deferred or a DTensor. That may be collective."""
     if dtensors.is_dtensor(value):
@@ -67,5 +78,8 @@ def laid_out_like(value: Any, like: Any) -> Any:
     """`value` in memory: only this rank's shard of it, if `like` is a DTensor of its shape."""
     is_plain = isinstance(value, (torch.Tensor, Deferred)) and not dtensors.is_dtensor(value)
     if is_plain and dtensors.is_dtensor(like) and value.shape == like.shape:
-        return dtensors.from_shard(part(value, dtensors.box_of(like)), like)
+        if not dtensors.is_interleaved(like):
+            return dtensors.from_shard(part(value, dtensors.box_of(like)), like)
+        placed = dtensors.distributed(whole(value).detach(), like.device_mesh, like.placements)
+        return dtensors.from_shard(dtensors.local(placed), like)
     return whole(value) if is_plain else value

@@ -16,7 +16,7 @@ from distctx.errors import CheckpointError, UsageError
 from distctx.training.loop.steps import Steps
 from distctx.training.loop.window import Phase
 from distctx.training.options import as_list
-from distctx.training.state import named_state
+from distctx.training.state import named_state, parts
 from distctx.training.state.deferred import Deferred, whole
 from distctx.training.strategy import Strategy
 
@@ -56,6 +56,7 @@ def capture(steps: Steps) -> dict[str, Any]:
 def check(steps: Steps, saved: Mapping[str, Any]) -> None:
     """Raise `CheckpointError` unless `load` can take `saved`."""
     strategy = steps.strategy
+    saved = parts.own_part(strategy.holders, saved)
     named_state.check_weights(strategy.model, strategy.weights(), saved["model"])
     for part, own in (
         ("optimizer", strategy.optimizers),
@@ -72,6 +73,7 @@ def check(steps: Steps, saved: Mapping[str, Any]) -> None:
 def load(steps: Steps, saved: Mapping[str, Any]) -> None:
     """The inverse of `capture`."""
     strategy = steps.strategy
+    saved = parts.own_part(strategy.holders, saved)
     steps.restart()
     steps.updater.count = saved["updates"]
     steps.updater.schedulers.are_watched = False
@@ -124,7 +126,7 @@ def load_full_state(group: Group, strategy: Strategy, state: Any) -> None:
     """`engine.load_full_state_dict`."""
     objects.meet(group, _LOAD, patient=True)
     current = strategy.weights()
-    shapes = leader.from_rank(group, 0, _LOAD, lambda: _shapes_of(strategy.model, current, state))
+    shapes = leader.from_rank(group, 0, _LOAD, lambda: _shapes_of(strategy, current, state))
 
     def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.zeros(shapes[name], dtype=dtype, device=group.device)
@@ -142,12 +144,13 @@ def load_full_state(group: Group, strategy: Strategy, state: Any) -> None:
     torch.clear_autocast_cache()
 
 
-def _shapes_of(model: torch.nn.Module, current: Mapping[str, Any], state: Any) -> dict[str, Any]:
+def _shapes_of(strategy: Strategy, current: Mapping[str, Any], state: Any) -> dict[str, Any]:
     """The shape of each parameter and buffer in `state`, once that is known to fit."""
     if not isinstance(state, Mapping):
         raise UsageError(f"{_LOAD} got {type(state).__name__} on the leader. Pass a state dict.")
     try:
-        named_state.check_weights(model, current, state, "state dict")
+        own = {name: state[name] for name in state if name not in strategy.holders.elsewhere}
+        named_state.check_weights(strategy.model, current, own, "state dict")
     except CheckpointError as error:
         raise UsageError(f"{_LOAD} got a state that does not fit: {error}.") from None
     return {
