@@ -21,7 +21,7 @@ class Stateful(NamedTuple):
         weights: Returns the state of that module alone.
         is_sharded: Whether ZeRO has divided its state, which its model's parameters may not show.
         holders: For an engine, the `Holders` of its model.
-        even_out: Called with the ranks that save if their states differ, to make copies equal.
+        even_out: Makes copies equal, if the ranks' states differ. See `replicas.even_out`.
     """
 
     kind: str
@@ -32,7 +32,7 @@ class Stateful(NamedTuple):
     weights: Callable[[], dict[str, Any]] = dict
     is_sharded: bool = False
     holders: Any = None
-    even_out: Callable[[Sequence[int]], None] | None = None
+    even_out: Callable[[Sequence[int], Callable[[Any], str]], None] | None = None
 
 
 @runtime_checkable

@@ -234,7 +234,7 @@ class Checkpoints:
             own_names = {path[0] for path in comparison.own if held[path[0]].even_out}
             uneven = call.exchange(own_names, set.union)
         for even_out in filter(None, (held[name].even_out for name in sorted(uneven))):
-            even_out(group.members)  # in place, and so in what was captured
+            even_out(group.members, differences.digest_of_weight)  # in what was captured, too
         if uneven:
             state, comparison = self._compare(held, captured)
 

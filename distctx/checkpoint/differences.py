@@ -78,8 +78,13 @@ def _digests_of(group: Group, state: Mapping[str, Any]) -> Digests:
         else:
             digests[path] = _digest_of_object(node)
     for path, condensed in sums.items():  # only now, so that a device works through them in a row
-        digests[path] += _hash(raw_view(condensed.cpu()) if condensed.numel() else b"")
+        digests[path] += _hash_of_bytes_in(condensed)
     return digests
+
+
+def digest_of_weight(tensor: torch.Tensor) -> str:
+    """A text that is equal where `compare` takes two weights of one shape for equal."""
+    return _hash_of_bytes_in(_condensed(tensor, both_ways=not tensor.is_floating_point()))
 
 
 def compare(group: Group, writer: int, state: Mapping[str, Any]) -> Comparison:
@@ -169,6 +174,10 @@ def _digest_of_object(value: Any) -> str:
         file = io.BytesIO()
         files.write(value, file)
         return _hash(file.getbuffer())
+
+
+def _hash_of_bytes_in(tensor: torch.Tensor) -> str:
+    return _hash(raw_view(tensor.cpu()) if tensor.numel() else b"")
 
 
 def _hash(data: bytes | memoryview) -> str:

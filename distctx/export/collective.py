@@ -52,12 +52,9 @@ def export(
         return objects.broadcast_object(Call(group, _EXPORT, patient=True), message, 0)
 
     def bring_to_leader(name: str) -> Any:
-        value = whole(weights.get(name))
-        owner = list(group.members).index(min(holders.owners.get(name, group.members)))
-        if owner == 0:
-            return value
-        value = value.detach() if group.rank == owner else None
-        return objects.broadcast_object(Call(group, _EXPORT, patient=True), value, owner)
+        if min(holders.owners.get(name, group.members)) == group.members[0]:
+            return whole(weights.get(name))
+        return parts.from_owner(holders, weights, name, _EXPORT)
 
     def on_request(name: str, value: Any) -> Any:
         if isinstance(value, (Deferred, Held)) or dtensors.is_dtensor(value):

@@ -196,7 +196,11 @@ class Engine:
             self._strategy.share_weights()
 
     def full_state_dict(self) -> dict[str, Any] | None:
-        """A CPU copy of the plain model's state on the leader, and None elsewhere. Collective."""
+        """A CPU copy of the plain model's state on the leader, and None elsewhere. Collective.
+
+        As with `export`, all ranks that hold a part of the model call it, and it has all parts.
+        But if the parts have different parameters under one name, it has only the leader's.
+        """
         return engine_state.gather_full_state(self._group, self._strategy)
 
     def full_weights(self) -> Iterator[tuple[str, Any]]:

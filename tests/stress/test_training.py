@@ -6,6 +6,7 @@ from tests import jobs, training
 from tests.adapters.test_tracing import profiled
 from tests.data import cases
 from tests.training import outcomes
+from tests.training.layouts import programs as layout_programs
 
 COUNT, EACH_TEST = 2000, 250
 pytestmark = pytest.mark.timeout(3600)
@@ -17,6 +18,16 @@ each_part = pytest.mark.parametrize("first", range(0, COUNT, EACH_TEST))
 def test_programs_give_the_weights_of_one_process_or_are_refused_in_time(kind, first, tmp_path):
     seeds = range(first, first + EACH_TEST)
     outcomes.assert_as_pinned(kind, outcomes.run(kind, seeds, tmp_path, deadline=3000))
+
+
+@pytest.mark.parametrize("backend", ["torch", *training.FSDP])
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_programs_with_stages_and_experts_give_the_weights_of_one_process(backend, first, tmp_path):
+    def rank(ctx):
+        return layout_programs.run(ctx, range(first, first + 100), tmp_path)
+
+    main = jobs.in_block(rank, backend=backend)
+    assert min(jobs.values(jobs.outcomes_of(main, 4, deadline=3000))) > 100
 
 
 @each_part

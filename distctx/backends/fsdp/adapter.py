@@ -97,14 +97,7 @@ class Unit:
             "unshard",
             "wait_for_unshard",
         )
-        require_of(
-            "torch",
-            group.fsdp_params[0],
-            "mp_policy",
-            "offload_to_cpu",
-            "sharded_param",
-            "unsharded_accumulated_grad",
-        )
+        require_of("torch", group.fsdp_params[0], "mp_policy", "offload_to_cpu", "sharded_param")
         self.name, self.module, self._group = name, module, group
         self._state = state
 
@@ -141,8 +134,8 @@ class Unit:
     @property
     def has_accumulated(self) -> bool:
         """Whether passes that were told not to sync have left gradients in another precision."""
-        waiting = (each.unsharded_accumulated_grad for each in self._group.fsdp_params)
-        return any(gradient is not None for gradient in waiting)
+        name = "unsharded_accumulated_grad"  # from torch 2.16, they stay in `grad`
+        return any(getattr(each, name, None) is not None for each in self._group.fsdp_params)
 
     def gather(self) -> None:
         """Put the gathered parameters in place. Collective."""

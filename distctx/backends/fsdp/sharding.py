@@ -16,6 +16,7 @@ from distctx.backends.fsdp import adapter
 from distctx.collectives import objects
 from distctx.collectives.group import Group
 from distctx.training.model.averaging import sparse_parameters
+from distctx.training.model.blocks import outside_roots, roots
 from distctx.training.model.replacement import cast_to
 
 # Keeping a model's arithmetic that of autocast, though FSDP gathers it in half precision.
@@ -100,7 +101,7 @@ def shard(
     dtype: torch.dtype | None,
     half: torch.dtype | None,
 ) -> None:
-    """Apply `fully_shard` to each block and the root, with the leader's weights. Collective.
+    """Apply `fully_shard` to each block and each root, with the leader's weights. Collective.
 
     Only one block at a time is whole on the device. The given weights may be a mapped file, so only
     the leader reads them, and no rank writes them: each written page would become its own.
@@ -119,13 +120,14 @@ def shard(
     # FSDP can shard none of these, so every rank keeps them as they are.
     left_whole = apart | {p for p in model.parameters() if not (p.dim() and p.is_floating_point())}
     left_whole.update(sparse_parameters(model), options.get("ignored_params") or ())
+    left_whole.update(outside_roots(model))
     is_double = any(cast_to(p, dtype) == torch.float64 for p in model.parameters())
     precise: dict[int, torch.dtype] = {}
     if half and "mp_policy" not in options and not is_double:  # which autocast leaves alone
         precise = {id(p): cast_to(p, dtype) for p in parameters_of_norms(model)}
         options = {**options, "mp_policy": mixed_precision_policy(half, precise)}
     seen: set[torch.Tensor] = set()
-    for module in (*blocks, model):
+    for module in (*blocks, *roots(model)):
         fresh = {n: p for n, p in module.named_parameters() if not (p in seen or p in left_whole)}
         left_whole.update(() if dtype else _of_other_dtypes(list(fresh.values())))
         if left_whole:
@@ -141,7 +143,7 @@ def shard(
         norms = {name: p for name, p in fresh.items() if id(p) in precise}
         for parameter in norms.values():  # FSDP notes now which dtype is their own
             parameter.data = parameter.data.to(precise[id(parameter)])
-        if module is not model:
+        if module in blocks:
             module.register_forward_hook(torch.compiler.disable(copy_views))
         fully_shard(module, **options)
         keep_precise(module, [module.get_parameter(name) for name in norms])

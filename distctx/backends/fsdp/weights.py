@@ -21,7 +21,7 @@ from distctx.backends.fsdp.sharding import HalfPrecisionBlock, widen_output
 from distctx.backends.fsdp.unit_steps import GatheredCopies, UnitSteps
 from distctx.collectives.lane import Lane
 from distctx.errors import UsageError
-from distctx.training.model import replacement
+from distctx.training.model import blocks, replacement
 from distctx.training.model.replacement import move_state
 from distctx.training.model.sharded_weights import ShardedWeights, all_have_room, refuse_use_of
 from distctx.training.state.deferred import laid_out_like
@@ -252,8 +252,9 @@ class FSDPWeights(ShardedWeights):
             torch.compiler.disable,
             (self._before_forward, self._after_forward, adapter.hook_hidden_outputs),
         )
-        patches.add_hook(model.register_forward_pre_hook(before, prepend=True))
-        patches.add_hook(model.register_forward_hook(after))
+        for root in blocks.roots(model):
+            patches.add_hook(root.register_forward_pre_hook(before, prepend=True))
+            patches.add_hook(root.register_forward_hook(after))
         self.refuse_casts(patches)
         for copies in self._copies:
             copies.unit.at_end_of_forward(patches, copies.after_forward)

@@ -18,6 +18,7 @@ from distctx.errors import UsageError
 from distctx.training.loop.gradients import Change, HeldGradients, OutsideGradients, refuse
 from distctx.training.loop.update import Updater
 from distctx.training.loop.window import AFTER_STEP, Event, Phase, Window, transition
+from distctx.training.model import blocks
 from distctx.training.model.arrivals import Arrivals, GradientSnapshot, zeroing_gradients
 from distctx.training.options import LoopOptions
 from distctx.training.strategy import Scope, Strategy
@@ -74,8 +75,11 @@ class Steps:
         #: The `accumulate` whose loop was left. Its window lasts until the engine is used again.
         self._left: object = None
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        #: A stage takes part in every update, even if it has nothing to train.
-        self._is_a_stage = strategy.holders.has_stages
+        #: Whether the model is a stage that has run since the last update. It then takes part in
+        #: the next one, even if it has nothing to train.
+        self._stage_has_run = False
+        for root in blocks.roots(strategy.model) if strategy.holders.has_stages else ():
+            patches.add_hook(root.register_forward_pre_hook(torch.compiler.disable(self._note_run)))
         self._warned_of_precision = False
         self.is_in_backward = self.is_evaluating = self.is_superseded = False
         #: The plain backward passes, by their ids, whose end this engine is waiting for.
@@ -107,7 +111,7 @@ class Steps:
         self.settle()
         window = self.window
         was_stepped = window.phase in (Phase.UPDATED, Phase.PASSED)
-        if not was_stepped or self._has_only_plain_gradients():
+        if not was_stepped or self._has_only_plain_passes():
             self._adopt_other_gradients()
             if window.role.last and (window.has_gradients or window.phase is Phase.ZEROED):
                 self._update()
@@ -268,6 +272,9 @@ class Steps:
 
     # The user's own backward passes
 
+    def _note_run(self, module: torch.nn.Module, inputs: Any) -> None:
+        self._stage_has_run |= torch.is_grad_enabled()
+
     def _note_arrival(self, parameter: torch.Tensor) -> None:
         self.strategy.note_gradient(parameter)
         number = autograd_private.backward_id()
@@ -358,6 +365,11 @@ class Steps:
         has_none = not window.has_gradients and window.phase is not Phase.ZEROED
         return has_none and self.strategy.has_gradients()
 
+    def _has_only_plain_passes(self) -> bool:
+        """The same, or else whether the model is a stage that a schedule has run to no effect."""
+        is_idle = self._stage_has_run and not self.window.has_gradients
+        return self._has_only_plain_gradients() or is_idle
+
     def _adopt_other_gradients(self) -> None:
         """At the end of a batch, count or refuse the gradients that came by another way."""
         self.outside.check()
@@ -365,7 +377,7 @@ class Steps:
         if self.outside.has_kept and window.phase is not Phase.BACKWARD:
             self._begin_unannounced_batch()
             self._add_gradient(None)
-        elif self._has_only_plain_gradients() or (window.phase is Phase.EMPTY and self._is_a_stage):
+        elif self._has_only_plain_passes():
             self._begin_unannounced_batch()
             transition(window.phase, Event.BACKWARD)
             refuse(self.strategy, "plain backward")
@@ -430,6 +442,7 @@ class Steps:
     def _drop_gradients(self, keep_for_other_optimizers: bool = False) -> None:
         if self.group.is_open:
             self.held.drop(keep_for_other_optimizers)
+        self._stage_has_run = False
         self._plain_passes = set()  # one that has raised an error never ends
         self.outside.forget()
         self.updater.forget_losses()

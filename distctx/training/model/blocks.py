@@ -37,23 +37,39 @@ def choose(model: nn.Module, wanted: Callable[[nn.Module], bool] | None) -> list
         if not candidates:
             raise UsageError("wrap= matches no module of this model. Name the class of its blocks.")
     everywhere = _uses(model)
-    blocks, wrappers = {}, outermost_wrappers(model)
+    blocks, wrappers, outermost = {}, outermost_wrappers(model), roots(model)
     for candidate in reversed(candidates):
         # FSDP's hooks cannot be compiled, so they go outside `torch.compile` and recomputation.
         module = wrappers.get(candidate, candidate)
         inside = _uses(module)
         # A weight that is tied to one outside must be gathered by a module that has both.
         is_closed = all(everywhere[key] == count for key, count in inside.items())
-        if inside and is_closed and module is not model and not isinstance(module, _CONTAINERS):
+        if inside and is_closed and module not in outermost and roots(module) == [module]:
             blocks[id(module)] = module
     return list(blocks.values())
+
+
+def roots(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules that can be called: the model, or the members of a mere container."""
+    if not isinstance(model, _CONTAINERS) or type(model).forward is not nn.Module.forward:
+        return [model]
+    members = (root for child in model.children() for root in roots(child))
+    return [root for root in dict.fromkeys(members) if any(True for _ in root.parameters())]
+
+
+def outside_roots(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters that no one of the `roots` has to itself."""
+    counts = collections.Counter(p for root in roots(model) for p in root.parameters())
+    return {parameter for parameter in model.parameters() if counts[parameter] != 1}
 
 
 def _default_blocks(model: nn.Module) -> Iterator[nn.Module]:
     names = marks.block_class_names(model)
     if named := [module for module in model.modules() if type(module).__name__ in names]:
         return iter(named)
-    return _members(model, are_blocks=isinstance(model, nn.Sequential))
+    return (
+        each for root in roots(model) for each in _members(root, isinstance(root, nn.Sequential))
+    )
 
 
 def _members(module: nn.Module, are_blocks: bool) -> Iterator[nn.Module]:

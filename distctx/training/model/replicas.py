@@ -12,7 +12,7 @@ import collections
 import functools
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -70,15 +70,20 @@ def compare(strategy: Strategy, when: str, readbacks: Readbacks) -> None:
         readbacks.request(_checksums(group, copies), settle)
 
 
-def even_out(strategy: Strategy, ranks: Sequence[int]) -> None:
-    """Repair the parameters and optimizer state that differ by rounding alone among `ranks`."""
+def even_out(
+    strategy: Strategy, ranks: Sequence[int], digest: Callable[[torch.Tensor], str]
+) -> None:
+    """Repair the parameters and optimizer state that differ by rounding alone among `ranks`.
+
+    It goes by the `digest` of the save that calls it, as last bits often cancel in a `checksum`.
+    """
     holders, named = strategy.holders, dict(strategy.model.named_parameters())
     for group, own in holders.copies(named, ranks).items():
         states = (
             (n, each.state.get(p, {})) for each in strategy.optimizers for n, p in own.items()
         )
         copies = _comparable(own | {f"{n}/{k}": v for n, state in states for k, v in state.items()})
-        _settle(group, copies, None, _checksums(group, copies))
+        _settle(group, copies, None, list(map(digest, copies.values())))
 
 
 @collective
@@ -119,18 +124,19 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 @collective
-def _settle(group: Group, copies: Named, blame: tuple[str, str] | None, sums: torch.Tensor) -> None:
+def _settle(group: Group, copies: Named, blame: tuple[str, str] | None, sums: Any) -> None:
     """Repair or refuse each of this rank's `copies` whose checksum is not that of all others.
 
     Args:
         group: The ranks that have copies.
         copies: One that some rank lacks, or has cast or moved, is passed over.
         blame: When this is and its usual causes, for the error. With None, there is no error.
-        sums: The checksum of each.
+        sums: The checksum of each, in a tensor or a list.
     """
+    sums = sums.tolist() if isinstance(sums, torch.Tensor) else sums
     keys = [(name, objects.describe_tensor(copy)) for name, copy in copies.items()]
     with Call(group, _COMPARING) as call:
-        agreed = call.exchange(dict(zip(keys, sums.tolist(), strict=True)), _in_common)
+        agreed = call.exchange(dict(zip(keys, sums, strict=True)), _in_common)
     for name, _ in (key for key in agreed if agreed[key] is None):
         objects.sync_params(group, first := copies[name].clone(), 0, name)
         is_close = _is_rounding(copies[name], first)
@@ -220,14 +226,18 @@ def note_wrapped(model: nn.Module, group: Group | None, number: int) -> None:
         _wrapped[model] = (group, number)
 
 
-def compare_wrapped(model: nn.Module, when: str, ranks: Sequence[int]) -> None:
+def compare_wrapped(
+    model: nn.Module, when: str, ranks: Sequence[int], digest: Callable[[torch.Tensor], object]
+) -> None:
     """Compare the copies of each wrapped module in `model` that are all on `ranks`. Collective."""
     for module in filter(_wrapped.__contains__, model.modules()):
         if (group := _wrapped[module][0]).is_open and set(group.members) <= set(ranks):
             own = marks.ignored_by_ddp(module)
             named = {n: p for n, p in module.named_parameters() if p.requires_grad and n not in own}
             copies = _comparable(named)
-            _settle(group, copies, (when, _CAUSES_UNDER_WRAPPER), _checksums(group, copies))
+            _settle(
+                group, copies, (when, _CAUSES_UNDER_WRAPPER), list(map(digest, copies.values()))
+            )
 
 
 class WrappedAtExit:
@@ -245,4 +255,4 @@ class WrappedAtExit:
         """Compare those that all of their ranks still have, by the sum of all ranks' `counts`."""
         for key, (model, ranks) in sorted(self._models.items(), key=operator.itemgetter(0)):
             if counts[key] == len(ranks):
-                compare_wrapped(model, "at the end of the block", ranks)
+                compare_wrapped(model, "at the end of the block", ranks, lambda p: int(checksum(p)))

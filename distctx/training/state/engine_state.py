@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from distctx._adapters.module_private import EXTRA_STATE
 from distctx.collectives import leader, objects
+from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.errors import CheckpointError, UsageError
 from distctx.training.loop.steps import Steps
@@ -18,6 +19,7 @@ from distctx.training.loop.window import Phase
 from distctx.training.options import as_list
 from distctx.training.state import named_state, parts
 from distctx.training.state.deferred import Deferred, whole
+from distctx.training.state.named_state import once_for_tied
 from distctx.training.strategy import Strategy
 
 # An engine's part of a checkpoint. docs/format.md describes the format.
@@ -103,29 +105,50 @@ _LOAD = "engine.load_full_state_dict()"
 
 def gather_full_state(group: Group, strategy: Strategy) -> dict[str, Any] | None:
     """`engine.full_state_dict`."""
-    objects.meet(group, "engine.full_state_dict()")
+    group_of_all, weights = _whole_model(group, strategy, "engine.full_state_dict()")
+    objects.meet(group_of_all, "engine.full_state_dict()")
 
-    def copy_to_leader(name: str, value: Any) -> Any:
-        value = whole(value)  # every rank takes part in fetching it
+    def copy_to_leader(name: str, fetch: Callable[[], Any]) -> Any:
+        value = fetch()  # every rank takes part in fetching it
         if group.rank != 0:
             return None
         return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
-    state = named_state.once_for_tied(copy_to_leader, strategy.weights())
+    state = once_for_tied(copy_to_leader, weights)
     return state if group.rank == 0 else None
 
 
 def full_state_by_tensor(group: Group, strategy: Strategy) -> Iterator[tuple[str, Any]]:
     """`engine.full_weights`."""
-    for name, value in strategy.weights().items():
+    group, weights = _whole_model(group, strategy, "engine.full_weights()")
+    for name, fetch in weights.items():
         objects.meet(group, f"engine.full_weights() at {name}", patient=True)
-        yield name, whole(value)
+        yield name, fetch()
 
 
+def _whole_model(group: Group, strategy: Strategy, what: str) -> tuple[Group, dict[str, Any]]:
+    """A function that fetches each entry of the model's state, and the ranks that call those.
+
+    If the parts of the model have names in common, this rank's part stands for it.
+    """
+    holders, weights = strategy.holders, strategy.weights()
+    if holders.colliding or not holders.owners:
+        return group, once_for_tied(lambda _, value: functools.partial(whole, value), weights)
+    fetch = functools.partial(parts.from_owner, holders, weights, what=what)
+    return holders.group, {name: functools.partial(fetch, name) for name in holders.owners}
+
+
+@collective
 def load_full_state(group: Group, strategy: Strategy, state: Any) -> None:
     """`engine.load_full_state_dict`."""
-    objects.meet(group, _LOAD, patient=True)
     current = strategy.weights()
+    with Call(group, _LOAD, patient=True) as call:
+        are_alike = len(call.exchange({objects.fingerprint(list(current))}, set.union)) == 1
+    if not are_alike:
+        raise UsageError(
+            f"{_LOAD} cannot fill ranks that have parameters of their own under different names. "
+            "Have each rank call load_state_dict(state, strict=False) inside engine.editing()."
+        )
     shapes = leader.from_rank(group, 0, _LOAD, lambda: _shapes_of(strategy, current, state))
 
     def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:

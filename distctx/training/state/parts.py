@@ -11,6 +11,9 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
+from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.errors import CheckpointError
 from distctx.training.model.holders import Holders
@@ -43,6 +46,17 @@ def own_part(holders: Holders, saved: Mapping[str, Any]) -> Mapping[str, Any]:
         "model": model,
         "optimizer": list(map(own_optimizer, as_list(saved["optimizer"]))),
     }
+
+
+@collective
+def from_owner(holders: Holders, weights: Mapping[str, Any], name: str, what: str) -> Any:
+    """One entry of the whole model's state, whichever ranks hold it. All holders call it."""
+    value, members = whole(weights.get(name)), list(holders.group.members)
+    owner = members.index(min(holders.owners[name]))
+    sent = value.detach() if isinstance(value, torch.Tensor) else value
+    call = Call(holders.group, what, patient=True)
+    received = objects.broadcast_object(call, sent if holders.group.rank == owner else None, owner)
+    return value if name in weights else received
 
 
 def check_ties(holders: Holders, weights: Mapping[str, Any]) -> None:

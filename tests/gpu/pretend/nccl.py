@@ -67,6 +67,7 @@ class FirstGroup(c10d_private.CountedGroup):
         self.options._timeout = common.timeout
         self.card, self.error, self.ended_by = None, "SUCCESS", None
         self._name, self._stream = common.group_id, streams.Stream()
+        self._sending = []
 
     @property
     def group_name(self):
@@ -206,6 +207,20 @@ class FirstGroup(c10d_private.CountedGroup):
             self._gloo.alltoall_base(writes[0], reads[0], output_sizes, input_sizes).wait()
 
         return self._collective([own], [output], opts, send)
+
+    def send(self, tensors, peer, tag):
+        """Gloo's send ends only when its peer receives, so it is kept, and not waited for."""
+
+        def send(reads, writes):
+            self._sending.append(self._gloo.send([reads[0].clone()], peer, tag))
+
+        return self._collective(tensors, [], None, send)
+
+    def recv(self, tensors, peer, tag):
+        def send(reads, writes):
+            self._gloo.recv(writes, peer, tag).wait()
+
+        return self._collective([], tensors, None, send)
 
     def barrier(self, opts=None):
         work = self._collective([], [], opts, lambda reads, writes: self._gloo.barrier().wait())

@@ -43,9 +43,9 @@ def write_base(kind, folder, **sizes):
 
     sizes = {**SIZES, **sizes}
     config = {
-        "llama": functools.partial(transformers.LlamaConfig),
+        "llama": transformers.LlamaConfig,
         "tied": functools.partial(transformers.LlamaConfig, tie_word_embeddings=True),
-        "fused": functools.partial(transformers.Phi3Config),
+        "fused": transformers.Phi3Config,
         "experts": functools.partial(transformers.Qwen3MoeConfig, **EXPERTS),
     }[kind](**sizes)
     torch.manual_seed(0)
@@ -123,15 +123,18 @@ def assert_same_norms(ours, expected, rel=1e-4):
 # Layouts
 
 
+def calling_the_engine(ctx, model):
+    engine = ctx.prepare(model, optimizer_for(model), clip_norm=CLIP)
+    return engine, lambda rows: engine.backward(loss_of(engine(inputs_of(rows)).logits, rows))
+
+
 def by_transformers(**sizes):
     """Whatever transformers makes of `DistributedConfig(**sizes)`."""
 
     def layout(ctx, base):
         from transformers.distributed import DistributedConfig
 
-        model = load(base, distributed_config=DistributedConfig(**sizes))
-        engine = ctx.prepare(model, optimizer_for(model), clip_norm=CLIP)
-        return engine, lambda rows: engine.backward(loss_of(engine(inputs_of(rows)).logits, rows))
+        return calling_the_engine(ctx, load(base, distributed_config=DistributedConfig(**sizes)))
 
     return layout
 
@@ -170,18 +173,14 @@ def schedule_for(model, pp, name, micro_batches=2):
     return lambda rows: schedule.step(*[inputs_of(rows)] * (pp.rank == 0), target=rows)
 
 
-def pipeline(name, stages=2, change=None, **options):
+def pipeline(name, stages=2):
     """Stages along one axis, and the context's backend along the other."""
 
     def layout(ctx, base):
         mesh = ctx.mesh(pp=stages, dp=-1)
         pp = ctx.subgroup(mesh["pp"])
-        model = load(base)
-        if change:
-            change(model)
-        keep_stage(model, pp.rank, stages)
-        settings = {"clip_norm": CLIP, **options}
-        engine = ctx.subgroup(mesh["dp"]).prepare(model, optimizer_for(model), **settings)
+        model = keep_stage(load(base), pp.rank, stages)
+        engine = ctx.subgroup(mesh["dp"]).prepare(model, optimizer_for(model), clip_norm=CLIP)
         return engine, schedule_for(model, pp, name, stages)
 
     return layout

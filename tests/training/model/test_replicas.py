@@ -1,9 +1,12 @@
 """Copies of a parameter that ranks hold, along every axis."""
 
+import warnings
+
 import pytest
+import torch
 from torch import nn
 
-from distctx import CollectiveMismatch
+from distctx import CollectiveMismatch, DivergenceWarning
 from distctx.testing import simulate
 from tests import jobs, training
 from tests.training.small import X, every_kind, mlp, prepared
@@ -91,3 +94,39 @@ def test_peers_on_a_wider_axis_draw_the_same_dropout_after_a_resume(tmp_path):
 
     assert jobs.run(rank, 2, backend="fsdp") == [3] * 2
     assert jobs.run(rank, 4, backend="fsdp") == [6] * 4
+
+
+def test_copies_that_differ_by_rounding_are_saved_once_and_resume_at_any_size(tmp_path):
+    def rank(ctx):
+        model = mlp()
+        engine = ctx.prepare(model, torch.optim.AdamW(model.parameters()))
+        checkpoints = ctx.checkpoints(tmp_path, {"engine": engine})
+        if checkpoints.restore() is None:
+            train(engine, 3)
+            weight = model[0].weight
+            for tensor in (weight.data, engine.optimizer.state[weight]["exp_avg"]):
+                tensor[ctx.rank].copy_(tensor[ctx.rank].nextafter(torch.tensor(9.0)))
+            checkpoints.save(3)
+        return model.state_dict()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DivergenceWarning)
+        saved, restored = simulate(rank, 3), simulate(rank, 2)
+    torch.testing.assert_close([*saved, *restored], [saved[0]] * 5, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("when", ["at the save", "at the end of the block"])
+def test_a_loop_that_bypasses_its_wrapper_is_a_mismatch_unless_it_is_meant(when, tmp_path):
+    model = mlp()
+
+    def rank(ctx, **options):
+        wrapped = ctx.wrap_ddp(model, **options)
+        model(X[0, 0] + ctx.rank).square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        if when == "at the save":
+            ctx.checkpoints(tmp_path, {"model": wrapped}).save(1)
+
+    outcomes = jobs.outcomes_of(jobs.in_block(rank), 2)
+    assert jobs.all_raised(CollectiveMismatch, outcomes) and not list(tmp_path.glob("step-*"))
+    assert all("calls the plain module" in outcome.trace for outcome in outcomes)
+    jobs.run(lambda ctx: rank(ctx, compare_weights=False), 2)
