@@ -19,9 +19,8 @@ BROKEN = manual.block_with("README.md", "ctx.rank == 2")
 REPORT = manual.block_with("README.md", "CollectiveMismatch:")
 MAKE = manual.block_with("README.md", "make demo")
 DIAGRAM = manual.block_with("architecture.md", "flowchart")
-IN_TEST_RECIPES = [
-    b for b in manual.BLOCKS if b.page in ("recipes.md", "integrations.md", "pretrained.md")
-]
+WITH_TESTS_OF_THEIR_OWN = ("recipes.md", "integrations.md", "pretrained.md", "layouts.md")
+IN_TEST_RECIPES = [block for block in manual.BLOCKS if block.page in WITH_TESTS_OF_THEIR_OWN]
 PRETRAINED = manual.block_with("tutorial.md", "from_pretrained")
 STATUS = manual.block_with("debugging.md", "holds the job up")
 STRAGGLER = manual.block_with("debugging.md", "is a straggler")
@@ -58,7 +57,8 @@ def test_no_block_is_left_out():
 
 def test_links_lead_somewhere():
     for page in manual.PAGES:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+        prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+        for target in re.findall(r"\]\(([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 

@@ -92,17 +92,18 @@ def test_transformers_meshes_work_after_earlier_blocks_of_the_process(tmp_path):
 
     def main():
         losses = []
-        for _ in range(3):
+        for others in (5, 0):
             with DistributedContext.auto() as ctx:
-                ctx.split(0)  # so that the mesh's groups get other names each time
-                engine, backward = layouts.by_transformers(tp_size=2)(ctx, tmp_path)
+                for _ in range(others):  # torch names groups by their number
+                    torch.distributed.new_group()
+                engine, backward = layouts.by_transformers(tp_size=2, fsdp_size=2)(ctx, tmp_path)
                 backward(layouts.data()[:2])
                 engine.step()
                 losses.append(engine.loss)
         return len(set(losses))
 
     layouts.alone(lambda: layouts.write_base("llama", tmp_path))
-    assert jobs.values(layouts.outcomes(main, 2)) == [1, 1]
+    assert jobs.values(layouts.outcomes(main, 4)) == [1] * 4
 
 
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
