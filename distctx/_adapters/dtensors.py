@@ -160,6 +160,14 @@ def from_shard(shard: torch.Tensor, like: Any) -> torch.Tensor:
     return result
 
 
+def wrapping(shard: torch.Tensor, like: Any) -> torch.Tensor:
+    """The same, with `shard` itself, which may be of any class."""
+    options = {"run_check": False, "shape": like.shape, "stride": like.stride()}
+    from_local = sys.modules["torch.distributed.tensor"].DTensor.from_local
+    result: torch.Tensor = from_local(shard, like.device_mesh, like.placements, **options)
+    return result.to(shard.device)
+
+
 def gathered(tensor: Any) -> torch.Tensor:
     """All of a DTensor, on its mesh's device, where an offloaded shard is not. Collective."""
     whole: torch.Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()

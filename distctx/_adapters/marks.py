@@ -50,6 +50,18 @@ def declared_ties(model: torch.nn.Module) -> dict[str, str]:
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
 
 
+def kept_in_fp32(model: torch.nn.Module) -> dict[str, list[str]]:
+    """For each half precision, parts of the names that transformers or diffusers keep in fp32."""
+    always: set[str] = set()
+    in_fp16: set[str] = set()
+    for module in model.modules():
+        listed = getattr(module, "_keep_in_fp32_modules", None) or ()
+        strict = getattr(module, "_keep_in_fp32_modules_strict", listed)  # diffusers has one list
+        always.update(strict or ())
+        in_fp16.update(listed)
+    return {str(torch.bfloat16): sorted(always), str(torch.float16): sorted(always | in_fp16)}
+
+
 def is_partitioned(parameter: torch.Tensor) -> bool:
     """Whether ZeRO-3 has taken the parameter's data, and left each rank a part."""
     return hasattr(parameter, "ds_id")

@@ -35,6 +35,12 @@ def with_repeatable_order(stream: Any, seed: int, epoch: int) -> Any:
     """
     if not _stages(stream):
         return stream
+    if not isinstance(stream, sys.modules["webdataset"].DataPipeline):
+        twin, inner = copy.copy(stream), _streams_in(stream)
+        inner = [with_repeatable_order(s, hash((seed, n)), epoch) for n, s in enumerate(inner)]
+        # A `DataLoader` refuses to be given another dataset.
+        vars(twin).update({"dataset": inner[0]} if "dataset" in vars(twin) else {"datasets": inner})
+        return twin
     require_of("webdataset", sys.modules["webdataset"].filters, "_shuffle", "FilterFunction")
     twin = copy.copy(stream)
     twin.pipeline = [
@@ -68,8 +74,23 @@ def _repeatable_stage(stage: Any, drawn_seed: Any, seed: int, epoch: int) -> Any
 
 
 def _stages(stream: Any) -> list[Any]:
-    """The stages of a WebDataset pipeline, with those of any pipeline in it."""
+    """The stages of a WebDataset pipeline, with those of any pipeline in it or in a mix."""
     library = sys.modules.get("webdataset")
-    if library is None or not isinstance(stream, library.DataPipeline):
+    if library is None:
         return []
+    if not isinstance(stream, library.DataPipeline):
+        return [stage for inner in _streams_in(stream) for stage in _stages(inner)]
     return [inner for stage in stream.pipeline for inner in (stage, *_stages(stage))]
+
+
+def _streams_in(stream: Any) -> list[Any]:
+    """What a loader, or a mix or chain of streams, reads from."""
+    own = getattr(stream, "__dict__", {})
+    inner = [own["dataset"]] if "dataset" in own else own.get("datasets")
+    return list(inner) if isinstance(inner, (list, tuple)) else []
+
+
+def set_next_epoch(stream: Any, epoch: int) -> None:
+    """Tell a stream that counts its own passes, as Mosaic's does, which one comes next."""
+    if isinstance(getattr(stream, "next_epoch", None), int):
+        stream.next_epoch = epoch

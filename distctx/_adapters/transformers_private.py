@@ -40,10 +40,15 @@ def save_own_code(model: Any, config: Any, folder: Path) -> None:
         importlib.import_module(_MODELING).custom_object_save(model, folder, config=config)
 
 
+def ignored_on_save(model: Any) -> list[str]:
+    """The names of the tensors that the model leaves out of its files."""
+    check()
+    return list(model._keys_to_ignore_on_save or ())
+
+
 def names_to_save(model: Any, state: dict[str, torch.Tensor]) -> list[str]:
     """Those of `state` that the model does not ignore, less the further names of tied tensors."""
-    check()
-    ignored = model._keys_to_ignore_on_save or ()
+    ignored = ignored_on_save(model)
     state = {name: tensor for name, tensor in state.items() if name not in ignored}
     return list(
         importlib.import_module(_MODELING).remove_tied_weights_from_state_dict(state, model)

@@ -50,7 +50,9 @@ class Checkpoints:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise UsageError(f"keep={keep!r} is not a count. Give an int from 1, or None for all.")
         for each in (state, per_rank):
-            statefuls(each)  # refuses now what could not be saved later
+            samples = kinds.samples_of_wrappers(statefuls(each))  # which refuses unknown kinds
+            with files.reporting("save this model's weights"):
+                files.check_loadable([] if skip_frozen else samples)
         check = functools.partial(check_on_this_thread, group)
         storage = open_storage(location, storage_options, lambda: group.state.timeouts, check)
         self._directory, self._keep = Directory(storage), keep
@@ -257,7 +259,7 @@ class Checkpoints:
         """The state with the parts of each model joined, and how it differs from the writer's."""
         group = self._group
         join = functools.partial(stages.joined, group, held, captured)
-        state = on_every_rank(group, SAVE, join, alone=False)
+        state = differences.with_own_shards(group, on_every_rank(group, SAVE, join, alone=False))
         # A loader has put every rank's part into its state by itself.
         compared = {name: each for name, each in state.items() if each["kind"] != "loader"}
         return state, differences.compare(group, self._writer, compared)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distctx._adapters import dtensors
+from distctx._adapters import dtensors, opaque
 from distctx._internal import nested
 from distctx._internal.nested import Path
 from distctx.checkpoint import files
@@ -24,7 +24,7 @@ from distctx.collectives.group import Group
 from distctx.collectives.leader import on_every_rank
 from distctx.collectives.objects import broadcast_object, fingerprint, gather_objects
 from distctx.training.model.replicas import is_plain
-from distctx.training.state.deferred import Deferred, Held
+from distctx.training.state.deferred import Deferred, Held, as_own_shard
 from distctx.transport.packing import raw_view
 
 COMPARING = "comparing the ranks' state"
@@ -107,6 +107,20 @@ def compare(group: Group, writer: int, state: Mapping[str, Any]) -> Comparison:
     writers: Digests = broadcast_object(_call(group), digests, writer)
     own = {} if digests == writers else dict(_unequal(state, (), digests, writers))
     return Comparison(own, digests, writers)
+
+
+def with_own_shards(group: Group, state: dict[str, Any]) -> dict[str, Any]:
+    """`state`, with each quantized DTensor as a value that differs by rank. Collective.
+
+    A shard of one has scales of its own, and so is no box of a whole tensor.
+    """
+    sharded = (pair for pair in nested.leaves(state) if dtensors.is_dtensor(pair[1]))
+    own = {path for path, leaf in sharded if len(opaque.pieces(leaf)) > 1}
+    with _call(group) as call:
+        paths = call.exchange(own, set.union)
+    if paths:
+        state = nested.map_leaves(lambda p, leaf: as_own_shard(leaf) if p in paths else leaf, state)
+    return state
 
 
 def with_own(value: Any, own: Mapping[Path, Any]) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from distctx._adapters import dtensors
+from distctx._adapters import dtensors, opaque
 from distctx._internal.stateful import Stateful
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
@@ -79,6 +79,12 @@ def _weights_in(saved: Mapping[str, Any]) -> dict[str, Any]:
     return weights
 
 
+def _can_be_summed(tensor: torch.Tensor | None) -> bool:
+    return (
+        tensor is not None and is_plain(tensor) and not (tensor.is_quantized or tensor.is_complex())
+    )
+
+
 def _checksums(group: Group, weights: Mapping[str, Any], names: Collection[str]) -> Checksums:
     """Those of the `weights` with these names, where they are tensors of an ordinary kind."""
     sums: dict[str, torch.Tensor] = {}
@@ -86,10 +92,12 @@ def _checksums(group: Group, weights: Mapping[str, Any], names: Collection[str])
     layouts: dict[Any, list[str]] = {}
     for name in sorted(weights.keys() & set(names)):
         value = weights[name]
-        own = value.own if isinstance(value, Deferred) else dtensors.local(value)
-        if own is not None and is_plain(own) and not (own.is_quantized or own.is_complex()):
-            bits = own.detach().float().contiguous().view(torch.int32)
-            sums[name] = bits.sum(dtype=torch.int64).to(group.device)
+        own = opaque.pieces(value.own if isinstance(value, Deferred) else value)
+        if all(map(_can_be_summed, own)):
+            bits = (each.detach().float().contiguous().view(torch.int32) for each in own)
+            sums[name] = torch.stack(
+                [b.sum(dtype=torch.int64).to(group.device) for b in bits]
+            ).sum()
             if isinstance(value, Deferred):
                 layouts.setdefault(None, []).append(name)
             elif dtensors.is_dtensor(value):

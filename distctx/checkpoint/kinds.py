@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._adapters import dtensors
+from distctx._adapters import dtensors, opaque
 from distctx._internal import nested
 from distctx._internal.stateful import OffersStateful, Stateful
 from distctx.errors import CheckpointError, UsageError
 from distctx.training.model import replicas
 from distctx.training.model.wrappers import plain_name
-from distctx.training.state import named_state
+from distctx.training.state import conventions, named_state
 from distctx.training.state.deferred import laid_out_like
 
 # Restoring a dict so that whatever refers to its tensors and lists sees the restored values.
@@ -175,6 +175,8 @@ def capture(held: Mapping[str, Stateful]) -> dict[str, Any]:
         leaves = nested.leaves(state[name]["value"]) if each.kind in FREE_FORM else ()
         if on_device := [p for p, v in leaves if isinstance(v, torch.Tensor) and not v.is_cpu]:
             state[name]["on_device"] = on_device
+        if each.model is not None and (found := conventions.of_model(each.model)):
+            state[name]["conventions"] = found
     return state
 
 
@@ -187,11 +189,19 @@ def watched_paths(
         if each.model is not None:
             prefix = (name, "value", "model") if each.kind == "engine" else (name, "value")
             for key, tensor in (*each.model.named_parameters(), *each.model.named_buffers()):
-                paths[(*prefix, plain_name(each.model, key))] = tensor.requires_grad
+                if not opaque.is_opaque(tensor):
+                    paths[(*prefix, plain_name(each.model, key))] = tensor.requires_grad
         elif each.kind == "dict":
             leaves = nested.leaves(state[name], (name,))
             paths.update({p: v.requires_grad for p, v in leaves if isinstance(v, nn.Parameter)})
     return paths
+
+
+def samples_of_wrappers(held: Mapping[str, Stateful]) -> list[torch.Tensor]:
+    """The smallest of the models' parameters of each class that consists of other tensors."""
+    every = (p for each in held.values() if each.model is not None for p in each.model.parameters())
+    wrappers = sorted(filter(opaque.is_wrapper, every), key=torch.Tensor.numel, reverse=True)
+    return list({type(each): each for each in wrappers}.values())
 
 
 def holds_shards(held: Mapping[str, Stateful]) -> bool:

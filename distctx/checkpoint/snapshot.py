@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from distctx._adapters import dtensors
+from distctx._adapters import dtensors, opaque
 from distctx._adapters.dtensors import Box
 from distctx._internal import accelerator, nested
 from distctx.checkpoint import files
@@ -20,7 +20,7 @@ from distctx.collectives.group import Group
 from distctx.collectives.leader import on_every_rank
 from distctx.collectives.objects import gather_objects, scatter_objects, vote
 from distctx.errors import CheckpointError
-from distctx.training.state.deferred import Deferred, Held
+from distctx.training.state.deferred import Deferred, Held, shard_in
 from distctx.training.state.named_state import once_for_tied
 
 # The host memory into which a background save copies the state.
@@ -303,8 +303,11 @@ def _copy_of(state: Any, buffers: Buffers) -> Any:
     """A deep copy, whose plain tensors are in `buffers`."""
     copies: dict[int, Any] = {}
     for _, leaf in nested.leaves(state):
+        leaf = leaf if (shard := shard_in(leaf)) is None else shard
         is_plain = type(leaf) in (torch.Tensor, nn.Parameter) and leaf.layout == torch.strided
-        if is_plain and not (leaf.is_quantized or leaf.is_meta) and id(leaf) not in copies:
+        if opaque.is_wrapper(leaf):
+            copies[id(leaf)] = opaque.mapped(leaf, buffers.copy)
+        elif is_plain and not (leaf.is_quantized or leaf.is_meta) and id(leaf) not in copies:
             data = buffers.copy(leaf)
             is_parameter = type(leaf) is nn.Parameter
             copies[id(leaf)] = nn.Parameter(data, leaf.requires_grad) if is_parameter else data

@@ -17,6 +17,7 @@ from distctx.checkpoint.files import Archive
 from distctx.checkpoint.history import STATE, Damaged, Entry, Manifest
 from distctx.checkpoint.locations import Location
 from distctx.errors import CheckpointError, DivergenceWarning
+from distctx.training.state.conventions import DtypeOf, cast
 from distctx.training.state.deferred import Deferred, whole
 from distctx.training.state.named_state import once_for_tied
 
@@ -52,17 +53,19 @@ def read_weights(
     """
     with files.reporting(f"read weights from {directory_or_url}"):
         directory = Directory(locations.open_storage(directory_or_url, storage_options))
-        return use_weights(directory, name, step, read_all)
+        return use_weights(directory, name, step, lambda weights, _: read_all(weights))
 
 
 def use_weights(
     directory: Directory,
     name: str | None,
     step: int | str | None,
-    use: Callable[[Weights], T],
+    use: Callable[[Weights, Mapping[str, Any]], T],
     needs_all: bool = False,
 ) -> T:
     """Call `use` with one model's state, whose tensors are read as they are fetched.
+
+    `use` also gets the model's `conventions`.
 
     If the checkpoint proves to be damaged, or is pruned meanwhile, `use` is called with the next.
     See `read_weights` for `name` and `step`. With `needs_all`, it is an error if the checkpoint
@@ -73,8 +76,8 @@ def use_weights(
     while candidate := candidates.next():
         entry, manifest = candidate
         try:
-            with _opened(directory, entry, manifest, name, needs_all) as weights:
-                result = use(weights)
+            with _opened(directory, entry, manifest, name, needs_all) as found:
+                result = use(*found)
         except Exception as error:
             if candidates.pass_over(entry, error):
                 continue
@@ -92,7 +95,7 @@ def progress_bar(total: int) -> tqdm[Any]:
 @contextlib.contextmanager
 def _opened(
     directory: Directory, entry: Entry, manifest: Manifest, name: str | None, needs_all: bool
-) -> Iterator[Weights]:
+) -> Iterator[tuple[Weights, Mapping[str, Any]]]:
     """One model's state. The files' checksums would need all read, so each tensor's is checked."""
     storage, shards = directory.storage, sharded.Files(directory.storage, entry)
     directory.check_sizes(entry, manifest)
@@ -102,12 +105,14 @@ def _opened(
             for each in manifest.shard_files[:_MOST_OPEN]:
                 shards.hold(each, stack.enter_context(storage.open(entry.file(each))))
             path, weights = _find_model(archive.content["state"], name)
-            _check_has_all(archive.content["state"][path[0]], needs_all)
+            saved = archive.content["state"][path[0]]
+            _check_has_all(saved, needs_all)
             weights = archive.load(weights, lambda path: len(path) == 1)
             if keys := archive.content["sharded"]:
                 directory.verify(entry, manifest, [sharded.INDEX])
             _check_is_one_model(archive.content.get("differences"), path[0], needs_all)
-            yield sharded.put_in(weights, keys, shards, path, verify=True)
+            weights = sharded.put_in(weights, keys, shards, path, verify=True)
+            yield weights, saved.get("conventions", {})
     except (Damaged, CheckpointError, ConnectionError):
         raise
     except Exception:
@@ -137,16 +142,16 @@ def _check_has_all(saved: Mapping[str, Any], needs_all: bool) -> None:
         frames.warn(f"{problem}. Load the rest into the base model, with strict=False.")
 
 
-def read_all(weights: Weights, dtype: torch.dtype | None = None) -> dict[str, Any]:
-    """All of `weights` in memory, with floats in `dtype` if that is given."""
+def read_all(weights: Weights, dtype_of: DtypeOf = lambda _, own: own) -> dict[str, Any]:
+    """All of `weights` in memory."""
     sizes = {id(value): _size(value) for value in weights.values()}
     with progress_bar(sum(sizes.values())) as progress:
 
         def read(key: str, value: Any) -> Any:
             tensor = whole(value)
             progress.update(sizes[id(value)])
-            is_cast = dtype and isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
-            return tensor.to(dtype) if is_cast else tensor
+            is_tensor = isinstance(tensor, torch.Tensor)
+            return cast(key, tensor, dtype_of(key, tensor.dtype)) if is_tensor else tensor
 
         return once_for_tied(read, weights)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from distctx._adapters import dtensors
+from distctx._adapters import dtensors, opaque
 from distctx._internal import nested
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
@@ -151,7 +151,7 @@ def sync_params(group: Group, source: Any, src: int, tag: object) -> None:
         )
     with Call(group, f"sync_params(src={src}) of {describe_tensors(named)}", tag) as call:
         call.exchange()
-        for tensor in named.values():
+        for tensor in (piece for each in named.values() for piece in opaque.pieces(each)):
             staged = dense(tensor)
             bulk.broadcast(group.links, [staged], src)
             if staged.data_ptr() != tensor.data_ptr():
@@ -305,6 +305,8 @@ def _is_plain_object(value: Any) -> bool:
 def _text(leaf: Any) -> str:
     if dtensors.is_dtensor(leaf):
         raise Sharded
+    if opaque.is_wrapper(leaf):
+        return f"{type(leaf).__name__} of {', '.join(map(_text, opaque.pieces(leaf)))}"
     if isinstance(leaf, torch.Tensor):
         plain = leaf.detach().to_dense()
         start = ", ".join(f"{number:.6g}" for number in plain.reshape(-1)[:3].tolist())

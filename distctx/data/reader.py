@@ -17,7 +17,7 @@ from torch.utils.data import get_worker_info
 from distctx._internal import frames, random_state
 from distctx.collectives.objects import fingerprint
 from distctx.data.workers import WorkerInfo
-from distctx.errors import UsageError
+from distctx.errors import CheckpointError, UsageError
 
 # `ctx.shard`, and how a loader learns that its stream has called it.
 
@@ -133,7 +133,9 @@ class Share(NamedTuple):
 
 
 def is_stateful(value: Any) -> bool:
-    """Whether `value` follows torch's protocol for saving its state."""
+    """Whether `value` follows torch's protocol for saving its state, with its place in that."""
+    if getattr(value, "_state_has_no_place", False):
+        return False
     if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
         return False
     method = getattr(value.state_dict, "__func__", None)
@@ -294,10 +296,11 @@ class Reader:
         except Exception:  # an item that does not pickle can still be used, only not compared
             return
         if saved and saved != self.beginning:
-            frames.warn(
+            raise CheckpointError(
                 f"{type(self._source).__name__} begins with another item than in the run that was "
-                "saved. If its order has changed too, samples of this epoch may repeat or be "
-                "missed. Give its generator a seed, or give it state_dict and load_state_dict."
+                "saved, so samples of this epoch could repeat or be missed. Give its generators a "
+                "seed, or give it state_dict and load_state_dict. To go on with the next epoch, "
+                "call loader.set_epoch(loader.epoch + 1) after the restore."
             )
 
     def has_state(self) -> bool:

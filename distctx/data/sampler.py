@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import signal
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, Literal, get_args
 
 import torch
@@ -15,7 +16,7 @@ from distctx.collectives.group import Group
 from distctx.data.agreement import Agreement
 from distctx.data.cursor import Cursor
 from distctx.data.position import Use
-from distctx.errors import UsageError
+from distctx.errors import CheckpointError, UsageError
 
 # What a block's samplers and loaders start from.
 
@@ -59,6 +60,9 @@ class ShardSampler(DistributedSampler[Any]):
         cursor: Follows the passes. A loader over this sampler shares it.
         agreement: Compares them with the other ranks'.
     """
+
+    #: Tells a loader of ours that `state_dict` is not enough to resume a pass.
+    _state_has_no_place = True
 
     def __init__(
         self,
@@ -113,7 +117,19 @@ class ShardSampler(DistributedSampler[Any]):
     def __len__(self) -> int:
         return len(self.for_here().positions(0))
 
+    def state_dict(self) -> dict[str, int]:
+        """The epoch and the seed. The place in an epoch is for the loader to keep."""
+        return {"epoch": self.epoch, "seed": self.seed}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """The inverse of `state_dict`."""
+        self.seed = state["seed"]
+        self.set_epoch(state["epoch"])
+
     def __iter__(self) -> Iterator[int]:
+        return _Indices(self)
+
+    def _one_pass(self) -> Iterator[int]:
         """A pass counts if it runs out or sees an update.
 
         A `DataLoader` takes many indices for one batch, so a second index proves nothing here. It
@@ -165,3 +181,37 @@ class ShardSampler(DistributedSampler[Any]):
         """All that decides the order of `epoch`, and how it is shared out."""
         order = f"seed {self.seed}, epoch {epoch}" if self.shuffle else "in order"
         return f"{len(self.dataset)} items, {order}, tail={self.tail!r}"
+
+
+class _Indices(Iterator[int]):
+    """One pass over a sampler, with the state by which torchdata's loader resumes it."""
+
+    def __init__(self, sampler: ShardSampler) -> None:
+        self._sampler, self._rest = sampler, sampler._one_pass()
+        self._state = {"epoch": sampler.epoch, "taken": 0, "world_size": sampler.num_replicas}
+        self._is_restored = False
+
+    def __next__(self) -> int:
+        sampler, state = self._sampler, self._state
+        if self._is_restored:  # only now, since a loader drops a restored pass that had ended
+            self._is_restored = False
+            if state["taken"] and state["world_size"] != sampler.num_replicas:
+                raise CheckpointError(
+                    f"this loader stopped in mid-epoch on {state['world_size']} ranks, and cannot "
+                    f"go on with {sampler.num_replicas}. ctx.loader resumes on any number."
+                )
+            sampler.set_epoch(state["epoch"])
+            self._rest = itertools.islice(self._rest, state["taken"], None)
+        index = next(self._rest)
+        if not state["taken"]:
+            state["epoch"] = sampler.epoch
+        state["taken"] += 1
+        return index
+
+    def state_dict(self) -> dict[str, int]:
+        """Which pass this is, and how far it has come."""
+        return dict(self._state)
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """The inverse of `state_dict`, before the first index is taken."""
+        self._state, self._is_restored = dict(state), bool(state["taken"])

@@ -327,6 +327,7 @@ class StreamFeed(Feed):
     def _read(
         self, loader: Any, start: Position, is_aside: bool, reads_all: bool
     ) -> tuple[_Batches, Iterator[Delivery]]:
+        streams.set_next_epoch(loader.dataset, start.epoch)
         seed = start.sources.get("seed") or self._ranks_seed(loader, start.epoch)
         source = self._batches(loader, start, seed, reads_all)
         if loader.persistent_workers and not is_aside:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import math
 import operator
+import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,9 +22,11 @@ from distctx.checkpoint.locations import Location
 from distctx.checkpoint.storage import Storage
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
+from distctx.errors import CheckpointError
 from distctx.export import folder, pretrained
 from distctx.training.model.holders import Holders
-from distctx.training.state import parts
+from distctx.training.model.wrappers import plain_name
+from distctx.training.state import conventions, parts
 from distctx.training.state.deferred import Deferred, Held, whole
 from distctx.training.state.named_state import once_for_tied
 
@@ -72,7 +78,8 @@ def export(
     try:
         with files.reporting(f"export to {location}"):
             storage = files.storage_at(location, storage_options, group.state)
-            tensors = folder.as_deferred(once_for_tied(on_request, every), dtype)
+            dtype_of = conventions.casting_to(dtype, conventions.of_model(model))
+            tensors = folder.as_deferred(once_for_tied(on_request, every), dtype_of)
             _write(storage, model, tensors, max_size)
     except Exception as error:
         if group.state.failure.error is None:
@@ -87,25 +94,47 @@ def _outline(value: Any) -> Held | None:
 
 
 def _write(storage: Storage, model: nn.Module, tensors: dict[str, Deferred], max_size: int) -> None:
-    with tempfile.TemporaryDirectory() as name:
-        local = Path(name)
+    written: set[int] = set()
+
+    def noting(tensor: Deferred) -> Deferred:
+        def fetch() -> torch.Tensor:
+            written.add(id(noted))
+            return tensor.fetch()
+
+        noted = Deferred(tensor.shape, tensor.dtype, fetch)
+        return noted
+
+    def check() -> None:
+        named = model.named_parameters()
+        for name in (plain_name(model, name) for name, p in named if p.requires_grad):
+            if name in tensors and id(tensors[name]) not in written and name not in ignored:
+                raise CheckpointError(
+                    f"{name} is trained, but the model's save_pretrained leaves it out, so the "
+                    "folder would lack it. Freeze it if it is not trained. For an adapter, list "
+                    "it in modules_to_save. Or save engine.full_state_dict()"
+                )
+
+    tensors = once_for_tied(lambda _, tensor: noting(tensor), tensors)
+    ignored = pretrained.left_out_on_purpose(model)
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        local, is_base = Path(name), False
+        with pretrained.as_plain(model):
+            by_stem, can_shard = pretrained.save(model, tensors, local)
         if pretrained.has_adapters(model):
-            pretrained.save_adapters(model, tensors, local)
-            if "README.md" in storage.names():  # the user may have written the model's card
-                (local / "README.md").unlink(missing_ok=True)
             is_base = pretrained.is_base_of(storage.locate(), model)
-            folder.publish(storage, _copies_of(local), is_base)
-            return
-        if pretrained.is_transformers_model(model):
-            pretrained.save_configs(model, tensors, local)
-            tensors = pretrained.as_on_disk(model, tensors)
-        with folder.weight_files(folder.without_ties(tensors), max_size) as weights:
-            folder.publish(storage, {**_copies_of(local), **weights})
+        if "README.md" in storage.names():  # the user may have written the model's card
+            (local / "README.md").unlink(missing_ok=True)
+        every = _copies_of(local)
+        for stem, own in by_stem.items():
+            size = max_size if can_shard else math.inf
+            every |= stack.enter_context(folder.weight_files(folder.without_ties(own), size, stem))
+        folder.publish(storage, every, is_base, check)
 
 
 def _copies_of(local: Path) -> folder.Files:
-    def copier(path: Path) -> Callable[[BinaryIO], object]:
-        return lambda file: file.write(path.read_bytes())
+    def copy(path: Path, file: BinaryIO) -> None:
+        with path.open("rb") as source:
+            shutil.copyfileobj(source, file)
 
     paths = (path for path in sorted(local.rglob("*")) if path.is_file())
-    return {path.relative_to(local).as_posix(): copier(path) for path in paths}
+    return {path.relative_to(local).as_posix(): functools.partial(copy, path) for path in paths}

@@ -13,10 +13,12 @@ from typing import Any, BinaryIO
 
 import torch
 
+from distctx._adapters import opaque
 from distctx.checkpoint.storage import Storage
 from distctx.checkpoint.weights import progress_bar
 from distctx.errors import CheckpointError, UsageError
-from distctx.training.state.deferred import Deferred
+from distctx.training.state.conventions import DtypeOf, cast
+from distctx.training.state.deferred import Deferred, whole
 from distctx.training.state.named_state import once_for_tied
 from distctx.transport.packing import raw_view
 
@@ -56,7 +58,14 @@ def write_safetensors(
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)
     for name in names:
-        values = tensors[name].fetch().detach().to("cpu", tensors[name].dtype).contiguous()
+        values = tensors[name].fetch()
+        if opaque.is_wrapper(values):
+            raise CheckpointError(
+                f"{name} is a {type(values).__name__}, which safetensors cannot hold. Save "
+                "engine.full_state_dict() with ctx.save, or export to a .pt file"
+            )
+        if (values.shape, values.dtype) != (tensors[name].shape, tensors[name].dtype):
+            raise CheckpointError(f"{name} has changed its shape or dtype during the export")
         if values.numel():
             file.write(raw_view(values).cast("B"))
         progress(values.nbytes)
@@ -69,14 +78,10 @@ def write_safetensors(
 #: By its name within the folder, a function that writes each file.
 Files = dict[str, Callable[[BinaryIO], object]]
 
-_SINGLE, _INDEX, _ADAPTER = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "adapter_config.json",
-)
-#: The files by which a loader finds weights. Without one of these, a folder loads nothing.
-_ENTRY_POINTS = (_SINGLE, _INDEX, _ADAPTER)
-_SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
+_ADAPTER, _ADAPTERS_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+#: A file of weights, one of its shards or their index. The group is what they have in common.
+_WEIGHTS = re.compile(r"(.+?)(?:-[0-9]{5}-of-[0-9]{5})?\.safetensors(?:\.index\.json)?")
+_SHARD = re.compile(r".+-[0-9]{5}-of-[0-9]{5}\.safetensors")
 _STAGED = re.compile(r"\.distctx-export-[0-9a-f]+-[0-9]+")
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS.update({f"{letter}I": 1024**power for power, letter in enumerate("KMGT", 1)})
@@ -90,15 +95,14 @@ def parse_size(size: int | str) -> int:
     return count
 
 
-def as_deferred(weights: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, Deferred]:
-    """Each of `weights` as it is to be written, with floats in `dtype`. Tied ones stay one."""
+def as_deferred(weights: Mapping[str, Any], dtype_of: DtypeOf) -> dict[str, Deferred]:
+    """Each of `weights` as it is to be written. Tied ones stay one."""
 
     def convert(name: str, value: Any) -> Deferred:
         if not isinstance(value, (torch.Tensor, Deferred)):
             raise CheckpointError(f"{name} is no tensor, which safetensors needs. Save a .pt file")
-        fetch = value.fetch if isinstance(value, Deferred) else value.detach
-        wanted = dtype if dtype and value.dtype.is_floating_point else value.dtype
-        return Deferred(value.shape, wanted, fetch)
+        dtype = dtype_of(name, value.dtype)
+        return Deferred(value.shape, dtype, lambda: cast(name, whole(value).detach(), dtype))
 
     return once_for_tied(convert, weights)
 
@@ -110,7 +114,9 @@ def without_ties(tensors: Mapping[str, Deferred]) -> dict[str, Deferred]:
 
 
 @contextlib.contextmanager
-def weight_files(tensors: Mapping[str, Deferred], max_size: int) -> Iterator[Files]:
+def weight_files(
+    tensors: Mapping[str, Deferred], max_size: float, stem: str = "model"
+) -> Iterator[Files]:
     """Yield the files for `tensors`, named as transformers does, whose writing shows progress."""
     shards: list[dict[str, Deferred]] = [{}]
     size = 0
@@ -119,8 +125,8 @@ def weight_files(tensors: Mapping[str, Deferred], max_size: int) -> Iterator[Fil
             shards, size = [*shards, {}], 0
         shards[-1][name], size = tensor, size + tensor.nbytes
     count, total = len(shards), sum(tensor.nbytes for tensor in tensors.values())
-    names = [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
-    by_file = dict(zip(names if count > 1 else [_SINGLE], shards, strict=True))
+    names = [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+    by_file = dict(zip(names if count > 1 else [f"{stem}.safetensors"], shards, strict=True))
     with progress_bar(total) as progress:
         files: Files = {
             name: functools.partial(write_safetensors, shard, progress=progress.update)
@@ -129,11 +135,14 @@ def weight_files(tensors: Mapping[str, Deferred], max_size: int) -> Iterator[Fil
         if count > 1:
             places = {key: name for name, shard in by_file.items() for key in shard}
             index = {"metadata": {"total_size": total}, "weight_map": places}
-            files[_INDEX] = lambda file: file.write(json.dumps(index, indent=2).encode())
+            text = json.dumps(index, indent=2).encode()
+            files[f"{stem}.safetensors.index.json"] = lambda file: file.write(text)
         yield files
 
 
-def publish(storage: Storage, files: Files, is_base: bool = False) -> None:
+def publish(
+    storage: Storage, files: Files, is_base: bool = False, check: Callable[[], None] = lambda: None
+) -> None:
     """Write `files`, and remove the weights of an earlier export. All else in the folder stays.
 
     They are first written under other names, so that an error leaves the earlier export whole.
@@ -144,10 +153,12 @@ def publish(storage: Storage, files: Files, is_base: bool = False) -> None:
         storage: The folder.
         files: What to write.
         is_base: Whether they are an adapter of the model that the folder holds.
+        check: Called once they are written, and before they take the earlier export's place.
     """
     before, token = storage.names(), secrets.token_hex(4)
-    is_adapter = not {_SINGLE, _INDEX} & files.keys()
-    if is_adapter and not is_base and {_SINGLE, _INDEX} & set(before):
+    stems = set(map(_stem_of, files)) - {None}
+    is_adapter = any(name.endswith(_ADAPTER) for name in files)
+    if is_adapter and not is_base and "model" in map(_stem_of, before):
         raise CheckpointError(
             "it holds a whole model, which a loader would take for this adapter's base. Export the "
             "adapter to another folder"
@@ -158,15 +169,25 @@ def publish(storage: Storage, files: Files, is_base: bool = False) -> None:
     try:
         for name, produce in files.items():
             storage.write(staged[name], produce, lambda: None)
+        check()
     except BaseException as error:
         for name in () if isinstance(error, ConnectionError) else staged.values():
             with contextlib.suppress(OSError, CheckpointError):
                 storage.remove(name)
         raise
-    earlier = [name for name in before if name in (_ADAPTER, "adapter_model.safetensors")]
-    if not is_adapter:
-        earlier += [name for name in before if name in (_SINGLE, _INDEX) or _SHARD.fullmatch(name)]
-    for name in sorted(earlier, key=lambda name: name not in _ENTRY_POINTS):
+    earlier = [n for n in before if n in (_ADAPTER, _ADAPTERS_WEIGHTS) or _stem_of(n) in stems]
+    for name in sorted(earlier, key=_is_entry_point, reverse=True):
         storage.remove(name)
-    for name in sorted(files, key=lambda name: name in _ENTRY_POINTS):
+    for name in sorted(files, key=_is_entry_point):
         storage.move(staged[name], name)
+
+
+def _stem_of(name: str) -> str | None:
+    found = _WEIGHTS.fullmatch(name)
+    return found[1] if found else None
+
+
+def _is_entry_point(name: str) -> bool:
+    """Whether a loader finds weights by this file. Without any of these, a folder loads nothing."""
+    is_weights = _stem_of(name) and name != _ADAPTERS_WEIGHTS and not _SHARD.fullmatch(name)
+    return bool(is_weights or name == _ADAPTER)

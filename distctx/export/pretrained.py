@@ -1,27 +1,131 @@
-"""What `save_pretrained` would write for a transformers or PEFT model, without all of its weights.
+"""What a model's own `save_pretrained` would write, without all of its weights in memory.
 
-Both libraries decide on names from a state dict. They are given one with no values, from which it
-is learnt which tensors they want, and how they rename, split or join them.
+Libraries decide on names and files from a state dict. They are given one without the values, from
+which it is learnt which tensors they want, and how they rename, split or join them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import inspect
+import shutil
+import statistics
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
-from distctx._adapters import transformers_private
+from distctx._adapters import dtensors, transformers_private
+from distctx._internal.patches import Patches
 from distctx.errors import CheckpointError
+from distctx.training.model.wrappers import outermost_wrappers
 from distctx.training.state.deferred import Deferred
+from distctx.training.state.named_state import once_for_tied
 
 Tensors = Mapping[str, Deferred]
 _Convert = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
+
+
+#: What a stand-in for a tensor holds beside its number, so that no real tensor is taken for one.
+_MARK = 0x64697374637478
+
+
+def save(model: Any, tensors: Tensors, folder: Path) -> tuple[dict[str, Tensors], bool]:
+    """Write all of the model's files into a local folder, except for its large weights.
+
+    Returns:
+        Those, by the name of their file without its suffix, and whether they may be in shards.
+    """
+    if has_adapters(model):
+        _save_adapters(model, tensors, folder)
+        return {}, False
+    if not hasattr(type(model), "save_pretrained"):
+        return {"model": tensors}, True
+    if is_transformers_model(model) and not getattr(model, "is_quantized", False):
+        _save_configs(model, tensors, folder)
+        return {"model": _as_on_disk(model, tensors)}, True
+    by_stem = _learn_files(model, tensors, folder)
+    if not by_stem:  # it needs the values, so the leader has to hold all of them
+        shutil.rmtree(folder)
+        _call_own_save(model, once_for_tied(lambda _, each: each.fetch().cpu(), tensors), folder)
+    return by_stem, "max_shard_size" in inspect.signature(type(model).save_pretrained).parameters
+
+
+@contextlib.contextmanager
+def as_plain(model: nn.Module) -> Iterator[None]:
+    """Take the wrappers out of a model, and FSDP off its classes, whose names libraries write."""
+    inside = {outer: inner for inner, outer in outermost_wrappers(model).items()}
+    with contextlib.ExitStack() as stack:
+        for _, module in dtensors.sharded_modules(model):
+            stack.callback(setattr, module, "__class__", type(module))
+            module.__class__ = type(module).__bases__[-1]
+        for parent in list(model.modules()):
+            for name, child in list(parent.named_children()):
+                if child in inside:
+                    stack.callback(setattr, parent, name, child)
+                    setattr(parent, name, inside[child])
+        yield
+
+
+def _learn_files(model: Any, tensors: Tensors, folder: Path) -> dict[str, Tensors]:
+    """Have the model save a numbered stand-in for each tensor, and see where those end up.
+
+    This returns nothing unless they all reach safetensors files as they were.
+    """
+    every = list(tensors.values())
+    numbers = {id(tensor): number for number, tensor in enumerate(every)}
+    stand_ins = once_for_tied(lambda _, each: torch.tensor([_MARK, numbers[id(each)]]), tensors)
+    by_stem: dict[str, Tensors] = {}
+    try:
+        _call_own_save(model, stand_ins, folder)
+        for path in folder.rglob("*.safetensors"):
+            found = {name: each.tolist() for name, each in load_file(path).items()}
+            if any(mark != _MARK for mark, _ in found.values()):
+                return {}
+            stem = path.relative_to(folder).with_suffix("").as_posix()
+            by_stem[stem] = {name: every[number] for name, (_, number) in found.items()}
+            path.unlink()
+    except Exception:  # it has computed with them, which can raise anything
+        return {}
+    # Any that it has left out may be in a file of another kind.
+    placed = {id(tensor) for own in by_stem.values() for tensor in own.values()}
+    return by_stem if placed == numbers.keys() else {}
+
+
+def _call_own_save(model: Any, state: Mapping[str, torch.Tensor], folder: Path) -> None:
+    """Call `save_pretrained` while the model, and any such model in it, seem to have `state`."""
+
+    def save(module: Any, own: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        method = type(module).save_pretrained
+        if "state_dict" in inspect.signature(method).parameters:
+            kwargs = {**kwargs, "state_dict": kwargs.get("state_dict") or dict(own)}
+        return method(module, *args, **kwargs)
+
+    folder.mkdir(exist_ok=True)
+    patches = Patches()
+    try:
+        for name, module in model.named_modules():
+            if hasattr(type(module), "save_pretrained"):
+                prefix = f"{name}.".lstrip(".")
+                own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+                patches.set_attribute(module, "state_dict", lambda *_, own=own, **__: dict(own))
+                patches.set_attribute(
+                    module, "save_pretrained", functools.partial(save, module, own)
+                )
+        model.save_pretrained(str(folder))
+    finally:
+        patches.undo()
+
+
+def left_out_on_purpose(model: nn.Module) -> Collection[str]:
+    """The names that a transformers model says not to save."""
+    return transformers_private.ignored_on_save(model) if is_transformers_model(model) else ()
 
 
 def is_transformers_model(model: nn.Module) -> bool:
@@ -37,7 +141,7 @@ def has_adapters(model: nn.Module) -> bool:
     return is_transformers_model(model) and transformers_private.has_loaded_adapters(model)
 
 
-def save_adapters(model: Any, tensors: Tensors, folder: Path) -> None:
+def _save_adapters(model: Any, tensors: Tensors, folder: Path) -> None:
     """Have PEFT write the adapters, which are small, into a local folder."""
     from peft import get_peft_model_state_dict
 
@@ -50,8 +154,10 @@ def save_adapters(model: Any, tensors: Tensors, folder: Path) -> None:
     for name, tensor in tensors.items():
         # By its name too, since some kinds of adapter are rearranged as they are saved.
         if id(state[name]) in wanted or model.peft_config.keys() & set(name.split(".")):
-            state[name] = tensor.fetch().to("cpu", tensor.dtype)
+            state[name] = tensor.fetch().cpu()
     model.save_pretrained(folder, state_dict=state)
+    if not all(map(load_file, folder.rglob("*.safetensors"))):
+        raise CheckpointError("PEFT has found no tensors of an adapter in the model's state")
 
 
 def is_base_of(folder: str, model: Any) -> bool:
@@ -60,21 +166,19 @@ def is_base_of(folder: str, model: Any) -> bool:
     return any(base and Path(base).resolve() == Path(folder).resolve() for base in bases)
 
 
-def save_configs(model: Any, tensors: Tensors, folder: Path) -> None:
+def _save_configs(model: Any, tensors: Tensors, folder: Path) -> None:
     """Write a transformers model's configs, and any code of its own, into a local folder."""
-    if getattr(model, "is_quantized", False):
-        raise CheckpointError("the model is quantized. Call its save_pretrained in evaluating()")
     config = copy.deepcopy(model.config)
-    dtypes = (each.dtype for each in tensors.values() if each.dtype.is_floating_point)
-    config.dtype = str(next(dtypes, torch.float32)).removeprefix("torch.")
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    dtypes = [each.dtype for each in tensors.values() if each.dtype.is_floating_point]
+    config.dtype = str(statistics.mode(dtypes or [torch.float32])).removeprefix("torch.")
+    config.architectures = [type(model).__name__]
     transformers_private.save_own_code(model, config, folder)
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
 
 
-def as_on_disk(model: Any, tensors: Tensors) -> dict[str, Deferred]:
+def _as_on_disk(model: Any, tensors: Tensors) -> dict[str, Deferred]:
     """The tensors that transformers would write: each tied one once, and in the files' own form."""
     stand_ins = {id(tensor): torch.zeros(1) for tensor in tensors.values()}
     kept = transformers_private.names_to_save(

@@ -39,6 +39,13 @@ from distctx.transport.exchange import Links
 # Leaving a block because of an exception.
 
 
+_ABOUT_DTENSORS = (
+    "The parameters and gradients of a sharded model are DTensors, which cannot meet plain tensors."
+    "\nShard a copy of the model too, by ctx.prepare(copy). Or get whole weights from "
+    "engine.full_weights(),\nor inside `with engine.evaluating():`."
+)
+
+
 def is_clean_exit(error: BaseException | None) -> bool:
     """Whether a block that ends with `error` has succeeded. `sys.exit(0)` counts as success."""
     return error is None or (isinstance(error, SystemExit) and error.code in (0, None))
@@ -48,6 +55,13 @@ def raise_real_cause(state: RankState, error: BaseException) -> None:
     """If `error` is only how the job's failure reached this rank, raise that failure instead."""
     if isinstance(error, Interrupt) or state.failure.explains(error):
         state.failure.check()
+
+
+def _add_advice(error: BaseException) -> None:
+    """Say what to do about an error of torch's that sharding a model has brought about."""
+    text = error.args[0] if type(error) is RuntimeError and len(error.args) == 1 else ""
+    if "mixed torch.Tensor and DTensor" in str(text) and _ABOUT_DTENSORS not in text:
+        error.args = (f"{text}\n{_ABOUT_DTENSORS}",)
 
 
 def give_back(
@@ -293,6 +307,7 @@ class Session(ABC):
                 self._wait_for_everyone(outermost)
             else:
                 raise_real_cause(self.state, error)
+                _add_advice(error)
                 if outermost and isinstance(error, SystemExit):
                     self._finish_saves()
         except BaseException as raised:

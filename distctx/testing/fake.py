@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
+import attrs
 import torch
 import torch.distributed as dist
 
@@ -27,6 +28,7 @@ from distctx.testing.stand_in import (
     backend_for_doubles,
     new_state,
 )
+from distctx.training.strategy import Scope
 from distctx.transport.exchange import Links
 
 # A rank with no real peers: every other rank passes the same value that it does.
@@ -64,6 +66,11 @@ class MirroredContext(StandInContext):
         if self.is_leader or group.blocking_guard():
             return super().from_leader(fn, *args, **kwargs)
         return cast(T, leader.from_rank(group, self.rank, "from_leader()", lambda: None))
+
+    def _scope(self, what: str) -> Scope:
+        """A follower's export does nothing, since there is no leader to ask it for tensors."""
+        scope = super()._scope(what)
+        return scope if self.is_leader else attrs.evolve(scope, export=lambda *arguments: None)
 
     @property
     def _can_start_over_alone(self) -> bool:

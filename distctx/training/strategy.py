@@ -15,9 +15,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._adapters import autograd_private, c10d_private, dtensors
+from distctx._adapters import autograd_private, c10d_private, dtensors, marks, opaque
 from distctx._adapters.module_private import TensorCache
 from distctx._internal.patches import ExitHooks
+from distctx.collectives import objects
+from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.lane import Lane
 from distctx.collectives.reduce import reduce
@@ -194,6 +196,7 @@ class Strategy(ABC):
         self._lane = Lane.open(scope.group, "prepare()")
         self.layout = self.make_layout()
         self.holders = Holders(self.layout, scope.group_of)
+        self._move_quantized_layers()
         self._named, self._buffers = TensorCache(model, "parameters"), TensorCache(model, "buffers")
         sync_over_group(scope.group, self._patches, model)
         self.setup()
@@ -212,6 +215,31 @@ class Strategy(ABC):
         move_state(self.optimizers)
         if self.precision == "fp16":
             self.scaler = torch.GradScaler(self.ctx.device.type)
+
+    @collective
+    def _move_quantized_layers(self) -> None:
+        """Move the layers that have opaque parameters, and refuse any that differ by rank.
+
+        Only such a layer's own `to` knows of the scales and tables that go with its weights. Nor
+        could those be given the leader's values, so ranks must have built or loaded the same.
+        """
+        described = {}
+        for prefix, module in opaque.modules_with_opaque(self.model).items():
+            named = dict(module.named_parameters())
+            if not any(p.is_meta or marks.is_partitioned(p) for p in named.values()):
+                state = module.to(self.ctx.device).state_dict()
+                if self.layout.own.isdisjoint(f"{prefix}.{name}" for name in named):
+                    others = state.keys() - named.keys() - dict(module.named_buffers()).keys()
+                    described[prefix] = objects.fingerprint({key: state[key] for key in others})
+        if described:
+            with Call(self._group, "prepare() of a quantized model") as call:
+                every = call.exchange(set(described.items()), set.union)
+            if differing := [name for name, text in every if described.get(name) != text]:
+                raise UsageError(
+                    f"the quantized layer {min(differing)} differs between the ranks, and only a "
+                    "part of it can be copied from the leader. Load the same weights on every "
+                    "rank, or call ctx.seed before you build the model."
+                )
 
     def _take_leaders_model(self) -> None:
         """Cast the model, move it to the device, and give it the leader's weights. Collective."""

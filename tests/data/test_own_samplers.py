@@ -12,7 +12,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from distctx import UsageError
+from distctx import CheckpointError, UsageError
 from distctx.testing import fake_context
 from tests import jobs
 
@@ -104,7 +104,7 @@ def test_one_that_shuffles_resumes_with_the_same_order(has_generator):
         assert rest == rows[done:]
 
 
-def test_one_whose_order_cannot_be_repeated_says_so_when_it_resumes():
+def test_one_whose_order_cannot_be_repeated_is_refused_when_it_resumes():
     class Private:
         def __iter__(self):
             return iter(random.SystemRandom().sample(range(10**9), 4))
@@ -113,8 +113,10 @@ def test_one_whose_order_cannot_be_repeated_says_so_when_it_resumes():
     batches = iter(loader)
     next(batches)
     loader.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="begins with another item"):
+    with pytest.raises(CheckpointError, match=r"begins with another item.*set_epoch"):
         list(loader)
+    loader.set_epoch(loader.epoch + 1)
+    assert len(list(loader)) == 4
 
 
 def test_a_save_says_that_batches_out_of_order_cannot_resume_exactly(tmp_path):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from distctx._adapters import c10d_private, dtensors
+from distctx._adapters import c10d_private, dtensors, opaque
 from distctx._internal.environment import exported
 from distctx.backends.deepspeed.adapter import attach, detach, load, timing, vouching_for
 from distctx.backends.deepspeed.config import Plan
@@ -52,6 +52,13 @@ class DeepSpeedStrategy(Strategy):
                 "this model is sharded already, which backend 'deepspeed' cannot train. Use "
                 "backend='torch' or backend='fsdp'."
             )
+        for name, p in model.named_parameters():
+            is_cast = plan.half and p.is_floating_point() and opaque.is_opaque(p)
+            if opaque.is_wrapper(p) or is_cast:
+                raise UsageError(
+                    f"{name} is a {type(p).__name__}, which DeepSpeed would take for plain "
+                    "numbers. Use backend='fsdp' or backend='torch'."
+                )
         if not dist.is_initialized() or ctx.world_size != dist.get_world_size():
             raise UsageError(
                 "DeepSpeed cannot train on a split, or on simulated ranks. Call prepare on the "

@@ -248,16 +248,20 @@ class ShardedStrategy(DeepSpeedStrategy):
             super().load_weights(weights)
             return
         with self._working():
+            others = {}
             for name, current in model.state_dict(keep_vars=True).items():
                 value = weights[plain_name(model, name)]
                 if isinstance(current, nn.Parameter):
                     self._shards.load_weight(current, value)
-                elif name.endswith(module_private.EXTRA_STATE):
-                    model.get_submodule(name.rpartition(".")[0]).set_extra_state(whole(value))
+                    continue
+                others[name] = value = whole(value)
+                if name.endswith(module_private.EXTRA_STATE):
+                    model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
                 elif current.shape == value.shape:
-                    current.copy_(whole(value))
+                    current.copy_(value)
                 else:  # see `named_state.takes_any_shape`
-                    current.data = whole(value).to(current.device, current.dtype, copy=True)
+                    current.data = value.to(current.device, current.dtype, copy=True)
+            named_state.check_loaded(model.state_dict(keep_vars=True), others)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
         """Each tensor is left to be fetched from the shards."""

@@ -206,7 +206,9 @@ class Shards:
         def fetch() -> torch.Tensor:
             full = torch.zeros(math.prod(shape), dtype=source.dtype, device=group.device)
             piece.of(full).copy_(piece.within(source))
-            reduce(group, full, "sum", None, None, True, "a ZeRO shard")
+            # The others add zeros. As integers that changes no bit, whatever the bits stand for.
+            bits = full.view(torch.uint8 if source.element_size() % 4 else torch.int32)
+            reduce(group, bits, "sum", None, None, True, "a ZeRO shard")
             return full.view(shape)
 
         return Deferred(shape, source.dtype, fetch, own=piece.within(source))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._adapters import autograd_private, dtensors, module_private
+from distctx._adapters import autograd_private, dtensors, module_private, opaque
 from distctx._internal import nested
 from distctx._internal.patches import Patches
 from distctx.backends.fsdp import adapter
@@ -120,7 +120,7 @@ def shard(
     # FSDP can shard none of these, so every rank keeps them as they are.
     left_whole = apart | {p for p in model.parameters() if not (p.dim() and p.is_floating_point())}
     left_whole.update(sparse_parameters(model), options.get("ignored_params") or ())
-    left_whole.update(outside_roots(model))
+    left_whole.update(outside_roots(model), filter(opaque.is_opaque, model.parameters()))
     is_double = any(cast_to(p, dtype) == torch.float64 for p in model.parameters())
     precise: dict[int, torch.dtype] = {}
     if half and "mp_policy" not in options and not is_double:  # which autocast leaves alone
@@ -151,7 +151,7 @@ def shard(
             _take_leaders_part(group, parameter, module.get_parameter(name))
         seen.update(module.parameters())
     for tensor in left_whole:
-        if not dtensors.is_dtensor(tensor):
+        if not (dtensors.is_dtensor(tensor) or opaque.is_wrapper(tensor)):
             tensor.data = tensor.data.clone()
 
 
@@ -172,7 +172,9 @@ def _take_leaders_part(group: Group, given: nn.Parameter, shard: nn.Parameter) -
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:
     """Cast the parameters of a sharded model, each shard by itself."""
-    floats = {id(parameter) for parameter in model.parameters() if parameter.is_floating_point()}
+    floats = {
+        id(parameter) for parameter in model.parameters() if cast_to(parameter, dtype) == dtype
+    }
     module_private.convert_tensors(model, lambda t: t.to(dtype) if id(t) in floats else t)
 
 

@@ -18,7 +18,7 @@ from distctx.backends.fsdp.weights import FSDPWeights
 from distctx.collectives import objects
 from distctx.collectives.call import collective
 from distctx.errors import UsageError
-from distctx.training.model import averaging, meta
+from distctx.training.model import averaging, meta, probe
 from distctx.training.model.arrivals import Arrivals, Pairs, unfrozen
 from distctx.training.model.holders import Holders
 from distctx.training.model.meta import Init
@@ -144,6 +144,13 @@ class FSDPStrategy(Strategy):
         originals = replacement.finish(self.optimizers)
         cast_state(self.optimizers if self._dtype else ())
         move_state(self.optimizers)
+        for optimizer in self.optimizers:
+            if error := probe.error_with_dtensors(optimizer, group.device):
+                raise UsageError(
+                    f"{type(optimizer).__name__} cannot update sharded parameters, which are "
+                    f"DTensors ({error!r:.120}). Use backend='torch' with a model that is not "
+                    "sharded, or an optimizer that can, such as torch's AdamW or torchao's AdamW8bit."
+                ) from error
         adapter.initialize(model)  # which adds hooks, so it comes before they are recorded
 
         named = self._named.named() | self._buffers.named()
@@ -301,7 +308,9 @@ class FSDPStrategy(Strategy):
         meta.allocate(self._plain, torch.device("cpu") if offloads else device)
         in_units = {id(shard) for unit in units for shard in unit.shards}
         for tensor in (*self._plain.parameters(), *self._plain.buffers()):
-            if id(tensor) not in in_units and not dtensors.is_dtensor(tensor):
+            if not (
+                id(tensor) in in_units or dtensors.is_dtensor(tensor) or tensor.device == device
+            ):
                 tensor.data = tensor.data.to(device)
 
     @collective

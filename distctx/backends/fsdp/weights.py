@@ -278,9 +278,17 @@ class FSDPWeights(ShardedWeights):
     def _refuse_outside_forward(self, module: nn.Module, inputs: Any) -> None:
         """A hook inside the layers, which is compiled with them.
 
-        It is the same for every module, or Dynamo would compile each layer anew.
+        It is the same for every module, or Dynamo would compile each layer anew. Inference may
+        reach a layer by a way of its own, as `generate` does past a PEFT model's `forward`, and
+        then the layer's unit is gathered here.
         """
-        if not torch.compiler.is_compiling() and self._has_shards(module, recurse=False):
+        if torch.compiler.is_compiling() or not self._has_shards(module, recurse=False):
+            return
+        if not (torch.is_grad_enabled() or module.training):
+            own = set(map(id, module.parameters(recurse=False)))
+            for unit in (each for each in self.units if not own.isdisjoint(map(id, each.shards))):
+                unit.gather()
+        else:
             name = next(name for name, each in self.model.named_modules() if each is module)
             raise UsageError(
                 f"{name} needs whole weights, but FSDP gathers them only when the model itself, "

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._adapters import autograd_private, dtensors
+from distctx._adapters import autograd_private, dtensors, opaque
 from distctx._internal import nested
 from distctx.errors import UsageError
 from distctx.training.state.deferred import laid_out_like
@@ -18,8 +18,9 @@ from distctx.training.state.deferred import laid_out_like
 
 
 def cast_to(parameter: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    """The dtype that `parameter` is to have. Only floats are cast."""
-    return dtype if dtype and parameter.is_floating_point() else parameter.dtype
+    """The dtype that `parameter` is to have. Only ordinary floats are cast."""
+    is_cast = dtype and parameter.is_floating_point() and not opaque.is_opaque(parameter)
+    return dtype if dtype and is_cast else parameter.dtype
 
 
 def cast_parameters(
@@ -28,7 +29,8 @@ def cast_parameters(
     """Cast a whole model's parameters. Buffers, such as a rotary table, keep their precision."""
     if dtype is not None:
         for parameter in model.parameters():
-            parameter.data = parameter.data.to(cast_to(parameter, dtype))
+            if cast_to(parameter, dtype) != parameter.dtype:
+                parameter.data = parameter.data.to(dtype)
         cast_state(optimizers)
 
 

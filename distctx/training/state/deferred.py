@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from distctx._adapters import dtensors
+from distctx._adapters import dtensors, opaque
 from distctx._adapters.dtensors import Box
+from distctx.errors import CheckpointError
 
 
 class Deferred:
@@ -74,8 +76,32 @@ def flat_part(value: torch.Tensor | Deferred, start: int, length: int) -> torch.
     return rows.reshape(-1)[start - first * row :][:length]
 
 
+def as_own_shard(tensor: Any) -> types.SimpleNamespace:
+    """What stands in a checkpoint for a DTensor that only its own shards can make up again."""
+    place = tuple(dtensors.box_of(tensor))
+    return types.SimpleNamespace(shard=dtensors.local(tensor), box=place, shape=tensor.shape)
+
+
+def shard_in(value: Any) -> Any:
+    """The tensor in what `as_own_shard` has made, or else None."""
+    is_one = type(value) is types.SimpleNamespace and vars(value).keys() == {
+        "shard",
+        "box",
+        "shape",
+    }
+    return value.shard if is_one else None
+
+
 def laid_out_like(value: Any, like: Any) -> Any:
     """`value` in memory: only this rank's shard of it, if `like` is a DTensor of its shape."""
+    shard = shard_in(value)
+    if shard is not None and dtensors.is_dtensor(like) and value.box == dtensors.box_of(like):
+        return dtensors.wrapping(shard.to(dtensors.local(like).device), like)
+    if shard is not None or (opaque.is_wrapper(value) and dtensors.is_dtensor(like)):
+        raise CheckpointError(
+            "it has quantized state, which cannot be sharded anew. Resume with the backend and the "
+            "number of ranks that saved it"
+        )
     is_plain = isinstance(value, (torch.Tensor, Deferred)) and not dtensors.is_dtensor(value)
     if is_plain and dtensors.is_dtensor(like) and value.shape == like.shape:
         if not dtensors.is_interleaved(like):

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, TypeVar
 
 import attrs
 import torch
 from torch import nn
 
-from distctx._adapters import marks, module_private
+from distctx._adapters import marks, module_private, opaque
 from distctx._internal import nested
 from distctx.errors import CheckpointError
 from distctx.training.model.wrappers import plain_name, without_recomputation
 from distctx.training.state.deferred import Deferred, laid_out_like
 
 Names = Mapping[int, str]
+#: By the index of a parameter, the leaves of its state in an optimizer.
+_Leaves = Mapping[int, Mapping[nested.Path, Any]]
 K = TypeVar("K")
 R = TypeVar("R")
 
@@ -106,7 +108,32 @@ def load_model(model: nn.Module, saved: Mapping[str, Any], prefix: str = "") -> 
     state = model.state_dict()  # keeps the metadata that modules read as they load
     for name, current in state.items():
         state[name] = laid_out_like(saved[prefix + plain_name(model, name)], current)
-    model.load_state_dict(state)
+    # A module may list entries that it does not load, as a quantized layer does with its scales.
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
+    has_others = not state.keys() <= {name for name, _ in tensors}
+    model.load_state_dict(state, **{"strict": False} if has_others else {})
+    check_loaded(model.state_dict(), state, prefix)
+
+
+def check_loaded(now: Mapping[str, Any], given: Mapping[str, Any], prefix: str = "") -> None:
+    """Raise `CheckpointError` unless a model's state `now` has each tensor that it was `given`."""
+    found = dict(nested.leaves(now))
+    for path, tensor in nested.leaves(given):
+        # Extra state that is bytes is usually a pickle, of which equal objects make different ones.
+        is_extra = path[0].endswith(module_private.EXTRA_STATE)
+        is_pickle = is_extra and getattr(tensor, "dtype", None) == torch.uint8
+        if not (is_pickle or _is_among(tensor, [found.get(path)])):
+            raise CheckpointError(
+                f"after load_state_dict, {prefix}{'/'.join(map(str, path))} does not have the "
+                "value it was given. Build the model as the run that saved it did, with the same "
+                "tied weights and the same quantized base, or mend how that module loads its state"
+            )
+
+
+def _is_among(value: Any, others: Iterable[Any]) -> bool:
+    """Whether one of `others` has the values of `value`, or else that is no tensor."""
+    tensors = (each for each in others if isinstance(each, torch.Tensor))
+    return not torch.is_tensor(value) or any(opaque.has_values_of(each, value) for each in tensors)
 
 
 def _has_adams_state(kind: str) -> bool:
@@ -178,7 +205,15 @@ class NamedOptimizer:
         }
         state = {name_of[index]: value for index, value in plain["state"].items()}
         extra = {key: value for key, value in plain.items() if key not in ("state", "param_groups")}
-        return {**self.describe(state), "extra": extra}
+        own_dtypes = {
+            key
+            for group in self.optimizer.param_groups
+            for parameter in group["params"]
+            for key, value in self.optimizer.state.get(parameter, {}).items()
+            if getattr(value, "dtype", parameter.dtype) != parameter.dtype and key != "step"
+        }
+        notes = {"own_dtypes": sorted(own_dtypes)} if own_dtypes else {}
+        return {**self.describe(state), "extra": extra, **notes}
 
     def check(self, saved: Mapping[str, Any]) -> None:
         """Raise `CheckpointError` unless `load` can take `saved`."""
@@ -209,6 +244,33 @@ class NamedOptimizer:
                         saved["state"][name],
                     )
                 index += 1
+        given = {index: dict(nested.leaves(each)) for index, each in state.items()}
         self.optimizer.load_state_dict(
             {"state": state, "param_groups": groups, **saved.get("extra", {})}
         )
+        self._undo_casts(given, saved.get("own_dtypes", ()))
+        self._check_loaded(given)
+
+    def _undo_casts(self, given: _Leaves, own_dtypes: Container[str]) -> None:
+        """torch gives all state its parameter's dtype, also integers and more precise floats."""
+        parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+        for index, leaves in given.items():
+            own = self.optimizer.state.get(parameters[index], {})
+            for key, now in own.items():
+                value = leaves.get((key,))
+                if torch.is_tensor(value) and torch.is_tensor(now) and key != "step":
+                    keeps_dtype = key in own_dtypes or not value.is_floating_point()
+                    own[key] = value.to(now.device) if keeps_dtype else now
+
+    def _check_loaded(self, given: _Leaves) -> None:
+        """A newer library may have moved a tensor to another key, so any of them will do."""
+        names, state = [n for group in self.groups for n in group], self.optimizer.state_dict()
+        for index, leaves in given.items():
+            found = dict(nested.leaves(state["state"].get(index, {})))
+            for path, value in leaves.items():
+                if not _is_among(value, [found[path]] if path in found else found.values()):
+                    raise CheckpointError(
+                        f"after {type(self.optimizer).__name__}.load_state_dict, the {path[-1]} of "
+                        f"{names[index]} does not have the value that it was given, so training "
+                        "would not go on where it stopped. Mend that method, or list only the model"
+                    )
