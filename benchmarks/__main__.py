@@ -17,6 +17,7 @@ NAMES = [
     "limited",
     "data",
     "saves",
+    "round_trips",
     "kit",
     "scale",
     "faults",

@@ -14,7 +14,7 @@ from tests import jobs, manual
 RECIPES, INTEGRATIONS = "recipes.md", "integrations.md"
 # Each block, by the name of the test that runs it.
 BLOCKS = {
-    "averaged_model": manual.block_with(RECIPES, "AveragedModel"),
+    "averaged_model": manual.block_with(RECIPES, "lerp_"),
     "gan": manual.block_with(RECIPES, "discriminator"),
     "contrastive_loss": manual.block_with(RECIPES, "grad=True"),
     "trainer": manual.block_with(INTEGRATIONS, "TrainingArguments"),
@@ -111,11 +111,11 @@ def test_averaged_model_is_that_of_one_process(backend, tmp_path):
 
     torch.manual_seed(0)
     data, model = torch.randn(64, 8), network(8, 8)
-    optimizer, average = sgd(model), {}
+    optimizer, average = sgd(model), {n: v.clone() for n, v in model.state_dict().items()}
     for x in batches(data, epochs=2):
         update(optimizer, mse_loss(model(x), x))
         for name, value in model.state_dict().items():
-            average[name] = 0.9 * average.get(name, value) + 0.1 * value
+            average[name] = 0.9 * average[name] + 0.1 * value
     assert_close([*states, torch.load(tmp_path / "averaged.pt")], [average] * 3)
 
 

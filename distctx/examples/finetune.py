@@ -3,6 +3,7 @@
 python -m distctx.examples.finetune book.txt --nproc 2
 python -m distctx.examples.finetune book.txt --nproc 2 --zero 3
 DISTCTX_BACKEND=fsdp python -m distctx.examples.finetune book.txt --nproc 2 --lora
+python -m distctx.examples.finetune book.txt --nproc 2 --qlora
 
 Under FSDP and ZeRO-3 no rank holds the whole model. The result is a Hugging Face folder, OUT/model.
 """
@@ -16,7 +17,7 @@ from typing import Any
 import charset_normalizer
 import torch
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import distctx
 from distctx import DeepSpeedBackend, DistributedContext, Engine
@@ -62,6 +63,21 @@ def perplexity(ctx: DistributedContext, engine: Engine, blocks: torch.Tensor, si
     return math.exp(ctx.all_reduce(total) / len(blocks))
 
 
+def in_four_bits(name: str, device: torch.device, precision: str) -> Any:
+    """The model with its linear layers quantized by bitsandbytes. Every rank keeps all of those."""
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+    config = BitsAndBytesConfig(load_in_4bit=True, **options)
+    model = AutoModelForCausalLM.from_pretrained(
+        name, quantization_config=config, device_map=device
+    )
+    for module in model.modules():
+        # On some CPUs, evaluating would repack the weights into a form that cannot be trained on.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+    return model
+
+
 def with_lora(model: Any) -> Any:
     """The model, frozen, with a small adapter to train beside each of its linear layers."""
     from peft import LoraConfig, get_peft_model
@@ -79,14 +95,16 @@ def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
     preemption = ctx.watch_preemption()
     ctx.seed(0, per_rank=True)
     with ctx.node.leader_first():  # one download a node
-        # In the file's own dtype, the weights stay in the file until `prepare` takes a shard.
-        model: Any = AutoModelForCausalLM.from_pretrained(args.model)
+        if args.qlora:
+            model = in_four_bits(args.model, ctx.device, args.precision)
+        else:  # in the file's own dtype, the weights stay in the file until `prepare` takes a shard
+            model = AutoModelForCausalLM.from_pretrained(args.model)
         tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
     blocks = blocks_of(tokenizer, args)
     if args.block > (most := getattr(model.config, "max_position_embeddings", args.block)):
         raise SystemExit(f"--block {args.block} is too long for this model. Give {most} or less.")
     held = max(len(blocks) // 10, 1)
-    model = with_lora(model) if args.lora else model
+    model = with_lora(model) if args.lora or args.qlora else model
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
     engine = ctx.prepare(
         model.train(), optimizer, clip_norm=1.0, precision=args.precision, dtype=torch.float32
@@ -129,6 +147,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
     parser.add_argument("--lora", action="store_true", help="train and export only an adapter")
+    parser.add_argument("--qlora", action="store_true", help="the same, on a base of 4 bits")
     parser.add_argument("--zero", type=int, help="train with DeepSpeed at this ZeRO stage")
     parser.add_argument("--nproc", type=int, help="start this many ranks, with no launcher")
     parser.add_argument("--device", help="such as cpu; the default is a GPU for each rank, if any")

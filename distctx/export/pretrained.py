@@ -76,7 +76,7 @@ def as_plain(model: nn.Module) -> Iterator[None]:
 def _learn_files(model: Any, tensors: Tensors, folder: Path) -> dict[str, Tensors]:
     """Have the model save a numbered stand-in for each tensor, and see where those end up.
 
-    This returns nothing unless they all reach safetensors files as they were.
+    This returns nothing unless those that are saved reach safetensors files as they were.
     """
     every = list(tensors.values())
     numbers = {id(tensor): number for number, tensor in enumerate(every)}
@@ -93,9 +93,9 @@ def _learn_files(model: Any, tensors: Tensors, folder: Path) -> dict[str, Tensor
             path.unlink()
     except Exception:  # it has computed with them, which can raise anything
         return {}
-    # Any that it has left out may be in a file of another kind.
     placed = {id(tensor) for own in by_stem.values() for tensor in own.values()}
-    return by_stem if placed == numbers.keys() else {}
+    others = (path for path in folder.rglob("*.*") if path.suffix not in (".json", ".md"))
+    return {} if placed != numbers.keys() and any(others) else by_stem  # the rest may be in those
 
 
 def _call_own_save(model: Any, state: Mapping[str, torch.Tensor], folder: Path) -> None:

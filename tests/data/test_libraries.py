@@ -1,10 +1,13 @@
-"""The streams of Hugging Face, WebDataset and litdata."""
+"""The streams of Hugging Face, WebDataset, litdata and Mosaic, and torchdata's loader."""
 
 import functools
+import random
 
 import pytest
+import torch
 
 from distctx import CheckpointError, UsageError
+from distctx.testing import fake_context
 from tests import jobs
 from tests.data import datasets
 
@@ -110,3 +113,101 @@ def test_a_litdata_stream_gives_each_sample_once_and_resumes(workers, tmp_path):
 
     jobs.run(lambda ctx: write(), 1, OFFLINE)
     jobs.run(rank, 2, OFFLINE)
+
+
+@pytest.mark.parametrize("kind", ["WebLoader", "RandomMix"])
+def test_web_datasets_inside_a_loader_or_a_mix_resume(kind, tmp_path):
+    def rank(ctx):
+        import webdataset
+
+        def make(**options):
+            with ctx.leader_first():
+                stream = datasets.web_dataset(48, tmp_path, True, shardshuffle=6)
+            if kind == "WebLoader":
+                outer = webdataset.WebLoader(stream, batch_size=None)
+            else:
+                shifted = stream.map(lambda sample: {**sample, "number": sample["number"] + 48})
+                outer = webdataset.RandomMix([stream, shifted], longest=True)
+            return ctx.loader(outer, train=True, batch_size=2, **options)
+
+        jobs.fail_on_our_warnings()
+        for options in ({}, {"shard": False, "tail": "pad"}):
+            length = 48 if kind == "WebLoader" else 96
+            check_each_once_and_resumed(ctx, functools.partial(make, **options), length)
+
+    jobs.run(rank, 2)
+
+
+class CountsItsPasses(torch.utils.data.IterableDataset):
+    """The protocol of Mosaic's `StreamingDataset`, whose package does not install beside ours."""
+
+    def __init__(self, ctx):
+        self.rank, self.size = ctx.rank, ctx.world_size
+        self._shared = torch.zeros(2, dtype=torch.int64).share_memory_()
+
+    @property
+    def next_epoch(self):
+        return int(self._shared[0])
+
+    @next_epoch.setter
+    def next_epoch(self, epoch):
+        self._shared[0] = epoch
+
+    def state_dict(self, num_samples, from_beginning):
+        return {"epoch": self.next_epoch - 1, "sample_in_epoch": num_samples}
+
+    def load_state_dict(self, state):
+        self._shared.copy_(torch.tensor([state["epoch"], state["sample_in_epoch"]]))
+
+    def __iter__(self):
+        epoch, first = self._shared.tolist()
+        self._shared.copy_(torch.tensor([epoch + 1, 0]))
+        order = random.Random(epoch).sample(range(48), 48)
+        return ({"number": number} for number in order[first:][self.rank :: self.size])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_counts_its_own_passes_resumes_in_a_later_epoch(workers):
+    def rank(ctx):
+        options = {"batch_size": 2, "shard": False, "tail": "pad", "num_workers": workers}
+        check_each_once_and_resumed(
+            ctx, lambda: ctx.loader(CountsItsPasses(ctx), train=True, **options), 48
+        )
+
+    jobs.run(rank, 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("batch_size", [4, 5])
+def test_our_sampler_resumes_under_torchdata_after_any_batch_or_epoch(workers, batch_size):
+    def rank(ctx):
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        def go_on(epoch=0, state=None):
+            """Yields each batch, or None after an epoch, with what resumes from there."""
+            data = list(range(24))
+            options = {"sampler": ctx.sampler(data), "num_workers": workers}
+            loader = StatefulDataLoader(data, batch_size, **options)
+            loader.load_state_dict(state or {})
+            for number in range(epoch, 3):
+                for batch in loader:
+                    yield batch.tolist(), number, loader.state_dict()
+                yield None, number + 1, loader.state_dict()
+
+        unbroken = list(go_on())
+        batches = [batch for batch, _, _ in unbroken]
+        assert batches[:3] != batches[4:7]
+        for done, (_, epoch, state) in enumerate(unbroken[:8], 1):
+            rest = [batch for batch, _, _ in go_on(epoch, state)]
+            assert list(filter(None, rest)) == list(filter(None, batches[done:])), done
+
+    jobs.run(rank, 2)
+
+
+def test_a_sampler_in_a_checkpoint_keeps_its_epoch(tmp_path):
+    ctx = fake_context()
+    saved, restored = ctx.sampler(range(9)), ctx.sampler(range(9))
+    list(saved)
+    ctx.checkpoints(tmp_path, {"sampler": saved}).save(1)
+    ctx.checkpoints(tmp_path, {"sampler": restored}).restore()
+    assert restored.epoch == 1 and list(restored) == list(saved)

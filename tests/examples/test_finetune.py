@@ -27,12 +27,12 @@ def arguments(tmp_path):
     (tmp_path / "text.txt").write_text("the cat sat on a mat the dog ran " * 28)
     paths = {"text": tmp_path / "text.txt", "model": tmp_path / "tiny", "out": tmp_path / "out"}
     numbers = {"epochs": 2, "block": 8, "batch": 2, "accumulate": 2, "lr": 0.02}
-    return argparse.Namespace(**paths, **numbers, precision="fp32", lora=False)
+    return argparse.Namespace(**paths, **numbers, precision="fp32", lora=False, qlora=False)
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [None, "lora", "qlora"])
 def test_it_learns_alike_under_every_backend_and_resumes_after_sigterm(arguments, lora):
-    arguments.lora = lora
+    arguments.lora, arguments.qlora = lora == "lora", lora == "qlora"
 
     def rank(ctx):
         real = finetune.loss_of

@@ -1,5 +1,6 @@
 """The scripts of the page on pretrained models, on two real ranks, against plain torch."""
 
+import copy
 import os
 
 import pytest
@@ -46,13 +47,17 @@ def load(folder):
 
 
 def check_tuned(model, data, loss, folder="tuned"):
-    """The export must compute what `model` does, once one process has trained it."""
-    before = model(data[0].view(1, -1)).logits
+    """The export must compute what `model` does, once one process has trained it and rounded it."""
+    tokens = data[0].view(1, -1)
+    before = model(tokens).logits
     for batch in batches(data):
         update(sgd(model), loss(model, batch))
-    expected = model(data[0].view(1, -1)).logits
-    torch.testing.assert_close(load(folder)(data[0].view(1, -1)).logits, expected)
-    assert not torch.allclose(before, expected)
+    rounded = copy.deepcopy(model)
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    expected = rounded(tokens).logits
+    assert (load(folder)(tokens).logits - expected).norm() < 0.02 * (expected - before).norm()
+    models.assert_is_like_its_base(folder, torch.bfloat16)
 
 
 def next_token_loss(model, tokens):
@@ -68,6 +73,7 @@ def on_two_ranks(check, folder, base):
 
     def save_base():
         models.build(base).bfloat16().save_pretrained("base")
+        models.write_tokenizer("base")
 
     jobs.values(jobs.outcomes_of(main, 2, models.OFFLINE, deadline=2 * jobs.DEADLINE))
 

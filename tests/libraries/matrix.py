@@ -28,13 +28,13 @@ class Case(NamedTuple):
     trained: str
     optimizer: str
     recomputes: bool
-    compiles: bool
+    compiles: str
     precision: str
     backend: str
 
     def __str__(self):
-        flags = [name for name in ("recomputes", "compiles") if getattr(self, name)]
-        return "-".join([*self[:3], *flags, *self[5:]]).replace(" ", "_")
+        words = [*self[:3], *["recomputed"] * self.recomputes, *self[4:]]
+        return "-".join(words).replace(" ", "_")
 
 
 AXES = Case(
@@ -42,7 +42,7 @@ AXES = Case(
     ["everything", *BASES],
     list(parts.OPTIMIZERS),
     [False, True],
-    [False, True],
+    ["eager", "layer.compile()", "torch.compile(layer)"],
     ["fp32", "bf16"],
     list(BACKENDS),
 )
@@ -52,6 +52,7 @@ REFUSALS = {
     **{("LoRA on torchao", zero): "would take for plain numbers" for zero in ("ZeRO-2", "ZeRO-3")},
     **dict.fromkeys(itertools.product(_NOT_ELEMENTWISE, ("ZeRO-2", "ZeRO-3")), "needs whole param"),
     ("bitsandbytes 8-bit", "FSDP"): "cannot update sharded parameters",
+    ("torch.compile(layer)", "ZeRO-3"): "method of each layer",
     ("Adafactor", "FSDP"): "cannot update sharded parameters",  # as with torch's own fully_shard
 }
 
@@ -86,7 +87,7 @@ def cases(size):
 def table():
     """The manual's table of what works with what."""
     rows = [["", *BACKENDS], ["---"] * (1 + len(BACKENDS))]
-    for value in (*AXES.trained, *AXES.optimizer):
+    for value in (*AXES.trained, *AXES.optimizer, *AXES.compiles[1:]):
         rows.append([value, *("refused" if (value, b) in REFUSALS else "yes" for b in BACKENDS)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
@@ -97,9 +98,10 @@ def table():
 def build(case, adapter=None):
     torch.manual_seed(0)
     model = parts.MODELS[case.model].build()
-    return (
-        parts.with_adapter(model, BASES[case.trained], adapter) if case.trained in BASES else model
-    )
+    if case.trained not in BASES:
+        return model
+    dtype = torch.bfloat16 if case.precision == "bf16" else torch.float32
+    return parts.with_adapter(model, BASES[case.trained], dtype, adapter)
 
 
 def set_up(case):

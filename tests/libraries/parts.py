@@ -114,28 +114,29 @@ MODELS = {
 
 
 def linear_layers(model):
-    named = model.named_modules()
-    return [name for name, each in named if isinstance(each, nn.Linear) and name != "lm_head"]
+    """As in transformers, without the head and T5's `wo`, to whose dtype its input is cast."""
+    named = (pair for pair in model.named_modules() if not pair[0].endswith(("lm_head", ".wo")))
+    return [name for name, module in named if isinstance(module, nn.Linear)]
 
 
-def in_four_bits(linear, **options):
+def in_four_bits(linear, dtype=torch.float32, **options):
     import bitsandbytes
 
     sizes = (linear.in_features, linear.out_features, linear.bias is not None)
-    layer = bitsandbytes.nn.Linear4bit(*sizes, torch.float32, quant_type="nf4", **options)
+    layer = bitsandbytes.nn.Linear4bit(*sizes, dtype, quant_type="nf4", **options)
     layer.load_state_dict(linear.state_dict())
     layer.support_avx512bf16_for_cpu = False  # or inference would round its scales for good
     return layer.to("cpu")
 
 
-def with_adapter(model, base, folder=None):
+def with_adapter(model, base, dtype, folder=None):
     """A new LoRA adapter, or that in `folder`, on a base that is "plain", "4-bit" or "torchao"."""
     import peft
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     names = linear_layers(model)
     for name in names if base == "4-bit" else ():
-        model.set_submodule(name, in_four_bits(model.get_submodule(name)))
+        model.set_submodule(name, in_four_bits(model.get_submodule(name), dtype))
         model.is_loaded_in_4bit = True
     if folder:
         adapted = peft.PeftModel.from_pretrained(model, folder)
@@ -153,7 +154,10 @@ def wrap_layers(model, where, recomputes, compiles):
     layers = getattr(model, "get_base_model", lambda: model)().get_submodule(where)
     for index, layer in enumerate(layers):
         layer = checkpoint_wrapper(layer) if recomputes else layer
-        layers[index] = torch.compile(layer, backend="eager") if compiles else layer
+        if compiles == "layer.compile()":
+            layer.compile(backend="eager")
+        is_wrapped = compiles == "torch.compile(layer)"
+        layers[index] = torch.compile(layer, backend="eager") if is_wrapped else layer
 
 
 def _bitsandbytes(parameters):

@@ -21,6 +21,7 @@ PERPLEXITIES = {
     (GPT2, True): (98.998, 95.381),
     (LLAMA, False): (153.730, 131.531),
     (LLAMA, True): (153.730, 140.369),
+    (LLAMA, "qlora"): (0, 0),
 }
 #: Each is a model, whether it gets LoRA, and the backends of the jobs that train it in turn.
 RUNS = [(m, lora, [name] * 2) for m, lora in PERPLEXITIES for name in BACKENDS]
@@ -48,9 +49,8 @@ def test_each_backend_and_the_export_give_the_same_perplexity(model, lora, names
     text = tmp_path / "text.txt"
     text.write_text(" ".join(topics["exceptions"].split() + topics["naming"].split())[:2400])
     sizes = {"epochs": 1, "block": 32, "batch": 1, "accumulate": 2, "lr": 1e-3 if lora else 5e-5}
-    arguments = argparse.Namespace(
-        text=text, model=model, lora=lora, out=tmp_path, precision="fp32", **sizes
-    )
+    sizes.update(lora=lora is True, qlora=lora == "qlora")
+    arguments = argparse.Namespace(text=text, model=model, out=tmp_path, precision="fp32", **sizes)
     output = ""
     for index, backend in enumerate(names, 1):
         rank = functools.partial(fine_tune, arguments=arguments, stops=index < len(names))

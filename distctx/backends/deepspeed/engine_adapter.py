@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import weakref
@@ -14,7 +15,7 @@ from torch import nn
 
 from distctx._adapters import autograd_private
 from distctx._adapters.versions import require, require_in_source, require_of
-from distctx._internal import accelerator
+from distctx._internal import accelerator, nested
 from distctx.backends.deepspeed.adapter import Piece, partition_of
 from distctx.errors import UsageError
 
@@ -376,6 +377,20 @@ def around_modules(zero: Any, *notices: Callable[[nn.Module], None]) -> None:
 def _both(first: Callable[..., None], second: Callable[..., None], module: nn.Module) -> None:
     first(module)
     second(module)
+
+
+def hook_dataclass_output(module: Any, inputs: Any, output: Any) -> Any:
+    """A forward hook that has ZeRO-3 gather the module again when a gradient reaches a dataclass.
+
+    By itself it looks for a module's outputs only in lists, tuples and dicts.
+    """
+    parts = output if isinstance(output, (list, tuple)) else [output]
+    if not any(dataclasses.is_dataclass(each) and not isinstance(each, dict) for each in parts):
+        return None
+    require_of("deepspeed", module, "pre_bwd_fn")
+    return nested.map_leaves(
+        lambda _, leaf: module.pre_bwd_fn.apply(leaf) if torch.is_tensor(leaf) else leaf, output
+    )
 
 
 def finish_prefetching(zero: Any, parameters: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from distctx._adapters import autograd_private, module_private
-from distctx._internal import frames
+from distctx._internal import frames, nested
 from distctx.backends.deepspeed import placeholders
 from distctx.backends.deepspeed.adapter import Piece
 from distctx.backends.deepspeed.base import DeepSpeedStrategy
@@ -254,7 +254,7 @@ class ShardedStrategy(DeepSpeedStrategy):
                 if isinstance(current, nn.Parameter):
                     self._shards.load_weight(current, value)
                     continue
-                others[name] = value = whole(value)
+                others[name] = value = nested.map_leaves(lambda _, each: whole(each), value)
                 if name.endswith(module_private.EXTRA_STATE):
                     model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
                 elif current.shape == value.shape:

@@ -43,10 +43,10 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
     _reduces_every_pass = True
 
     def _start(self) -> None:
-        if module_private.behind_compile(self.model) is not None:
+        if any(module_private.behind_compile(each) is not None for each in self.model.modules()):
             raise UsageError(
-                "ZeRO-3 cannot take what torch.compile(model) returns. Call model.compile() and "
-                "pass the model itself, or use ZeRO 2 or backend='torch'."
+                "ZeRO-3 cannot take what torch.compile returns. Call model.compile(), or that "
+                "method of each layer, or use ZeRO 2, backend='fsdp' or backend='torch'."
             )
         ShardedWeights.__init__(self, self._scope, self.model)
         self._parameters = parameters = list(self.model.parameters())
@@ -126,6 +126,9 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
         for module in self._module_names:
             self._state_guard.add_hook(module.register_state_dict_pre_hook(_refuse_empty_state))
             patches.add_hook(module.register_load_state_dict_pre_hook(_refuse_loading))
+            if not type(module).__module__.startswith("torch."):
+                hook = torch.compiler.disable(engine_adapter.hook_dataclass_output)
+                patches.add_hook(module.register_forward_hook(hook))
         self.refuse_casts(patches)
         patches.set_attribute(model, "__reduce_ex__", _refuse_pickling)
         patches.add(self._empty.unguard)

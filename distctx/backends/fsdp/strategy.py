@@ -149,7 +149,7 @@ class FSDPStrategy(Strategy):
                 raise UsageError(
                     f"{type(optimizer).__name__} cannot update sharded parameters, which are "
                     f"DTensors ({error!r:.120}). Use backend='torch' with a model that is not "
-                    "sharded, or an optimizer that can, such as torch's AdamW or torchao's AdamW8bit."
+                    "sharded, or an optimizer that can, such as torchao's 8-bit ones."
                 ) from error
         adapter.initialize(model)  # which adds hooks, so it comes before they are recorded
 

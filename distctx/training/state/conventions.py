@@ -51,7 +51,8 @@ def cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     bfloat16 has the range of fp32, in which only a mask's lowest value is rounded to infinity.
     """
     result = tensor.to(dtype)
-    if result is not tensor and 2 * torch.finfo(dtype).max < torch.finfo(tensor.dtype).max:
+    narrows = result is not tensor and 2 * torch.finfo(dtype).max < torch.finfo(tensor.dtype).max
+    if narrows and tensor.numel() and not max(map(abs, tensor.aminmax())) <= torch.finfo(dtype).max:
         lost = result.float().isfinite().logical_not_().logical_and_(tensor.isfinite())
         if lost.any():
             raise CheckpointError(

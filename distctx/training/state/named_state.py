@@ -106,8 +106,12 @@ def load_model(model: nn.Module, saved: Mapping[str, Any], prefix: str = "") -> 
             load_model(child, saved, f"{prefix}{name}.")
         return
     state = model.state_dict()  # keeps the metadata that modules read as they load
-    for name, current in state.items():
-        state[name] = laid_out_like(saved[prefix + plain_name(model, name)], current)
+    current = dict(nested.leaves(state))
+    for name in state:  # extra state may have tensors inside it
+        value = saved[prefix + plain_name(model, name)]
+        state[name] = nested.map_leaves(
+            lambda p, v: laid_out_like(v, current.get(p)), value, (name,)
+        )
     # A module may list entries that it does not load, as a quantized layer does with its scales.
     tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
     has_others = not state.keys() <= {name for name, _ in tensors}

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from tests import jobs, manual
+from tests.export import models
 from tests.test_recipes import batches
 from tests.training import layouts
 
@@ -69,6 +70,7 @@ def test_each_script_gives_what_one_process_does_under_both_backends(marker, tmp
             (tmp_path / backend).mkdir()
             if base:
                 layouts.write_base(base, tmp_path / backend / "base")
+                models.write_tokenizer(tmp_path / backend / "base")
 
     def main():
         jobs.fail_on_our_warnings()
@@ -86,6 +88,8 @@ def test_each_script_gives_what_one_process_does_under_both_backends(marker, tmp
             assert nn.utils.clip_grad_norm_(model.parameters(), 0.1) > 0.1
             torch.optim.SGD(model.parameters(), lr=0.1).step()
         for folder in (tmp_path / backend / "tuned" for backend in backends):
+            if base:
+                models.assert_is_like_its_base(folder, torch.float32)
             exported = load_file(folder / "model.safetensors")
             exported = layouts.load(folder).state_dict() if base else exported
             torch.testing.assert_close(dict(exported), dict(model.state_dict()), rtol=0, atol=1e-6)
