@@ -32,7 +32,7 @@ def joined(group: Group, held: Mapping[str, Stateful], state: Mapping[str, Any])
     result = dict(state)
     for name, each in held.items():
         holders = each.holders
-        if holders and holders.owners and set(holders.layout.ranks) <= set(group.members):
+        if holders and holders.names_differ and set(holders.layout.ranks) <= set(group.members):
             parts.check_ties(holders, state[name]["value"]["model"])
             result[name] = _Joining(holders, state[name]).entry
     return result

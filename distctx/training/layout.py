@@ -65,7 +65,8 @@ class Layout:
             self.ranks = tuple(scope.group_of(ranks).members)
         self.stage = self.ranks
         self.stage = self._with_equal(stage)
-        self.peers = self._with_equal(scope.group.rank)
+        others = set(scope.group.members) - {self._rank}  # which a fake context gives our number
+        self.peers = tuple(r for r in self._with_equal(scope.group.rank) if r not in others)
         self._replicas: dict[Any, tuple[int, ...]] = {}
 
     def replicated_over(self, name: str, tensor: Any) -> tuple[int, ...]:

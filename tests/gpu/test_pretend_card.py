@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import types
 from datetime import timedelta
 
 import pytest
@@ -258,10 +257,7 @@ def test_zeros_offloaded_masters_are_copied_only_after_a_write(pretend_card):
         weights = [torch.nn.Parameter(torch.arange(4.0, device=ctx.device)) for _ in range(9)]
         master = torch.arange(4.0).repeat(9)
         pieces = {id(p): Piece(master, 4 * index, 0, 4) for index, p in enumerate(weights)}
-        layout = types.SimpleNamespace(
-            master_pieces=lambda rank: pieces, holds_gradients=True, partitions_parameters=False
-        )
-        shards = Shards(ctx._group, weights, layout)
+        shards = Shards(ctx._group, weights, pieces, stage=2)
         shards.note_update()
         before = pretend.queue.waits.total()
         shards.adopt_writes()

@@ -177,8 +177,8 @@ def share_of_the_update_that_differs(case, folder):
 
 def tolerance(case):
     """Muon computes in bfloat16, and torchao quantizes state only if its shard is large."""
-    is_coarse = case.precision == "bf16" or case.optimizer in ("Muon", "torchao 8-bit")
-    return 0.05 if is_coarse else 0.002
+    causes = (case.precision == "bf16") + (case.optimizer in ("Muon", "torchao 8-bit"))
+    return 0.05 * causes or 0.002
 
 
 def weights_in(folder):

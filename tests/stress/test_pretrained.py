@@ -21,7 +21,7 @@ PERPLEXITIES = {
     (GPT2, True): (98.998, 95.381),
     (LLAMA, False): (153.730, 131.531),
     (LLAMA, True): (153.730, 140.369),
-    (LLAMA, "qlora"): (0, 0),
+    (LLAMA, "qlora"): (166.032, 154.287),
 }
 #: Each is a model, whether it gets LoRA, and the backends of the jobs that train it in turn.
 RUNS = [(m, lora, [name] * 2) for m, lora in PERPLEXITIES for name in BACKENDS]

@@ -370,8 +370,9 @@ def around_modules(zero: Any, *notices: Callable[[nn.Module], None]) -> None:
     backward pass.
     """
     offload = zero.parameter_offload
+    both = torch.compiler.disable(_both)  # a compiled layer would trace into them
     for name, notice in zip(_AROUND_MODULES, notices, strict=True):
-        setattr(offload, name, functools.partial(_both, notice, getattr(offload, name)))
+        setattr(offload, name, functools.partial(both, notice, getattr(offload, name)))
 
 
 def _both(first: Callable[..., None], second: Callable[..., None], module: nn.Module) -> None:

@@ -38,12 +38,13 @@ class Holders:
         colliding: The names of the parameters that have several owners, and are in no tie.
         ties: For each name in a tie that the model declares across owners, the tie's source.
         elsewhere: The names that only other ranks have.
+        names_differ: Whether any rank lacks a name that another has.
     """
 
     def __init__(self, layout: Layout, group_of: Callable[[Iterable[int]], Group]) -> None:
         self.layout, self.group_of = layout, group_of
         self.group, self.stage = group_of(layout.ranks), group_of(layout.stage)
-        self.is_divided = False
+        self.is_divided = self.names_differ = False
         self.owners: dict[str, set[int]] = {}
         self.colliding: list[str] = []
         self.ties: dict[str, str] = {}
@@ -76,7 +77,8 @@ class Holders:
             declared = call.exchange(marks.declared_ties(model), operator.or_)
             names = {plain_name(model, name) for name, _ in model.named_parameters()}
             parameters = call.exchange(names, operator.or_)
-        self.elsewhere = self.owners.keys() - own.keys()
+            self.elsewhere = self.owners.keys() - own.keys()
+            self.names_differ = call.exchange(bool(self.elsewhere), operator.or_)
         for source in set(declared.values()):
             tied = {source, *(name for name in declared if declared[name] == source)}
             tied_owners = {owner for name in tied for owner in self.owners.get(name, ())}

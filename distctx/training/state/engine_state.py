@@ -132,7 +132,7 @@ def _whole_model(group: Group, strategy: Strategy, what: str) -> tuple[Group, di
     If the parts of the model have names in common, this rank's part stands for it.
     """
     holders, weights = strategy.holders, strategy.weights()
-    if holders.colliding or not holders.owners:
+    if holders.colliding or not holders.names_differ:
         return group, once_for_tied(lambda _, value: functools.partial(whole, value), weights)
     fetch = functools.partial(parts.from_owner, holders, weights, what=what)
     return holders.group, {name: functools.partial(fetch, name) for name in holders.owners}

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from distctx import Backend, CheckpointError, Layout, Strategy, UsageError, cli
-from distctx.testing import simulate
+from distctx.testing import fake_context, simulate
 from tests import jobs, training
 from tests.training import layouts
 
@@ -126,6 +126,14 @@ def test_a_nan_in_one_ranks_expert_alone_is_skipped_by_all(name):
         torch.testing.assert_close(dict(engine.full_weights()), before, rtol=0, atol=0)
 
     jobs.run(rank, RANKS, backend=BACKENDS[name])
+
+
+def test_a_fake_follower_with_an_expert_of_its_own_trains_and_resumes(tmp_path):
+    ctx = fake_context(rank=1, world_size=RANKS)
+    norms = layouts.train(ctx, *with_own_experts(ctx), tmp_path, 2)
+    engine, backward = with_own_experts(ctx)
+    norms += layouts.train(ctx, engine, backward, tmp_path)
+    assert len(norms) == layouts.UPDATES and "experts.1.bias" in dict(engine.full_weights())
 
 
 def test_a_name_that_the_model_lacks_is_refused():
