@@ -43,7 +43,7 @@ def assert_as_expected(norms, folder, model, call=None):
     ],
     ids=["tp x fsdp", "1f1b x ddp", "gpipe x fsdp"],
 )
-def test_a_divided_llama_trains_resumes_and_exports(card, layout, backend, tmp_path):
+def test_a_llama_in_parts_trains_resumes_and_exports(card, layout, backend, tmp_path):
     pytest.importorskip("transformers")
     base = tmp_path / "base"
 
