@@ -39,7 +39,7 @@ def measure(ctx, folder):
         "export in fp16": lambda: engine.export(folder / "export", dtype=torch.float16),
     }
     ways = {what: {"checked": call, "not": unchecked()(call)} for what, call in calls.items()}
-    times = {what: medians(both, 7, 1, ctx.barrier) for what, both in ways.items()}
+    times = {what: medians(both, 15, 1, ctx.barrier) for what, both in ways.items()}
     for what, both in ways.items():
         peaks = []
         for call in both.values():

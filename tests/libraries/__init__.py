@@ -12,9 +12,9 @@ needs_recent_torch = pytest.mark.skipif(
 _server = jobs.Server("tests.libraries.preloaded")
 
 
-def each(main, size):
+def each(main, size, deadline=jobs.DEADLINE):
     """What `main()` returns in each of `size` processes."""
-    return jobs.values(jobs.outcomes_of(main, size, OFFLINE, server=_server))
+    return jobs.values(jobs.outcomes_of(main, size, OFFLINE, deadline=deadline, server=_server))
 
 
 def run(fn, size=2, **options):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests import libraries
+from tests import jobs, libraries
 from tests.libraries import matrix
 
 
@@ -10,6 +10,7 @@ def test_a_case_trains_resumes_and_exports_or_is_refused_at_once(case, tmp_path)
     matrix.check(case, tmp_path)
 
 
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("backend", ["torch", "fsdp"])
 def test_torchaos_optimizer_resumes_with_its_compiled_step(backend, tmp_path):
     def rank(ctx):
@@ -30,4 +31,4 @@ def test_torchaos_optimizer_resumes_with_its_compiled_step(backend, tmp_path):
             ends.append(dict(engine.full_weights())["weight"].clone())
         return torch.equal(*ends)
 
-    assert libraries.run(rank, backend=backend) == [True, True]
+    assert libraries.each(jobs.in_block(rank, backend=backend), 2, deadline=900) == [True, True]

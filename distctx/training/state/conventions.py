@@ -52,7 +52,8 @@ def cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """
     result = tensor.to(dtype)
     narrows = result is not tensor and 2 * torch.finfo(dtype).max < torch.finfo(tensor.dtype).max
-    if narrows and tensor.numel() and not max(map(abs, tensor.aminmax())) <= torch.finfo(dtype).max:
+    # A sum is the quickest look, though a large one can overflow by itself.
+    if narrows and not (result.element_size() > 1 and result.sum().isfinite()):
         lost = result.float().isfinite().logical_not_().logical_and_(tensor.isfinite())
         if lost.any():
             raise CheckpointError(
