@@ -77,12 +77,17 @@ def _has_bits_of(tensor: torch.Tensor, given: torch.Tensor) -> bool:
         return True  # there is no one way to lay these out
     if tensor.is_set_to(given := given.to(tensor.device)) and tensor.dtype == given.dtype:
         return True
-    return torch.equal(bits_of(tensor), bits_of(given.to(tensor.dtype)))
+    return torch.equal(_bits_of(tensor), _bits_of(given.to(tensor.dtype)))
 
 
-def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain tensor's data as the widest integers that it can be viewed as."""
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor's data in row-major order, on its device. It is copied only if need be."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
-    data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def _bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The same as the widest integers that it can be viewed as, which compare faster."""
+    data = bytes_of(tensor)
     width = next(n for n in _INTEGERS if not (len(data) % n or data.storage_offset() % n))
     return data.view(_INTEGERS[width])

@@ -167,8 +167,7 @@ def _condensed(tensor: torch.Tensor, both_ways: bool) -> torch.Tensor:
     permutation or a mask, may leave those as they were. `both_ways` adds the sums of the columns,
     which take three times as long, and which a model's or optimizer's floats can do without.
     """
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
-    data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+    data = opaque.bytes_of(tensor)
     if len(data) < _SMALLEST_SUMMED:
         return data
     if data.storage_offset() % 4:
