@@ -1,9 +1,8 @@
 """How each random training program ends under each strategy, so that refusing too much fails.
 
 `outcomes.txt` has a line for each seed, with a letter for each of `STRATEGIES`: `.` if the program
-runs to its end, `?` if it has not been run, and else the position in `programs.REFUSALS` of the
-move that ends it. After a change to the programs, run `python -m tests.training.outcomes SEED...`
-and read the difference.
+runs to its end, and else the position in `programs.REFUSALS` of the move that ends it. After a
+change to the programs, run `python -m tests.training.outcomes SEED...` and read the difference.
 """
 
 import gc
@@ -44,11 +43,10 @@ def run(kind, seeds, folder, deadline):
 
 
 def assert_as_pinned(kind, refusals):
-    """A seed that is not pinned yet is held only to the rules in `programs`."""
     column = STRATEGIES.index(kind)
-    letters = {seed: each[column] for seed, each in read().items() if seed in refusals}
-    pinned = {seed: MOVES[letter] for seed, letter in letters.items() if letter != "?"}
-    assert {seed: refusals[seed] for seed in pinned} == pinned
+    assert refusals == {
+        seed: MOVES[each[column]] for seed, each in read().items() if seed in refusals
+    }
     assert None in refusals.values()
 
 
