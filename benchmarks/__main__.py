@@ -17,6 +17,7 @@ NAMES = [
     "limited",
     "data",
     "saves",
+    "large_index",
     "round_trips",
     "kit",
     "scale",

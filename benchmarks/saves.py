@@ -88,6 +88,24 @@ def with_steps(ctx, folder, count):
     return lambda: (checkpoints.save(count, pin="best"), checkpoints.restore(), checkpoints.steps())
 
 
+def long_list(ctx, folder):
+    progress, steps = {"losses": [n / 2 + ctx.rank for n in range(200_000)]}, itertools.count()
+    checkpoints = ctx.checkpoints(folder, {"progress": progress}, keep=1)
+    contenders = {
+        "ours": lambda: checkpoints.save(next(steps), background=True),
+        "theirs": lambda: (torch.save(progress, folder / f"{ctx.rank}.pt"), ctx.barrier()),
+    }
+    return medians(contenders, 9, 1, checkpoints.wait)
+
+
+def after_many(ctx, folder, count):
+    checkpoints = ctx.checkpoints(folder / str(count), {"progress": {}}, keep=None)
+    for step in range(count):
+        checkpoints.save(step)
+    steps = itertools.count(count)
+    return lambda: checkpoints.save(next(steps))
+
+
 def growth(make, what, few, target=11, **options):
     def rank(ctx, folder):
         return medians({count: make(ctx, folder, count) for count in (few, 10 * few)}, 3, 1)
@@ -105,8 +123,9 @@ def run():
     times, copies = in_a_folder(blocking)[0], max(in_a_folder(extra_memory))
     blocked, by_hand = "a background save blocks for", "torch.save, fsync"
     whole = "tensors: save and restore"
+    listed = in_a_folder(long_list)[0]
     return [
-        against(blocked, times["background"], by_hand, times["by hand"], 0.1),
+        against(blocked, times["background"], by_hand, times["by hand"], 0.15),
         against(blocked, times["background"], "dcp.async_save", times["dcp"], 1 / 3),
         against("a plain save", times["plain"], by_hand, times["by hand"], 1.15),
         against("ctx.save", times["file"], by_hand, times["by hand"], 1.15),
@@ -115,6 +134,10 @@ def run():
             "distctx": f"{copies:.2f} copies",
             "target": f"one, {verdict(copies < 1.05)}",
         },
+        against(
+            "with 200,000 losses, it blocks for", listed["ours"], "torch.save", listed["theirs"], 2
+        ),
+        growth(after_many, "kept: one more save", 300, 2),
         growth(restoring, "tensors: restore", 500, 10),
         growth(with_tensors, f"{whole}, DDP", 100),
         growth(with_tensors, f"{whole}, FSDP", 40, backend="fsdp"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -69,6 +69,24 @@ class Box(NamedTuple):
     def whole(cls, shape: Sequence[int]) -> Box:
         """The box that is all of a tensor of this shape."""
         return cls((0,) * len(shape), tuple(shape))
+
+    @classmethod
+    def covering(cls, shape: Sequence[int], start: int, end: int) -> list[Box]:
+        """The boxes that make up a flattened tensor's elements from `start` to `end`, in order.
+
+        They are the rest of the first row, the full rows, and the start of the last row.
+        """
+        if start >= end or not shape:
+            return [cls((), ())] * (start < end)
+        width, boxes = math.prod(shape[1:]), []
+        while start < end:
+            row, column = divmod(start, width)
+            count = 0 if column else (end - start) // width
+            stop = width if count else min(end - row * width, width)
+            for inner in cls.covering(shape[1:], column, stop):
+                boxes.append(cls((row, *inner.offsets), (count or 1, *inner.sizes)))
+            start = (row + count) * width if count else row * width + stop
+        return boxes
 
     def of(self, tensor: torch.Tensor, holding: Box | None = None) -> torch.Tensor:
         """A view of this box in `tensor`, which is the whole, or else holds the box `holding`."""
@@ -172,6 +190,14 @@ def gathered(tensor: Any) -> torch.Tensor:
     """All of a DTensor, on its mesh's device, where an offloaded shard is not. Collective."""
     whole: torch.Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return whole
+
+
+def sum_over(mesh: Any, axes: Iterable[int], values: torch.Tensor) -> torch.Tensor:
+    """The sum of the ranks' `values` along some axes of a mesh. Collective among those ranks."""
+    total = values.to(mesh.device_type, copy=True)
+    for axis in axes:
+        torch.distributed.all_reduce(total, group=mesh.get_group(axis))
+    return total
 
 
 def ranks_of(mesh: Any) -> list[int]:

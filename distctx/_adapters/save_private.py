@@ -12,11 +12,10 @@ import torch
 from distctx._adapters.versions import require, require_in_source
 
 
-def dcp_storage_info(file: str, start: int, length: int) -> Any:
-    """What the index of a distributed checkpoint holds to say where a chunk is."""
+def dcp_storage_info() -> Any:
+    """The class in a distributed checkpoint's index that has a chunk's file, start and length."""
     require("torch.distributed.checkpoint.filesystem:_StorageInfo")
-    filesystem = importlib.import_module("torch.distributed.checkpoint.filesystem")
-    return filesystem._StorageInfo(file, start, length)
+    return importlib.import_module("torch.distributed.checkpoint.filesystem")._StorageInfo
 
 
 def unpickle_saved(data: bytes, memory_for: Callable[[str, int], torch.Tensor]) -> Any:

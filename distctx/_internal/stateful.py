@@ -5,6 +5,14 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import nn
 
+#: The end of the error for a save of state that is half changed.
+INTERRUPTED = (
+    "so the state is half changed, and is not saved. A signal handler or an `except "
+    "KeyboardInterrupt` can run at any moment. To save when a signal comes, use "
+    "ctx.watch_preemption([signal.SIGINT, signal.SIGTERM]), and ask its requested() after each "
+    "step."
+)
+
 
 class Stateful(NamedTuple):
     """How to save one object, and how to restore it in place.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 
 from distctx._internal import frames
@@ -10,11 +9,13 @@ from distctx._internal.clock import Clock
 from distctx._internal.patches import ExitHooks
 from distctx.checkpoint import files
 from distctx.checkpoint.candidates import describe_nan
+from distctx.checkpoint.preemption import SaveInterval
 from distctx.checkpoint.save import Job, Receipt, Save
-from distctx.collectives.call import collective
+from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank
-from distctx.errors import CheckpointError, DistctxError
+from distctx.collectives.objects import gather_objects
+from distctx.errors import CheckpointError
 from distctx.health import output
 
 _WAIT = "checkpoints.wait()"
@@ -27,6 +28,7 @@ class BackgroundSave(threading.Thread):
 
     Attributes:
         save: What it does.
+        receipts: By rank, this rank's own receipt, and on the writer those that have arrived.
         written: Set when this rank's own files are done, or have failed.
         ended: Set when the thread has nothing more to do.
         error: What ended it, if not success.
@@ -36,9 +38,11 @@ class BackgroundSave(threading.Thread):
     def __init__(self, save: Save) -> None:
         super().__init__(name="distctx-save", daemon=True)
         self.save = save
+        self.receipts: dict[int, Receipt] = {}
         self.written, self.ended = threading.Event(), threading.Event()
         self.error: Exception | None = None
         self.nan: str | None = None
+        self._handed_over: list[Receipt] = []
         self._called_off = threading.Event()
         self._committing = threading.Lock()
 
@@ -46,14 +50,14 @@ class BackgroundSave(threading.Thread):
         """Write, wait for the other ranks' receipts, and commit."""
         save = self.save
         try:
-            receipt = save.write()
-            if save.snapshot.is_sharded and not save.is_writer:
+            receipt = self.receipts[save.rank] = save.write()
+            if save.snapshot.plan and not save.is_writer:
                 save.leave_receipt(receipt)
             self.written.set()
             if save.is_writer:
-                receipts = self._all_receipts(receipt)
+                self._wait_for_receipts()
                 with self._committing:
-                    self.nan = save.commit(receipts, self.check)
+                    self.nan = save.commit(self.receipts, self.check)
         except Exception as error:
             self.error = error
             if not self._called_off.is_set():  # training may go on for long before anyone asks
@@ -67,20 +71,25 @@ class BackgroundSave(threading.Thread):
         if self._called_off.is_set():
             raise CheckpointError("the save was called off")
 
+    def hand_over(self, receipts: list[Receipt]) -> None:
+        """Give the writer every rank's receipt, in the order of the ranks."""
+        self._handed_over = receipts
+
     def call_off(self) -> None:
         """Keep the save from committing, unless it is doing so already."""
         self._called_off.set()
         if self._committing.acquire(timeout=_LONGEST_POLL):
             self._committing.release()
 
-    def _all_receipts(self, own: Receipt) -> list[Receipt]:
-        save, clock = self.save, Clock()
-        taken = {save.rank: own}
-        while save.snapshot.is_sharded and len(taken) < save.world_size:
+    def _wait_for_receipts(self) -> None:
+        save, clock, taken = self.save, Clock(), self.receipts
+        while save.snapshot.plan and len(taken) < save.world_size and not self._handed_over:
             self._called_off.wait(min(clock.now() / 10, _LONGEST_POLL))
             self.check()
             save.take_receipts(taken)
-        return list(taken.values())
+        if len(taken) < len(self._handed_over):
+            save.take_receipts(taken)  # which removes the files that have come meanwhile
+            taken.update(enumerate(self._handed_over))
 
 
 class InFlight:
@@ -88,17 +97,22 @@ class InFlight:
 
     Attributes:
         jobs: By directory, the job that these ranks have last saved or restored as.
+        intervals: By directory, when its next save is due.
     """
 
     def __init__(self, exit_hooks: ExitHooks) -> None:
         self.jobs: dict[str, Job] = {}
+        self.intervals: dict[str, SaveInterval] = {}
         self._exit_hooks: ExitHooks | None = exit_hooks
         self._current: tuple[Group, int, BackgroundSave] | None = None
 
     @property
     def is_writing(self) -> bool:
-        """Whether this rank's thread is still at work, so that `finish` would wait."""
-        return self._current is not None and not self._current[2].ended.is_set()
+        """Whether this rank's thread is still writing its files.
+
+        The commit does not count, as it would wait for good for a rank whose write has failed.
+        """
+        return self._current is not None and not self._current[2].written.is_set()
 
     def start(self, group: Group, writer: int, save: Save) -> None:
         """Run `save` on a thread. All ranks call this together, after `finish`."""
@@ -129,6 +143,9 @@ class InFlight:
             try:
                 # First the writes alone: the writer would wait for good for a rank's that failed.
                 on_every_rank(group, _WAIT, lambda: wait_for(thread.written))
+                if thread.save.snapshot.plan:  # a receipt's file is lost if its folder is moved
+                    own = thread.receipts[group.rank]
+                    thread.hand_over(gather_objects(Call(group, _WAIT, patient=True), own, writer))
                 nan = from_rank(group, writer, _WAIT, lambda: wait_for(thread.ended))
             except Exception as error:
                 if group.state.failure.error is None:
@@ -141,23 +158,13 @@ class InFlight:
         thread.join()
         warn_of_nan(thread.save.step, nan)
 
-    def finish_before_exit(self) -> None:
-        """Wait for the save, because this rank exits with a status, as one does to be requeued.
-
-        The exit will fail the job, and a launcher then ends all ranks. So even a rank that writes
-        nothing must stay until the commit. If the others are not leaving, the job fails here.
-        """
-        if self._current is not None and not self._current[0].blocking_guard():
-            with contextlib.suppress(DistctxError):  # reported already, and the status must stay
-                self.finish()
-
     def _wind_down(self) -> None:
         """The job has failed. The snapshot is from before that, so it gets some time to commit."""
         if self._current is None:
             return
         (group, _, thread), self._current = self._current, None
         lacks_a_rank = getattr(group.state.failure.error, "kind", None) in ("died", "unresponsive")
-        if not (thread.save.snapshot.is_sharded and lacks_a_rank):
+        if not (thread.save.snapshot.plan and lacks_a_rank):
             thread.join(min(group.state.timeouts.grace / 2, threading.TIMEOUT_MAX))
         if thread.is_alive():
             thread.call_off()

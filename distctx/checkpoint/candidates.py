@@ -141,6 +141,15 @@ class Candidates:
     def _wanted_in(self, run: Run) -> list[Entry]:
         wanted = self._wanted
         if wanted is None:
+            last = next(iter(run.commits.values()))
+            if news := [entry for entry in run.rivals if not last.knows(run.commits[entry])]:
+                logger.warning(
+                    "the run in %s has also gone on in another copy or job, up to step %d. Step %d "
+                    "is used, and the other checkpoints stay until you remove them.",
+                    self._directory.storage.locate(),
+                    max(news).step,
+                    last.step,
+                )
             return run.best_first()
         if isinstance(wanted, str):
             return [entry for name, entry in run.pins().items() if name == wanted]

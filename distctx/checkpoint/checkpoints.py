@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -12,15 +14,15 @@ from typing import Any
 import torch
 
 from distctx._adapters import tracing
-from distctx._internal import random_state
-from distctx._internal.stateful import Stateful
+from distctx._internal import frames, random_state
+from distctx._internal.stateful import INTERRUPTED, Stateful
 from distctx.checkpoint import differences, files, frozen, kinds, restore, snapshot, stages
 from distctx.checkpoint.background import InFlight, check_on_this_thread, warn_of_nan
 from distctx.checkpoint.candidates import Candidates, check_step
 from distctx.checkpoint.directory import Directory, mark_of
 from distctx.checkpoint.kinds import statefuls
 from distctx.checkpoint.locations import Location, open_storage
-from distctx.checkpoint.preemption import Pace
+from distctx.checkpoint.preemption import SaveInterval
 from distctx.checkpoint.restore import RESTORE, Found, Search, need_shared
 from distctx.checkpoint.save import Job, Save
 from distctx.checkpoint.snapshot import SAVE, Buffers, Snapshot
@@ -57,7 +59,11 @@ class Checkpoints:
         storage = open_storage(location, storage_options, lambda: group.state.timeouts, check)
         self._directory, self._keep = Directory(storage), keep
         self._job: Job | None = None
-        self._pace = Pace()
+        self._location = storage.locate().rstrip("/")
+        self._interval = in_flight.intervals.setdefault(self._location, SaveInterval())
+        #: By `id`, the keys that each listed dict has now. Those stay if a checkpoint lacks them.
+        listed = (*state.values(), *per_rank.values())
+        self._first_keys = {id(each): set(each) for each in listed if isinstance(each, Mapping)}
         self._group, self._state, self._per_rank = group, state, per_rank
         #: The rank that reads and writes everything but shards.
         self._writer = writer
@@ -81,6 +87,7 @@ class Checkpoints:
                 the background save before it has failed, which is raised once this one is durable.
         """
         step = check_step(step)
+        self._refuse_torn_state()
         pin = pin if isinstance(pin, str) and pin else bool(pin)
         if isinstance(pin, str) and pin.isdecimal():
             raise UsageError(f"pin={pin!r} would be taken for a step. Give a name, such as 'best'.")
@@ -94,7 +101,7 @@ class Checkpoints:
             )
         began = time.monotonic()
         self._save(step, pin, background)
-        self._pace.note_save(began)
+        self._interval.note_save(began)
 
     @collective
     def due(self, every: float | timedelta | None = None) -> bool:
@@ -104,12 +111,13 @@ class Checkpoints:
 
         Args:
             every: Seconds from one save to the next. The default is as often as keeps training
-                blocked for about 1% of the time, and at most every 5 seconds.
+                blocked for about 1% of the time, and at most every 5 seconds. Once the run has
+                been restarted after a fault, it is as often as loses least at that rate of faults.
         """
         interval = None if every is None else seconds(every, "every")
-        is_due = self._pace.is_due(interval) and not self._in_flight.is_writing
+        is_due = self._interval.is_due(interval) and not self._in_flight.is_writing
         is_due = objects.vote(self._group, "checkpoints.due()", is_due, every=True)
-        self._pace.note_answer(is_due)
+        self._interval.note_answer(is_due)
         return is_due
 
     @collective
@@ -168,7 +176,7 @@ class Checkpoints:
             on_every_rank(group, RESTORE, fill_in, alone=False)
             loads = on_every_rank(group, RESTORE, lambda: self._fit(found, optional))
             with restore.keeping_draws_alike(group, statefuls(self._state)):
-                on_every_rank(group, RESTORE, lambda: [each() for each in loads], alone=False)
+                on_every_rank(group, RESTORE, lambda: _load_all(loads), alone=False)
 
         with _with_ordinary_tensors():
             manifest = search.restore(kinds.holds_shards(statefuls(self._state)), load)
@@ -177,7 +185,7 @@ class Checkpoints:
         job.resume(candidates.history, run)
         job.damaged.update(candidates.damaged)
         self._act_as(job)
-        self._pace.note_restore()
+        self._interval.note_restore(manifest.pace if manifest else ())
         return manifest.step if manifest else None
 
     @collective
@@ -197,13 +205,31 @@ class Checkpoints:
 
     def _job_so_far(self) -> Job | None:
         """This object's job, or else that of another over the same directory in this block."""
-        return self._job or self._in_flight.jobs.get(self._directory.storage.locate().rstrip("/"))
+        return self._job or self._in_flight.jobs.get(self._location)
 
     def _act_as(self, job: Job) -> Job:
-        self._job = self._in_flight.jobs[self._directory.storage.locate().rstrip("/")] = job
+        self._job = self._in_flight.jobs[self._location] = job
         return job
 
     # Saving
+
+    def _refuse_torn_state(self) -> None:
+        """Refuse a save while an optimizer's step or a restore is cut short.
+
+        A signal handler has such a call below it on the stack, and an `except` clause has it in the
+        traceback. An engine also knows of its own updates, whatever has become of the exception.
+        """
+        listed = [*self._state.values(), *self._per_rank.values()]
+        optimizers = {id(each) for each in listed if isinstance(each, torch.optim.Optimizer)}
+        error = self._group.state.passing_exception()
+        ended = [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
+        for frame in [*frames.outwards(inspect.currentframe()), *ended]:
+            is_step = (
+                frame.f_code.co_name == "step" and id(frame.f_locals.get("self")) in optimizers
+            )
+            if is_step or frame.f_code is _load_all.__code__:
+                what = "optimizer.step()" if is_step else "checkpoints.restore()"
+                raise CheckpointError(f"{what} has been cut short, {INTERRUPTED}")
 
     def _save(self, step: int, pin: bool | str, background: bool) -> None:
         group, directory, job = self._group, self._directory, self._job_so_far()
@@ -211,8 +237,11 @@ class Checkpoints:
         job = self._act_as(job if job and (self._job or step > job.furthest) else Job())
         action = f"save step {step} in {directory.storage.locate()}"
         with tracing.named_range("save"), files.reporting(action), _with_ordinary_tensors():
-            taken = self._snapshot(self._buffers if background else None)
-            save = Save(directory, job, self._keep, step, pin, group.rank, group.size, taken)
+            taken, pace = (
+                self._snapshot(self._buffers if background else None),
+                self._interval.state(),
+            )
+            save = Save(directory, job, self._keep, step, pin, group.rank, group.size, taken, pace)
             try:
                 self._open_folder(save)
                 if background:
@@ -269,15 +298,18 @@ class Checkpoints:
         per_rank = kinds.capture(statefuls(self._per_rank))
         if per_rank:
             files.check_loadable(per_rank)
-        own = {"random": random_state.capture(self._group.device), "state": per_rank}
+        own = {
+            "random": random_state.capture(self._group.device),
+            "state": files.unpacked(per_rank),
+        }
         return kinds.capture(held), files.as_bytes(own)
 
     def _open_folder(self, save: Save) -> None:
         """If all ranks write, they must learn the folder's name. Else the writer finds it alone."""
-        if save.snapshot.is_sharded:
+        if save.snapshot.plan:
             directory = self._directory
             entry, mark = self._on_writer(SAVE, lambda: save.job.begin(directory, save.step))
-            save.entry = entry
+            save.entry, save.mark = entry, mark
 
             def check_shared() -> None:
                 try:
@@ -290,11 +322,11 @@ class Checkpoints:
 
     def _write_and_commit(self, save: Save) -> Any:
         group, check = self._group, self._group.state.failure.check
-        if not save.snapshot.is_sharded:
-            return self._on_writer(SAVE, lambda: save.commit([save.write()], check))
+        if not save.snapshot.plan:
+            return self._on_writer(SAVE, lambda: save.commit({group.rank: save.write()}, check))
         receipt = on_every_rank(group, SAVE, save.write)
         receipts = objects.gather_objects(Call(group, SAVE, patient=True), receipt, self._writer)
-        return self._on_writer(SAVE, lambda: save.commit(receipts, check))
+        return self._on_writer(SAVE, lambda: save.commit(dict(enumerate(receipts)), check))
 
     # Restoring
 
@@ -310,16 +342,24 @@ class Checkpoints:
         def plan(wanted: Mapping[str, Any], saved: Mapping[str, Any]) -> list[Callable[[], None]]:
             return [
                 functools.partial(each.load, kinds.pick(name, each, saved, group.device))
-                for name, each in statefuls(wanted).items()
+                for name, each in statefuls(wanted, self._first_keys).items()
                 if name in saved or name not in optional
             ]
 
-        loads = plan(self._state, found.state)
+        # Where the saved ranks differed, one that is new has no value of its own to get back.
+        named = {name: self._state[name] for name, *_ in found.differing if name in self._state}
+        built = files.unpacked(kinds.capture(statefuls(named)))
+        loads = plan(self._state, differences.keeping(found.state, built, found.differing))
         if found.own is not None:  # a rank that the saved run did not have keeps its random state
             mine = files.from_bytes(found.own)
             loads += plan(self._per_rank, mine["state"] if saved_size == group.size else {})
             loads.append(functools.partial(random_state.restore, mine["random"], group.device))
         return loads
+
+
+def _load_all(loads: list[Callable[[], None]]) -> None:
+    for load in loads:
+        load()
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ part of its state, and compares it with the writer's. Only the parts that differ
 
 from __future__ import annotations
 
-import hashlib
+import copy
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from distctx.checkpoint.kinds import FREE_FORM
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.leader import on_every_rank
-from distctx.collectives.objects import broadcast_object, fingerprint, gather_objects
+from distctx.collectives.objects import broadcast_object, digest_of, fingerprint
 from distctx.training.model.replicas import is_plain
 from distctx.training.state.deferred import Deferred, Held, as_own_shard
 from distctx.transport.packing import raw_view
@@ -31,6 +31,7 @@ COMPARING = "comparing the ranks' state"
 # A tensor is summed as a table with this many columns. A prime shares no period with its own rows.
 _COLUMNS = 1021
 _SMALLEST_SUMMED = 2**16
+_ABSENT = object()
 
 #: For each container and each leaf of a state, a text that is equal where they are.
 Digests = dict[Path, str]
@@ -52,12 +53,12 @@ class Comparison(NamedTuple):
     def suffix(self, path: Path) -> str:
         """What tells this rank's sharded tensor at `path` from the writer's, in its key."""
         digest = self.digests.get(path)
-        return "" if digest == self.writers.get(path) else f"@{_hash(str(digest).encode())}"
+        return "" if digest == self.writers.get(path) else f"@{digest_of(str(digest).encode())}"
 
     def identity(self) -> str:
         """A text that is equal on ranks that differ from the writer in the same way."""
         paths = (leaf for path, part in self.own.items() for leaf, _ in _nodes(part, path))
-        return _hash(repr([(path, self.digests[path]) for path in paths]).encode())
+        return digest_of(repr([(path, self.digests[path]) for path in paths]).encode())
 
 
 def _digests_of(group: Group, state: Mapping[str, Any]) -> Digests:
@@ -92,18 +93,18 @@ def compare(group: Group, writer: int, state: Mapping[str, Any]) -> Comparison:
     if group.size == 1:
         return Comparison({}, {}, {})
     digests = on_every_rank(group, COMPARING, lambda: _digests_of(group, state))
-    partial = {
-        path: leaf
-        for path, leaf in nested.leaves(state)
-        if dtensors.is_dtensor(leaf) and not _spans(group, leaf)
-    }
+    by_mesh: dict[Any, list[Path]] = {}
+    for path, leaf in nested.leaves(state):
+        if dtensors.is_dtensor(leaf) and not _spans(group, leaf):
+            by_mesh.setdefault(leaf.device_mesh, []).append(path)
+            digests[path] += repr(leaf.placements)
     # Such a tensor equals one on another mesh if all of its shards do.
-    every = gather_objects(_call(group), {path: digests[path] for path in partial})
-    of_rank = dict(zip(group.members, every, strict=True))
-    for path, tensor in partial.items():
-        ranks = dtensors.ranks_of(tensor.device_mesh)
-        shards = [of_rank.get(rank, {}).get(path) for rank in ranks]
-        digests[path] = _hash(repr((tensor.placements, shards)).encode())
+    for mesh, paths in by_mesh.items():
+        if set(dtensors.ranks_of(mesh)) <= set(group.members):  # or else the save is refused
+            texts = (f"{digests[path]} {list(mesh.get_coordinate())}".encode() for path in paths)
+            shards = torch.tensor([int(digest_of(text), 16) >> 1 for text in texts], device="cpu")
+            totals = dtensors.sum_over(mesh, range(mesh.ndim), shards).tolist()
+            digests.update(zip(paths, map(str, totals), strict=True))
     writers: Digests = broadcast_object(_call(group), digests, writer)
     own = {} if digests == writers else dict(_unequal(state, (), digests, writers))
     return Comparison(own, digests, writers)
@@ -134,6 +135,49 @@ def with_own(value: Any, own: Mapping[Path, Any]) -> Any:
         return nested.remake(node, [replace(child, (*path, key)) for key, child in children])
 
     return replace(value, ())
+
+
+def free_form_paths(state: Mapping[str, Any], own: Mapping[Path, Any]) -> set[Path]:
+    """Where a rank's `own` parts differ from the writer's `state`, in the user's dicts and objects.
+
+    Only a dict is looked into, key by key. A list is one value, since its length may differ.
+    """
+
+    def unequal(writers: Any, theirs: Any, path: Path) -> Iterator[Path]:
+        if isinstance(writers, Mapping) and isinstance(theirs, Mapping):
+            for key in {*writers, *theirs}:
+                yield from unequal(
+                    writers.get(key, _ABSENT), theirs.get(key, _ABSENT), (*path, key)
+                )
+        elif writers is not theirs and _digest_of_object(writers) != _digest_of_object(theirs):
+            yield path
+
+    names = {name for name, *_ in own if state[name]["kind"] in FREE_FORM}
+    changed = with_own(state, own)
+    return {path for name in names for path in unequal(state[name], changed[name], (name,))}
+
+
+def keeping(saved: Mapping[str, Any], built: Mapping[str, Any], paths: Collection[Path]) -> Any:
+    """The `saved` state, with what a new rank has `built` at these `free_form_paths`.
+
+    Where it has nothing, a dict goes without the key. An object could not load such a state, and
+    gets the writer's value.
+    """
+    above = {path[:length] for path in paths for length in range(len(path))}
+
+    def merged(value: Any, own: Any, path: Path) -> Any:
+        if path in paths:
+            return value if own is _ABSENT and saved[path[0]]["kind"] != "dict" else own
+        if path not in above:
+            return value
+        result, own = copy.copy(value), own if isinstance(own, Mapping) else {}
+        for key in dict.fromkeys([*value, *own]):
+            result[key] = merged(value.get(key, _ABSENT), own.get(key, _ABSENT), (*path, key))
+            if result[key] is _ABSENT:
+                del result[key]
+        return result
+
+    return merged(saved, built, ())
 
 
 def _call(group: Group) -> Call:
@@ -181,17 +225,15 @@ def _condensed(tensor: torch.Tensor, both_ways: bool) -> torch.Tensor:
 def _digest_of_object(value: Any) -> str:
     if value is None or type(value) in (bool, int, float):
         return repr(value)
+    if type(value) is files.Packed:
+        return digest_of(value.data)
     try:
         return fingerprint(value)
     except Exception:  # then it counts as equal where it would be written in the same bytes
         file = io.BytesIO()
         files.write(value, file)
-        return _hash(file.getbuffer())
+        return digest_of(file.getbuffer())
 
 
 def _hash_of_bytes_in(tensor: torch.Tensor) -> str:
-    return _hash(raw_view(tensor.cpu()) if tensor.numel() else b"")
-
-
-def _hash(data: bytes | memoryview) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+    return digest_of(raw_view(tensor.cpu()) if tensor.numel() else b"")

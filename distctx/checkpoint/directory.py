@@ -91,9 +91,12 @@ class Directory:
             if listing == before:  # or else a checkpoint may have gone for one that was not listed
                 return history
 
-    def history_since(self, known: Known) -> History:
-        """The same in one look, which reads only the manifests that are not `known`."""
-        return self._examine(self._list(), known)
+    def history_since(self, known: Known, skipped: Iterable[str] = ()) -> History:
+        """The same in one look, which reads only the manifests that are not `known`.
+
+        It leaves out the folders whose names are `skipped`, at next to no cost for each.
+        """
+        return self._examine(self._list(skipped), known)
 
     def manifest(self, entry: Entry) -> Manifest:
         """The manifest. Raises `Damaged` or `NewerFormat` if there is none that can be read."""
@@ -132,8 +135,8 @@ class Directory:
         entry = Entry(step, max((e.version + 1 for e in taken if e.step == step), default=0))
         while True:
             if content := self._mark(entry, owner):
-                listing = self._list()  # another job may have used the name since we looked
-                if entry not in listing.folders | listing.tombstones:
+                # Another job may have used the name since we looked.
+                if {entry.name, f".{entry.name}{_TOMBSTONE}"}.isdisjoint(self.storage.names()):
                     break
                 self._unmark(entry)
             entry = Entry(step, entry.version + 1)
@@ -143,7 +146,18 @@ class Directory:
         """Make the checkpoint exist. All of its files must be durable by now."""
         self.storage.create(entry.file(MANIFEST), manifest.encode())
         self.check_not_abandoned(entry)
+        self._check_has_files(entry, manifest)
         self._unmark(entry)
+
+    def _check_has_files(self, entry: Entry, manifest: Manifest) -> None:
+        """Writes to an open file succeed wherever its folder has gone, and later ones make it anew.
+
+        This goes by names, as a shared file system may show another host's sizes only later.
+        """
+        folders = {entry.file(name).rpartition("/")[0] for name in manifest.files}
+        there = {f"{folder}/{name}" for folder in folders for name in self.storage.names(folder)}
+        if missing := [name for name in manifest.files if entry.file(name) not in there]:
+            raise CheckpointError(f"{missing[0]} has been moved or removed during the save")
 
     def check_not_abandoned(self, entry: Entry) -> None:
         """Raise `CheckpointError` if another job has cleared this folder away."""
@@ -162,15 +176,19 @@ class Directory:
     def clear_away(self, entry: Entry) -> None:
         """Remove an unfinished folder, whose owner may yet wake up. A fault is only logged."""
         with _costing_only_space(self.locate(entry)):
-            self._leave_tombstone(entry)
+            with _unless_full():
+                self._leave_tombstone(entry)
             if not self._is_complete(entry):
-                self.discard(entry)
+                self._empty(entry.name)
+                self._leave_tombstone(entry)  # in case there was no room for it
+                self.storage.remove(mark_of(entry))
 
     def remove(self, entry: Entry, manifest: Manifest, owner: Owner) -> None:
         """Remove the checkpoint that has this manifest, unless another job has done so."""
-        is_marked_by_us = self._mark(entry, owner)
-        if not is_marked_by_us:
-            self._leave_tombstone(entry)
+        is_marked_by_us = True
+        with _unless_full():
+            if not (is_marked_by_us := bool(self._mark(entry, owner))):
+                self._leave_tombstone(entry)
         with contextlib.suppress(Damaged, NewerFormat):
             if self.manifest(entry) == manifest:  # the name may be another checkpoint's by now
                 self.discard(entry)
@@ -223,8 +241,8 @@ class Directory:
 
     # Telling what each folder is
 
-    def _list(self) -> _Listing:
-        names = self.storage.names()
+    def _list(self, skipped: Iterable[str] = ()) -> _Listing:
+        names = set(self.storage.names()).difference(skipped)
 
         def entries(prefix: str, suffix: str) -> set[Entry]:
             fitting = (name for name in names if name.startswith(prefix) and name.endswith(suffix))
@@ -233,7 +251,7 @@ class Directory:
 
         folders = entries("", "")
         is_named_as_one = Entry.named(self.storage.locate().rstrip("/").rpartition("/")[2])
-        if {MANIFEST, STATE} <= set(names) or (is_named_as_one and not folders):
+        if {MANIFEST, STATE} <= names or (is_named_as_one and not folders):
             folders.add(ITSELF)
         return _Listing(folders, entries(".", _MARK), entries(".", _TOMBSTONE))
 
@@ -313,6 +331,16 @@ def _as_damage(name: str) -> Iterator[None]:
         if not (isinstance(error, _ABSENT) or error.errno in (errno.ENOLINK, errno.ELOOP)):
             raise
         raise Damaged(f"{name} cannot be read ({error.strerror or 'it is absent'})") from None
+
+
+@contextlib.contextmanager
+def _unless_full() -> Iterator[None]:
+    """Do without a mark or a tombstone that has no room, since only removing makes some."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 @contextlib.contextmanager

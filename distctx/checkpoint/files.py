@@ -11,13 +11,17 @@ import io
 import os
 import pathlib
 import pickle
+import re
 import secrets
+import socket
 import stat
 import struct
 import sys
 import threading
+import time
 import types
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -48,6 +52,10 @@ _HARMLESS = (
     *(collections.defaultdict, collections.deque, types.SimpleNamespace),
     *(argparse.Namespace, pathlib.PosixPath, pathlib.PurePosixPath),
 )
+#: The name of a temporary file. The groups are the host and the process that write it.
+_PARTIAL = re.compile(r"\..+\.(?:([0-9a-f]{8})-([0-9]{1,9})-)?[0-9a-f]{8}\.partial")
+#: Seconds after which one that is no longer written to is taken to have lost its writer.
+_ABANDONED_AFTER = 3600
 # torch's list of allowed classes belongs to the whole process.
 _allowing = threading.Lock()
 
@@ -92,6 +100,53 @@ class _Pickler(pickle.Pickler):
 
 
 _PICKLE = types.SimpleNamespace(__name__=pickle.__name__, Pickler=_Pickler)
+
+
+#: A container with this many items is worth a try at `packed`.
+_LONG = 1000
+
+
+class Packed:
+    """A long container without tensors, such as a list of losses, as one leaf of a state.
+
+    A save walks its state several times in Python, which takes seconds for such a list. One
+    pickling in C both copies it and gives bytes that the ranks can compare.
+
+    Attributes:
+        data: The pickle.
+        is_builtin: Whether it is made of Python's basic types alone, and so is known to load.
+    """
+
+    def __init__(self, container: Any) -> None:
+        others: set[type] = set()
+
+        class Pickler(_Pickler):
+            def reducer_override(self, value: Any) -> Any:  # not called for the basic types
+                if isinstance(value, (torch.Tensor, Deferred)):
+                    raise pickle.PicklingError
+                others.add(type(value))
+                return NotImplemented
+
+        file = io.BytesIO()
+        pickler = Pickler(file)
+        pickler.fast = True  # no memo, which would tell equal strings from identical ones
+        pickler.dump(container)
+        self.data, self.is_builtin = file.getvalue(), not others
+
+
+def packed(value: Any) -> Any:
+    """`value`, with each long container that has no tensor in it as a `Packed`."""
+    if isinstance(value, (list, tuple, dict, collections.deque)) and len(value) >= _LONG:
+        # What is wrong with an item that cannot be pickled is reported when it is written.
+        with contextlib.suppress(Exception):
+            return Packed(value)
+    pairs = [(child, packed(child)) for _, child in nested.children(value) or ()]
+    return value if all(a is b for a, b in pairs) else nested.remake(value, [b for _, b in pairs])
+
+
+def unpacked(value: Any) -> Any:
+    """The inverse of `packed`."""
+    return nested.map_leaves(lambda _, v: pickle.loads(v.data) if type(v) is Packed else v, value)
 
 
 def write(obj: object, file: BinaryIO) -> None:
@@ -156,7 +211,9 @@ def _replace(target: Path, produce: Callable[[BinaryIO], None]) -> None:
             produce(file)
         return
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    _remove_abandoned_partials(target.parent)
+    writer = f"{_host_tag()}-{os.getpid()}-{secrets.token_hex(4)}"
+    partial = target.with_name(f".{target.name[:100]}.{writer}.partial")
     try:
         with partial.open("xb") as file:
             if target.exists():
@@ -168,6 +225,30 @@ def _replace(target: Path, produce: Callable[[BinaryIO], None]) -> None:
         move(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _remove_abandoned_partials(folder: Path) -> None:
+    """Remove the temporary files of saves that were killed. Of another host's, only age tells."""
+    for path in folder.glob(".*.partial"):
+        with contextlib.suppress(OSError):
+            if found := _PARTIAL.fullmatch(path.name):
+                is_old = time.time() - path.stat().st_mtime > _ABANDONED_AFTER
+                if not _is_running(int(found[2])) if found[1] == _host_tag() else is_old:
+                    path.unlink()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def _host_tag() -> str:
+    """Containers can share a host's name, and still number their processes apart."""
+    namespace = os.path.basename(os.path.realpath("/proc/self/ns/pid"))
+    return f"{zlib.crc32(f'{socket.gethostname()} {namespace}'.encode()):08x}"
 
 
 @contextlib.contextmanager
@@ -216,7 +297,11 @@ def check_loadable(content: Any) -> None:
     """Refuse now what `load` would refuse later. Plain tensors are known to load."""
     skeleton = io.BytesIO()
     plain = (torch.Tensor, torch.nn.Parameter)
-    write(nested.map_leaves(lambda _, v: None if type(v) in plain else v, content), skeleton)
+
+    def unless_known(path: nested.Path, leaf: Any) -> Any:
+        return None if type(leaf) in plain or (type(leaf) is Packed and leaf.is_builtin) else leaf
+
+    write(unpacked(nested.map_leaves(unless_known, content)), skeleton)
     skeleton.seek(0)
     load(skeleton, map_location="cpu")
 
@@ -262,12 +347,18 @@ _HEADER = struct.Struct("<26xHH")
 class Archive:
     """An open state file.
 
+    Args:
+        file: The file.
+        verify: Check a record's checksum even if only a part of it is asked for, since the file
+            has not been verified whole.
+
     Attributes:
         content: What was saved. Its tensors have no values until they go through `load`.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, verify: bool = False) -> None:
+        self._file, self._verify = file, verify
+        self._verified: set[str] = set()
         self._memory: dict[str, torch.Tensor] = {}
         self._filled: set[str] = set()
         try:
@@ -288,7 +379,9 @@ class Archive:
 
         def convert(path: nested.Path, leaf: Any) -> Any:
             is_plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided
-            if not (is_plain and leaf.dim() and not leaf.is_quantized and defers(path)):
+            # Such a tensor's values are not simply the bytes in its record.
+            is_encoded = is_plain and (leaf.is_quantized or leaf.is_neg() or leaf.is_conj())
+            if not (is_plain and leaf.dim() and not is_encoded and defers(path)):
                 self._fill(leaf)
                 return leaf
             read = functools.partial(self._read_box, leaf)
@@ -310,13 +403,14 @@ class Archive:
                 self._filled.add(record)
                 self._read_record(record, self._memory[record])
 
-    def _read_record(self, record: str, memory: torch.Tensor) -> None:
-        """The archive checks the record's own checksum."""
-        target = raw_view(memory).cast("B")
+    def _read_record(self, record: str, memory: torch.Tensor | None) -> None:
+        """The archive checks the record's own checksum, which with no `memory` is the purpose."""
         try:
             with self._zip.open(f"{self._folder}/data/{record}") as source:
-                for start in range(0, len(target), PIECE):
-                    target[start : start + PIECE] = source.read(PIECE)
+                for start in range(0, len(self._memory[record]), PIECE):
+                    piece = source.read(PIECE)
+                    if memory is not None:
+                        raw_view(memory).cast("B")[start : start + PIECE] = piece
         except (zipfile.BadZipFile, ValueError) as error:
             raise Damaged(f"{STATE} cannot be read ({error})") from None
 
@@ -330,6 +424,9 @@ class Archive:
         if len(memory) == len(self._memory[record]):
             self._read_record(record, memory)
         else:
+            if self._verify and record not in self._verified:
+                self._read_record(record, None)
+                self._verified.add(record)
             header = self._zip.getinfo(f"{self._folder}/data/{record}").header_offset
             self._file.seek(header)
             start = header + _HEADER.size + sum(_HEADER.unpack(self._file.read(_HEADER.size)))

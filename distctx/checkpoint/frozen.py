@@ -1,7 +1,9 @@
 """Leaving frozen parameters out of a checkpoint, and making sure that a resumed job has the same.
 
-A checkpoint keeps a checksum in place of each. It is the sum of the values' bit patterns as fp32,
-so the ranks can add it up from their shards, and it is the same under any backend and world size.
+A checkpoint keeps a checksum in place of each. It is a sum of the values' bit patterns, so the
+ranks can add it up from their shards, and it is the same under any backend and world size. Each
+pattern is first multiplied by a number that stands for its place, or a mask whose ones have moved
+would pass for unchanged. Format 1 has the plain sum.
 
 Not every frozen parameter can be had again: a layer may be frozen once it has been trained, and a
 momentum teacher is written without gradients. So only those are left out that were frozen when
@@ -10,12 +12,14 @@ momentum teacher is written without gradients. So only those are left out that w
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from distctx._adapters import dtensors, opaque
+from distctx._adapters.dtensors import Box
 from distctx._internal.stateful import Stateful
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
@@ -23,10 +27,13 @@ from distctx.collectives.reduce import reduce
 from distctx.errors import CheckpointError
 from distctx.training.model.replicas import is_plain
 from distctx.training.model.wrappers import plain_name
-from distctx.training.state.deferred import Deferred
+from distctx.training.state.deferred import Deferred, own_boxes
 
-#: By a parameter's name, its shape and the sum of its bit patterns.
-Checksums = dict[str, tuple[tuple[int, ...], int]]
+#: By a parameter's name, its shape and its sum, and after format 1 also `_BY_PLACE`.
+Checksums = dict[str, tuple[Any, ...]]
+_BY_PLACE = "by place"
+#: How many elements are summed at a time, which bounds the memory that their products take.
+_BLOCK = 2**20
 
 
 class FrozenBase:
@@ -61,7 +68,8 @@ def fill_in(group: Group, held: Mapping[str, Stateful], saved: Mapping[str, Any]
             elsewhere = each.holders.elsewhere if each.holders else ()
             expected = {key: value for key, value in listed.items() if key not in elsewhere}
             weights = each.weights()
-            found = _checksums(group, weights, expected)
+            by_place = any(_BY_PLACE in each for each in listed.values())
+            found = _checksums(group, weights, expected, by_place)
             if other := next((key for key in expected if found.get(key) != expected[key]), None):
                 problem = problem or f"{name}/{other}"
             _weights_in(saved[name]).update({key: weights[key] for key in found})
@@ -85,19 +93,26 @@ def _can_be_summed(tensor: torch.Tensor | None) -> bool:
     )
 
 
-def _checksums(group: Group, weights: Mapping[str, Any], names: Collection[str]) -> Checksums:
+def _checksums(
+    group: Group, weights: Mapping[str, Any], names: Collection[str], by_place: bool = True
+) -> Checksums:
     """Those of the `weights` with these names, where they are tensors of an ordinary kind."""
     sums: dict[str, torch.Tensor] = {}
     #: The names of the sharded ones, by how they are sharded.
     layouts: dict[Any, list[str]] = {}
     for name in sorted(weights.keys() & set(names)):
         value = weights[name]
-        own = opaque.pieces(value.own if isinstance(value, Deferred) else value)
-        if all(map(_can_be_summed, own)):
-            bits = (each.detach().float().contiguous().view(torch.int32) for each in own)
-            sums[name] = torch.stack(
-                [b.sum(dtype=torch.int64).to(group.device) for b in bits]
-            ).sum()
+        pieces = (
+            [value.own[1]] if isinstance(value, Deferred) and value.own else opaque.pieces(value)
+        )
+        if all(map(_can_be_summed, pieces)):
+            is_wrapper = opaque.is_wrapper(dtensors.local(value))
+            boxes = [
+                pair for p in (pieces if is_wrapper else [value]) for pair in own_boxes(p).items()
+            ]
+            sums[name] = torch.zeros((), dtype=torch.int64, device=group.device)
+            for box, data in boxes:
+                sums[name] += _sum(box, data, by_place).to(group.device)
             if isinstance(value, Deferred):
                 layouts.setdefault(None, []).append(name)
             elif dtensors.is_dtensor(value):
@@ -107,8 +122,33 @@ def _checksums(group: Group, weights: Mapping[str, Any], names: Collection[str])
         if layout is None:
             parts = reduce(group, parts, "sum", None, None, False, "frozen parameters")
         else:
-            mesh, placements = layout
-            for axis in (axis for axis, each in enumerate(placements) if not each.is_replicate()):
-                torch.distributed.all_reduce(parts, group=mesh.get_group(axis))
+            axes = [axis for axis, each in enumerate(layout[1]) if not each.is_replicate()]
+            parts = dtensors.sum_over(layout[0], axes, parts)
         sums.update(zip(sharded, parts, strict=True))
-    return {name: (tuple(weights[name].shape), int(each)) for name, each in sums.items()}
+    mark = [_BY_PLACE] * by_place
+    return {name: (tuple(weights[name].shape), int(each), *mark) for name, each in sums.items()}
+
+
+def _sum(box: Box, data: torch.Tensor, by_place: bool) -> torch.Tensor:
+    """One box's part of a checksum, modulo 2**64. A place's factor is a product over its axes."""
+    if not (by_place and box.sizes):
+        return data.float().contiguous().view(torch.int32).sum(dtype=torch.int64)
+    factors = [_factors(axis, *run, data.device) for axis, run in enumerate(zip(*box, strict=True))]
+    rows, totals = max(_BLOCK // math.prod(box.sizes[1:]), 1), []
+    for block, first in zip(data.split(rows), factors[0].split(rows), strict=True):
+        bits = block.float().contiguous().view(torch.int32).long()
+        if block.element_size() > 4:  # what a cast to fp32 has lost
+            bits += (block - block.float().to(block.dtype)).float().contiguous().view(torch.int32)
+        for each in reversed([first, *factors[1:]]):
+            bits = bits.mul_(each).sum(-1)
+        totals.append(bits)
+    return torch.stack(totals).sum()
+
+
+def _factors(axis: int, start: int, count: int, device: torch.device) -> torch.Tensor:
+    """An odd number without any pattern for each index. Checkpoints rely on these very ones."""
+    mixed = torch.arange(start + 1, start + count + 1, device=device) + (axis << 40)
+    for _ in range(3):
+        mixed = mixed * 0x2545F4914F6CDD1D
+        mixed = mixed ^ (mixed >> 29)
+    return mixed | 1

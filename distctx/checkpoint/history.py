@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import json
 import math
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from distctx.checkpoint.storage import Fingerprint
 # The manifest, whose presence commits a checkpoint. docs/format.md describes the format.
 
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 STATE = "state.pt"
 SHARDS = "shards"
@@ -29,6 +30,8 @@ JOB = re.compile(r"([0-9]{8}-\w+)?")
 
 _NUMBER = validators.instance_of(int)
 _TEXT = validators.instance_of(str)
+_COUNTS = validators.deep_mapping(_TEXT, _NUMBER, validators.instance_of(dict))
+_NUMBERS = validators.deep_iterable(validators.instance_of((int, float)))
 
 
 class Damaged(Exception):
@@ -54,6 +57,13 @@ class Manifest:
         job: The job that saved it. Within a run, a later job's name sorts after an earlier one's.
         order: Its place among that job's saves.
         superseded: Whether a later job of the run had committed before it was.
+        line: For each earlier job whose work it goes on from, the `order` of the last such commit.
+            It is None in format 1, where that is every job with a lower name.
+        rivals: The same for commits that it knew of, but that lay on another line. See `Run`.
+        beside: The jobs that had an unfinished save in its directory as it was committed. Those
+            are in no other copy, so the names of the jobs say which comes after which.
+        seal: A text that its files have too, which tells them from those of another checkpoint.
+        pace: What `due` has learnt so far. See `SaveInterval.state`.
     """
 
     step: int = attrs.field(validator=_NUMBER)
@@ -66,17 +76,28 @@ class Manifest:
             validators.instance_of(dict),
         )
     )
-    pins: dict[str, int] = attrs.field(
-        factory=dict,
-        validator=validators.deep_mapping(
-            validators.instance_of(str), _NUMBER, validators.instance_of(dict)
-        ),
-    )
+    pins: dict[str, int] = attrs.field(factory=dict, validator=_COUNTS)
     nan: str | None = attrs.field(default=None, validator=validators.optional(_TEXT))
     run: str = attrs.field(default=EARLIER_RUN, validator=_TEXT)
     job: str = attrs.field(default="", validator=validators.matches_re(JOB))
     order: int = attrs.field(default=0, validator=_NUMBER)
     superseded: bool = attrs.field(default=False, validator=validators.instance_of(bool))
+    line: dict[str, int] | None = attrs.field(default=None, validator=validators.optional(_COUNTS))
+    rivals: dict[str, int] = attrs.field(factory=dict, validator=_COUNTS)
+    beside: list[str] = attrs.field(factory=list, validator=validators.deep_iterable(_TEXT))
+    seal: str = attrs.field(default="", validator=_TEXT)
+    pace: list[float] = attrs.field(factory=list, validator=_NUMBERS)
+
+    def follows(self, other: Manifest) -> bool:
+        """Whether it is `other`, or goes on from it."""
+        have_met = self.job in (other.job, *other.beside) or other.job in self.beside
+        if self.line is None or (have_met and self.job >= other.job):
+            return (other.job, other.order) <= (self.job, self.order)
+        return other.order <= self.line.get(other.job, -1)
+
+    def knows(self, other: Manifest) -> bool:
+        """Whether `other` had been in its directory by the time that it was committed."""
+        return self.follows(other) or other.order <= self.rivals.get(other.job, -1)
 
     @property
     def shard_files(self) -> list[str]:
@@ -111,7 +132,9 @@ class Manifest:
 # A *job* is whatever saves between one `restore` and the next. A *run* is one job, and those that
 # resume from it. Steps cannot order a run, because a rollback goes back to a lower one, and clocks
 # cannot, because hosts disagree. So each job takes a number above those of the run's earlier jobs,
-# and counts its own saves. Nothing here reads or writes.
+# and counts its own saves. Those numbers mean nothing between two copies of a directory that were
+# both trained on, and then merged. So each commit also says which others it goes on from. Nothing
+# here reads or writes.
 
 
 _FOLDER = re.compile(r"step-([0-9]{8,})(?:\.([0-9]+))?")
@@ -160,7 +183,10 @@ class Run:
 
     Attributes:
         commits: Their manifests, the last commit first. What a superseded job committed after it
-            was superseded comes behind all others.
+            was superseded comes behind all others but the rivals.
+        rivals: Those that the last commit does not go on from, since they were made in another copy
+            of the directory. Where lines have parted in that way, the one that has come to the
+            highest step is the run's. The others are never pruned.
     """
 
     def __init__(self, commits: Mapping[Entry, Manifest]) -> None:
@@ -168,7 +194,24 @@ class Run:
             manifest = commits[entry]
             return not manifest.superseded, manifest.job, manifest.order, entry
 
-        self.commits = {e: commits[e] for e in sorted(commits, key=recency, reverse=True)}
+        ordered = sorted(commits, key=recency, reverse=True)
+        standing = [entry for entry in ordered if not commits[entry].superseded]
+        last = _last_of([commits[entry] for entry in standing])
+        self.rivals = {entry for entry in standing if last and not last.follows(commits[entry])}
+        self.commits = {e: commits[e] for e in sorted(ordered, key=self.rivals.__contains__)}
+
+    def continued_by(self, previous: Manifest | None) -> tuple[dict[str, int], dict[str, int]]:
+        """The `line` and the `rivals` of a job's next commit, given its last one, if any."""
+        line: dict[str, int] = {}
+        rivals: dict[str, int] = {}
+        standing = [(m, e not in self.rivals) for e, m in self.commits.items() if not m.superseded]
+        if previous:
+            standing = [(previous, True), *((m, previous.follows(m)) for m, _ in standing)]
+        for manifest, is_on_line in standing:
+            own = {**(manifest.line or {}), manifest.job: manifest.order}
+            _raise_to(line if is_on_line else rivals, own)
+            _raise_to(rivals, manifest.rivals)
+        return line, {job: order for job, order in rivals.items() if order > line.get(job, -1)}
 
     def best_first(self) -> list[Entry]:
         """The order in which a restore tries them, NaN aside, and in which pruning keeps them.
@@ -179,7 +222,9 @@ class Run:
         undone: list[Entry] = []
         lowest = math.inf
         for entry, manifest in self.commits.items():
-            is_current = manifest.step <= lowest and not manifest.superseded
+            is_current = manifest.step <= lowest and not (
+                manifest.superseded or entry in self.rivals
+            )
             (current if is_current else undone).append(entry)
             lowest = min(lowest, manifest.step)
         return current + undone
@@ -190,7 +235,18 @@ class Run:
         So moving a name is part of a commit. The count orders those that do not record a job.
         """
         claims = [
-            ((not m.nan, not m.superseded, m.job, m.order, count, entry), name)
+            (
+                (
+                    not m.nan,
+                    entry not in self.rivals,
+                    not m.superseded,
+                    m.job,
+                    m.order,
+                    count,
+                    entry,
+                ),
+                name,
+            )
             for entry, m in self.commits.items()
             for name, count in m.pins.items()
         ]
@@ -204,7 +260,7 @@ class Run:
             keep: How many stay besides the pinned ones, or None for one of each step.
             damaged: Those that are known not to be whole, and so do not count.
         """
-        own, entries = self.commits[newest], self.best_first()
+        own, entries = self.commits[newest], [e for e in self.best_first() if e not in self.rivals]
         if own.superseded:  # it must leave alone all that its successor may rely on
             entries = [e for e in entries if self.commits[e].superseded]
             entries = [e for e in entries if self.commits[e].job == own.job]
@@ -219,6 +275,14 @@ class Run:
             *self._beyond(replaced, 0, ()),
             *self._beyond(others, 1, ()),
         ]
+
+    def settled(self) -> list[Entry]:
+        """Those that no later save needs to look at under `keep=None`, unless it has their step."""
+        counts = collections.Counter(manifest.step for manifest in self.commits.values())
+        finite = [entry for entry, manifest in self.commits.items() if not manifest.nan]
+        lasts = {self.commits[entry].job: entry for entry in reversed(finite)}
+        needed = {*lasts.values(), *self.pins().values()}
+        return [entry for entry in finite if entry not in needed and counts[entry.step] == 1]
 
     def _beyond(
         self, entries: list[Entry], keep: int | None, damaged: Collection[Entry]
@@ -236,6 +300,17 @@ class Run:
                     yield entry
             if entry not in damaged:
                 steps.add(manifest.step)
+
+
+def _last_of(manifests: Sequence[Manifest]) -> Manifest | None:
+    """Of the commits that no other knew of, the furthest. The latest job's last one comes first."""
+    of_jobs = list({each.job: each for each in reversed(manifests)}.values())[::-1]
+    tips = [m for m in of_jobs if not any(other.knows(m) for other in of_jobs if other is not m)]
+    return max(tips or of_jobs, key=lambda manifest: manifest.step, default=None)
+
+
+def _raise_to(orders: dict[str, int], least: Mapping[str, int]) -> None:
+    orders.update({job: order for job, order in least.items() if order > orders.get(job, -1)})
 
 
 @attrs.frozen

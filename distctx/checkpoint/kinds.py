@@ -15,6 +15,7 @@ from torch import nn
 from distctx._adapters import dtensors, opaque
 from distctx._internal import nested
 from distctx._internal.stateful import OffersStateful, Stateful
+from distctx.checkpoint import files
 from distctx.errors import CheckpointError, UsageError
 from distctx.training.model import replicas
 from distctx.training.model.wrappers import plain_name
@@ -25,6 +26,8 @@ from distctx.training.state.deferred import laid_out_like
 
 
 logger = logging.getLogger("distctx")
+
+FirstKeys = Mapping[int, Collection[Any]]
 
 
 def check_in_place(target: Mapping[Any, Any], saved: Any) -> None:
@@ -48,10 +51,11 @@ class Restorer:
 
     Args:
         models: The models that are restored beside the dicts.
+        first_keys: By `id`, the keys that each dict had when `ctx.checkpoints` was called.
     """
 
-    def __init__(self, models: Collection[nn.Module]) -> None:
-        self._models = models
+    def __init__(self, models: Collection[nn.Module], first_keys: FirstKeys) -> None:
+        self._models, self._first_keys = models, first_keys
         self._written: set[int] = set()
         self._of_models: set[int] | None = None
 
@@ -60,10 +64,11 @@ class Restorer:
     ) -> None:
         """Give each key of the state's dict `name` its saved value.
 
-        Its keys are the program's variables, so one that is new since the save stays as it is.
-        Those of a dict inside it, or of one that makes keys up as a `Counter` does, are data.
+        Its first keys are the program's variables, so one that the saved program lacked stays as it
+        is. Later ones are data, as are those of a dict inside it, or of a `Counter` and its like.
         """
-        new = {key: value for key, value in target.items() if key not in saved}
+        first = self._first_keys.get(id(target), target)
+        new = {key: value for key, value in target.items() if key in first and key not in saved}
         self._make_equal(target, saved)
         if new and not hasattr(target, "__missing__"):
             target.update(new)
@@ -76,6 +81,8 @@ class Restorer:
 
     def _merged(self, current: Any, saved: Any) -> Any:
         """`current` with the values of `saved`, or else `saved` itself."""
+        if current is saved:
+            return current
         if isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor):
             return self._merged_tensor(current, saved)
         if type(current) is tuple is type(saved):
@@ -149,7 +156,9 @@ def _fits_in_array(current: Any, saved: Any) -> bool:
 FREE_FORM = ("dict", "object")
 
 
-def statefuls(objects: Mapping[str, Any]) -> dict[str, Stateful]:
+def statefuls(
+    objects: Mapping[str, Any], first_keys: FirstKeys | None = None
+) -> dict[str, Stateful]:
     """How to save each of `objects`. An optimizer's state is named after the models among them."""
     if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
         raise UsageError("checkpoints takes its state by name, as in {'model': model}.")
@@ -163,7 +172,7 @@ def statefuls(objects: Mapping[str, Any]) -> dict[str, Stateful]:
             models.append(value)
         elif isinstance(value, OffersStateful):
             models += [each for each in [value.__distctx_stateful__().model] if each is not None]
-    restorer = Restorer(models)
+    restorer = Restorer(models, first_keys or {})
     return {name: _stateful(name, value, names, restorer) for name, value in objects.items()}
 
 
@@ -171,7 +180,10 @@ def capture(held: Mapping[str, Stateful]) -> dict[str, Any]:
     """The state of each, with its kind."""
     state: dict[str, Any] = {}
     for name, each in held.items():
-        state[name] = {"kind": each.kind, "value": each.capture()}
+        value = each.capture()
+        if each.kind in (*FREE_FORM, "loader"):
+            value = files.packed(value)
+        state[name] = {"kind": each.kind, "value": value}
         leaves = nested.leaves(state[name]["value"]) if each.kind in FREE_FORM else ()
         if on_device := [p for p, v in leaves if isinstance(v, torch.Tensor) and not v.is_cpu]:
             state[name]["on_device"] = on_device

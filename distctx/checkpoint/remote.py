@@ -133,10 +133,9 @@ class RemoteStorage(Storage):
         with contextlib.suppress(FileNotFoundError):
             self._request(self._fs.rm_file, self._path(name))
 
-    def move(self, name: str, target: str) -> None:
-        """See `Storage.move`."""
+    def copy(self, name: str, target: str) -> None:
+        """See `Storage.copy`."""
         self._long_request(self._fs.cp_file, self._path(name), self._with_folder(target))
-        self.remove(name)
 
     def remove_if_empty(self, folder: str) -> None:
         """See `Storage.remove_if_empty`."""

@@ -67,11 +67,14 @@ class Found(NamedTuple):
         manifest: Its manifest.
         state: This rank's `state`, by name. Large tensors may be deferred.
         own: The bytes of its random and `per_rank` state, or None if the job had no such rank.
+        differing: On a rank that the saved job lacked, the paths at which that job's ranks
+            differed.
     """
 
     manifest: Manifest
     state: dict[str, Any]
     own: torch.Tensor | None
+    differing: set[nested.Path]
 
 
 class _Own(NamedTuple):
@@ -154,30 +157,36 @@ class Search:
         return True
 
     def _open(self, entry: Entry, manifest: Manifest, into_shards: bool) -> Found:
-        shards = sharded.Files(self._directory.storage, entry)
+        shards = sharded.Files(self._directory.storage, entry, manifest, verify=False)
         self._verify_shards(entry, manifest, shards)
         in_parts = into_shards and self._all_see(entry, manifest)
         content, own = (self._read_in_parts if in_parts else self._read_on_reader)(entry, manifest)
-        if "differences" in content and manifest.world_size != self._group.size:
-            _do_without(content["differences"], manifest.world_size, self._group.size)
-            own = own._replace(differences=None)
+        is_resized = manifest.world_size != self._group.size
+        if "differences" in content and is_resized:
+            _check_resize(content["differences"], manifest.world_size, self._group.size)
+        differing = content.get("differing", set()) if own.listed is None else set()
 
         def assemble() -> Any:
             state, keys = content["state"], content["sharded"]
             if own.differences is not None:
                 mine = files.from_bytes(own.differences)
-                state, keys = differences.with_own(state, mine["parts"]), mine["sharded"]
-            return sharded.put_in(state, keys, shards)
+                parts = {
+                    path: part
+                    for path, part in mine["parts"].items()
+                    if not (is_resized and _kind_at(state, path) == "model")
+                }
+                state = differences.with_own(state, parts)
+                outside = (p for p in keys if not any(p[:n] in parts for n in range(len(p) + 1)))
+                keys = {**{path: keys[path] for path in outside}, **mine["sharded"]}
+            return shards.put_in(state, keys)
 
-        return Found(manifest, self._on_every_rank(assemble), own.listed)
+        return Found(manifest, self._on_every_rank(assemble), own.listed, differing)
 
     def _verify_shards(self, entry: Entry, manifest: Manifest, shards: sharded.Files) -> None:
         """Each rank checks some of the files, and keeps the first, which may well be its own."""
         group, directory = self._group, self._directory
-        names = [name for name in manifest.shard_files if name != sharded.INDEX]
-        names.sort(key=lambda name: (len(name), name))  # by rank: "__2_0" before "__10_0"
-        if sharded.INDEX in manifest.files:
-            names.append(sharded.INDEX)
+        # By rank, so "__2_0" before "__10_0", and then the indexes.
+        names = sorted(manifest.shard_files, key=lambda n: (not n.endswith(".distcp"), len(n), n))
         share = names[group.rank :: group.size]
 
         def verify() -> None:
@@ -205,7 +214,7 @@ class Search:
                 archive = Archive(file)
                 content = archive.load(archive.content)
             ranks.extend(_take_own_parts(content))
-            return content
+            return {**content, "differing": self._differing(content["state"], ranks)}
 
         content = self._on_reader(read)
         padded = (ranks + [_Own()] * group.size)[: group.size]
@@ -216,21 +225,30 @@ class Search:
         """Even of a checkpoint that was saved whole, a rank then reads only what it needs."""
         self._on_reader(lambda: self._directory.verify(entry, manifest, [STATE]))
 
-        def read() -> tuple[Any, _Own]:
+        def read() -> tuple[Any, _Own, Callable[[], list[_Own]]]:
             file = self._resources.enter_context(self._directory.storage.open(entry.file(STATE)))
             archive, rank = Archive(file), self._group.rank
             content, saved = archive.content, archive.content["state"]
-
-            def is_model_or_optimizer(path: nested.Path) -> bool:
-                kind = saved[path[0]]["kind"]
-                return (path[2] if kind == "engine" else kind) in ("model", "optimizer")
-
             ranks = _take_own_parts(content)
             own = archive.load(ranks[rank]) if rank < len(ranks) else _Own()
-            return {**content, "state": archive.load(saved, is_model_or_optimizer)}, own
+            state = archive.load(saved, lambda p: _kind_at(saved, p) in ("model", "optimizer"))
+            return {**content, "state": state}, own, lambda: archive.load(ranks)
 
-        result: tuple[Any, _Own] = self._on_every_rank(read)
-        return result
+        content, own, read_ranks = self._on_every_rank(read)
+        if "differences" in content and manifest.world_size < self._group.size:
+            paths = self._on_reader(lambda: self._differing(content["state"], read_ranks()))
+            content["differing"] = paths
+        return content, own
+
+    def _differing(self, state: Mapping[str, Any], ranks: list[_Own]) -> set[nested.Path]:
+        """See `Found.differing`. It is worked out once, and only if there are new ranks."""
+        blobs = {id(own.differences): own.differences for own in ranks}.values()
+        return {
+            path
+            for blob in blobs
+            if blob is not None and len(ranks) < self._group.size
+            for path in differences.free_form_paths(state, files.from_bytes(blob)["parts"])
+        }
 
     def _on_reader(self, work: Callable[..., Any]) -> Any:
         return from_rank(self._group, self._reader, RESTORE, work)
@@ -247,8 +265,14 @@ def _take_own_parts(content: dict[str, Any]) -> list[_Own]:
     return list(map(_Own, listed, differing))
 
 
-def _do_without(differing: Mapping[str, Any], saved_size: int, size: int) -> None:
-    """Say that all ranks take the leader's state, or refuse if that would lose trained weights."""
+def _kind_at(state: Mapping[str, Any], path: nested.Path) -> Any:
+    """The kind of the entry that has `path`, or of an engine's part, such as "model"."""
+    kind = state[path[0]]["kind"]
+    return path[2] if kind == "engine" and len(path) > 2 else kind
+
+
+def _check_resize(differing: Mapping[str, Any], saved_size: int, size: int) -> None:
+    """Say what becomes of the state that differed, or refuse if trained weights would be lost."""
     if trained := differing["trained"]:
         raise CheckpointError(
             f"{trained} is trained, and differed between the {saved_size} ranks that saved it, so "
@@ -257,9 +281,11 @@ def _do_without(differing: Mapping[str, Any], saved_size: int, size: int) -> Non
         )
     names = differing["names"]
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    outcome = "new ranks keep what they have built" if size > saved_size else "some are dropped"
     frames.warn(
         f"{', '.join(names[:5])}{more} differed between the {saved_size} ranks that saved it. "
-        f"There are now {size}, so all take the leader's value.",
+        f"There are now {size}, so each rank gets its own values back, and {outcome}. "
+        "A model's buffers take the leader's values.",
         DivergenceWarning,
     )
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import operator
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import BinaryIO, NamedTuple
 
 import attrs
 
-from distctx.checkpoint import files, sharded
+from distctx.checkpoint import files, index, sharded
 from distctx.checkpoint.directory import Directory, Known
 from distctx.checkpoint.history import SHARDS, STATE, Entry, History, Manifest, Owner, Run
-from distctx.checkpoint.sharded import ChunkPlace
 from distctx.checkpoint.snapshot import Snapshot, first_not_finite
 from distctx.checkpoint.storage import Fingerprint
 from distctx.errors import CheckpointError, DistctxError
@@ -42,8 +42,13 @@ class Job:
         self._has_restored = False
         #: Set by the first save, which is when a resumed job takes the run over.
         self._owner: Owner | None = None
+        #: Its latest commit, and how many it has tried, since one that has raised may yet exist.
+        self._last: Manifest | None = None
         self._saves, self._is_superseded = 0, False
+        self._beside: list[str] = []
         self._known: Known = {}
+        #: By step, the folders that a save need not look at. See `Run.settled`.
+        self._settled: dict[int, str] = {}
 
     def resume(self, history: History, run: str | None) -> None:
         """Note a restore from `run`, or with None one that has found nothing. It writes nothing."""
@@ -57,10 +62,11 @@ class Job:
     def begin(self, directory: Directory, step: int) -> tuple[Entry, bytes]:
         """Clear away what earlier saves have left, and mark a folder. See `Directory.begin`."""
         if self._owner:
-            history = directory.history_since(self._known)
+            self._settled.pop(step, None)
+            history = directory.history_since(self._known, self._settled.values())
             leftovers = [e for e, owner in history.unfinished.items() if owner == self._owner]
         else:
-            self._known = {}
+            self._known, self._settled = {}, {}
             history = directory.history(self._known)
             self._owner = self._join(directory, history)
             leftovers = [e for e, owner in history.unfinished.items() if self._supersedes(owner)]
@@ -80,8 +86,13 @@ class Job:
         assert self._owner
         if keep is not None:
             self._known = {e: m for e, m in self._known.items() if m is None or m.pinned}
-        run = directory.history_since(self._known).run(self.run)
-        is_superseded = any(each.job > self._owner.job for each in run.commits.values())
+            self._settled = {}
+        history = directory.history_since(self._known, self._settled.values())
+        others = {each for each in history.unfinished.values() if each and each != self._owner}
+        run, self._beside = history.run(self.run), sorted(each.job for each in others)
+        later = [each for each in run.commits.values() if each.job > self._owner.job]
+        # One that knows nothing of this job's last commit has come from a copy of the directory.
+        is_superseded = any(self._last is None or each.knows(self._last) for each in later)
         if is_superseded and not self._is_superseded:
             self._is_superseded = True
             logger.warning(
@@ -92,23 +103,31 @@ class Job:
             )
         return run
 
-    def commit(self, directory: Directory, entry: Entry, manifest: Manifest) -> Manifest:
-        """Commit a folder as this job's next, and return the manifest as it was written."""
+    def commit(self, directory: Directory, run: Run, entry: Entry, manifest: Manifest) -> Run:
+        """Commit a folder as this job's next, and return `run` with it."""
         assert self._owner
         self._saves += 1
-        run, job = self._owner
+        line, rivals = run.continued_by(self._last)
         manifest = attrs.evolve(
-            manifest, run=run, job=job, order=self._saves, superseded=self._is_superseded
+            manifest,
+            **self._owner._asdict(),
+            order=self._saves,
+            superseded=self._is_superseded,
+            line=line,
+            rivals=rivals,
+            beside=self._beside,
         )
         directory.commit(entry, manifest)
-        self._known[entry] = manifest
-        return manifest
+        self._known[entry] = self._last = manifest
+        return Run({**run.commits, entry: manifest})
 
     def prune(self, directory: Directory, run: Run, newest: Entry, keep: int | None) -> None:
         """Remove those checkpoints of `run` that the commit of `newest` has made superfluous."""
         assert self._owner
         going = run.prunable(newest, keep, self.damaged)
         directory.prune({e: run.commits[e] for e in going if directory.can_remove(e)}, self._owner)
+        if keep is None:
+            self._settled.update({entry.step: entry.name for entry in run.settled()})
 
     def _join(self, directory: Directory, history: History) -> Owner:
         """Take the number after those of the run's other jobs, or begin a run."""
@@ -126,7 +145,7 @@ class Job:
         owners += filter(None, history.unfinished.values())
         last = max((each.job for each in owners if each.run == self.run), default="")
         number = last.partition("-")[0]
-        self._saves, self._is_superseded = 0, False
+        self._last, self._saves, self._is_superseded = None, 0, False
         # The random part tells apart two jobs that resume at the same moment.
         return Owner(self.run, f"{int(number or 0) + 1:08d}-{secrets.token_hex(4)}")
 
@@ -147,12 +166,12 @@ class Receipt(NamedTuple):
 
     Attributes:
         files: The fingerprint of each of its files.
-        places: Where its chunks are.
+        bounds: Where its chunks are in its file. See `write_chunks`.
         nan: A tensor that it found not to be finite. See `Manifest.nan`.
     """
 
     files: dict[str, Fingerprint]
-    places: list[ChunkPlace]
+    bounds: list[int]
     nan: str | None
 
 
@@ -169,7 +188,9 @@ class Save:
         rank: This rank.
         world_size: The number of ranks that save.
         snapshot: What this rank writes.
+        pace: See `Manifest.pace`.
         entry: Its folder, once that is marked.
+        mark: The content of that mark, which is also the checkpoint's `seal`.
     """
 
     directory: Directory
@@ -180,7 +201,9 @@ class Save:
     rank: int
     world_size: int
     snapshot: Snapshot
+    pace: list[float]
     entry: Entry | None = None
+    mark: bytes = b""
 
     @property
     def is_writer(self) -> bool:
@@ -196,12 +219,19 @@ class Save:
         """Write this rank's files."""
         content, chunks = self.snapshot.content, self.snapshot.chunks
         written: dict[str, Fingerprint] = {}
-        places: list[ChunkPlace] = []
+        bounds: list[int] = []
         found: list[str | None] = []
 
         def write_file(name: str, produce: Callable[[BinaryIO], None]) -> None:
-            self.entry = self.entry or self.job.begin(self.directory, self.step)[0]
+            if self.entry is None:
+                self.entry, self.mark = self.job.begin(self.directory, self.step)
             written[name] = self.directory.storage.write(self.entry.file(name), produce, inspect)
+
+        def write_shards(file: BinaryIO) -> None:
+            bounds.extend(sharded.write_chunks(self.mark.decode(), name, chunks, file))
+
+        def write_state(file: BinaryIO) -> None:
+            files.write({**files.unpacked(content), "seal": self.mark.decode()}, file)
 
         def inspect() -> None:
             """Check the snapshot once, while the storage is busy with the first file."""
@@ -210,11 +240,11 @@ class Save:
                 found.append(first_not_finite(self.snapshot.watched))
 
         if chunks:
-            name = f"{SHARDS}/{sharded.file_of(self.rank)}"
-            write_file(name, lambda f: places.extend(sharded.write_chunks(self.rank, chunks, f)))
+            name = f"{SHARDS}/{index.FILE.format(self.rank)}"
+            write_file(name, write_shards)
         if content is not None:
-            write_file(STATE, lambda file: files.write(content, file))
-        return Receipt(written, places, (found[0] if found else None) or self.snapshot.nan)
+            write_file(STATE, write_state)
+        return Receipt(written, bounds, (found[0] if found else None) or self.snapshot.nan)
 
     def leave_receipt(self, receipt: Receipt) -> None:
         """Put a receipt where the writer looks for it."""
@@ -225,37 +255,38 @@ class Save:
         assert self.entry
         storage, folder = self.directory.storage, self.entry.file(SHARDS)
         there = {f"{folder}/{name}" for name in storage.names(folder)}
-        for rank in range(self.world_size):
-            if rank not in taken and self._receipt_of(rank) in there:
-                with contextlib.suppress(ValueError):  # it is still being written
-                    written, places, nan = json.loads(storage.read(self._receipt_of(rank)))
-                    taken[rank] = Receipt(written, [ChunkPlace(*place) for place in places], nan)
-                    with contextlib.suppress(OSError, CheckpointError):  # pruning will, then
-                        storage.remove(self._receipt_of(rank))
+
+        def take(rank: int) -> None:
+            with contextlib.suppress(ValueError):  # it is still being written
+                taken[rank] = Receipt(*json.loads(storage.read(self._receipt_of(rank))))
+                with contextlib.suppress(OSError, CheckpointError):  # pruning will, then
+                    storage.remove(self._receipt_of(rank))
+
+        storage.map(take, [r for r in range(self.world_size) if self._receipt_of(r) in there])
         self.directory.check_not_abandoned(self.entry)  # or some would never arrive
 
-    def commit(self, receipts: Sequence[Receipt], check: Callable[[], None]) -> str | None:
+    def commit(self, receipts: Mapping[int, Receipt], check: Callable[[], None]) -> str | None:
         """Make the checkpoint exist, unless `check` raises, and then prune.
 
         Returns the manifest's `nan`.
         """
         assert self.entry
         directory, job, entry = self.directory, self.job, self.entry
-        written = {name: each for receipt in receipts for name, each in receipt.files.items()}
-        nan = next((receipt.nan for receipt in receipts if receipt.nan), None)
-        if self.snapshot.is_sharded:
-            places = (place for receipt in receipts for place in receipt.places)
-            index = sharded.dump_index(self.snapshot.sharded, places)
-            written[sharded.INDEX] = directory.storage.write(
-                entry.file(sharded.INDEX), lambda file: file.write(index), lambda: None
-            )
+        written = {name: each for own in receipts.values() for name, each in own.files.items()}
+        nan = next((receipt.nan for receipt in receipts.values() if receipt.nan), None)
+        if self.snapshot.plan:
+            bounds = {rank: receipt.bounds for rank, receipt in receipts.items()}
+            for name, content in index.dump(self.snapshot.plan, bounds).items():
+                produce = operator.methodcaller("write", content)
+                written[name] = directory.storage.write(entry.file(name), produce, lambda: None)
         pins = {self.pin: 1} if isinstance(self.pin, str) else {}
         manifest = Manifest(self.step, self.world_size, self.pin is True, written, pins, nan)
+        manifest = attrs.evolve(manifest, seal=self.mark.decode(), pace=self.pace)
         run = job.look_around(directory, self.keep)
         check()
-        manifest = job.commit(directory, entry, manifest)
+        run = job.commit(directory, run, entry, manifest)
         self.entry = None
-        job.prune(directory, Run({**run.commits, entry: manifest}), entry, self.keep)
+        job.prune(directory, run, entry, self.keep)
         return nan
 
     def abandon(self, error: BaseException) -> None:

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import copy
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from distctx._adapters import dtensors, opaque
-from distctx._adapters.dtensors import Box
 from distctx._internal import accelerator, nested
-from distctx.checkpoint import files
+from distctx._internal.threads import in_parallel
+from distctx.checkpoint import files, index
 from distctx.checkpoint.differences import Comparison
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.leader import on_every_rank
-from distctx.collectives.objects import gather_objects, scatter_objects, vote
-from distctx.errors import CheckpointError
-from distctx.training.state.deferred import Deferred, Held, shard_in
+from distctx.collectives.objects import gather_objects
+from distctx.training.state.deferred import Deferred, Held, own_boxes, shard_in
 from distctx.training.state.named_state import once_for_tied
 
 # The host memory into which a background save copies the state.
 
 
 _ALIGNMENT = 64
+#: One core cannot use all of the memory's bandwidth, and a few can.
+_COPYING_THREADS = 4
+_WORTH_A_THREAD = 2**20
 
 
 class Buffers:
@@ -43,13 +44,15 @@ class Buffers:
         #: The unused end of each slab that this save has begun.
         self._room: list[torch.UntypedStorage] = []
         self._expected_bytes = 0
+        #: The buffer and the source of each large copy within the host that is still to be made.
+        self._pending: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def expect(self, sizes: Iterable[int]) -> None:
         """Announce the sizes in bytes of tensors that are about to be copied from a device."""
         self._expected_bytes += sum(map(_aligned, sizes))
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy in the next buffer. One from a device has landed only after `finish`."""
+        """A copy in the next buffer. It may have its values only after `finish`."""
         index, self._used = self._used, self._used + 1
         kept = self._kept[index] if index < len(self._kept) else None
         if kept is None or (kept.shape, kept.dtype) != (tensor.shape, tensor.dtype):
@@ -59,10 +62,22 @@ class Buffers:
                 self._kept[index] = self._new_buffer(tensor)
         if not tensor.is_cpu:
             self._expected_bytes -= _aligned(tensor.nbytes)
+        elif tensor.nbytes >= _WORTH_A_THREAD and torch.get_num_threads() == 1:
+            self._pending.append((self._kept[index], tensor.detach()))
+            return self._kept[index]
         return self._kept[index].copy_(tensor.detach(), non_blocking=True)
 
     def finish(self, device: torch.device) -> None:
         """Wait for the copies, drop the buffers that were not needed, and start from the first."""
+        pending, self._pending = self._pending, []
+
+        def copy_every_nth(first: int) -> None:
+            for buffer, source in pending[first::_COPYING_THREADS]:
+                buffer.copy_(source)
+
+        threads = range(min(len(pending), _COPYING_THREADS))
+        for each in [in_parallel(copy_every_nth, first) for first in threads]:
+            each.result()
         accelerator.synchronize(device)
         del self._kept[self._used :]
         self._used, self._room, self._expected_bytes = 0, [], 0
@@ -114,7 +129,8 @@ def first_not_finite(tensors: Iterable[Watched]) -> str | None:
     for name, tensor, is_trained in tensors:
         if tensor.layout != torch.strided or not tensor.numel() or tensor.is_meta:
             continue
-        values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+        values = tensor.detach().resolve_conj()
+        values = torch.view_as_real(values) if values.is_complex() else values
         if not values.is_floating_point():
             continue
         values = values.float() if values.element_size() == 1 else values
@@ -130,18 +146,6 @@ def first_not_finite(tensors: Iterable[Watched]) -> str | None:
 
 
 SAVE = "checkpoints.save()"
-# A smaller tensor is not worth dividing among the ranks.
-_SMALLEST_DIVIDED = 2**16
-
-Shapes = dict[str, tuple[torch.Size, torch.dtype]]
-
-
-class Chunk(NamedTuple):
-    """A part of a sharded tensor, for this rank to write."""
-
-    key: str
-    box: Box
-    data: torch.Tensor
 
 
 class Snapshot(NamedTuple):
@@ -149,18 +153,16 @@ class Snapshot(NamedTuple):
 
     Attributes:
         content: What goes into the state file, or None if this rank is not the writer.
-        chunks: Its parts of the sharded tensors.
-        sharded: The shape and dtype of each sharded tensor, by key. The writer knows all.
+        chunks: Its parts of the sharded tensors, in the order of `plan`.
+        plan: Which ranks hold each sharded tensor. If there is any, all ranks take part in writing.
         watched: Those of its tensors that belong to a model.
-        is_sharded: Whether any rank has a sharded tensor, so that all take part in writing.
         nan: A tensor of another rank's own that is known not to be finite.
     """
 
     content: dict[str, Any] | None
-    chunks: list[Chunk]
-    sharded: Shapes
+    chunks: list[torch.Tensor]
+    plan: index.Plan
     watched: list[Watched]
-    is_sharded: bool
     nan: str | None = None
 
 
@@ -189,38 +191,27 @@ def take(
         if isinstance(leaf, (Deferred, Held)) or dtensors.is_dtensor(leaf)
     }
     keys = once_for_tied(lambda path, _: name_of(path) + comparison.suffix(path), sharded)
-    tensors = {keys[path]: leaf for path, leaf in sharded.items()}
+    plan, chunks = _own_chunks(group, {keys[path]: leaf for path, leaf in sharded.items()})
     if buffers:
-        whole = [leaf for path, leaf in leaves.items() if path not in keys]
-        buffers.expect(_bytes_on_device(group, tensors.values(), whole * (group.rank == writer)))
-    keep = buffers.copy if buffers else torch.Tensor.detach
-    chunks, shapes = _own_shards(group, writer, tensors, keep)
-    chunks += _own_rows(group, tensors, buffers.copy if buffers else _copy_to_host)
-    shapes.update({key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()})
+        whole = [leaf for path, leaf in leaves.items() if path not in keys and group.rank == writer]
+        tensors = {id(t): t for t in (*whole, *(data for _, data in chunks)) if torch.is_tensor(t)}
+        buffers.expect(t.numel() * t.element_size() for t in tensors.values() if not t.is_cpu)
+        chunks = [(key, buffers.copy(data)) for key, data in chunks]
     is_trained = {keys[path]: watched[path] for path in keys.keys() & watched.keys()}
-    named = [Watched(c.key, c.data, is_trained[c.key]) for c in chunks if c.key in is_trained]
+    named = [Watched(key, data, is_trained[key]) for key, data in chunks if key in is_trained]
 
     def without_shards(part: Any, path: nested.Path) -> Any:
-        return nested.map_leaves(lambda p, leaf: None if p in keys else leaf, part, path)
+        return nested.map_leaves(lambda p, leaf: None if p in keys else _resolved(leaf), part, path)
 
     own = {path: without_shards(part, path) for path, part in comparison.own.items()}
-    differences = _gather_differences(group, writer, own, keys, comparison.identity(), watched)
-    if group.rank != writer:
-        return Snapshot(None, chunks, shapes, named, differences.is_sharded)
-
-    state = without_shards(state, ()) if keys else state
-    state = _copy_of(state, buffers) if buffers else state
-    content = {"state": state, "sharded": keys, **differences.content}
-    named += _watched_in({(): state}, watched)
-    return Snapshot(content, chunks, shapes, named, differences.is_sharded, differences.nan)
-
-
-class _Differences(NamedTuple):
-    """What the ranks' own parts add to a snapshot. See `Snapshot`."""
-
-    content: dict[str, Any]
-    is_sharded: bool
-    nan: str | None = None
+    differences, nan = _gather_differences(group, writer, own, keys, comparison.identity(), watched)
+    content = None
+    if group.rank == writer:
+        state = without_shards(state, ())
+        state = _copy_of(state, buffers) if buffers else state
+        content = {"state": state, "sharded": keys, **differences}
+        named += _watched_in({(): state}, watched)
+    return Snapshot(content, [data for _, data in chunks], plan, named, nan)
 
 
 def _gather_differences(
@@ -230,12 +221,15 @@ def _gather_differences(
     keys: Mapping[nested.Path, str],
     identity: str,
     watched: Mapping[nested.Path, bool],
-) -> _Differences:
-    """Bring each rank's `own` parts to the writer, once for all ranks that have the same."""
-    every = gather_objects(_call(group), (identity if own else None, bool(keys)))
-    identities, is_sharded = [each for each, _ in every], any(has for _, has in every)
+) -> tuple[dict[str, Any], str | None]:
+    """Bring each rank's `own` parts to the writer, once for all ranks that have the same.
+
+    Returns:
+        On the writer, what they add to the state file, and a tensor in them that is not finite.
+    """
+    identities = gather_objects(_call(group), identity if own else None)
     if not any(identities):
-        return _Differences({}, is_sharded)
+        return {}, None
     first_with = {each: rank for rank, each in reversed(list(enumerate(identities)))}
 
     def pack() -> Any:
@@ -244,19 +238,25 @@ def _gather_differences(
         paths = [leaf for path, part in own.items() for leaf, _ in nested.leaves(part, path)]
         trained = next((name_of(path) for path in paths if watched.get(path)), None)
         files.check_loadable(own)
-        data = files.as_bytes({"parts": own, "sharded": keys})
+        sharded = {path: keys[path] for path in paths if path in keys}
+        data = files.as_bytes({"parts": files.unpacked(own), "sharded": sharded})
         return data, list(map(name_of, own)), trained, first_not_finite(_watched_in(own, watched))
 
     packed = gather_objects(_call(group), on_every_rank(group, SAVE, pack), writer)
     if group.rank != writer:
-        return _Differences({}, is_sharded)
+        return {}, None
     _, names, trained, nans = zip(*filter(None, packed), strict=True)
     differences = {
         "ranks": [each and packed[first_with[each]][0] for each in identities],
         "names": list(dict.fromkeys(name for own_names in names for name in own_names)),
         "trained": next(filter(None, trained), None),
     }
-    return _Differences({"differences": differences}, is_sharded, next(filter(None, nans), None))
+    return {"differences": differences}, next(filter(None, nans), None)
+
+
+def _resolved(leaf: Any) -> Any:
+    """A view that is only marked as conjugated or negated gets memory with its real values."""
+    return leaf.resolve_conj().resolve_neg() if type(leaf) is torch.Tensor else leaf
 
 
 def _call(group: Group) -> Call:
@@ -274,29 +274,9 @@ def _watched_in(
     ]
 
 
-def _bytes_on_device(group: Group, sharded: Iterable[Any], whole: list[Any]) -> list[int]:
-    """About how much of each tensor this rank will copy from its device."""
-    if group.device.type == "cpu":
-        return []
-    tensors = {id(leaf): leaf for leaf in whole if isinstance(leaf, torch.Tensor)}.values()
-    sizes = [each.numel() * each.element_size() for each in tensors if not each.is_cpu]
-    for each in map(_value_of, sharded):
-        if isinstance(each, Deferred) or (each is not None and not dtensors.local(each).is_cpu):
-            sizes.append(each.shape.numel() * each.dtype.itemsize // group.size)
-    return sizes
-
-
-def _value_of(sharded: Any) -> Any:
-    return sharded.value if isinstance(sharded, Held) else sharded
-
-
 def name_of(path: nested.Path) -> str:
     """A tensor's name: its path, less the "value" key that `stateful.capture` puts second."""
     return "/".join(map(str, (*path[:1], *path[2:])))
-
-
-def _copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to("cpu", copy=True)
 
 
 def _copy_of(state: Any, buffers: Buffers) -> Any:
@@ -314,75 +294,19 @@ def _copy_of(state: Any, buffers: Buffers) -> Any:
     return copy.deepcopy(state, copies)
 
 
-def _own_shards(
-    group: Group,
-    writer: int,
-    tensors: Mapping[str, Any],
-    keep: Callable[[torch.Tensor], torch.Tensor],
-) -> tuple[list[Chunk], Shapes]:
-    """This rank's chunks of the DTensors and `Held` ones, and on the writer the shapes of all.
+def _own_chunks(
+    group: Group, tensors: Mapping[str, Any]
+) -> tuple[index.Plan, list[tuple[str, torch.Tensor]]]:
+    """The plan of all ranks, and the key and the data of each chunk that this rank writes.
 
     Shards stay where they are. Of the ranks that have the same one, one writes it.
     """
-    values = {key: _value_of(each) for key, each in tensors.items()}
-    held = {
-        key: dtensors.in_boxes(each) if dtensors.is_dtensor(each) else each
-        for key, each in values.items()
-        if isinstance(each, torch.Tensor)
+    views = {key: own_boxes(tensor) for key, tensor in tensors.items()}
+    outlines = {
+        key: index.Outline(tuple(tensor.shape), tensor.dtype, tuple(views[key]))
+        for key, tensor in tensors.items()
     }
-    if not vote(group, SAVE, held, every=False):
-        return [], {}
-    boxes = {key: dtensors.box_of(tensor) for key, tensor in held.items()}
-    shapes = {key: (tensor.shape, tensor.dtype) for key, tensor in held.items()}
-    shares = None
-    if every := gather_objects(_call(group), (boxes, shapes), writer):
-        shapes = {key: shape for _, own in every for key, shape in own.items()}
-        sizes = {key: shape.numel() for key, (shape, _) in shapes.items()}
-        shares = _share_out([own for own, _ in every], sizes)
-    mine = scatter_objects(_call(group), shares, writer)
-    if isinstance(mine, str):
-        raise CheckpointError(
-            f"{mine} is sharded over ranks that are not in this context, so a part would be "
-            "missing. Save through the whole job's context: ctx.checkpoints(...)"
-        )
-    return [Chunk(key, boxes[key], keep(dtensors.local(held[key]))) for key in mine], shapes
-
-
-def _share_out(every: list[dict[str, Box]], sizes: Mapping[str, int]) -> list[Any]:
-    """The keys that each rank writes; or, for all of them, the key of a tensor that has a gap."""
-    shares: list[list[str]] = [[] for _ in every]
-    loads = [0] * len(every)
-    for key, size in sizes.items():
-        holders: dict[Box, list[int]] = {}
-        for rank, boxes in enumerate(every):
-            if key in boxes and 0 not in boxes[key].sizes:
-                holders.setdefault(boxes[key], []).append(rank)
-        counts = [math.prod(box.sizes) for box in holders]
-        if sum(counts) != size:
-            return [key] * len(every)
-        for box, ranks in holders.items():
-            rank = min(ranks, key=loads.__getitem__)
-            shares[rank].append(key)
-            loads[rank] += math.prod(box.sizes)
-    return shares
-
-
-def _own_rows(
-    group: Group, tensors: Mapping[str, Any], keep: Callable[[torch.Tensor], torch.Tensor]
-) -> list[Chunk]:
-    """ZeRO's shards are not rectangular, so each tensor is gathered and divided anew by rows."""
-    chunks = []
-    deferred = {key: each for key, each in tensors.items() if isinstance(each, Deferred)}
-    for index, key in enumerate(sorted(deferred)):
-        tensor = deferred[key].fetch()
-        box = Box.whole(tensor.shape)
-        is_mine = index % group.size == group.rank
-        if tensor.nbytes >= _SMALLEST_DIVIDED:
-            rows = math.ceil(len(tensor) / group.size)
-            start = group.rank * rows
-            count = min(rows, len(tensor) - start)
-            box, is_mine = Box((start, *box.offsets[1:]), (count, *box.sizes[1:])), count > 0
-        if is_mine:
-            chunks.append(Chunk(key, box, keep(box.of(tensor))))
-        del tensor
-    return chunks
+    with _call(group) as call:
+        holdings = call.exchange(index.holdings_of(group.rank, outlines), index.merge)
+    plan = on_every_rank(group, SAVE, lambda: index.plan(holdings, outlines))
+    return plan, [(key, views[key][box]) for key, box in index.share_of(group.rank, plan, outlines)]

@@ -76,8 +76,13 @@ class Storage(ABC):
         """Remove a file, if it is there."""
 
     @abstractmethod
+    def copy(self, name: str, target: str) -> None:
+        """Give a file a second name, in place of any file that has it."""
+
     def move(self, name: str, target: str) -> None:
-        """Give a file another name, in place of any that has it. A store may have to copy it."""
+        """Rename a file, so that `target` is at every moment either its old file or this one."""
+        self.copy(name, target)
+        self.remove(name)
 
     @abstractmethod
     def remove_if_empty(self, folder: str) -> None:
@@ -225,6 +230,16 @@ class LocalStorage(Storage):
     def remove(self, name: str) -> None:
         """See `Storage.remove`."""
         (self.root / name).unlink(missing_ok=True)
+
+    def copy(self, name: str, target: str) -> None:
+        """A hard link, where the file system has those."""
+        self.remove(target)
+        try:
+            os.link(self.root / name, self.root / target)
+        except OSError:
+            with self.open(name) as source:
+                self.write(target, lambda file: shutil.copyfileobj(source, file), lambda: None)
+        _sync_directory((self.root / target).parent)
 
     def move(self, name: str, target: str) -> None:
         """See `Storage.move`."""

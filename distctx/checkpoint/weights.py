@@ -97,11 +97,14 @@ def _opened(
     directory: Directory, entry: Entry, manifest: Manifest, name: str | None, needs_all: bool
 ) -> Iterator[tuple[Weights, Mapping[str, Any]]]:
     """One model's state. The files' checksums would need all read, so each tensor's is checked."""
-    storage, shards = directory.storage, sharded.Files(directory.storage, entry)
+    storage = directory.storage
+    shards = sharded.Files(storage, entry, manifest, verify=True)
     directory.check_sizes(entry, manifest)
     try:
         with contextlib.ExitStack() as stack:
-            archive = Archive(stack.enter_context(storage.open(entry.file(STATE))))
+            archive = Archive(stack.enter_context(storage.open(entry.file(STATE))), verify=True)
+            if archive.content.get("seal", "") != manifest.seal:
+                raise Damaged(f"{STATE} is not this checkpoint's")
             for each in manifest.shard_files[:_MOST_OPEN]:
                 shards.hold(each, stack.enter_context(storage.open(entry.file(each))))
             path, weights = _find_model(archive.content["state"], name)
@@ -109,9 +112,9 @@ def _opened(
             _check_has_all(saved, needs_all)
             weights = archive.load(weights, lambda path: len(path) == 1)
             if keys := archive.content["sharded"]:
-                directory.verify(entry, manifest, [sharded.INDEX])
+                directory.verify(entry, manifest, [shards.index])
             _check_is_one_model(archive.content.get("differences"), path[0], needs_all)
-            weights = sharded.put_in(weights, keys, shards, path, verify=True)
+            weights = shards.put_in(weights, keys, path)
             yield weights, saved.get("conventions", {})
     except (Damaged, CheckpointError, ConnectionError):
         raise

@@ -52,10 +52,10 @@ def _remove_run(location: str, name: str) -> int:
                 f"{directory.locate(foreign[0])} is a link, or the directory itself. Remove it "
                 "by hand"
             )
-        for entry in unfinished:
-            directory.clear_away(entry)
         for entry in reversed(commits):  # if this is cut short, the last commit is still the last
             directory.remove(entry, commits[entry], Owner(name, ""))
+        for entry in unfinished:
+            directory.clear_away(entry)
     print(printable(f"removed the run {name}, which had {len(commits)} checkpoints"))
     return 0
 
@@ -87,6 +87,7 @@ def _examine(directory: Directory, run: Run, progress: tqdm[Any]) -> Iterator[di
             "pins": sorted(name for name, holder in pins.items() if holder == entry),
             "nan": manifest.nan,
             "superseded": manifest.superseded,
+            "rival": entry in run.rivals,
         }
 
 
@@ -102,6 +103,7 @@ def _row(entry: Entry, problem: Exception | None) -> dict[str, Any]:
         "pinned": False,
         "pins": [],
         "superseded": False,
+        "rival": False,
     }
 
 
@@ -113,5 +115,7 @@ def _as_text(row: dict[str, Any]) -> tuple[str, ...]:
         state += f", with NaN in {row['nan']}, or infinity"
     if row["superseded"]:
         state += ", from a job that was superseded"
+    if row["rival"]:
+        state += ", from a copy that went its own way"
     cells = (row["run"], row["folder"], row["step"], size, row["world_size"], pins, state)
     return tuple("?" if cell is None else str(cell) for cell in cells)

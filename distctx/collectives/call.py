@@ -147,7 +147,8 @@ class Call(Wait):
         if isinstance(busy := state.progress.wait, Call):
             raise UsageError(
                 f"{self.what} was called while {busy.what} at {busy.line} was still running. "
-                "Make collective calls from one thread at a time."
+                "Make collective calls from one thread at a time, and not from a signal handler. "
+                "To save when a signal comes, use ctx.watch_preemption()."
             )
         self.handling = state.passing_exception()
         state.progress.begin(self)

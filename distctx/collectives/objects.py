@@ -81,7 +81,9 @@ def broadcast_object(call: Call, value: Any, src: int) -> Any:
     """Enter `call` and broadcast: `src` gets its own value back, and the others a copy."""
     group = call.group
     sends = group.rank == src
-    packets, parts, problem = _pack(group, [value] if sends else [], INLINE)
+    packets, parts, problem = _pack(
+        group, [value] if sends else [], _GATHERED_INLINE if call.patient else INLINE
+    )
     with call:
         (packet,) = call.exchange(packets, operator.or_, problem).values()
         tensors = parts[0] if sends else [spec.allocate(group.device) for spec in packet.specs]
@@ -105,7 +107,7 @@ def gather(group: Group, value: Any, dst: int | None, tag: object) -> list[Any] 
 def gather_objects(call: Call, value: Any, dst: int | None = None) -> list[Any]:
     """Enter `call` and gather to `dst`, or to all if that is None. The rest get an empty list."""
     group = call.group
-    mine, parts, problem = _pack(group, [value], _limit(group))
+    mine, parts, problem = _pack(group, [value], _limit(call))
     with call:
         packets = call.exchange(list(mine.values()), operator.add, problem)
         specs = [packet.specs for packet in packets]
@@ -131,7 +133,7 @@ def scatter_objects(call: Call, values: Any, src: int) -> Any:
         values, problem = [], f"it was given {type(values).__name__}. Pass a list, a value a rank."
     elif len(values) != group.size:
         values, problem = [], f"it has {len(values)} values for {group.size} ranks. Pass one each."
-    mine, parts, unpicklable = _pack(group, values, _limit(group))
+    mine, parts, unpicklable = _pack(group, values, _limit(call))
     with call:
         packets = list(call.exchange(mine, operator.or_, problem or unpicklable).values())
         specs = [packet.specs for packet in packets]
@@ -187,9 +189,15 @@ def describe_tensors(named: Mapping[Any, torch.Tensor]) -> str:
     return "{" + ", ".join(f"{name}: {describe_tensor(t)}" for name, t in named.items()) + "}"
 
 
-def _limit(group: Group) -> int:
-    """How many bytes of one rank's value may ride in a message that holds every rank's."""
-    return max(min(INLINE, _GATHERED_INLINE // group.size), 256)
+def _limit(call: Call) -> int:
+    """How many bytes of one rank's value may ride in a message that holds every rank's.
+
+    The patient calls of a checkpoint are rare, and carry each rank's random state. A long message
+    costs them less than bulk would, for which a job on GPUs must first connect all pairs of ranks.
+    """
+    if call.patient:
+        return 2 * INLINE
+    return max(min(INLINE, _GATHERED_INLINE // call.group.size), 256)
 
 
 def _pack(
@@ -248,7 +256,7 @@ def assert_same(group: Group, value: Any, tag: object) -> None:
         problem = f"the value holds a DTensor. {dtensors.ADVICE}"
     except Exception as error:
         problem = f"the value cannot be compared ({error!r}). Pass plain data or tensors."
-    digest = _digest(repr(sorted(mine.items())).encode())
+    digest = digest_of(repr(sorted(mine.items())).encode())
     with Call(group, "assert_same()", tag, one_line=True) as call:
         if call.exchange(digest, lambda low, high: low if low == high else None, problem):
             return
@@ -265,14 +273,15 @@ def assert_same(group: Group, value: Any, tag: object) -> None:
 
 def fingerprint(value: Any) -> str:
     """A short text that is equal for equal values, in any process."""
-    return _digest(repr(sorted(_parts(value, "value"))).encode())
+    return digest_of(repr(sorted(_parts(value, "value"))).encode())
 
 
 def _agreement(low: dict[str, Any], high: dict[str, Any]) -> dict[str, Any]:
     return {k: low.get(k) if low.get(k) == high.get(k) else None for k in low.keys() | high.keys()}
 
 
-def _digest(data: bytes | memoryview) -> str:
+def digest_of(data: bytes | memoryview) -> str:
+    """A short text that stands for these bytes."""
     return hashlib.sha256(data).hexdigest()[:16]
 
 
@@ -311,13 +320,13 @@ def _text(leaf: Any) -> str:
         plain = leaf.detach().to_dense()
         start = ", ".join(f"{number:.6g}" for number in plain.reshape(-1)[:3].tolist())
         start += ", ..." if plain.numel() > 3 else ""
-        digest = _digest(raw_view(plain) if plain.numel() else b"")
+        digest = digest_of(raw_view(plain) if plain.numel() else b"")
         return f"{describe_tensor(plain)} ({start}) #{digest}"
     if isinstance(leaf, (set, frozenset)):
         return "{" + ", ".join(sorted(map(_text, leaf))) + "}"
     if leaf is None or isinstance(leaf, (bool, int, float, complex, str)):
         text = repr(leaf)
-        return text if len(text) < 200 else f"{text[:60]}... #{_digest(text.encode())}"
+        return text if len(text) < 200 else f"{text[:60]}... #{digest_of(text.encode())}"
     if hasattr(leaf, "__array_interface__"):
         leaf = leaf.copy()  # in C order
     file = io.BytesIO()
@@ -325,4 +334,4 @@ def _text(leaf: Any) -> str:
     pickler.fast = True  # no memo, which would tell equal strings from identical ones
     pickler.dump(leaf)
     shown = type(leaf).__name__ if " at 0x" in repr(leaf) else repr(leaf)[:60]
-    return f"{' '.join(shown.split())} #{_digest(file.getvalue())}"
+    return f"{' '.join(shown.split())} #{digest_of(file.getvalue())}"

@@ -90,6 +90,10 @@ class Cursor:
         self._opening: list[Use] | tuple[Use, ...] = []
         self._saved_opening: tuple[Use, ...] | None = None
         self._mistakes = _Mistakes()
+        #: Where the batches begin that were taken for an update which is still to come. That is
+        #: known for all of an accumulation window, and else for the one batch after an update.
+        self._unused_from: Position | None = None
+        self._is_in_a_window = self._has_just_updated = False
 
     # From outside
 
@@ -109,7 +113,7 @@ class Cursor:
 
     def set_explicit(self, is_explicit: bool) -> None:
         """Enter or leave a loop that says when the epoch moves. The place is kept."""
-        place = self.position()
+        place = self.position_to_resume()
         self.is_explicit, self._opening = is_explicit, tuple(self._opening)
         self._move_to(place.epoch, place)
 
@@ -119,8 +123,12 @@ class Cursor:
 
     # For a checkpoint
 
+    def position_to_resume(self) -> Position:
+        """Where a run that is saved now should resume: before any batch that awaits its update."""
+        return self._unused_from or self.position()
+
     def position(self) -> Position:
-        """Where a run that is saved now should resume."""
+        """Where the next batch is."""
         if unfinished := self._current() or self._left_early():
             return unfinished.position
         if not self.is_explicit:
@@ -159,6 +167,7 @@ class Cursor:
 
     def begin(self) -> Pass:
         """Follow a new pass, and say where it begins."""
+        self._has_just_updated = False
         counted = [each for each in self._open if self.counts(each) or each.role is Role.RESUMED]
         if counted:
             outer = counted[-1].position
@@ -179,6 +188,9 @@ class Cursor:
 
     def note_batch(self, this: Pass) -> None:
         """Note that the user's code has got a batch of `this`."""
+        if this.use is Use.TRAINED and not self._is_in_a_window:
+            self._unused_from = this.position if self._has_just_updated else None
+            self._has_just_updated = False
         this.taken += 1
         this.is_undone = False
         if this in self._open and self._open[-1] is not this:
@@ -209,6 +221,8 @@ class Cursor:
             return False
         self._open = [each for each in self._open if not self.counts(each)]
         self._latest = this
+        if this.ran_out and not self._is_in_a_window:
+            self._unused_from = None
         if this.role is not Role.DONE:
             self._restored = Position()
         if self.is_explicit:
@@ -227,6 +241,7 @@ class Cursor:
 
     def before_update(self, peers: frozenset[int] = frozenset()) -> None:
         """Count the open pass as trained on, or refuse an update that proves the loop wrong."""
+        self._unused_from, self._is_in_a_window, self._has_just_updated = None, False, True
         if not self._open:
             self._mistakes.check_update_outside_passes(self.epoch)
             return
@@ -238,6 +253,11 @@ class Cursor:
             self._opening = tuple(self._opening[: this.opening])
         this.use, self.trains = Use.TRAINED, True
         self.epoch, self._open = this.start.epoch, [this]
+
+    def note_window(self, is_open: bool) -> None:
+        """See `UpdateListener`. If the loop is left before the update, its batches come again."""
+        self._is_in_a_window = is_open and (self.is_for_training or self.trains)
+        self._unused_from = self.position() if self._is_in_a_window else None
 
     # The parts of those
 
@@ -321,6 +341,7 @@ class Cursor:
         self.epoch, self._restored = epoch, restored
         self.generation += 1
         self._open, self._latest, self._earlier = [], None, []
+        self._unused_from, self._is_in_a_window = None, False
 
 
 def _beginning_of(place: Position) -> Position:

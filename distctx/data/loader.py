@@ -172,9 +172,12 @@ class Loader(loader_private.PlannedLoader):
         self._last_users_epoch = self._users_epoch()
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the next batch is, counting batches consumed and not those prefetched."""
+        """Where the next batch is, counting batches consumed and not those prefetched.
+
+        A batch that the loop has taken for an update which is still to come is not consumed yet.
+        """
         cursor = self._cursor
-        position = cursor.position()
+        position = cursor.position_to_resume()
         cursor.note_save()
         lasting = self._feed.lasting_state(self, position.batches > 0)
         place = Place(position, lasting, cursor.trains, cursor.opening, self._has_own_epoch)

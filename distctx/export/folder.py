@@ -82,7 +82,7 @@ _ADAPTER, _ADAPTERS_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 #: A file of weights, one of its shards or their index. The group is what they have in common.
 _WEIGHTS = re.compile(r"(.+?)(?:-[0-9]{5}-of-[0-9]{5})?\.safetensors(?:\.index\.json)?")
 _SHARD = re.compile(r".+-[0-9]{5}-of-[0-9]{5}\.safetensors")
-_STAGED = re.compile(r"\.distctx-export-[0-9a-f]+-[0-9]+")
+_STAGED = re.compile(r"\.distctx-export-[0-9a-f]+-[0-9-]+(\.safetensors)?")
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS.update({f"{letter}I": 1024**power for power, letter in enumerate("KMGT", 1)})
 
@@ -146,8 +146,8 @@ def publish(
     """Write `files`, and remove the weights of an earlier export. All else in the folder stays.
 
     They are first written under other names, so that an error leaves the earlier export whole.
-    Its entry points then go before anything else changes, and the new ones come last. So whenever
-    this is cut short, the folder loads as one export or not at all.
+    Renaming the file by which a loader finds the weights then replaces all of them at once. So
+    wherever this is cut short, the folder loads as the earlier export or as this one.
 
     Args:
         storage: The folder.
@@ -163,9 +163,14 @@ def publish(
             "it holds a whole model, which a loader would take for this adapter's base. Export the "
             "adapter to another folder"
         )
-    for name in filter(_STAGED.fullmatch, before):  # of an export that was killed
+    left_over = list(filter(_STAGED.fullmatch, before))  # by an export that was killed
+    in_use = b"".join(storage.read(name) for name in before if left_over and _is_index(name))
+    for name in (name for name in left_over if name.encode() not in in_use):
         storage.remove(name)
-    staged = {name: f".distctx-export-{token}-{index}" for index, name in enumerate(files)}
+    staged = {
+        name: f".distctx-export-{token}-{number}{'.safetensors' if _SHARD.fullmatch(name) else ''}"
+        for number, name in enumerate(files)
+    }
     try:
         for name, produce in files.items():
             storage.write(staged[name], produce, lambda: None)
@@ -175,11 +180,39 @@ def publish(
             with contextlib.suppress(OSError, CheckpointError):
                 storage.remove(name)
         raise
+    _put_in_place(storage, staged, set(before))
     earlier = [n for n in before if n in (_ADAPTER, _ADAPTERS_WEIGHTS) or _stem_of(n) in stems]
-    for name in sorted(earlier, key=_is_entry_point, reverse=True):
-        storage.remove(name)
-    for name in sorted(files, key=_is_entry_point):
+    for name in [*sorted(earlier, key=_is_entry_point, reverse=True), *left_over]:
+        if name not in files:
+            storage.remove(name)
+
+
+def _put_in_place(storage: Storage, staged: Mapping[str, str], before: set[str]) -> None:
+    """Give files their names: the shards, then the small ones, and last the entry points.
+
+    Shards that have the names of an earlier export's cannot replace those all at once. So an
+    interim index first lists them under their staged names, until they have their own as well.
+    """
+    taken = {name: staged[name] for name in staged if _SHARD.fullmatch(name) and name in before}
+    indexes = [name for name in staged if _is_index(name) and taken]
+    order = sorted(staged, key=lambda name: (_is_entry_point(name), not _SHARD.fullmatch(name)))
+    for name in (name for name in order if name not in taken):
+        source = staged[name]
+        if name in indexes:
+            index = json.loads(storage.read(source))
+            index["weight_map"] = {k: taken.get(v, v) for k, v in index["weight_map"].items()}
+            storage.create(source := f"{source}-0", json.dumps(index).encode())
+        storage.move(source, name)
+    for name, source in taken.items():
+        storage.copy(source, name)
+    for name in indexes:
         storage.move(staged[name], name)
+    for source in taken.values():
+        storage.remove(source)
+
+
+def _is_index(name: str) -> bool:
+    return name.endswith(".safetensors.index.json")
 
 
 def _stem_of(name: str) -> str | None:

@@ -24,6 +24,8 @@ _BROKEN_LINK = re.compile(
     r"gloo[/.]|NCCL|Connection (closed|reset)|Broken pipe|pair closure|Socket (closed|unexpected)"
 )
 
+#: The call in which a rank that exits with a status waits for the others.
+EXITING = "sys.exit()"
 SAME_ORDER = (
     "Every rank must make the same collective calls in the same order. If a branch depends on\n"
     "something that differs by rank, decide it together with ctx.any(...)."
@@ -175,6 +177,8 @@ def mismatch(title: str, statuses: Sequence[RankStatus], advice: str = SAME_ORDE
     if handling and len(handling) < len(statuses):
         status = handling[0]
         what = f"raised an exception, and called {status.call} at {status.line} while handling it"
+        if status.call == EXITING:
+            what = f"raised {status.handling.splitlines()[-1][:300]}"
         return _exception(status.lowest_rank, status.host, what, status.handling, status.is_passing)
     on_models = dict.fromkeys(status.model_advice for status in statuses if status.model_advice)
     return CollectiveMismatch("\n".join([title, table(statuses), advice, *on_models]))

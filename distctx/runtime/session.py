@@ -22,7 +22,7 @@ from distctx.checkpoint.background import InFlight
 from distctx.checkpoint.preemption import Notice
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Communicator, Group, channel_name
-from distctx.collectives.objects import gather_objects
+from distctx.collectives.objects import gather_objects, meet
 from distctx.data.sampler import DataDefaults
 from distctx.errors import DistctxError, UsageError
 from distctx.export.collective import export
@@ -378,9 +378,17 @@ class Session(ABC):
 
     @exposed
     def _finish_saves(self) -> None:
-        with contextlib.suppress(Interrupt):  # a quicker rank has left already
+        """Wait for the other ranks, because this one exits with a status, as for a requeue.
+
+        That exit fails the job, and a launcher then ends all ranks. So even a rank that writes
+        nothing must stay until the leader's `ctx.save` or a background save is done. If the others
+        come to any other collective call, the job fails there, with this exit as its cause.
+        """
+        # A failure has been reported already, or a quicker rank has left. The status must stay.
+        with contextlib.suppress(Interrupt, DistctxError):
             for in_flight in self._saves_in_flight.values():
-                in_flight.finish_before_exit()
+                in_flight.finish()
+            meet(self.world, reports.EXITING, patient=True)
 
     def _disconnect(self) -> None:
         for communicator in self._communicators.values():

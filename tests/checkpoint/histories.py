@@ -2,7 +2,9 @@
 
 Jobs start, save, pin, roll back and read. Any call may meet a fault at any one of its requests to
 the storage: an error, a kill, or a stall. During a stall other jobs act, from within the stalled
-request, so that every interleaving is the same in each run of its seed.
+request, so that every interleaving is the same in each run of its seed. The folder of a save
+may also vanish. At the end the directory is copied, both copies are trained on, and they are
+merged.
 """
 
 import collections
@@ -10,6 +12,7 @@ import contextlib
 import dataclasses
 import errno
 import logging
+import operator
 import random
 import warnings
 from unittest import mock
@@ -93,6 +96,43 @@ class Play:
         for run in list(self.runs):
             self.check_space(run)
         self.check()
+        if len(self.runs) == 1:
+            self.diverge_and_merge()
+
+    def diverge_and_merge(self):
+        """The copy that has come further wins, or else a job that still runs. None is lost."""
+        rng, places = self.rng, [self.location, f"{self.location}-copy"]
+        copy_over(*places)
+        before, steps = set(self.present().values()), rng.sample(range(1000, 1100), 100)
+        made, live = [[], []], None
+
+        def save(player, step):
+            self.numbers += 1
+            player.state["number"] = self.numbers
+            player.checkpoints.save(step)
+            return step, self.numbers
+
+        for side, place in enumerate(places):
+            for _ in range(rng.randint(0, 3)):
+                player = Player(place, self.keep)
+                player.checkpoints.restore()
+                made[side] += [save(player, steps.pop()) for _ in range(rng.randint(1, 3))]
+                live = live if side else player
+        self.note("merged", made)
+        copy_over(*reversed(places))
+        merged = set(self.present().values()) - before
+        if not any(made):
+            return
+        if live and rng.random() < 0.3:
+            winner, last = 0, save(live, steps.pop())
+        else:
+            last, winner = max((each[-1], side) for side, each in enumerate(made) if each)
+        for _ in range(2):
+            player = Player(self.location, self.keep)
+            assert (player.checkpoints.restore(), player.state["number"]) == last
+            *_, last = [save(player, steps.pop()) for _ in range(self.keep + 1)]
+        assert merged & {number for _, number in made[1 - winner]} <= set(self.present().values())
+        self.counts["diverged"] += all(made)
 
     def note(self, event, *details):
         self.counts[event] += 1
@@ -118,7 +158,7 @@ class Play:
     @contextlib.contextmanager
     def with_a_fault(self, player, depth, requests):
         """Yields a list, which gets the name of the fault if there is one."""
-        kind = self.rng.choice(["stall", "stall", "kill", "error", None, None, None])
+        kind = self.rng.choice(["stall", "stall", "kill", "error", "vanish", None, None, None])
         is_late, struck = self.rng.random() < 0.5, []
 
         def fault(request):
@@ -132,6 +172,8 @@ class Play:
             if kind == "stall":
                 for _ in range(self.rng.randint(1, 4)):
                     self.act(depth + 1)
+            elif kind == "vanish":
+                self.remove_unfinished_folder(player)
             elif kind == "kill":
                 player.is_dead = True
                 raise Killed
@@ -144,6 +186,14 @@ class Play:
             yield struck
         finally:
             player.countdown, player.is_busy = -1, False
+
+    def remove_unfinished_folder(self, player):
+        job, storage = player.checkpoints._job, self.directory.storage
+        for entry, owner in self.directory.history().unfinished.items():
+            if job and owner and owner == job._owner and storage.names(entry.name):
+                self.counts["vanished"] += 1
+                fs, root = fsspec.core.url_to_fs(str(self.location))
+                fs.rm(f"{root}/{entry.name}", recursive=True)
 
     def save(self, player, depth):
         rng, self.numbers = self.rng, self.numbers + 1
@@ -269,6 +319,14 @@ class Play:
         assert len(own & present - for_good) <= self.keep + 2  # one named, and one with NaN
         assert not history.abandoned and not history.emptied
         assert all(owner.run != run for owner in history.unfinished.values())
+
+
+def copy_over(source, target):
+    """As `cp -r` or rsync does, which remove nothing."""
+    ours, theirs = open_storage(source, None), open_storage(target, None)
+    fs, root = fsspec.core.url_to_fs(str(source))
+    for name in (path.removeprefix(f"{root}/") for path in fs.find(root)):
+        theirs.write(name, operator.methodcaller("write", ours.read(name)), lambda: None)
 
 
 def with_one_client(location):

@@ -10,8 +10,8 @@ from torch import nn
 from distctx import CheckpointError, RankFailure, Timeouts
 from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import fake_context, simulate
-from distctx.training.state.deferred import Deferred
 from tests import faults, jobs, training
+from tests.checkpoint import as_sharded
 
 
 def hold_writes_until(condition):
@@ -23,10 +23,6 @@ def hold_writes_until(condition):
         return write(*args)
 
     LocalStorage.write = held
-
-
-def as_sharded(tensor):
-    return Deferred(tensor.shape, tensor.dtype, tensor.clone)
 
 
 @pytest.mark.parametrize("kind", ["ddp", 2, 3, *training.FSDP])

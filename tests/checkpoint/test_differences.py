@@ -37,7 +37,7 @@ def test_each_rank_gets_its_own_and_what_is_the_same_is_stored_once(dist_ctx, ba
     assert (tmp_path / "step-00000001" / "state.pt").stat().st_size < 4.5 * 400_000
 
 
-def test_at_another_size_all_take_the_leaders_and_are_told(tmp_path):
+def test_at_another_size_each_keeps_its_own_and_all_are_told(tmp_path):
     def rank(ctx):
         totals = {"tokens": 10 + ctx.rank}
         checkpoints = ctx.checkpoints(tmp_path, {"totals": totals})
@@ -46,7 +46,7 @@ def test_at_another_size_all_take_the_leaders_and_are_told(tmp_path):
 
     simulate(rank, 2)
     with pytest.warns(DivergenceWarning, match="totals/tokens differed between the 2 ranks"):
-        assert simulate(rank, 3) == [10] * 3
+        assert simulate(rank, 3) == [10, 11, 12]
 
 
 def with_an_expert(ctx, seed):

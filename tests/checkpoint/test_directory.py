@@ -14,9 +14,7 @@ import torch
 from torch import nn
 
 from distctx import CheckpointError, CollectiveMismatch, UsageError
-from distctx.checkpoint import sharded
-from distctx.checkpoint.history import ITSELF
-from distctx.checkpoint.storage import LocalStorage
+from distctx.checkpoint import index
 from distctx.testing import fake_context, simulate
 from tests import jobs, training
 from tests.checkpoint import kills
@@ -82,8 +80,8 @@ def test_a_damaged_checkpoint_is_reported_and_never_a_start_from_zero(damage, tm
 def test_a_newer_format_is_refused_and_kept(tmp_path):
     checkpoints, _ = saved(tmp_path, [1, 2], keep=2)
     path = tmp_path / "step-00000002" / "manifest.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
-    with pytest.raises(CheckpointError, match=r"format 2.*Upgrade"):
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
+    with pytest.raises(CheckpointError, match=r"format 3.*Upgrade"):
         checkpoints.restore()
     saved(tmp_path, [3], keep=1)
     assert path.exists()
@@ -149,10 +147,11 @@ def test_misuse_is_named(tmp_path):
 
 
 def test_the_index_of_the_shards_cannot_run_code(tmp_path):
-    (tmp_path / "shards").mkdir()
-    (tmp_path / "shards" / ".metadata").write_bytes(pickle.dumps(os.getpid))
     with pytest.raises(CheckpointError, match="could run code"):
-        sharded.read(sharded.Files(LocalStorage(tmp_path), ITSELF))
+        index.load_format_1(pickle.dumps(os.getpid))
+    torch.save(os.getpid, tmp_path / "index")
+    with pytest.raises(CheckpointError, match="could run code"):
+        index.load((tmp_path / "index").read_bytes())
 
 
 def test_checkpoints_of_format_1_open_whole_and_resume_alike(tmp_path):

@@ -11,24 +11,65 @@ from distctx.testing import fake_context
 from tests.checkpoint.test_history import before_next
 
 
-def test_the_interval_follows_what_saves_cost(monkeypatch):
+@pytest.fixture
+def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(preemption, "time", clock)
-    own = preemption.Pace()
+    monkeypatch.setattr("distctx.checkpoint.checkpoints.time", clock)
+    return clock
 
-    def seconds_until_due(blocked, every=None, was_due=True):
-        own.note_answer(was_due)
-        began, clock.now = clock.now, clock.now + blocked
-        own.note_save(began)
-        for seconds in range(1000):
-            if own.is_due(every):
-                return seconds
-            clock.now += 1
-        return None
 
-    assert [seconds_until_due(each) for each in (2, 2, 0.25, 0)] == [75, 300, 38, 5]
-    assert seconds_until_due(60, was_due=False) == 5
-    assert seconds_until_due(2, every=3) == 3
+def seconds_until_due(own, clock, blocked, every=None, was_due=True):
+    own.note_answer(was_due)
+    began, clock.now = clock.now, clock.now + blocked
+    own.note_save(began)
+    for seconds in range(1000):
+        if own.is_due(every):
+            return seconds
+        clock.now += 1
+    return None
+
+
+def test_the_interval_follows_what_saves_cost(clock):
+    own = preemption.SaveInterval()
+    costs = (2, 2, 0.25, 2, 2, 2, 0)
+    assert [seconds_until_due(own, clock, each) for each in costs] == [5, 300, 38, 38, 38, 300, 5]
+    assert seconds_until_due(own, clock, 60, was_due=False) == 5
+    assert seconds_until_due(own, clock, 2, every=3) == 3
+
+
+@pytest.mark.parametrize("slow", range(4))
+def test_one_slow_or_suspended_save_changes_nothing(clock, slow):
+    own = preemption.SaveInterval()
+    costs = [3600 if number == slow else 0.01 for number in range(4)]
+    assert [seconds_until_due(own, clock, each) for each in costs] == [5] * 4
+
+
+@pytest.mark.parametrize(("was_due", "expected"), [(True, 60), (False, 300)])
+def test_a_fault_shortens_the_interval_by_youngs_formula_and_a_planned_stop_does_not(
+    clock, was_due, expected
+):
+    first, second = preemption.SaveInterval(), preemption.SaveInterval()
+    for _ in range(2):
+        seconds_until_due(first, clock, 2)
+    clock.now = 898
+    first.note_answer(was_due)
+    second.note_restore(first.state())
+    assert seconds_until_due(second, clock, 2) == expected  # 60 is the root of 2 * 2 * 900
+
+
+def test_the_interval_belongs_to_the_run_and_not_to_one_object_or_job(clock, tmp_path):
+    ctx, saved = fake_context(), []
+    for clock.now in range(20):
+        checkpoints = ctx.checkpoints(tmp_path, {})
+        if checkpoints.due():
+            checkpoints.save(clock.now)
+            saved.append(clock.now)
+    assert saved == [5, 10, 15]
+    restarted = fake_context().checkpoints(tmp_path, {})
+    restarted.restore()
+    clock.now += 1
+    assert restarted.due()
 
 
 @pytest.mark.ranks(2)

@@ -16,6 +16,7 @@ from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import fake_context, simulate
 from distctx.training.state.deferred import Deferred
 from tests import jobs, training
+from tests.checkpoint import as_sharded
 from tests.checkpoint.test_directory import FIXTURES, names, saved
 
 
@@ -133,7 +134,7 @@ def test_a_killed_save_is_no_damage_and_is_cleared_away(tmp_path, caplog):
 
 @pytest.mark.ranks(2)
 def test_a_damaged_shard_of_any_rank_falls_back_on_all(dist_ctx, tmp_path):
-    state = {"weights": Deferred((99_999,), torch.float32, lambda: torch.ones(99_999))}
+    state = {"weights": as_sharded(torch.ones(99_999))}
     checkpoints = dist_ctx.checkpoints(tmp_path, {"state": state})
     checkpoints.save(1), checkpoints.save(2)
     dist_ctx.from_leader(os.truncate, tmp_path / "step-00000002/shards/__1_0.distcp", 999)

@@ -112,7 +112,7 @@ def test_a_key_that_the_program_has_gained_stays_and_data_is_rolled_back(tmp_pat
     checkpoints = fake_context().checkpoints(tmp_path, {"progress": progress, "counts": counts})
     checkpoints.save(1)
     progress.update(step=2, best=9.0), progress["losses"].update({2: 0.4}), counts.update("ab")
-    checkpoints.restore()
+    fake_context().checkpoints(tmp_path, {"progress": progress, "counts": counts}).restore()
     assert (progress, counts) == ({"step": 1, "losses": {1: 0.5}, "best": 9.0}, {"a": 1})
 
 

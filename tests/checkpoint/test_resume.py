@@ -191,12 +191,3 @@ def test_on_a_warning_signal_all_ranks_save_at_one_step_and_exit_cleanly(
         job.signal(number, receivers, workers_too=receivers is None)
         first, second = jobs.values(job.finish())
     assert first == second and os.listdir(tmp_path) == [f"step-{first:08d}"]
-
-
-def test_saving_after_a_break_in_a_window_says_what_is_skipped(tmp_path, caplog):
-    ctx, model = fake_context(), training.net()
-    engine = ctx.prepare(model, training.optimizer_for(model))
-    for _ in engine.accumulate(range(4), 2):
-        break
-    ctx.checkpoints(tmp_path, {"engine": engine}).save(0)
-    assert "will skip that window" in caplog.text

@@ -82,22 +82,28 @@ def test_only_an_earlier_exports_weights_are_replaced(tmp_path):
     assert not (tmp_path / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize("moves", range(3))
-def test_an_export_that_is_cut_short_leaves_no_mix_that_loads(moves, tmp_path, monkeypatch):
-    engine, move, allowed = prepared(fake_context(), nn.Linear(9, 9)), LocalStorage.move, []
-    engine.export(tmp_path, max_shard_size=100)
+@pytest.mark.parametrize("moves", range(2))
+def test_an_export_that_is_cut_short_leaves_one_that_loads(moves, tmp_path, monkeypatch):
+    import transformers
 
-    def failing(*args):
-        allowed.append(None)
-        return move(*args) if len(allowed) <= moves else pytest.fail("cut short")
+    config = transformers.GPT2Config(vocab_size=9, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+    old, new = (transformers.GPT2Model(config) for _ in range(2))
+    fake_context().prepare(old).export(tmp_path, max_shard_size=600)
+    engine, move, indexes = fake_context().prepare(new), LocalStorage.move, []
+    names = sorted(tmp_path.iterdir())
+
+    def failing(storage, name, target):
+        indexes.extend([target] * target.endswith("index.json"))
+        return move(storage, name, target) if len(indexes) <= moves else pytest.fail("cut short")
 
     monkeypatch.setattr(LocalStorage, "move", failing)
     with pytest.raises(pytest.fail.Exception):
-        engine.export(tmp_path, max_shard_size=100)
-    assert not list(tmp_path.glob("*.json"))
+        engine.export(tmp_path, max_shard_size=600)
+    loaded = transformers.GPT2Model.from_pretrained(tmp_path).state_dict()
+    torch.testing.assert_close(loaded, (old, new)[moves].state_dict())
     monkeypatch.undo()
-    engine.export(tmp_path, max_shard_size=100)
-    assert len(list(tmp_path.iterdir())) == 3
+    engine.export(tmp_path, max_shard_size=600)
+    assert sorted(tmp_path.iterdir()) == names
 
 
 def test_an_adapter_that_is_exported_beside_its_base_leaves_that_whole(tmp_path):

@@ -19,6 +19,16 @@ def test_kills_lose_nothing_on_a_disk():
     assert counts["lost"] == 0 and counts["left an unfinished folder"] > 0
 
 
+def test_a_save_in_a_signal_handler_never_commits_a_torn_update(tmp_path):
+    counts = kills.signalling(tmp_path, 200)
+    assert counts["torn"] == 0 and counts["saved"] > 10 and counts["refused"] > 10, counts
+
+
+def test_kills_during_a_second_export_leave_one_that_loads(tmp_path):
+    counts = kills.killing_exports(tmp_path, 100)
+    assert counts["old"] > 0 and counts["new"] > 0, counts
+
+
 def test_kills_lose_nothing_on_s3(server):
     counts = kills.killing(server, 100)
     assert counts["lost"] == 0 and counts["left an unfinished folder"] > 0
@@ -31,7 +41,8 @@ def test_outages_of_s3_lose_nothing(server):
 @pytest.mark.parametrize("first", range(0, 2000, 250))
 def test_histories_lose_nothing_on_a_disk(first, tmp_path):
     played = [histories.play(tmp_path / str(seed), seed) for seed in range(first, first + 250)]
-    assert any(counts["kill"] for counts in played)
+    for event in ("kill", "vanished", "diverged"):
+        assert any(counts[event] for counts in played)
 
 
 def test_histories_lose_nothing_on_s3(server):

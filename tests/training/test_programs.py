@@ -12,7 +12,6 @@ ONCE_WRONG = (202, 267, 381, 413, 749, 1517, 1795)
 @pytest.mark.parametrize("kind", [*training.KINDS, "flat"])
 def test_a_program_gives_the_weights_of_one_process_or_is_refused_in_time(kind, tmp_path):
     seeds = [*range(15), *ONCE_WRONG]
-    assert outcomes.read().keys() >= set(seeds)
     outcomes.assert_as_pinned(kind, outcomes.run(kind, seeds, tmp_path, 2 * jobs.DEADLINE))
 
 

@@ -259,7 +259,7 @@ class ShardedStrategy(DeepSpeedStrategy):
                     model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
                 elif current.shape == value.shape:
                     current.copy_(value)
-                else:  # see `named_state.takes_any_shape`
+                else:  # see `named_state.buffers_of_any_shape`
                     current.data = value.to(current.device, current.dtype, copy=True)
             named_state.check_loaded(model.state_dict(keep_vars=True), others)
 

@@ -211,7 +211,7 @@ class Shards:
             reduce(group, bits, "sum", None, None, True, "a ZeRO shard")
             return full.view(shape)
 
-        return Deferred(shape, source.dtype, fetch, own=piece.within(source))
+        return Deferred(shape, source.dtype, fetch, own=(piece.start, piece.within(source)))
 
 
 def _adopt(master: torch.Tensor, current: torch.Tensor) -> None:

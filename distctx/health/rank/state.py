@@ -124,6 +124,9 @@ class UpdateListener(Protocol):
     def before_update(self, peers: frozenset[int]) -> None:
         """Take note of an update, or refuse it. See `Progress.announce_update` for `peers`."""
 
+    def note_window(self, is_open: bool) -> None:
+        """Note that `accumulate` is about to hand out a window's batches, or has no more."""
+
 
 class Progress:
     """Counts a rank's operations. The rank's thread writes this, and its watchdog reads it.
@@ -186,6 +189,11 @@ class Progress:
         """
         for each in list(self.update_listeners):
             each.before_update(peers)
+
+    def announce_window(self, is_open: bool) -> None:
+        """Tell the listeners that an accumulation window begins, or that the last has ended."""
+        for each in list(self.update_listeners):
+            each.note_window(is_open)
 
     def total(self) -> int:
         """How many operations this rank has begun, on all channels together."""

@@ -81,6 +81,7 @@ class Accumulation(Iterator[T]):
                 self._end = ahead
             else:
                 read.append(ahead)
+        self._group.state.progress.announce_window(bool(read))
         if not read:
             assert self._end
             self._end.hand_out()

@@ -129,6 +129,7 @@ class Updater:
         loss: Its loss, as the mean over all ranks, or None if `engine.backward` had no part in it.
         schedulers: Those that it steps.
         compares: Whether it keeps the copies of the weights equal.
+        is_torn: Whether an update or a load has begun to change the state, and has not finished.
     """
 
     def __init__(
@@ -140,7 +141,7 @@ class Updater:
         options: LoopOptions,
     ) -> None:
         self._group, self._strategy, self._arrivals = scope.group, strategy, arrivals
-        self.count = 0
+        self.count, self.is_torn = 0, False
         self.norm: torch.Tensor | None = None
         self.loss: torch.Tensor | None = None
         given = as_list(options.scheduler) or strategy.schedulers
@@ -214,8 +215,10 @@ class Updater:
                 self.loss = None
                 return self._conclude(applied=False)
             self.share()
+            self.is_torn = True
             with self._strategy.stepping():
                 update = self._strategy.update(skip_nonfinite=self._skips)
+            self.is_torn = update.applied
             self._take_loss()
             return self._conclude(self._examine(update, self._strategy.own_loss))
 
@@ -268,10 +271,11 @@ class Updater:
             try:
                 if has_gradients:
                     treat_gradients()
+                self.is_torn = True
                 with self._strategy.stepping():
                     result = step(closure)
             except _Skipped:
-                result = losses[-1]
+                result, self.is_torn = losses[-1], False
             applied = not updates or self._examine(updates[0], next(iter(own_losses), None))
             return self._conclude(applied), result
 
@@ -300,6 +304,7 @@ class Updater:
         if applied:
             self.schedulers.step()
         self.count += 1
+        self.is_torn = False
         self._readbacks.advance()
         if self._is_due(self.count):
             replicas.compare(self._strategy, f"after update {self.count}", self._readbacks)

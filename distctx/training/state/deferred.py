@@ -20,7 +20,8 @@ class Deferred:
     Attributes:
         fetch: Returns all of it. That may be collective.
         read: Returns a box of it, where that is cheaper than fetching all.
-        own: The elements that this rank holds, if each is held by one of all ranks.
+        own: If each element is held by one of all ranks, the index of this rank's first in the
+            flattened tensor, and its elements from there.
     """
 
     def __init__(
@@ -29,7 +30,7 @@ class Deferred:
         dtype: torch.dtype,
         fetch: Callable[[], torch.Tensor],
         read: Callable[[Box], torch.Tensor] | None = None,
-        own: torch.Tensor | None = None,
+        own: tuple[int, torch.Tensor] | None = None,
     ) -> None:
         self.shape, self.dtype, self.fetch, self.read = torch.Size(shape), dtype, fetch, read
         self.own = own
@@ -56,6 +57,20 @@ def whole(value: Any) -> Any:
     if dtensors.is_dtensor(value):
         return dtensors.gathered(value)
     return value.fetch() if isinstance(value, Deferred) else value
+
+
+def own_boxes(value: Any) -> dict[Box, torch.Tensor]:
+    """Views of what this rank holds of a tensor. For an interleaved DTensor it is collective."""
+    if isinstance(value, Held):
+        return {} if value.value is None else own_boxes(value.value)
+    if isinstance(value, Deferred) and value.own:
+        start, flat = value.own
+        boxes = Box.covering(value.shape, start, start + len(flat))
+        runs = flat.detach().split([math.prod(box.sizes) for box in boxes])
+        return {box: run.view(box.sizes) for box, run in zip(boxes, runs, strict=False)}
+    tensor = dtensors.in_boxes(value) if dtensors.is_dtensor(value) else whole(value)
+    own = dtensors.local(tensor).detach()
+    return {dtensors.box_of(tensor): own} if own.numel() else {}
 
 
 def part(value: torch.Tensor | Deferred, box: Box) -> torch.Tensor:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from distctx._adapters.module_private import EXTRA_STATE
+from distctx._internal.stateful import INTERRUPTED
 from distctx.collectives import leader, objects
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
@@ -25,11 +25,12 @@ from distctx.training.strategy import Strategy
 # An engine's part of a checkpoint. docs/format.md describes the format.
 
 
-logger = logging.getLogger("distctx")
-
-
 def capture(steps: Steps) -> dict[str, Any]:
     """The state of the model, optimizers, schedulers and loss scaler."""
+    if steps.updater.is_torn:
+        raise CheckpointError(
+            f"an update or a restore of the engine has been cut short, {INTERRUPTED}"
+        )
     steps.settle(needs_gradients=False)
     steps.updater.finish_checks()
     strategy, window = steps.strategy, steps.window
@@ -39,12 +40,8 @@ def capture(steps: Steps) -> dict[str, Any]:
     ):
         raise CheckpointError(
             "the engine is in the middle of a window, whose gradients would be lost. Save "
-            "when engine.step() returns true"
-        )
-    if steps.has_unused_batches and not is_in_its_loop:
-        logger.warning(
-            "the loop was left in the middle of a window, so a resumed run will skip that "
-            "window's first batches. Leave it when engine.step() returns true."
+            "when engine.step() returns true. To save when a signal comes, ask the requested() of "
+            "ctx.watch_preemption() there"
         )
     return {
         "model": strategy.weights(),
@@ -77,7 +74,7 @@ def load(steps: Steps, saved: Mapping[str, Any]) -> None:
     strategy = steps.strategy
     saved = parts.own_part(strategy.holders, saved)
     steps.restart()
-    steps.updater.count = saved["updates"]
+    steps.updater.count, steps.updater.is_torn = saved["updates"], True
     steps.updater.schedulers.are_watched = False
     strategy.load_weights(saved["model"])
     steps.updater.note_loaded_weights()
@@ -88,6 +85,7 @@ def load(steps: Steps, saved: Mapping[str, Any]) -> None:
         scheduler.load_state_dict(state)
     if strategy.scaler and saved["scaler"]:
         strategy.scaler.load_state_dict(saved["scaler"])
+    steps.updater.is_torn = False
     torch.clear_autocast_cache()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -70,6 +71,7 @@ def check_weights(
     model: nn.Module, mine: Mapping[str, Any], saved: Mapping[str, Any], source: str = "checkpoint"
 ) -> None:
     """Raise `CheckpointError` unless `saved` has the names and shapes of the state `mine`."""
+    flexible = functools.cache(lambda: buffers_of_any_shape(model))
     problems = [f"{name} is not in the {source}" for name in mine if name not in saved]
     problems += [f"{name} is not in the model" for name in saved if name not in mine]
     problems += [
@@ -78,23 +80,21 @@ def check_weights(
         if isinstance(value, (torch.Tensor, Deferred))
         and not isinstance(value, (nn.UninitializedParameter, nn.UninitializedBuffer))
         and getattr(saved.get(name), "shape", value.shape) != value.shape
-        and not takes_any_shape(model, name)
+        and not (name.endswith(module_private.EXTRA_STATE) or name in flexible())
     ]
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise CheckpointError("; ".join(problems[:5]) + more)
 
 
-def takes_any_shape(model: nn.Module, name: str) -> bool:
-    """Whether a module loads this entry of its state by its own code, as an observer does."""
-    if name.endswith(module_private.EXTRA_STATE):
-        return True
-    return any(
-        plain_name(model, f"{prefix}.{key}".lstrip(".")) == name
+def buffers_of_any_shape(model: nn.Module) -> set[str]:
+    """The names of the buffers that their modules load by their own code, as an observer does."""
+    return {
+        plain_name(model, f"{prefix}.{key}".lstrip("."))
         for prefix, module in model.named_modules()
         if module_private.loads_in_its_own_way(module)
         for key, _ in module.named_buffers(recurse=False)
-    )
+    }
 
 
 def load_model(model: nn.Module, saved: Mapping[str, Any], prefix: str = "") -> None:
