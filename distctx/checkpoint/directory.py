@@ -145,19 +145,20 @@ class Directory:
     def commit(self, entry: Entry, manifest: Manifest) -> None:
         """Make the checkpoint exist. All of its files must be durable by now."""
         self.storage.create(entry.file(MANIFEST), manifest.encode())
+        missing = self._missing_files(entry, manifest)
         self.check_not_abandoned(entry)
-        self._check_has_files(entry, manifest)
+        if missing:
+            raise CheckpointError(f"{missing[0]} has been moved or removed during the save")
         self._unmark(entry)
 
-    def _check_has_files(self, entry: Entry, manifest: Manifest) -> None:
+    def _missing_files(self, entry: Entry, manifest: Manifest) -> list[str]:
         """Writes to an open file succeed wherever its folder has gone, and later ones make it anew.
 
         This goes by names, as a shared file system may show another host's sizes only later.
         """
         folders = {entry.file(name).rpartition("/")[0] for name in manifest.files}
         there = {f"{folder}/{name}" for folder in folders for name in self.storage.names(folder)}
-        if missing := [name for name in manifest.files if entry.file(name) not in there]:
-            raise CheckpointError(f"{missing[0]} has been moved or removed during the save")
+        return [name for name in manifest.files if entry.file(name) not in there]
 
     def check_not_abandoned(self, entry: Entry) -> None:
         """Raise `CheckpointError` if another job has cleared this folder away."""
