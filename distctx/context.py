@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 from distctx import guards
-from distctx._internal import random_state
+from distctx._internal import observer, random_state
 from distctx.backends import choose_backend
 from distctx.backends.base import Backend
 from distctx.backends.ddp import wrapper
@@ -214,6 +214,7 @@ class DistributedContext:
     def _begin(self) -> Session:
         timeouts = self._timeouts or Timeouts()
         log_dir = self._log_dir or clean(os.environ.get("DISTCTX_LOG_DIR", ""))
+        log_dir = log_dir and observer.current.location(log_dir)
         return process.enter(self._resolver, self._backend, self._wanted_device, timeouts, log_dir)
 
     def _auto_inside(
@@ -757,7 +758,12 @@ class DistributedContext:
     # Data
 
     def sampler(
-        self, dataset: Sized, *, shuffle: bool = True, seed: int | None = None, tail: Tail = "pad"
+        self,
+        dataset: Sized,
+        *,
+        shuffle: bool = True,
+        seed: int | None = None,
+        tail: Tail | None = None,
     ) -> DistributedSampler[Any]:
         """A sampler of this rank's share of a dataset, in a new order on each pass.
 
@@ -766,9 +772,12 @@ class DistributedContext:
             shuffle: Whether to shuffle.
             seed: Decides the order. The default is that of `ctx.seed`, or 0.
             tail: What to do when the ranks do not divide the length. "pad" repeats a few samples
-                and "drop" leaves a few out; "exact" gives some ranks one more than others.
+                and "drop" leaves a few out; "exact" gives each rank one block, and some ranks
+                one more than others. By default a sampler that shuffles pads. One that does not
+                keeps the order of torch's `DistributedSampler` and repeats nothing, so that metrics
+                are exact.
         """
-        group = self._open("sampler")
+        group, tail = self._open("sampler"), tail or ("pad" if shuffle else None)
         return ShardSampler(group, dataset, shuffle, self._data_defaults.seed_or(seed), tail)
 
     def loader(
@@ -777,6 +786,7 @@ class DistributedContext:
         *,
         train: bool,
         batch_size: int | None = 1,
+        global_batch_size: int | None = None,
         seed: int | None = None,
         shard: bool | Literal["sampler", "items", "ranks"] = True,
         tail: Literal["pad", "drop"] | None = None,
@@ -789,6 +799,9 @@ class DistributedContext:
             train: If true, it shuffles and gives all ranks the same number of batches. If false,
                 it keeps the order and yields each sample exactly once.
             batch_size: The number of samples in each rank's batch.
+            global_batch_size: The number of samples in each update, on all ranks together. Each
+                update then has the same batches and the same noise on any number of ranks. It must
+                be a multiple of `batch_size`. Train on such a loader with `engine.accumulate`.
             seed: Decides the order and the workers' noise. The default is that of `ctx.seed`, or 0.
             shard: If false, the data is not shared out. A `sampler` or `batch_sampler` of your own
                 is taken to be this rank's already, unless this is "sampler". For a stream, "items"
@@ -802,7 +815,18 @@ class DistributedContext:
         """
         group = self._open("loader")
         defaults, options = self._data_defaults, dataloader_options
-        return Loader(group, defaults, dataset, train, batch_size, seed, shard, tail, options)
+        return Loader(
+            group,
+            defaults,
+            dataset,
+            train,
+            batch_size,
+            seed,
+            shard,
+            tail,
+            global_batch_size,
+            options,
+        )
 
     def shard(self, iterable: Iterable[T]) -> Iterator[T]:
         """This rank's share of a stream, or inside a loader worker that worker's share of it.
@@ -850,6 +874,7 @@ class DistributedContext:
         if self._group:
             self._group.state.failure.check()
         files.refuse_shards(obj)
+        path = observer.current.location(path)
         if self.is_leader:
             with self._guarding("save()"):
                 files.save(obj, path, storage_options, self._group.state if self._group else None)
@@ -868,6 +893,7 @@ class DistributedContext:
             storage_options: Passed to fsspec's file system, for a URL.
             **torch_load_options: Passed to `torch.load`. By default only plain data is read.
         """
+        path = observer.current.location(path, is_read=True)
         return files.load_everywhere(
             self._open("load"), self._storage_rank, path, storage_options, torch_load_options
         )
@@ -903,7 +929,7 @@ class DistributedContext:
             group,
             self._storage_rank,
             in_flight,
-            directory,
+            observer.current.location(directory),
             state,
             per_rank or {},
             keep,

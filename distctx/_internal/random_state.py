@@ -82,3 +82,24 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
         _numpy.random.set_state(state["numpy"])
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def seed_rank(seed: int, device: torch.device) -> None:
+    """Seed every generator that a rank on `device` draws from. None of them waits for a GPU."""
+    seed_host(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    """Run the body under a seed, if one is given, and then put the generators back."""
+    if seed is None:
+        yield
+        return
+    before = capture(device)
+    seed_rank(seed, device)
+    try:
+        yield
+    finally:
+        restore(before, device)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from distctx._adapters import tracing
-from distctx._internal import frames, random_state
+from distctx._internal import frames, observer, random_state
 from distctx._internal.stateful import INTERRUPTED, Stateful
 from distctx.checkpoint import differences, files, frozen, kinds, restore, snapshot, stages
 from distctx.checkpoint.background import InFlight, check_on_this_thread, warn_of_nan
@@ -91,6 +91,7 @@ class Checkpoints:
         pin = pin if isinstance(pin, str) and pin else bool(pin)
         if isinstance(pin, str) and pin.isdecimal():
             raise UsageError(f"pin={pin!r} would be taken for a step. Give a name, such as 'best'.")
+        background = observer.current.saving(step, background)
         how = ", background" if background else ""
         try:
             self._begin(f"checkpoints.save({step}{how}) of {self._names()}")
@@ -116,6 +117,7 @@ class Checkpoints:
         """
         interval = None if every is None else seconds(every, "every")
         is_due = self._interval.is_due(interval) and not self._in_flight.is_writing
+        is_due = observer.current.answer("due", is_due)
         is_due = objects.vote(self._group, "checkpoints.due()", is_due, every=True)
         self._interval.note_answer(is_due)
         return is_due
@@ -186,6 +188,7 @@ class Checkpoints:
         job.damaged.update(candidates.damaged)
         self._act_as(job)
         self._interval.note_restore(manifest.pace if manifest else ())
+        observer.current.restored(manifest.step if manifest else None)
         return manifest.step if manifest else None
 
     @collective
@@ -298,8 +301,10 @@ class Checkpoints:
         per_rank = kinds.capture(statefuls(self._per_rank))
         if per_rank:
             files.check_loadable(per_rank)
+        # While batches are seeded, the script's own state is the one that `accumulate` puts back.
+        set_aside = self._group.state.progress.own_random_state
         own = {
-            "random": random_state.capture(self._group.device),
+            "random": set_aside or random_state.capture(self._group.device),
             "state": files.unpacked(per_rank),
         }
         return kinds.capture(held), files.as_bytes(own)
@@ -353,8 +358,13 @@ class Checkpoints:
         if found.own is not None:  # a rank that the saved run did not have keeps its random state
             mine = files.from_bytes(found.own)
             loads += plan(self._per_rank, mine["state"] if saved_size == group.size else {})
-            loads.append(functools.partial(random_state.restore, mine["random"], group.device))
+            loads.append(functools.partial(self._load_random_state, mine["random"]))
         return loads
+
+    def _load_random_state(self, saved: dict[str, Any]) -> None:
+        random_state.restore(saved, self._group.device)
+        progress = self._group.state.progress
+        progress.own_random_state = progress.own_random_state and saved
 
 
 def _load_all(loads: list[Callable[[], None]]) -> None:

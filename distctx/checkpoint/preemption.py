@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import attrs
 
+from distctx._internal import observer
 from distctx.collectives.group import Group
 from distctx.collectives.objects import vote
 from distctx.errors import UsageError
@@ -111,7 +112,8 @@ class Preemption:
 
     def requested(self) -> bool:
         """Whether any rank has had a signal or a `request`. Collective: all get the same answer."""
-        return vote(self._group, "preemption.requested()", self._notice.received, every=False)
+        is_requested = observer.current.answer("requested", self._notice.received)
+        return vote(self._group, "preemption.requested()", is_requested, every=False)
 
     def request(self) -> None:
         """Act as if a signal had come, say when time is up. One rank may do it alone."""

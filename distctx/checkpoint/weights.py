@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
-from distctx._internal import frames, nested
+from distctx._internal import frames, nested, observer
 from distctx.checkpoint import files, locations, sharded
 from distctx.checkpoint.candidates import Candidates, check_step, warn
 from distctx.checkpoint.directory import Directory
@@ -51,6 +51,7 @@ def read_weights(
     Raises:
         CheckpointError: There is no such checkpoint or model, or none that is whole.
     """
+    directory_or_url = observer.current.location(directory_or_url, is_read=True)
     with files.reporting(f"read weights from {directory_or_url}"):
         directory = Directory(locations.open_storage(directory_or_url, storage_options))
         return use_weights(directory, name, step, lambda weights, _: read_all(weights))

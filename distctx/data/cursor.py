@@ -52,6 +52,10 @@ _ACROSS_THE_MODEL = (
     "Ranks that compute one model together need the same batches, so make it with "
     "engine.data_parallel.loader(...)."
 )
+_OUTSIDE_ACCUMULATE = (
+    "this loader has a global_batch_size, so how many of its batches make an update depends on the "
+    "number of ranks. Train on it with `for batch in engine.accumulate(loader):`."
+)
 _NOT_REPEATED = (
     "the run that was saved looked at this loader before it trained on it, and this run does not, "
     "so it has been given the wrong batches. Do the same whether or not the run resumes, or do it "
@@ -248,6 +252,8 @@ class Cursor:
         if peers and (fed := peers.intersection(self.shared_among)):
             raise UsageError(_ACROSS_THE_MODEL.format(name_ranks(fed)))
         this = self._open[-1]
+        if this.needs_accumulate:
+            raise UsageError(_OUTSIDE_ACCUMULATE)
         self._mistakes.check_update_in(this)
         if this.use is not Use.TRAINED and isinstance(self._opening, list):
             self._opening = tuple(self._opening[: this.opening])
@@ -397,8 +403,29 @@ Action = Callable[[], None]
 END: Any = object()
 
 
+class Turn(NamedTuple):
+    """A batch's part in a global batch, which its loader tells `accumulate`.
+
+    Attributes:
+        owner: Stands for the loader.
+        positions: Where its samples are in the epoch's order.
+        is_filler: Whether it only repeats another rank's batch, because none was left for this one.
+        is_last: Whether it ends this rank's window.
+        seed: For the noise that the loop draws for it.
+        update_seed: For the noise that an optimizer draws, which must be equal on all ranks.
+    """
+
+    owner: int
+    positions: range
+    is_filler: bool
+    is_last: bool
+    seed: int
+    update_seed: int
+
+
 class _Collecting(threading.local):
     actions: list[tuple[Action, Action | None]] | None = None
+    hear_turn: Callable[[Turn], None] | None = None
 
 
 _collecting = _Collecting()
@@ -415,6 +442,13 @@ def when_handed_out(action: Action, if_given_up: Action | None = None) -> None:
         action()
     else:
         _collecting.actions.append((action, if_given_up))
+
+
+def announce(turn: Turn) -> bool:
+    """Give a batch's turn to the `accumulate` that is reading it, and say whether one is."""
+    if _collecting.hear_turn:
+        _collecting.hear_turn(turn)
+    return _collecting.hear_turn is not None
 
 
 class ReadAhead(NamedTuple):
@@ -438,11 +472,12 @@ class ReadAhead(NamedTuple):
                 when_handed_out(if_given_up)
 
 
-def read_ahead(items: Iterator[Any]) -> ReadAhead:
-    """The next item, which does not count as consumed yet."""
+def read_ahead(items: Iterator[Any], hear_turn: Callable[[Turn], None] | None = None) -> ReadAhead:
+    """The next item, which does not count as consumed yet. See `announce` for `hear_turn`."""
     actions: list[tuple[Action, Action | None]] = []
-    outer, _collecting.actions = _collecting.actions, actions
+    outer = _collecting.actions, _collecting.hear_turn
+    _collecting.actions, _collecting.hear_turn = actions, hear_turn or outer[1]
     try:
         return ReadAhead(next(items, END), actions)
     finally:
-        _collecting.actions = outer
+        _collecting.actions, _collecting.hear_turn = outer

@@ -23,7 +23,7 @@ from distctx._internal import random_state
 from distctx.collectives.objects import fingerprint
 from distctx.data import agreement
 from distctx.data.feed import Feed, Settings, carries_state
-from distctx.data.position import Position
+from distctx.data.position import Position, take
 from distctx.data.reader import Mark, Reader, Share, ending_at, is_stateful
 from distctx.data.sampler import ShardSampler
 from distctx.data.workers import CollateWithState, Delivery, Fetch, worker_key
@@ -201,13 +201,13 @@ class IndexedFeed(Feed):
         return {"seed": seed, "generators": [each.get_state() for each in self._generators()]}
 
     def _our_fetches(self, loader: Any, sampler: ShardSampler, start: Position) -> tuple[Any, int]:
-        fetches: Any = Fetches(
-            sampler.positions(start.samples), sampler.indices(start.epoch, start.samples)
-        )
+        runs = [sampler.positions(start.samples)]
+        if sampler.tail == "exact":
+            runs = list(itertools.starmap(range, runs_left(loader, sampler, start)))
+        fetches: Any = Fetches(range(sum(map(len, runs))), sampler.indices(start.epoch, runs))
         if loader.batch_size is not None:
             fetches = BatchSampler(fetches, loader.batch_size, loader.drop_last)
-        skip = start.batches if sampler.tail == "exact" else 0
-        return itertools.islice(fetches, skip, None), len(fetches) - skip
+        return iter(fetches), len(fetches)
 
     def _users_fetches(
         self, loader: Any, start: Position, seed: int | None, marks: collections.deque[Mark]
@@ -275,12 +275,26 @@ class IndexedFeed(Feed):
         if first and not self._reader_seed:  # so few draws could be equal by chance
             settings.agreement.claim(agreement.OWN_INDICES, repr(first))
 
-    def _for_workers(self, loader: Any, fetches: Iterable[Any], start: Position) -> Iterator[Fetch]:
+    def _seeds(self, start: Position) -> Iterator[int | None]:
+        """The seed under which a worker loads each batch."""
         settings = self._settings
+        for number in itertools.count(start.batches):
+            yield settings.own_seed(start.epoch, number) if settings.seeds_workers else None
+
+    def _for_workers(self, loader: Any, fetches: Iterable[Any], start: Position) -> Iterator[Fetch]:
         tells_epoch = loader.persistent_workers and hasattr(loader.dataset, "set_epoch")
-        for number, indices in enumerate(fetches, start.batches):
-            seed = settings.own_seed(start.epoch, number) if settings.seeds_workers else None
+        for indices, seed in zip(fetches, self._seeds(start), strict=False):
             yield Fetch(indices, seed, start.epoch if tells_epoch else None)
+
+
+def runs_left(loader: Any, sampler: ShardSampler, place: Position) -> list[list[int]]:
+    """What is left at `place` of this rank's exact share, as the start and stop of each run.
+
+    That is the rest of one block, unless the iteration has been resumed on other ranks.
+    """
+    block = sampler.positions(0)
+    batches, runs = place.sources.get("left", (0, [[block.start, block.stop]]))
+    return take(runs, (place.batches - batches) * (loader.batch_size or 1))
 
 
 def _whole_population(sampler: Any) -> Any:

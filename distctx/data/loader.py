@@ -11,20 +11,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import attrs
 import torch
 from torch.utils.data import IterableDataset
 
 from distctx._adapters import datasets_private, loader_private
-from distctx._internal import frames, random_state
+from distctx._internal import frames, observer, random_state
 from distctx._internal.stateful import Stateful
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
 from distctx.collectives.objects import gather_objects
-from distctx.data import stream_feed
+from distctx.data import global_batches, stream_feed
 from distctx.data.agreement import Agreement, lockstep
-from distctx.data.cursor import Cursor, when_handed_out
+from distctx.data.cursor import Cursor, Turn, announce, when_handed_out
 from distctx.data.feed import Feed, Settings
-from distctx.data.indexed_feed import Fetches, IndexedFeed
+from distctx.data.global_batches import GlobalBatches, GlobalFeed
+from distctx.data.indexed_feed import Fetches, IndexedFeed, runs_left
 from distctx.data.position import (
     Pass,
     Place,
@@ -46,6 +48,11 @@ class Loader(loader_private.PlannedLoader):
     """A `DataLoader` that shards, reshuffles each epoch, and can resume. `ctx.loader` makes one.
 
     Its methods communicate nothing, so one rank may call them alone.
+
+    Attributes:
+        is_filler: With `global_batch_size`, whether the latest batch only repeats one of another
+            rank, because the update had none left for this rank. It has weight 0 in the update, so
+            leave it out of your own metrics.
     """
 
     def __init__(
@@ -58,6 +65,7 @@ class Loader(loader_private.PlannedLoader):
         seed: int | None,
         shard: bool | str,
         tail: Tail | None,
+        global_batch_size: int | None,
         options: dict[str, Any],
     ) -> None:
         self._is_stream = isinstance(dataset, IterableDataset)
@@ -66,6 +74,16 @@ class Loader(loader_private.PlannedLoader):
         _check_arguments(shard, shuffle, given, self._is_stream)
         _check_tail(tail, train, given)
         shard = shard if isinstance(shard, str) else bool(shard)
+        if global_batch_size is not None:
+            conflicts = {
+                "train=False": not train,
+                "an IterableDataset": self._is_stream,
+                "a sampler of your own": given,
+                "shard=False": not shard,
+                "tail='pad'": tail == "pad",
+                "in_order=False": not options.get("in_order", True),
+            }
+            global_batches.check_arguments(global_batch_size, batch_size, group.size, conflicts)
         seeds_workers, seed = options.get("generator") is None, defaults.seed_or(seed)
         if not self._is_stream and not given:
             tail = tail or ("drop" if options.get("drop_last") else "pad")
@@ -90,21 +108,39 @@ class Loader(loader_private.PlannedLoader):
             group, defaults, train, shard, tail, seed, seeds_workers, agreement
         )
         self._feed: Feed
+        self._global: GlobalBatches | None = None
+        self.is_filler = False
         if self._is_stream:
             self._feed = StreamFeed(self._settings, dataset)
+        elif global_batch_size and ours is not None and batch_size:
+            self._global = GlobalBatches(ours, global_batch_size, batch_size)
+            self._feed = GlobalFeed(self._settings, self._fetches, self._global)
         else:
             gives_batches = options.get("batch_sampler") is not None
             sampler = self.batch_sampler if gives_batches else self.sampler
             self._feed = IndexedFeed(self._settings, self._fetches, sampler, gives_batches)
-        self._may_be_uneven = group.size > 1 and not (self._samples_a_step or tail)
+        is_even = bool(tail) if ours is None else not ours.is_uneven
+        self._may_be_uneven = group.size > 1 and not is_even
         #: The user's sampler's or dataset's epoch when last seen, to notice their own `set_epoch`.
         self._last_users_epoch = self._users_epoch()
-        #: Inside `epochs`, the most batches that a pass may have.
-        self._limit: int | None = None
+        #: Inside `epochs`, its `batches`.
+        self._batches_an_epoch: int | None = None
         #: How many passes are reading just now. Persistent workers can serve only one.
         self._readers = 0
         #: Under `forever`, a rank with fewer batches gets to the next epoch before the others.
         self._has_own_epoch = False
+        observer.current.made_loader(self, train)
+
+    @property
+    def global_batch_size(self) -> int | None:
+        """The number of samples in each update on all ranks together, if that was given."""
+        return self._global.size if self._global else None
+
+    @property
+    def _limit(self) -> int | None:
+        """The most batches that a pass may have."""
+        limits = list(filter(None, (self._batches_an_epoch, observer.current.limit(self))))
+        return min(limits) * (self._global.window if self._global else 1) if limits else None
 
     def __len__(self) -> int:
         length = self._feed.length(self)
@@ -130,7 +166,8 @@ class Loader(loader_private.PlannedLoader):
 
         Args:
             n: The number of epochs in the whole run.
-            batches: End each pass after this many batches.
+            batches: End each pass after this many batches. With `global_batch_size`, that is global
+                batches, and so updates.
         """
         _check_count("n", n, least=0)
         if batches is not None:
@@ -180,6 +217,8 @@ class Loader(loader_private.PlannedLoader):
         position = cursor.position_to_resume()
         cursor.note_save()
         lasting = self._feed.lasting_state(self, position.batches > 0)
+        if position.batches and self._ours is not None and self._ours.tail == "exact":
+            lasting["left"] = (position.batches, runs_left(self, self._ours, position))
         place = Place(position, lasting, cursor.trains, cursor.opening, self._has_own_epoch)
         seed = self._settings.seed if self._ours is None else self._ours.seed
         return {**write_place(place, self._group.rank), "seed": seed, **self._layout()}
@@ -198,6 +237,9 @@ class Loader(loader_private.PlannedLoader):
         if self._ours is not None:
             self._ours.seed = state["seed"]
         place = read_place(state, self._group.rank, self._layout())
+        if batches := self._global:  # each rank has had another number of them at another size
+            count = batches.count() - batches.count(place.position.samples)
+            place = place._replace(position=attrs.evolve(place.position, batches=count))
         self._has_own_epoch = place.has_own_epoch
         self._feed.load_lasting_state(self, place.lasting)
         self._cursor.restore(place.position, place.trains, place.opening)
@@ -248,6 +290,7 @@ class Loader(loader_private.PlannedLoader):
         return {
             "items": None if is_stream else len(dataset),  # type: ignore[arg-type]
             "in_turns": bool(self._samples_a_step),
+            "is_exact": self._ours is not None and self._ours.tail == "exact",
             "world_size": self._group.size,
             "batch_size": self.batch_size,
             "workers": self.num_workers,
@@ -267,7 +310,7 @@ class Loader(loader_private.PlannedLoader):
     def _count_epochs(self, n: int, batches: int | None) -> Iterator[int]:
         cursor = self._cursor
         cursor.set_explicit(True)
-        self._limit = batches
+        self._batches_an_epoch = batches
         try:
             while self.epoch < n:
                 generation = cursor.generation
@@ -275,7 +318,7 @@ class Loader(loader_private.PlannedLoader):
                 if cursor.generation == generation:  # else a checkpoint was restored
                     cursor.next_epoch()
         finally:
-            self._limit = None
+            self._batches_an_epoch = None
             cursor.set_explicit(False)
 
     def _pass_of_forever(self, start: Position) -> Iterator[Any]:
@@ -316,7 +359,8 @@ class Loader(loader_private.PlannedLoader):
     def _read(self, this: Pass, is_one_of_many: bool = False) -> Iterator[Any]:
         """Hand out the batches of one pass, and tell the cursor and the other ranks of them."""
         cursor, group = self._cursor, self._group
-        this.samples_a_step = self._samples_a_step
+        step = self._samples_a_step
+        this.count_samples = self._global.done_after if self._global else lambda n, k: n + k * step
         note_whole = self._announce(this)
         passes = group.communicator.passes
         number = group.state.progress.counts[group.communicator.channel]
@@ -338,10 +382,13 @@ class Loader(loader_private.PlannedLoader):
         take = functools.partial(cursor.note_batch, this)
         self._readers += 1
         try:
-            for count, batch in enumerate(self._batches(this)):
+            for count, batch in enumerate(observer.current.batches(self, self._batches(this))):
                 if type(batch) is Delivery:
                     when_handed_out(functools.partial(this.sources.update, batch.sources))
                     batch = batch.batch
+                if self._global:
+                    turn = self._global.turn(this.start, count)
+                    when_handed_out(functools.partial(self._note_turn, this, turn, announce(turn)))
                 when_handed_out(take, run_out)
                 yield batch
                 if not count:
@@ -356,11 +403,16 @@ class Loader(loader_private.PlannedLoader):
             self._readers -= 1
         when_handed_out(run_out)
 
+    def _note_turn(self, this: Pass, turn: Turn, is_accumulated: bool) -> None:
+        self.is_filler, this.needs_accumulate = turn.is_filler, not is_accumulated
+
     def _announce(self, this: Pass) -> Callable[[], None]:
         """Make this pass's claims. Returns what to call if it runs out."""
         settings, ours = self._settings, self._ours
         if ours is not None and ours.num_replicas > 1:
-            this.undo.append(settings.agreement.claim_order(ours.describe(this.start.epoch)))
+            cuts = f", {self.global_batch_size} in batches of {self.batch_size}"
+            order = ours.describe(this.start.epoch) + (cuts if self._global else "")
+            this.undo.append(settings.agreement.claim_order(order))
             return settings.agreement.begin_sharded_pass(f"a pass over {len(ours.dataset)} items")
         is_split = (
             self._is_stream or settings.shard == "sampler" or self._feed.is_split_by_user(self)

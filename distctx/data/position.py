@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -73,7 +73,7 @@ class Pass:
         start: Where it began.
         role: See `Role`.
         use: See `Use`.
-        samples_a_step: What one batch on every rank adds to `Position.samples`.
+        count_samples: Given `start.samples` and `taken`, returns `Position.samples`.
         length: How many batches it will yield, if that is known.
         taken: How many it has handed out.
         ran_out: Whether the loop has found its end.
@@ -82,12 +82,14 @@ class Pass:
         is_undone: Whether that was done, because another pass began while this was a peek.
         opening: How many passes of `Cursor.opening` came before it.
         expects_a_peek: Whether it is taken for a peek if the resumed pass has no batch left.
+        needs_accumulate: Whether its latest batch is part of a global batch, and has not come
+            through `engine.accumulate`, so that no update may be made on it.
     """
 
     start: Position
     role: Role = Role.NEW
     use: Use = Use.PEEK
-    samples_a_step: int = 0
+    count_samples: Callable[[int, int], int] = lambda done, batches: done
     length: int | None = None
     taken: int = 0
     ran_out: bool = False
@@ -96,12 +98,13 @@ class Pass:
     is_undone: bool = False
     opening: int = 0
     expects_a_peek: bool = False
+    needs_accumulate: bool = False
 
     @property
     def position(self) -> Position:
         """Where the batch after those taken is."""
         start, taken = self.start, self.taken
-        samples = start.samples + taken * self.samples_a_step
+        samples = self.count_samples(start.samples, taken)
         return attrs.evolve(
             start, batches=start.batches + taken, samples=samples, sources=dict(self.sources)
         )
@@ -174,6 +177,9 @@ def read_place(state: Mapping[str, Any], rank: int, layout: Mapping[str, Any]) -
             "resumes at the next, so any code that closes an epoch is skipped once."
         )
     sources = {key: value for key, value in own.items() if key not in _NOT_SOURCES}
+    if (runs := _runs_of_all_ranks(state)) is not None and not same_readers:
+        own_part = block_of(rank, layout["world_size"], sum(stop - start for start, stop in runs))
+        sources["left"] = (batches, take(runs, own_part.start, own_part.stop))
     position = Position(epoch, batches, state["samples"], earlier, sources if batches else {})
     return Place(position, own, state.get("trains", False), opening, "place" in own)
 
@@ -181,6 +187,8 @@ def read_place(state: Mapping[str, Any], rank: int, layout: Mapping[str, Any]) -
 def check_place(state: Mapping[str, Any], layout: Mapping[str, Any]) -> None:
     """Refuse a place in mid-epoch that would stand for other samples under `layout`."""
     matters = ["items", "in_turns"] if layout["in_turns"] else [k for k in layout if k != "workers"]
+    if layout["is_exact"] and _runs_of_all_ranks(state) is not None:
+        matters = ["items", "is_exact"]
     for key in matters if state["batches"] else ():
         if state.get(key, layout[key]) != layout[key]:
             raise CheckpointError(
@@ -188,6 +196,30 @@ def check_place(state: Mapping[str, Any], layout: Mapping[str, Any]) -> None:
                 f"{key}={layout[key]}, so the samples already seen are unknown. Resume as "
                 "it was saved, or leave the loader out of the state to start an epoch"
             )
+
+
+def take(runs: Iterable[Sequence[int]], first: int, last: int | None = None) -> list[list[int]]:
+    """A slice of the indices in some runs, each given by its start and stop, in the same form."""
+    taken, offset = [], 0
+    for start, stop in runs:
+        part = range(start, stop)[max(first - offset, 0) : last and max(last - offset, 0)]
+        taken += [[part.start, part.stop]] * bool(part)
+        offset += stop - start
+    return taken
+
+
+def block_of(rank: int, size: int, length: int) -> range:
+    """A rank's part of `length` items, if each rank gets one run, and none is repeated."""
+    each, extra = divmod(length, size)
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
+
+
+def _runs_of_all_ranks(state: Mapping[str, Any]) -> list[list[int]] | None:
+    """What is left of an iteration that yields each sample once, if the state says so for all."""
+    parts = [state.get("ranks", {}).get(rank, {}) for rank in range(state["world_size"])]
+    is_known = all("left" in part and "place" not in part for part in parts)
+    return [run for part in parts for run in part["left"][1]] if is_known else None
 
 
 def shuffle_seed(dataset: Any) -> str | None:

@@ -124,12 +124,15 @@ class Share(NamedTuple):
 
     Attributes:
         seed: What the source's random draws derive from, or None to leave the generators alone.
+        in_runs: Whether its items follow each other instead, so that a round's batches are in
+            order.
     """
 
     size: int
     offset: int = 0
     readers: int = 1
     seed: int | None = None
+    in_runs: bool = False
 
 
 def is_stateful(value: Any) -> bool:
@@ -260,7 +263,9 @@ class Reader:
             wanted, count, own = share.size * share.readers, 0, []
             items = itertools.islice(itertools.chain(head, self._rest), wanted)
             for count, item in enumerate(items, 1):
-                if (count - 1) % share.readers == share.offset:
+                if (count - 1) // (
+                    share.size if share.in_runs else 1
+                ) % share.readers == share.offset:
                     own.append(item)
             if watches and random_state.fingerprint() != before:
                 self._state_suffices = False  # its draws so far are in no state of its own

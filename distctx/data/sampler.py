@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import signal
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Literal, get_args
 
 import torch
@@ -15,7 +15,7 @@ from distctx._internal.random_state import check_seed
 from distctx.collectives.group import Group
 from distctx.data.agreement import Agreement
 from distctx.data.cursor import Cursor
-from distctx.data.position import Use
+from distctx.data.position import Use, block_of
 from distctx.errors import CheckpointError, UsageError
 
 # What a block's samplers and loaders start from.
@@ -51,6 +51,10 @@ class DataDefaults:
 
 Tail = Literal["pad", "drop", "exact"]
 _CHUNK = 4096
+_UNEVEN = (
+    "A ctx.sampler(shuffle=False) repeats no sample, so some ranks get one more than others. To\n"
+    'train on it, pass tail="pad".'
+)
 
 
 class ShardSampler(DistributedSampler[Any]):
@@ -70,10 +74,10 @@ class ShardSampler(DistributedSampler[Any]):
         dataset: Sized,
         shuffle: bool,
         seed: int,
-        tail: Tail,
+        tail: Tail | None,
         shard: bool = True,
     ) -> None:
-        if tail not in get_args(Tail):
+        if tail not in (None, *get_args(Tail)):
             raise UsageError(f"tail={tail!r} is unknown. Use 'pad', 'drop' or 'exact'.")
         if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
             raise UsageError(
@@ -88,6 +92,8 @@ class ShardSampler(DistributedSampler[Any]):
         self.cursor, self.agreement = Cursor(), Agreement(group)
         self.cursor.shared_among = group.members if shard else ()
         group.state.progress.update_listeners.add(self.cursor)
+        if tail is None and len(dataset) % self.num_replicas:
+            group.state.progress.advice = _UNEVEN
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy yields the same indices, and knows no other rank."""
@@ -108,7 +114,12 @@ class ShardSampler(DistributedSampler[Any]):
     @property
     def total_size(self) -> int:  # type: ignore[override]
         """How many indices all ranks get together."""
-        return len(self.dataset) if self.tail == "exact" else len(self) * self.num_replicas
+        return len(self.dataset) if self.is_uneven else len(self) * self.num_replicas
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether it yields each index once, so that some ranks may get one more than others."""
+        return self.tail in (None, "exact")
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Without this, each pass has the next epoch's."""
@@ -136,13 +147,13 @@ class ShardSampler(DistributedSampler[Any]):
         may also take the last ones before the first update, so every whole pass has to count.
         """
         if self._group and self._group.blocking_guard():
-            yield from self.for_here().indices(self.epoch, 0)
+            yield from self.indices(self.epoch, [self.for_here().positions(0)])
             return
         this = self.cursor.begin()
         if self.agreement and self.num_replicas > 1:
             this.undo.append(self.agreement.claim_order(self.describe(this.start.epoch)))
         try:
-            yield from self.indices(this.start.epoch, 0)
+            yield from self.indices(this.start.epoch, [self.positions(0)])
             this.use, this.ran_out = Use.TRAINED, True
         finally:
             self.cursor.end(this)
@@ -159,23 +170,32 @@ class ShardSampler(DistributedSampler[Any]):
         """This rank's places in the epoch's order, when all ranks together have used `done`."""
         length, size = len(self.dataset), self.num_replicas
         if self.tail == "exact":
-            each, extra = divmod(length, size)
-            start = self.rank * each + min(self.rank, extra)
-            return range(start, start + each + (self.rank < extra))
+            return block_of(self.rank, size, length)
+        if self.tail is None:
+            return range(done + self.rank, length, size)
         left = max(length - done, 0)
         each = left // size if self.tail == "drop" else -(-left // size)
         return range(done + self.rank, done + each * size, size)
 
-    def indices(self, epoch: int, done: int) -> Iterator[int]:
-        """The dataset's indices at this rank's `positions` in the order of `epoch`."""
-        length, positions, order = len(self.dataset), self.positions(done), None
+    def order(self, epoch: int) -> Callable[[range], list[int]]:
+        """A function that gives the dataset's indices at some places in the order of `epoch`."""
+        length, order = len(self.dataset), None
         if self.shuffle:
             generator = torch.Generator().manual_seed(self.seed + epoch)
             order = torch.randperm(length, generator=generator, device="cpu")
-        for start in range(0, len(positions), _CHUNK):
-            part = positions[start : start + _CHUNK]
-            chunk = torch.arange(part[0], part[-1] + 1, part.step, device="cpu") % length
-            yield from (chunk if order is None else order[chunk]).tolist()
+
+        def indices_at(places: range) -> list[int]:
+            chunk = torch.arange(places[0], places[-1] + 1, places.step, device="cpu") % length
+            return (chunk if order is None else order[chunk]).tolist()
+
+        return indices_at
+
+    def indices(self, epoch: int, runs: Iterable[range]) -> Iterator[int]:
+        """The dataset's indices at these runs of places in the order of `epoch`."""
+        order = self.order(epoch)
+        for run in runs:
+            for start in range(0, len(run), _CHUNK):
+                yield from order(run[start : start + _CHUNK])
 
     def describe(self, epoch: int) -> str:
         """All that decides the order of `epoch`, and how it is shared out."""

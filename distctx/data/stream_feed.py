@@ -141,6 +141,11 @@ class _Batches(IterableDataset[Delivery]):
     #: The latest pass in this process.
     reader: Reader | None = None
 
+    @property
+    def is_in_runs(self) -> bool:
+        """See `Share.in_runs`. A pass that an earlier release has saved goes on as it began."""
+        return not self.train and ("in_runs" in self.marks or "last" not in self.marks)
+
     def __iter__(self) -> Iterator[Delivery]:
         info: Any = get_worker_info()
         worker = info.number if info else 0
@@ -160,6 +165,8 @@ class _Batches(IterableDataset[Delivery]):
                     random_state.derive_seed(watch.own_seed, reader.mark["rounds"], 2)
                 )
             sources = {worker_key(worker): reader.mark, "last": worker}
+            if self.is_in_runs:
+                sources["in_runs"] = True
             if sliced and self.shard is True and not resumed and reader.mark["rounds"] == 1:
                 sources["beginning"] = (reader.beginning, sliced[0])
             yield Delivery(self.collate(items if self.batch_size else items[0]), sources)
@@ -204,10 +211,10 @@ class _Batches(IterableDataset[Delivery]):
                 return Share(size, seed=own_seed)
             sliced.append(bool(info) and not info.was_asked_count and self.shard != "ranks")
             if sliced[0]:
-                return Share(
-                    size, worker * self.size + self.rank, self.size * info.count, shared_seed
-                )
-            return Share(size, self.rank, self.size, random_state.derive_seed(shared_seed, worker))
+                number, count = worker * self.size + self.rank, self.size * info.count
+                return Share(size, number, count, shared_seed, self.is_in_runs)
+            seed = random_state.derive_seed(shared_seed, worker)
+            return Share(size, self.rank, self.size, seed, self.is_in_runs)
 
         first_seed = shared_seed if slices else own_seed
         self.reader = Reader(
@@ -289,6 +296,10 @@ class StreamFeed(Feed):
         size = group.size if is_sliced and not streams.splits_itself(loader.dataset) else 1
 
         def batches_of(rank: int) -> int:
+            if settings.shard and not streams.splits_itself(loader.dataset) and not settings.train:
+                return len(
+                    range(rank, items // batch if loader.drop_last else -(-items // batch), size)
+                )
             firsts = range(rank, size * workers, size)
             counts = [len(range(first, items, size * workers)) for first in firsts]
             return sum(n // batch if loader.drop_last else -(-n // batch) for n in counts)

@@ -63,6 +63,11 @@ def _check_caller() -> None:
             f"importing the function for a new rank called spawn again, at {frames.user_line()}, "
             'and would never end. Put that call under `if __name__ == "__main__":`.'
         )
+    if os.environ.get("DISTCTX_CHECK") == "1":
+        raise UsageError(
+            "distctx check starts the ranks itself, and cannot follow those that spawn starts. "
+            "Have the script open DistributedContext.auto() instead."
+        )
     try:
         around = resolve()
     except LaunchError:  # the ranks do not read a launcher's variables

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from distctx._adapters import module_private
+from distctx._internal import observer
 from distctx._internal.stateful import Stateful
 from distctx.collectives import objects
 from distctx.collectives.call import Call
@@ -59,6 +60,7 @@ class Engine:
         self._export = scope.export
         if strategy.optimizers:
             scope.engines.add(self._steps)
+        observer.current.prepared(self, self._steps)
 
     @property
     def updates(self) -> int:
@@ -114,7 +116,11 @@ class Engine:
         return self._steps.step()
 
     def accumulate(
-        self, batches: Iterable[T], steps: int, *, weight: Callable[[T], Any] | None = None
+        self,
+        batches: Iterable[T],
+        steps: int | None = None,
+        *,
+        weight: Callable[[T], Any] | None = None,
     ) -> Iterator[T]:
         """Yield `batches`, and have `step` update once for each window of them.
 
@@ -124,13 +130,16 @@ class Engine:
 
         Args:
             batches: This rank's batches. One window of them is read ahead.
-            steps: The number of batches in a window.
+            steps: The number of batches in a window. Leave it out for a loader that has a
+                `global_batch_size`, which says how long each window is. `random`, NumPy and torch
+                are then seeded for each batch, and are as they were once the loop ends.
             weight: Says how much a batch counts, such as by its number of tokens. The update is
                 then that of one big batch, made of the window's batches on all ranks. A batch of
                 weight 0 adds nothing, even if its loss is NaN. All ranks must pass it, or none.
+                With a `global_batch_size`, the default is the batch's number of samples.
         """
         self._check_not_frozen("accumulate")
-        if not isinstance(steps, int) or steps < 1:
+        if steps is not None and (not isinstance(steps, int) or steps < 1):
             raise UsageError(f"accumulate got steps={steps!r}. Give a whole number from 1.")
         if (configured := self._strategy.accumulation_steps) not in (None, steps):
             raise UsageError(
@@ -140,7 +149,7 @@ class Engine:
         if weight is not None and not callable(weight):
             raise UsageError(f"accumulate got weight={weight!r:.80}. Give a function of a batch.")
         kind = SizedAccumulation if isinstance(batches, Sized) else Accumulation
-        return kind(self._steps, batches, steps, weight)
+        return kind(self._steps, batches, steps and observer.current.window_length(steps), weight)
 
     def discard(self) -> None:
         """Drop the gradients that were gathered since the last update. Call it on every rank."""
@@ -241,7 +250,7 @@ class Engine:
                 self._strategy.holders,
                 self.module,
                 weights,
-                folder,
+                observer.current.location(folder),
                 dtype,
                 max_shard_size,
                 storage_options,

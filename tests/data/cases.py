@@ -1,6 +1,6 @@
 """Random data pipelines, each run unbroken, and then stopped and resumed.
 
-A case is drawn from its seed alone, so `check(ctx, Case.draw(seed), folder)` repeats a failure.
+A case is drawn from its seed alone, so `outcomes([seed])` repeats a failure.
 """
 
 import collections
@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Su
 from distctx import DistributedContext
 from distctx._internal import random_state
 from tests import jobs
-from tests.data import datasets
+from tests.data import datasets, global_cases
 
 EPOCHS = 3
 COMPARED = ("number", "noise", "other")
@@ -266,8 +266,15 @@ class Run:
             raise Stopped
 
 
-def check(ctx, case, folder):
-    """What became of a case: "equal", or what was wrong. A warning is wrong too."""
+def check(ctx, case, folder, parts):
+    """What became of a case: "equal", or what was wrong. A warning is wrong too.
+
+    Each seed also draws a training with a global batch, which changes its number of ranks.
+    """
+    resized = global_cases.Case.draw(case.seed, case.ranks)
+    distance = ctx.broadcast(global_cases.check(ctx, resized, f"{folder}-global", parts))
+    if not distance < 1e-5:
+        return f"WRONG {resized}: the weights are {distance} from those of one rank"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         unbroken = Run(ctx, case, folder, None)
@@ -333,8 +340,9 @@ def check_all(cases, folder):
     while len(results) < len(cases):
         try:
             with DistributedContext.auto() as ctx:
+                parts = {}
                 for case in cases[len(results) :]:
-                    results.append(check(ctx, case, f"{folder}/{case.seed}"))
+                    results.append(check(ctx, case, f"{folder}/{case.seed}", parts))
         except Exception as error:
             results.append(f"WRONG {case}: {error!r}")
     return results

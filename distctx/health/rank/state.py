@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import attrs
 
@@ -141,6 +141,8 @@ class Progress:
         updates: The number of the latest optimizer update, or gradient sync where no engine counts.
         update_listeners: Those that hear of each such update before it is made.
         stopwatch: Where its time goes.
+        advice: What a report of a mismatch adds about the way that this rank loads its data.
+        own_random_state: While `accumulate` seeds each batch, the generators' state from before.
     """
 
     def __init__(self) -> None:
@@ -151,6 +153,8 @@ class Progress:
         self.updates = 0
         self.update_listeners: weakref.WeakSet[UpdateListener] = weakref.WeakSet()
         self.stopwatch = Stopwatch()
+        self.advice = ""
+        self.own_random_state: dict[str, Any] | None = None
         self._before_wait = COMPUTE
         self._range: AbstractContextManager[object] = nullcontext()
 

@@ -139,7 +139,8 @@ def own_status(state: RankState, arrived: bool, otherwise: str | None) -> RankSt
 
 def with_details(state: RankState, status: RankStatus, wait: Wait) -> RankStatus:
     """`status`, with the advice of `wait`, and any exception that was being handled as it began."""
-    status = status._replace(model_advice=wait.model_advice)
+    advice = wait.model_advice, state.progress.advice
+    status = status._replace(model_advice="\n".join(filter(None, advice)))
     if wait.handling is None:
         return status
     trace = reports.format_traceback(wait.handling)

@@ -3,19 +3,43 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from distctx._internal import random_state
 from distctx.collectives.call import Call, collective
 from distctx.data import cursor
-from distctx.data.cursor import END, ReadAhead
+from distctx.data.cursor import END, ReadAhead, Turn
+from distctx.errors import UsageError
 from distctx.training.loop.steps import Steps
 from distctx.training.loop.window import BatchRole
 
 T = TypeVar("T")
+
+_NEITHER = (
+    "accumulate needs steps=, the number of batches in a window, unless each item that it gets is "
+    "one batch of a ctx.loader that has a global_batch_size, and that is read on the same thread."
+)
+_STEPS_AND_GLOBAL_BATCH = (
+    "accumulate got steps=, but its loader has a global_batch_size, which says how many batches "
+    "make an update on this number of ranks. Leave steps= out."
+)
+_OUT_OF_STEP = (
+    "with a global_batch_size, each item that accumulate gets must be one batch of the loader, and "
+    "loaders that are zipped must have equally many batches in each update. To leave a batch out, "
+    "give it a weight= of 0."
+)
+
+
+class _Read(NamedTuple):
+    """A batch that was read ahead, with its turn if it is part of a global batch."""
+
+    ahead: ReadAhead
+    turn: Turn | None
 
 
 class Accumulation(Iterator[T]):
@@ -27,20 +51,27 @@ class Accumulation(Iterator[T]):
     Args:
         steps: The engine's.
         batches: This rank's batches.
-        length: The number of batches in a window.
+        length: The number of batches in a window, or None if a loader says that.
         weight: Gives a batch's weight, or is None for equal weights.
     """
 
     def __init__(
-        self, steps: Steps, batches: Iterable[T], length: int, weight: Callable[[T], Any] | None
+        self,
+        steps: Steps,
+        batches: Iterable[T],
+        length: int | None,
+        weight: Callable[[T], Any] | None,
     ) -> None:
         self._group, self._steps, self._length, self._weight = steps.group, steps, length, weight
         self._batches, self._unread = batches, iter(batches)
-        self._window: collections.deque[tuple[ReadAhead, BatchRole]] = collections.deque()
+        self._window: collections.deque[tuple[_Read, BatchRole]] = collections.deque()
         self._end: ReadAhead | None = None
         # The engine must not keep this object alive, so it knows it by a token.
         self._token = object()
         weakref.finalize(self, steps.note_end, self._token).atexit = False
+        #: Puts the generators back as they were before the first batch was seeded.
+        self._seeding = contextlib.ExitStack()
+        weakref.finalize(self, self._seeding.close).atexit = False
 
     def __iter__(self) -> Iterator[T]:
         """A generator for each loop, because Python closes it when that loop is left."""
@@ -53,14 +84,17 @@ class Accumulation(Iterator[T]):
                 yield batch
             except GeneratorExit:
                 self._steps.note_break(self._token, at_first_batch=count == 1)
+                self._seeding.close()
                 raise
 
     def __next__(self) -> T:
         self._steps.note_going_on()
         if not (self._window and self._steps.window.source is self._token):
             self._read_window()
-        ahead, role = self._window.popleft()
+        (ahead, turn), role = self._window.popleft()
         batch: T = ahead.hand_out()
+        if turn:
+            self._seed(turn.seed)
         self._steps.window.begin_batch(self._token, role)
         self._steps.has_unused_batches = True
         return batch
@@ -70,17 +104,49 @@ class Accumulation(Iterator[T]):
         self._unread, self._end = iter(()), ReadAhead(END, [])
         self._window.clear()
         self._steps.note_end(self._token)
+        self._seeding.close()
+
+    def _seed(self, seed: int) -> None:
+        progress, device = self._group.state.progress, self._group.device
+
+        def put_back() -> None:
+            assert progress.own_random_state
+            random_state.restore(progress.own_random_state, device)
+            progress.own_random_state = None
+
+        if progress.own_random_state is None:  # else this loop has seeded, or one around it
+            progress.own_random_state = random_state.capture(device)
+            self._seeding.callback(put_back)
+        random_state.seed_rank(seed, device)
+
+    def _read_next(self) -> _Read:
+        turns: list[Turn] = []
+
+        def hear(turn: Turn) -> None:
+            turns.append(turn)
+            self._seed(random_state.derive_seed(turn.seed, 0))  # for a `map` over the loader
+
+        ahead = cursor.read_ahead(self._unread, hear)
+        if ahead.item is not END and bool(turns) == bool(self._length):
+            raise UsageError(_STEPS_AND_GLOBAL_BATCH if turns else _NEITHER)
+        in_step = len({(each.is_filler, each.is_last) for each in turns}) <= 1
+        if not in_step or len({each.owner for each in turns}) < len(turns):
+            raise UsageError(_OUT_OF_STEP)
+        return _Read(ahead, turns[0] if turns else None)
+
+    def _is_full(self, read: list[_Read]) -> bool:
+        return bool(read) and (
+            read[-1].turn.is_last if read[-1].turn else len(read) == self._length
+        )
 
     def _read_window(self) -> None:
         self._steps.finish_window(self._token)
         # Batches are left over if the engine was used for something else in the meantime.
-        read = [ahead for ahead, _ in self._window]
-        while len(read) < self._length and self._end is None:
-            ahead = cursor.read_ahead(self._unread)
-            if ahead.item is END:
-                self._end = ahead
-            else:
-                read.append(ahead)
+        read = [each for each, _ in self._window]
+        while not self._is_full(read) and self._end is None:
+            read.append(self._read_next())
+            if read[-1].ahead.item is END:
+                self._end = read.pop().ahead
         self._group.state.progress.announce_window(bool(read))
         if not read:
             assert self._end
@@ -88,19 +154,25 @@ class Accumulation(Iterator[T]):
             self._end = ReadAhead(END, [])
             self._steps.note_end(self._token)
             self._steps.has_unused_batches = False
+            self._seeding.close()
             raise StopIteration
-        roles = self._roles([ahead.item for ahead in read])
-        self._window = collections.deque(zip(read, roles, strict=True))
+        self._window = collections.deque(zip(read, self._roles(read), strict=True))
 
-    def _roles(self, batches: list[T]) -> list[BatchRole]:
-        length, total = len(batches), None
+    def _weight_of(self, ahead: ReadAhead, turn: Turn | None) -> Any:
+        if turn and (turn.is_filler or not self._weight):
+            return 0 if turn.is_filler else len(turn.positions)
+        assert self._weight
+        return self._weight(ahead.item)
+
+    def _roles(self, read: list[_Read]) -> list[BatchRole]:
+        length, total, turn = len(read), None, read[0].turn
         factors = [1 / length] * length
-        if self._weight is not None:
-            weights, total = self._total_weight([self._weight(batch) for batch in batches])
+        if self._weight is not None or turn:
+            weights, total = self._total_weight([self._weight_of(*each) for each in read])
             # Strategies average over ranks, so each factor makes up for the number of ranks.
             factors = [weight * self._group.size / total if weight else 0.0 for weight in weights]
         return [
-            BatchRole(length, position == length, factor, total)
+            BatchRole(length, position == length, factor, total, turn.update_seed if turn else None)
             for position, factor in enumerate(factors, 1)
         ]
 

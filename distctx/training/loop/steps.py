@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from distctx._adapters import autograd_private
-from distctx._internal import frames
+from distctx._internal import frames, observer, random_state
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.errors import UsageError
@@ -418,12 +418,14 @@ class Steps:
         self.held.release()
         applied = False
         try:
-            if closure:
-                step, evaluate = closure
-                applied, result = self.updater.update_by_closure(step, evaluate, had_gradients)
-                return result
-            applied = self.updater.update(window.role.total_weight == 0)
-            return None
+            with observer.current.updating(self, has_closure=bool(closure)):
+                if closure:
+                    step, evaluate = closure
+                    applied, result = self.updater.update_by_closure(step, evaluate, had_gradients)
+                    return result
+                with random_state.seeded(window.role.update_seed, self.group.device):
+                    applied = self.updater.update(window.role.total_weight == 0)
+                return None
         finally:
             window.take(Event.END_UPDATE)
             self.has_unused_batches = False

@@ -141,12 +141,14 @@ class BatchRole(NamedTuple):
         last: Whether this batch ends it.
         factor: What this batch's loss is multiplied by.
         total_weight: Under `weight=`, that of the window's batches on all ranks.
+        update_seed: With a global batch, the seed that its update runs under.
     """
 
     length: int
     last: bool
     factor: float
     total_weight: float | None = None
+    update_seed: int | None = None
 
 
 class Window:
