@@ -1,5 +1,6 @@
 """Loading batches, and resuming late in a long epoch."""
 
+import functools
 import os
 import resource
 import time
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 from benchmarks import ranks
 from benchmarks.timing import across_jobs, against, medians, verdict
+from distctx._internal import random_state
 from distctx.testing import fake_context
 
 
@@ -117,8 +119,30 @@ def reading_a_share(size):
     }
 
 
+def seeding(ctx):
+    """What a batch of a global batch costs beyond a plain one: seeding, loading and weighing it."""
+    model = torch.nn.Linear(1, 1)
+    engine = ctx.prepare(model, torch.optim.SGD(model.parameters()))
+    plain = ctx.loader(range(2000), train=True)
+    seeded = ctx.loader(range(2000), train=True, global_batch_size=50)
+    seed = functools.partial(random_state.seed_rank, 7, ctx.device)
+    passes = {
+        "seeds": lambda: [seed() for _ in range(2 * 2000)],  # as it is read, and as it is yielded
+        "seeded": lambda: list(engine.accumulate(seeded)),
+        "plain": lambda: list(engine.accumulate(plain, 50)),
+    }
+    each = {name: seconds / 2000 for name, seconds in medians(passes, 9, 1).items()}
+    return {
+        "measure": "`global_batch_size` adds to a batch, with no workers",
+        "distctx": f"{(each['seeded'] - each['plain']) * 1e3:.2f} ms",
+        "beside": f"of which the loop's seeds: {each['seeds'] * 1e3:.2f} ms",
+        "target": f"0.2 ms, {verdict(each['seeded'] - each['plain'] < 2e-4)}",
+    }
+
+
 def run():
     epoch = "an epoch of 625 batches"
     rows = [across_jobs(epoch, "DataLoader", lambda: ranks.run(loading, 1)[0], 1.03)]
     rows += [ranks.run_alone(lambda n=n: resuming(n)) for n in (10**6, 10**7)]
+    rows += ranks.run(seeding, 1)
     return [*rows, ranks.run(resuming_a_stream, 1)[0], *map(reading_a_share, (2, 4))]

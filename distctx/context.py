@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 from distctx import guards
-from distctx._internal import observer, random_state
+from distctx._internal import observer, random_state, terminal
 from distctx.backends import choose_backend
 from distctx.backends.base import Backend
 from distctx.backends.ddp import wrapper
@@ -747,13 +747,14 @@ class DistributedContext:
                 any other case is an error.
             **options: The backend's own: `comm_hook` and DDP's options, or DeepSpeed's `config`.
         """
-        self._open_session("prepare")
+        is_first = self._open_session("prepare").state.rank == 0
         options.update(scheduler=scheduler, clip_norm=clip_norm, precision=precision)
         if init is not None and not callable(init):
             raise UsageError(f"init={init!r:.80} is not a function. Give one that takes a module.")
         options.update(nonfinite=nonfinite or "skip", init=init, compare_weights=compare_weights)
         options.update(outside_gradients=outside_gradients, dtype=dtype)
-        return self._backend.prepare(self, model, optimizer, **options)
+        with terminal.progress("preparing the model", is_shown=is_first):
+            return self._backend.prepare(self, model, optimizer, **options)
 
     # Data
 

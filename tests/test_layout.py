@@ -16,6 +16,7 @@ PACKAGE = Path(distctx.__file__).parent
 # Highest first.
 LAYERS = [
     {"__init__", "__main__", "examples", "cli", "testing"},
+    {"check"},
     {"supervision"},
     {"context", "guards"},
     {"runtime"},

@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from distctx.cli import status
-from tests import jobs, manual, training
+from tests import hosts, jobs, manual, training
 from tests.cli import test_status
 from tests.collectives.test_stragglers import Slow
 from tests.launchers import test_slurm
@@ -19,14 +20,32 @@ BROKEN = manual.block_with("README.md", "ctx.rank == 2")
 REPORT = manual.block_with("README.md", "CollectiveMismatch:")
 MAKE = manual.block_with("README.md", "make demo")
 DIAGRAM = manual.block_with("architecture.md", "flowchart")
-WITH_TESTS_OF_THEIR_OWN = ("recipes.md", "integrations.md", "pretrained.md", "layouts.md")
+WITH_TESTS_OF_THEIR_OWN = (
+    "recipes.md",
+    "integrations.md",
+    "pretrained.md",
+    "layouts.md",
+    "check.md",
+)
 IN_TEST_RECIPES = [block for block in manual.BLOCKS if block.page in WITH_TESTS_OF_THEIR_OWN]
 PRETRAINED = manual.block_with("tutorial.md", "from_pretrained")
 STATUS = manual.block_with("debugging.md", "holds the job up")
 STRAGGLER = manual.block_with("debugging.md", "is a straggler")
 EXPORT = manual.block_with("checkpoints.md", "distctx export")
 RESUMING = manual.block_with("tutorial.md", "checkpoints.restore()")
-ELSEWHERE = (BROKEN, REPORT, MAKE, DIAGRAM, STATUS, STRAGGLER, EXPORT, PRETRAINED, *IN_TEST_RECIPES)
+KUBERNETES = manual.block_with("launchers.md", "kind: Job")
+ELSEWHERE = (
+    KUBERNETES,
+    BROKEN,
+    REPORT,
+    MAKE,
+    DIAGRAM,
+    STATUS,
+    STRAGGLER,
+    EXPORT,
+    PRETRAINED,
+    *IN_TEST_RECIPES,
+)
 REST = [block for block in manual.BLOCKS if block not in ELSEWHERE]
 TRAIN = """
 from distctx import DistributedContext
@@ -53,6 +72,21 @@ def test_no_block_is_left_out():
     assert {block.language for block in REST} == {"python", "sh"}
     ci = (jobs.ROOT / ".ci" / "run").read_text()
     assert all(f"{line}\n" in ci for line in MAKE.code.splitlines())
+
+
+def test_the_kubernetes_pods_command_and_variables_make_one_job(two_hosts, tmp_path):
+    _, job = yaml.safe_load_all(KUBERNETES.code)
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    env = {each["name"]: each.get("value", "from the cluster") for each in container["env"]}
+    words = [{"8": 2}.get(word, word) for word in container["command"]]
+    (tmp_path / "train.py").write_text(TRAIN)
+
+    def pod(index):
+        own = {**env, "MASTER_ADDR": hosts.ADDRESSES[0], "RANK": index, "HOME": f"/proc/{index}"}
+        return jobs.Command("ip", "netns", "exec", two_hosts[index], *words, env=own, cwd=tmp_path)
+
+    with pod(0) as first, pod(1) as second:
+        assert (first.finish(), second.finish()) == (0, 0) and "ranks 4" in first.output
 
 
 def test_links_lead_somewhere():
@@ -134,7 +168,10 @@ def test_shell(block, tmp_path, monkeypatch):
     (tmp_path / "job.sh").write_text(block.code)
     if "#SBATCH" in block.code:
         test_slurm.use_test_cluster(monkeypatch)
-        options = re.search("#SBATCH (.*)", block.code)[1].split()
+        # The test's cluster has no GPUs, so each node gets one rank.
+        options = re.search("#SBATCH (.*)", block.code)[1].replace("--gpus-per-node=8", "")
+        options = re.sub(r"(-per-task|-per-node)=\d+", r"\1=1", options).split()
+        monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
         assert "ranks 2" in test_slurm.output_of(tmp_path, "bash job.sh", *options)
         return
     for name, real in (("mpirun", "mpirun.openmpi"), ("mpiexec", "mpiexec.mpich")):

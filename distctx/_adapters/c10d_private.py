@@ -242,3 +242,9 @@ class Unrecorded:
 
     def __exit__(self, *exception: object) -> None:
         _autograd._enable_record_function(True)
+
+
+def is_in_bad_fork() -> bool:
+    """Whether this process was forked after CUDA's driver had started, and so cannot use it."""
+    require("torch.cuda:_is_in_bad_fork")
+    return bool(torch.cuda._is_in_bad_fork())

@@ -7,6 +7,7 @@ import functools
 import gc
 import inspect
 import os
+import re
 import sys
 import threading
 import traceback
@@ -14,6 +15,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
+
+from distctx._internal import terminal
 
 # Reading the stack of a thread that is running.
 #
@@ -134,8 +137,20 @@ def user_stack(stack: Stack, depth: int = 6) -> str:
     return "".join(traceback.StackSummary.extract(reversed(frames[:depth])).format()).rstrip()
 
 
+def is_library(filename: str) -> bool:
+    """Whether the file belongs to Python or to an installed package."""
+    return "-packages" in filename or filename.startswith(os.path.dirname(os.__file__))
+
+
+def without_ours(trace: str) -> str:
+    """A printed traceback less distctx's own frames, which are of no use to the script's author."""
+    ours = f"(?:{re.escape(_PACKAGE)}(?!examples)|{re.escape(contextlib.__file__)})"
+    return re.sub(rf'(?m)^(.*)  File "{ours}.*\n(?:\1    .*\n)*', "", trace)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Give a warning that points at the user's line, however deep in our code it arises."""
     frames = enumerate(outwards(sys._getframe()), 1)
     depth = next((depth for depth, frame in frames if _user_file(frame.f_code.co_filename)), 2)
+    terminal.clear_line()
     warnings.warn(message, category, stacklevel=depth)

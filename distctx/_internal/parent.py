@@ -17,7 +17,7 @@ from typing import Any
 
 from distctx._internal import forks
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _lines: list[socket.socket] = []
 
 
@@ -30,6 +30,12 @@ def connect(line: socket.socket, parents_pid: int) -> None:
         os._exit(1)
 
 
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent ends, and so able to wait for it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
 def tell(*message: Any) -> None:
     """Send the parent a message. Without a parent this does nothing."""
     for line in _lines:
@@ -37,11 +43,16 @@ def tell(*message: Any) -> None:
             line.sendall(json.dumps(message).encode() + b"\n")
 
 
-def wait_for_leave() -> None:
-    """Wait until the parent lets this rank go on to its exit. It may end the rank instead."""
+def wait_for_leave() -> bool:
+    """Wait until the parent lets this rank go on to its exit. It may end the rank instead.
+
+    Returns:
+        Whether the rank should print its error, which only the one at fault does.
+    """
     for line in _lines:
         with contextlib.suppress(OSError):
-            line.recv(1)
+            return b"false" not in line.recv(64)
+    return True
 
 
 def is_connected() -> bool:
@@ -50,13 +61,17 @@ def is_connected() -> bool:
 
 
 @contextlib.contextmanager
-def in_a_block(updates: Callable[[], int]) -> Iterator[None]:
-    """Tell the parent for how long this rank would hear of a failure, and then leave by itself."""
+def in_a_block(outcome: Callable[[], tuple[int, bool]]) -> Iterator[None]:
+    """Tell the parent for how long this rank would hear of a failure, and then leave by itself.
+
+    Args:
+        outcome: Returns the number of updates, and whether the block has succeeded.
+    """
     tell("entered")
     try:
         yield
     finally:
-        tell("left", updates())
+        tell("left", *outcome())
 
 
 @forks.in_every_child

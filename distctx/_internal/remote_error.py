@@ -10,6 +10,8 @@ from typing import Any
 
 import attrs
 
+from distctx._internal import frames
+
 
 class RemoteTraceback(Exception):
     """The cause attached to an exception that was first raised somewhere else."""
@@ -47,8 +49,8 @@ class RemoteError:
 
     def rebuild(self) -> BaseException:
         """The exception, or one of its nearest class, with the remote traceback as its cause."""
-        error = self._instance()
-        error.__cause__ = RemoteTraceback(f"raised on rank {self.rank}:\n{self.traceback}")
+        error, trace = self._instance(), frames.without_ours(self.traceback)
+        error.__cause__ = RemoteTraceback(f"raised on rank {self.rank}:\n{trace}")
         return error
 
     def _instance(self) -> BaseException:

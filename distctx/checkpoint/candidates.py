@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 
 from distctx._internal import frames
+from distctx._internal.terminal import logger
 from distctx.checkpoint.directory import Directory
 from distctx.checkpoint.history import Damaged, Entry, History, Manifest, Run
 from distctx.errors import CheckpointError, UsageError
-
-logger = logging.getLogger("distctx")
 
 #: How often a reader starts over because a live job has pruned what it was reading.
 _MOST_STARTS = 20

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from distctx._adapters import tracing
-from distctx._internal import frames, observer, random_state
+from distctx._internal import frames, observer, random_state, terminal
 from distctx._internal.stateful import INTERRUPTED, Stateful
 from distctx.checkpoint import differences, files, frozen, kinds, restore, snapshot, stages
 from distctx.checkpoint.background import InFlight, check_on_this_thread, warn_of_nan
@@ -101,7 +101,8 @@ class Checkpoints:
                 earlier.__cause__
             )
         began = time.monotonic()
-        self._save(step, pin, background)
+        with terminal.progress(f"saving step {step}", is_shown=not self._group.state.rank):
+            self._save(step, pin, background)
         self._interval.note_save(began)
 
     @collective
@@ -180,7 +181,7 @@ class Checkpoints:
             with restore.keeping_draws_alike(group, statefuls(self._state)):
                 on_every_rank(group, RESTORE, lambda: _load_all(loads), alone=False)
 
-        with _with_ordinary_tensors():
+        with _with_ordinary_tensors(), terminal.progress("restoring", None, not group.state.rank):
             manifest = search.restore(kinds.holds_shards(statefuls(self._state)), load)
         run = manifest.run if manifest else None
         job = job if job and job.run in (None, run or job.run) else Job()
@@ -240,10 +241,8 @@ class Checkpoints:
         job = self._act_as(job if job and (self._job or step > job.furthest) else Job())
         action = f"save step {step} in {directory.storage.locate()}"
         with tracing.named_range("save"), files.reporting(action), _with_ordinary_tensors():
-            taken, pace = (
-                self._snapshot(self._buffers if background else None),
-                self._interval.state(),
-            )
+            taken = self._snapshot(self._buffers if background else None)
+            pace = self._interval.state()
             save = Save(directory, job, self._keep, step, pin, group.rank, group.size, taken, pace)
             try:
                 self._open_folder(save)

@@ -19,11 +19,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
-import logging
 import secrets
 from collections.abc import Collection, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
+from distctx._internal.terminal import logger
 from distctx.checkpoint.history import (
     FORMAT,
     ITSELF,
@@ -40,8 +40,6 @@ from distctx.checkpoint.history import (
 )
 from distctx.checkpoint.storage import Fingerprint, Storage
 from distctx.errors import CheckpointError
-
-logger = logging.getLogger("distctx")
 
 _MARK, _TOMBSTONE = ".unfinished", ".abandoned"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)

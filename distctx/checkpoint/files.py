@@ -30,7 +30,7 @@ import torch
 
 from distctx._adapters import dtensors, save_private, tracing
 from distctx._adapters.dtensors import Box
-from distctx._internal import nested
+from distctx._internal import nested, terminal
 from distctx.checkpoint import locations
 from distctx.checkpoint.history import STATE, Damaged
 from distctx.checkpoint.locations import Location
@@ -172,7 +172,7 @@ def save(obj: object, location: Location, options: Options, state: RankState | N
         if state:
             state.failure.check()
 
-    with tracing.named_range("save"), reporting(f"save {location}"):
+    with tracing.named_range("save"), reporting(f"save {location}"), terminal.progress("saving"):
         write_whole(location, options, state, produce)
 
 
@@ -409,6 +409,7 @@ class Archive:
             with self._zip.open(f"{self._folder}/data/{record}") as source:
                 for start in range(0, len(self._memory[record]), PIECE):
                     piece = source.read(PIECE)
+                    terminal.note_transfer(len(piece))
                     if memory is not None:
                         raw_view(memory).cast("B")[start : start + PIECE] = piece
         except (zipfile.BadZipFile, ValueError) as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import logging
 import sys
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from typing import Any
@@ -15,6 +14,7 @@ from torch import nn
 from distctx._adapters import dtensors, opaque
 from distctx._internal import nested
 from distctx._internal.stateful import OffersStateful, Stateful
+from distctx._internal.terminal import logger
 from distctx.checkpoint import files
 from distctx.errors import CheckpointError, UsageError
 from distctx.training.model import replicas
@@ -24,8 +24,6 @@ from distctx.training.state.deferred import laid_out_like
 
 # Restoring a dict so that whatever refers to its tensors and lists sees the restored values.
 
-
-logger = logging.getLogger("distctx")
 
 FirstKeys = Mapping[int, Collection[Any]]
 

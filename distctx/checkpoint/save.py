@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import operator
 import secrets
 import time
@@ -13,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 import attrs
 
+from distctx._internal.terminal import logger
 from distctx.checkpoint import files, index, sharded
 from distctx.checkpoint.directory import Directory, Known
 from distctx.checkpoint.history import SHARDS, STATE, Entry, History, Manifest, Owner, Run
@@ -21,9 +21,6 @@ from distctx.checkpoint.storage import Fingerprint
 from distctx.errors import CheckpointError, DistctxError
 
 # A job's place in a directory's history, as the rank that commits keeps it.
-
-
-logger = logging.getLogger("distctx")
 
 
 class Job:

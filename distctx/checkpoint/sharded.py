@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import torch
 
 from distctx._adapters.dtensors import Box
-from distctx._internal import nested
+from distctx._internal import nested, terminal
 from distctx.checkpoint import files, index
 from distctx.checkpoint.history import SHARDS, Damaged, Entry, Manifest
 from distctx.checkpoint.index import ChunkPlace, Stored
@@ -99,6 +99,7 @@ class Files:
                 raise Damaged(f"{name} is not this checkpoint's")
             self._recognised.add(name)
         data = io.BytesIO(self._read(name, place.start, place.length))
+        terminal.note_transfer(place.length)
         if self._verify and (not zipfile.is_zipfile(data) or zipfile.ZipFile(data).testzip()):
             raise Damaged(f"{key} has the wrong checksum")
         data.seek(0)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
+from distctx._internal import terminal
 from distctx._internal.threads import in_parallel
 
 # The little that checkpoints ask of a disk or an object store.
@@ -278,6 +279,7 @@ class _Fingerprinting:
                 self.checksum = checksum.result()  # `data` may be freed after this call
             self._start_writing_back(self.size, count)
         self.size += count
+        terminal.note_transfer(count)
         return count
 
     def _start_writing_back(self, start: int, length: int) -> None:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from tqdm import tqdm
 
-from distctx._internal import frames, nested, observer
+from distctx._internal import frames, nested, observer, terminal
 from distctx.checkpoint import files, locations, sharded
 from distctx.checkpoint.candidates import Candidates, check_step, warn
 from distctx.checkpoint.directory import Directory
@@ -21,8 +20,6 @@ from distctx.training.state.conventions import DtypeOf, cast
 from distctx.training.state.deferred import Deferred, whole
 from distctx.training.state.named_state import once_for_tied
 
-#: Work that is over sooner than this, in seconds, shows no progress bar.
-_PROGRESS_DELAY = 2.0
 #: How many files of shards a reader keeps open, well within the usual limit of a process.
 _MOST_OPEN = 256
 
@@ -88,11 +85,6 @@ def use_weights(
     raise CheckpointError("there is no checkpoint")
 
 
-def progress_bar(total: int) -> tqdm[Any]:
-    """A bar that counts bytes. It shows only on a terminal, and only if the work takes a while."""
-    return tqdm(total=total, unit="B", unit_scale=True, delay=_PROGRESS_DELAY, disable=None)
-
-
 @contextlib.contextmanager
 def _opened(
     directory: Directory, entry: Entry, manifest: Manifest, name: str | None, needs_all: bool
@@ -149,11 +141,11 @@ def _check_has_all(saved: Mapping[str, Any], needs_all: bool) -> None:
 def read_all(weights: Weights, dtype_of: DtypeOf = lambda _, own: own) -> dict[str, Any]:
     """All of `weights` in memory."""
     sizes = {id(value): _size(value) for value in weights.values()}
-    with progress_bar(sum(sizes.values())) as progress:
+    with terminal.progress("reading weights", sum(sizes.values())) as advance:
 
         def read(key: str, value: Any) -> Any:
             tensor = whole(value)
-            progress.update(sizes[id(value)])
+            advance(sizes[id(value)])
             is_tensor = isinstance(tensor, torch.Tensor)
             return cast(key, tensor, dtype_of(key, tensor.dtype)) if is_tensor else tensor
 

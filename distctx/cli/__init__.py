@@ -45,6 +45,18 @@ def _at_least(least: int) -> Callable[[str], int]:
     return convert
 
 
+def _add_script(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--preload",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import this once, ahead of all ranks and restarts",
+    )
+    command.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
+    command.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="distctx", description="Start jobs, and look into them and their checkpoints."
@@ -76,15 +88,32 @@ def _parser() -> argparse.ArgumentParser:
         metavar="K",
         help="how often all ranks may start again after a death or a passing error",
     )
+    _add_script(command)
+
+    command = add("check", "check.run", "test whether a script trains the same on several ranks")
     command.add_argument(
-        "--preload",
+        "-n", dest="count", type=_at_least(1), default=2, metavar="N", help="ranks; 2 by default"
+    )
+    command.add_argument(
+        "--backend",
+        dest="backends",
         action="append",
         default=[],
-        metavar="MODULE",
-        help="import this once, ahead of all ranks and restarts",
+        choices=("fsdp", "deepspeed"),
+        help="also compare this backend with DDP",
     )
-    command.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
-    command.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
+    command.add_argument(
+        "--updates", type=_at_least(1), default=10, help="how many to compare; 10 by default"
+    )
+    command.add_argument(
+        "--link",
+        dest="links",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="an input that the script opens by a relative path",
+    )
+    _add_script(command)
 
     add("explain", "explain.run", "say which launcher this environment means, and why")
     command = add("doctor", "doctor.run", "start a job, compare its ranks, and time the network")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tqdm import tqdm
 
+from distctx._internal import terminal
 from distctx.checkpoint import files, locations
 from distctx.checkpoint.directory import Directory
 from distctx.checkpoint.history import Damaged, Entry, Manifest, Owner, Run
-from distctx.checkpoint.weights import progress_bar
 from distctx.cli.tables import printable, table
 from distctx.errors import CheckpointError
 
@@ -25,9 +25,9 @@ def show(location: str, as_json: bool, remove_run: str | None) -> int:
         directory = Directory(locations.open_storage(location, None))
         history = directory.history()
         rows = [_row(entry, problem=error) for entry, error in history.unreadable.items()]
-        with progress_bar(sum(map(_size, history.commits.values()))) as progress:
+        with terminal.progress("verifying", sum(map(_size, history.commits.values()))) as advance:
             for run in history.runs().values():
-                rows += _examine(directory, run, progress)
+                rows += _examine(directory, run, advance)
     if as_json:
         print(json.dumps(rows, indent=2))
     elif rows:
@@ -64,7 +64,9 @@ def _size(manifest: Manifest) -> int:
     return sum(size for size, _ in manifest.files.values())
 
 
-def _examine(directory: Directory, run: Run, progress: tqdm[Any]) -> Iterator[dict[str, Any]]:
+def _examine(
+    directory: Directory, run: Run, advance: Callable[[int], object]
+) -> Iterator[dict[str, Any]]:
     """A row for each of a run's checkpoints, in the order in which they were committed."""
     pins = run.pins()
     for entry, manifest in reversed(run.commits.items()):
@@ -72,7 +74,7 @@ def _examine(directory: Directory, run: Run, progress: tqdm[Any]) -> Iterator[di
         try:
             for name, (size, _) in manifest.files.items():
                 directory.verify(entry, manifest, [name])
-                progress.update(size)
+                advance(size)
         except (Damaged, PermissionError) as error:
             problem = error
             if entry not in directory.history().commits:  # a live job has pruned it

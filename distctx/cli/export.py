@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from distctx._internal import terminal
 from distctx.checkpoint import files, locations
 from distctx.checkpoint.directory import Directory
 from distctx.checkpoint.storage import without_passwords
-from distctx.checkpoint.weights import Weights, progress_bar, read_all, use_weights
+from distctx.checkpoint.weights import Weights, read_all, use_weights
 from distctx.cli.tables import printable
 from distctx.errors import CheckpointError, UsageError
 from distctx.export import folder
@@ -74,9 +75,9 @@ def _to_folder(out: str, max_size: int, dtype_of: DtypeOf, weights: Weights) -> 
 def _to_one_file(out: str, dtype_of: DtypeOf, weights: Weights) -> int:
     """A tied weight is written under each name, so that `load_state_dict` takes the file."""
     tensors = folder.as_deferred(weights, dtype_of)
-    with progress_bar(sum(tensor.nbytes for tensor in tensors.values())) as progress:
+    with terminal.progress("exporting", sum(each.nbytes for each in tensors.values())) as advance:
         files.write_whole(
-            out, None, None, lambda file: folder.write_safetensors(tensors, file, progress.update)
+            out, None, None, lambda file: folder.write_safetensors(tensors, file, advance)
         )
     return len(tensors)
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import logging
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from distctx._internal.environment import exported
-from distctx._internal.lines import flush_output
-from distctx.errors import UsageError
+from distctx._internal.ranks import name_ranks
+from distctx._internal.terminal import flush_output, logger
 from distctx.launch.chain import resolve
 from distctx.launch.resolvers.general import unused_allocation
 from distctx.supervision import script
-from distctx.supervision.local import threads_for
-from distctx.supervision.script import Script
-from distctx.supervision.signals import PASSED_ON, Guardian
+from distctx.supervision.local import threads_for, too_few_cores
+from distctx.supervision.signals import Guardian, not_ignored
 from distctx.timeouts import Timeouts
 
 
@@ -29,17 +27,27 @@ def run(
     words: Sequence[str],
 ) -> int:
     """Start the ranks, and return the job's exit status. In a rank, return its script's."""
-    words = words[1:] if words[:1] == ["--"] else words
-    if not words:
-        raise UsageError("there is nothing to run. Give a script, or -m and a module.")
-    target = Script(words[0], is_module, words[1:])
-    target.set_path()
-    script.check_preloads(preload)
+    target = script.from_command_line(words, is_module, preload)
     status: int | None = None
     # Registered before torch is imported, so it runs after the exit handlers of all libraries.
     atexit.register(lambda: None if status is None else _skip_teardown(status))
-    status = _supervise(count, max_restarts, preload)
+    with _as_a_parent():
+        status = _supervise(count, max_restarts, preload)
     return target.run() if status is None else status
+
+
+@contextlib.contextmanager
+def _as_a_parent() -> Iterator[None]:
+    """Set this process up to wait for children. Each rank gets back what the command was given."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a socket would become stdout
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    before = {signal.SIGCHLD: signal.signal(signal.SIGCHLD, signal.SIG_DFL)}
+    if os.getpid() == 1:  # as in a container, where a signal with no handler is ignored
+        before[signal.SIGTERM] = signal.signal(signal.SIGTERM, lambda n, _: os._exit(128 + n))
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 def _skip_teardown(status: int) -> None:
@@ -62,17 +70,23 @@ def _supervise(count: int | None, max_restarts: int, preload: Sequence[str]) -> 
         if count is None:
             count = max(ranks.count_devices(), 1) if info.launcher == "single" else 1
         if info.launcher == "single" and (hint := unused_allocation(os.environ, count)):
-            logging.getLogger("distctx").warning(hint)
+            logger.warning(hint)
         with contextlib.closing(tasks.join(info, count, timeouts)) as task:
             os.environ["OMP_NUM_THREADS"] = threads_for(count * task.sharing)
-            # A signal that is ignored, as SIGHUP is under nohup, stays so for the ranks too.
-            caught = [n for n in PASSED_ON if signal.getsignal(n) is not signal.SIG_IGN]
+            if task.info.local_rank == 0 and (hint := too_few_cores(count * task.sharing)):
+                logger.warning(hint)
+            caught = [*not_ignored(), signal.SIGCHLD]
+            parent = supervisor.Supervisor(
+                task, ranks.fork, caught, guardian, max_restarts, timeouts
+            )
             try:
-                verdict = supervisor.Supervisor(
-                    task, ranks.fork, [*caught, signal.SIGCHLD], guardian, max_restarts, timeouts
-                ).run()
+                verdict = parent.run()
             except ranks.Forked:
                 return None
-    if (verdict.text and task.is_first) or verdict == supervisor.LOST_A_TASK:
+    if verdict.text and (task.is_first or verdict.rank is None):
+        if parent.advice and "it died" in verdict.text:
+            supervisor.say(f"rank {verdict.rank} has left no traceback\n{parent.advice}")
+        if verdict.rank is not None and (others := set(range(task.world_size)) - {verdict.rank}):
+            supervisor.say(f"{name_ranks(others)} ended too, and any error there is not shown")
         supervisor.say(f"the job has failed: {verdict.text}")
     return verdict.status

@@ -31,7 +31,7 @@ _ENOUGH_TIME = 3.0
 #: Shares of the time from which waiting for one rank, loading, or waiting at all is worth a word.
 _UNEVEN, _MUCH_DATA, _MUCH_WAITING = 0.10, 0.25, 0.50
 #: The fields of a row that only the rank itself can fill in.
-_OWN_FIELDS = ("updates", *_SHARES, "timed_for", "waited", "still_for", "stack")
+_OWN_FIELDS = ("updates", "updates_a_second", *_SHARES, "timed_for", "waited", "still_for", "stack")
 _FIELDS = ("rank", "host", "pid", "doing", "line", *_OWN_FIELDS)
 
 
@@ -79,7 +79,7 @@ def report_text(job: dict[str, Any]) -> str:
         groups.setdefault(state, []).append(rank)
     ordered = sorted(groups.values(), key=lambda g: (g[0]["rank"] != job["culprit"], -len(g)))
     shown = sorted(ordered[:_MOST_ROWS], key=lambda group: group[0]["rank"])
-    rows = [("", "host", "updates", *_SHARES, "doing", "at"), *map(_row, shown)]
+    rows = [("", "host", "updates", "a second", *_SHARES, "doing", "at"), *map(_row, shown)]
     hosts = {rank["host"] for rank in job["ranks"]} - {None}
     lines = [
         f"job {job['job']}: world size {len(job['ranks'])}, hosts {len(hosts)}",
@@ -100,11 +100,12 @@ def _frozen_rank(rank: int | None, host: str | None, pid: int | None, line: str)
 def _row(group: list[Rank]) -> tuple[str, ...]:
     first, hosts = group[0], {rank["host"] for rank in group}
     host = f"{len(hosts)} hosts" if len(hosts) > 1 else first["host"] or "?"
-    doing, figures = first["doing"][:50], ["", "", "", ""]
+    doing, figures = first["doing"][:50], [""] * 5
     if not first["frozen"]:
         updates = [rank["updates"] for rank in group]
         least, most = min(updates), max(updates)
         figures = [str(least) if least == most else f"{least}-{most}"]
+        figures.append(f"{fmean(rank['updates_a_second'] for rank in group):.3g}")
         figures += [f"{fmean(rank[share] for rank in group):.0%}" for share in _SHARES]
     if first["waits_for"]:
         doing += f", for {name_ranks(first['waits_for'])}"
@@ -119,6 +120,11 @@ def _diagnose(ranks: list[Rank]) -> tuple[int | None, str]:
             f"{_named(frozen[0])} does not answer{more}: it is frozen, or in a long call that "
             "holds the GIL."
         )
+    # Ranks that are all short of data take turns to wait for each other, and none is to blame.
+    data = [rank["data"] for rank in ranks]
+    is_known = min(rank["timed_for"] for rank in ranks) >= _ENOUGH_TIME
+    if is_known and min(data) >= max(_MUCH_DATA, max(data) / 2):
+        return None, f"Loading data holds the job up: it takes {fmean(data):.0%} of the time."
     waiting = [rank for rank in ranks if rank["waited"] >= _LONG_WAIT]
     awaited = {other for rank in waiting for other in rank["waits_for"]}
     longest = max(rank["waited"] for rank in ranks)

@@ -14,17 +14,15 @@ so there all lanes share one, and the counts alone expose the mismatch.
 from __future__ import annotations
 
 import contextlib
-import logging
 import operator
 from collections.abc import Iterator
 from typing import Any
 
 from distctx._internal import frames
+from distctx._internal.terminal import logger
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.health.rank.state import Wait
-
-logger = logging.getLogger("distctx")
 
 GRADIENT_SYNC = "gradient sync"
 

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 import torch
 
 from distctx._adapters import opaque
+from distctx._internal import terminal
 from distctx.checkpoint.storage import Storage
-from distctx.checkpoint.weights import progress_bar
 from distctx.errors import CheckpointError, UsageError
 from distctx.training.state.conventions import DtypeOf, cast
 from distctx.training.state.deferred import Deferred, whole
@@ -127,9 +127,9 @@ def weight_files(
     count, total = len(shards), sum(tensor.nbytes for tensor in tensors.values())
     names = [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
     by_file = dict(zip(names if count > 1 else [f"{stem}.safetensors"], shards, strict=True))
-    with progress_bar(total) as progress:
+    with terminal.progress("exporting", total) as advance:
         files: Files = {
-            name: functools.partial(write_safetensors, shard, progress=progress.update)
+            name: functools.partial(write_safetensors, shard, progress=advance)
             for name, shard in by_file.items()
         }
         if count > 1:

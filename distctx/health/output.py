@@ -8,13 +8,12 @@ by a thread of its own, which is given a moment and is then left behind.
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import sys
 import threading
 from collections.abc import Callable
 
-logger = logging.getLogger("distctx")
+from distctx._internal.terminal import logger
 
 _STDERR = 2
 _WAIT_FOR_A_WARNING = 0.2

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from distctx._internal import frames
 from distctx._internal.ranks import name_ranks
 from distctx.errors import (
     CollectiveMismatch,
@@ -90,6 +91,12 @@ def format_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(error)).rstrip()[-30_000:]
 
 
+def format_whole(error: BaseException) -> str:
+    """The traceback with the symptom that led to it, which Python would leave out."""
+    hidden = error.__context__ if error.__suppress_context__ and not error.__cause__ else None
+    return "\n\n".join(format_traceback(each) for each in (hidden, error) if each)
+
+
 def is_symptom(error: BaseException) -> bool:
     """Whether this is what torch raises when a peer's connection breaks."""
     kinds = {kind.__name__ for kind in type(error).__mro__}
@@ -115,7 +122,7 @@ def summary_of(error: BaseException) -> str:
 
 
 def _exception(rank: int, host: str, what: str, trace: str, is_passing: bool) -> RankFailure:
-    lines = trace.splitlines()
+    lines = frames.without_ours(trace).splitlines()
     if len(lines) > _TRACEBACK_LINES:
         lines[10 : 10 - _TRACEBACK_LINES] = ["  ..."]
     shown = "\n".join(f"  | {line[:500]}" for line in lines)

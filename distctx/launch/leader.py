@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 from pathlib import Path
 
 import attrs
 
+from distctx._internal.terminal import logger
 from distctx.errors import LaunchError
 from distctx.launch.info import LaunchInfo
 
@@ -27,7 +27,6 @@ def port_for_job(job_id: str, attempt: int = 0) -> int:
 # What resolvers share when they look for the leader.
 
 
-logger = logging.getLogger("distctx")
 _TORCH_PORT = 29500
 
 

@@ -1,6 +1,5 @@
 """Which ranks share a node, and which device is each one's."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,9 +7,8 @@ from typing import NamedTuple
 import torch
 
 from distctx._internal import accelerator
+from distctx._internal.terminal import logger
 from distctx.errors import LaunchError, UsageError
-
-logger = logging.getLogger("distctx")
 
 
 class Location(NamedTuple):
@@ -19,8 +17,8 @@ class Location(NamedTuple):
     host: str
     node_rank: int | None
     local_rank: int | None
-    #: Identifies the GPU of a rank that sees exactly one.
-    only_gpu: str | None
+    #: Identifies the first GPU that it sees. A scheduler may show each task only its own.
+    first_gpu: str | None
     #: The index of the GPU that was current when the block adopted an existing process group.
     current_gpu: int | None = None
 
@@ -74,9 +72,9 @@ def count_gpus(kind: str) -> int:
     return 0 if kind == "cpu" else accelerator.count(kind)
 
 
-def only_gpu(kind: str, gpus: int) -> str | None:
-    """The id of the GPU, if the process sees just one."""
-    if gpus != 1:
+def first_gpu(kind: str, gpus: int) -> str | None:
+    """The id of the first GPU that the process sees, if it sees any."""
+    if not gpus:
         return None
     properties = torch.get_device_module(kind).get_device_properties(0)
     return str(getattr(properties, "uuid", kind))
@@ -111,12 +109,16 @@ def choose_device(
         )
     if wanted is not None and wanted.index is not None:
         return wanted
-    own = [location.only_gpu for location in node if location.only_gpu]
-    if gpus == 1 and len(set(own)) == len(own):
+    seen = [location.first_gpu for location in node if location.first_gpu]
+    if gpus == 1 and len(set(seen)) == len(seen):
         return torch.device(kind, 0)
     chosen = {location.current_gpu for location in node}
     if current is not None and len(chosen) == len(node):  # whoever made the group has placed them
         return torch.device(kind, current)
+    own = next((each for each in node if each.local_rank == local_rank), None)
+    if own and len(set(seen)) > 1:  # only the ranks that see the same GPUs divide them
+        node = [each for each in node if each.first_gpu == own.first_gpu]
+        local_rank = node.index(own)
     if (needed := max(len(node), local_rank + 1)) > gpus:
         raise LaunchError(
             f"{node[0].host} runs {needed} ranks but has {gpus} GPUs for them. Start one rank "

@@ -20,12 +20,13 @@ from distctx.errors import LaunchError
 from distctx.launch.resolver import clean
 
 SECRET = "DISTCTX_SECRET"
+HOME_KEY = "~/.cache/distctx/key"
 _TAG = 32
 
 
 @attrs.frozen
 class Key:
-    """Signs and verifies values. With an empty secret anybody can do both."""
+    """Signs and verifies values."""
 
     secret: bytes = attrs.field(repr=False)
 
@@ -37,34 +38,46 @@ class Key:
         """`value`, followed by a tag that holds only under this `name`."""
         return value + hmac.digest(self.secret, b"value %r %s" % (name, value), "sha256")
 
+    @staticmethod
+    def unverified(signed: bytes) -> bytes:
+        """The value that somebody has signed. It is fit only to decide whom to refuse."""
+        return signed[:-_TAG]
+
     def verified(self, name: str, signed: bytes) -> bytes | None:
         """The value that `sign` was given, or None if it did not make `signed`."""
-        value = signed[:-_TAG]
+        value = self.unverified(signed)
         return value if hmac.compare_digest(self.sign(name, value), signed) else None
 
 
 def key_for(environ: Mapping[str, str], is_one_machine: bool) -> Key:
-    """The job's key. Several machines have none unless the user gives it."""
-    if given := clean(environ.get(SECRET, "")):
+    """The job's key: the given one, or else a file that only this user can read.
+
+    The first rank to need that file makes it. Several machines use the one in the home directory,
+    which a cluster's nodes usually share.
+    """
+    if given := given_secret(environ):
         return Key(os.fsencode(given))
-    return _key_of_this_user() if is_one_machine else Key(b"")
-
-
-def _key_of_this_user() -> Key:
-    """A key in a file that only this user can read, which the first rank to need it makes."""
     # Not TMPDIR, which launchers set for each task. Another user may have taken the first place.
-    folders = (Path(f"/tmp/distctx-{os.getuid()}"), Path(os.path.expanduser("~/.cache/distctx")))
-    for folder in folders:
+    folders = [Path(f"/tmp/distctx-{os.getuid()}")] if is_one_machine else []
+    folders.append(Path(os.path.expanduser(HOME_KEY)).parent)
+    for folder in filter(Path.is_absolute, folders):
         with contextlib.suppress(OSError):
             folder.mkdir(0o700, parents=True, exist_ok=True)
             found = folder.lstat()
             if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid():
-                folder.chmod(0o700)
-                return Key(_read_or_make(folder / "key"))
+                if found.st_mode & 0o077:  # a home that is mounted read-only may have a key already
+                    folder.chmod(0o700)
+                if secret := _read_or_make(folder / "key"):
+                    return Key(secret)
     raise LaunchError(
-        f"the ranks need a key, and neither {folders[0]} nor {folders[1]} is a private folder that "
-        f"this user can write to. Set {SECRET} to the same random text on every rank."
+        f"the ranks need a key, and this user cannot keep a private one in "
+        f"{' or '.join(map(str, folders))}. Set {SECRET} to the same random text on every rank."
     )
+
+
+def given_secret(environ: Mapping[str, str]) -> str:
+    """The user's secret, or an empty string."""
+    return clean(environ.get(SECRET, ""))
 
 
 def _read_or_make(path: Path) -> bytes:

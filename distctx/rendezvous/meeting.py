@@ -18,7 +18,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import logging
 import os
 import secrets
 import socket
@@ -27,13 +26,15 @@ from typing import Any
 import attrs
 import torch.distributed as dist
 
+from distctx._internal import descriptors
 from distctx._internal.clock import Clock, polls
 from distctx._internal.ranks import name_ranks
+from distctx._internal.terminal import logger
 from distctx._internal.threads import call_abandonably
 from distctx.errors import LaunchError, RankFailure
 from distctx.launch.info import LaunchInfo
 from distctx.rendezvous.endpoint import Endpoint, is_loopback, listen, route_to
-from distctx.rendezvous.keys import SECRET, Key, key_for
+from distctx.rendezvous.keys import HOME_KEY, SECRET, Key, given_secret, key_for
 from distctx.rendezvous.store import (
     Connection,
     NoAnswer,
@@ -46,8 +47,6 @@ from distctx.rendezvous.store import (
     serve,
 )
 
-logger = logging.getLogger("distctx")
-
 WARN_AFTER = 10.0
 _CURRENT = "distctx/meeting"
 _LINGER = 1.0
@@ -58,6 +57,13 @@ _OTHER_KEY = (
     "has another key than this rank, so it is another user's or another job's. If it is this "
     f"job's, on another machine or in another container, give every rank the same {SECRET}. If "
     "not, choose another MASTER_PORT."
+)
+#: Counted up by ranks that cannot verify the leader, and then set by a leader that gives up.
+_STRANGERS, _REFUSED = "distctx/strangers", "distctx/refused"
+_NO_SHARED_KEY = (
+    f"the job's nodes do not have the same key. Without {SECRET}, each reads it from {HOME_KEY}, "
+    f"so they must share a home directory. Set {SECRET} to the same random text on every node, "
+    "such as the output of `openssl rand -hex 16`."
 )
 
 
@@ -118,6 +124,8 @@ def greeting(token: str, rank: int) -> bytes:
 
 def meet(info: LaunchInfo, endpoint: Endpoint, limit: float, adopted: Connection | None) -> Meeting:
     """Return once every rank has checked in. `adopted` is a store that is already open."""
+    # The leader has a connection to the store and one of Gloo's from each rank, and more besides.
+    descriptors.make_room(4 * info.world_size)
     shared = adopted or (open_file(endpoint.path, endpoint.host) if endpoint.path else None)
     attendee = _Attendee(info, endpoint, limit, shared)
     try:
@@ -162,15 +170,6 @@ def _token_of(key: Key) -> str:
     return key.derive("watchdogs").secret[:16].hex()
 
 
-@functools.cache
-def _warn_of_no_key() -> None:
-    logger.warning(
-        "%s is not set and this job does not meet on loopback, so whoever reaches its ports while "
-        "it starts can join it. Set that to the same random text on every rank.",
-        SECRET,
-    )
-
-
 def _locate(peer: Peer, connection: Connection) -> Peer:
     """A rank that reached the store over loopback is on the store's host."""
     beside_store = is_loopback(peer.ip) and not is_loopback(connection.ip)
@@ -207,6 +206,7 @@ class _Attendee:
         self.listener: socket.socket | None = None
         self._leader_hosts = shared is None and not endpoint.hosted
         self._key, self._nonce = key_for(os.environ, endpoint.is_local), secrets.token_hex(8)
+        self._has_key_from_home = not (endpoint.is_local or given_secret(os.environ))
         self._warned = self._has_seen_other_key = False
         self._clock = Clock()
 
@@ -217,7 +217,7 @@ class _Attendee:
         room = self._room(connection, token)
         current = {"token": token, "job": self.endpoint.job_id, "host": me.host}
         self._lobby(connection).write(_CURRENT, current)
-        peers, read = {0: me}, 0
+        peers, read, strangers = {0: me}, 0, self._lobby(connection).add(_STRANGERS, 0)
         try:
             for _ in polls():
                 before = read
@@ -241,6 +241,9 @@ class _Attendee:
                         f"two processes claim rank 0 at {self.endpoint}. Give each process its own "
                         "RANK, and each job its own place to meet."
                     )
+                # Each rank may once have counted itself for a meeting before this one.
+                if self._lobby(connection).add(_STRANGERS, 0) >= strangers + me.world_size:
+                    self._refuse_strangers(connection)
                 self._keep_waiting(missing)
         except BaseException as error:
             problem = str(error) if isinstance(error, LaunchError) else f"rank 0 got {error!r}"
@@ -248,8 +251,6 @@ class _Attendee:
             raise
         for peer in peers.values():
             room.write(f"rank/{peer.rank}", attrs.asdict(peer))
-        if not self._key.secret:
-            _warn_of_no_key()
         seen_as = (p.store_ip for p in peers.values() if not is_loopback(p.store_ip))
         verdict = {"store_ip": next(seen_as, connection.ip)}
         room.write("verdict", verdict)
@@ -294,9 +295,20 @@ class _Attendee:
             return None
         current = lobby.read(_CURRENT)
         self._has_seen_other_key = current is None
-        if current is None and self._leader_hosts:
-            raise LaunchError(f"the store at {self.endpoint} {_OTHER_KEY}")
+        if current is None:
+            lobby.add(_STRANGERS, self.info.world_size if self._leader_hosts else 1)
+            if peek(lobby.store, _REFUSED) == peek(lobby.store, _CURRENT) or self._leader_hosts:
+                other = f"the store at {self.endpoint} {_OTHER_KEY}"
+                raise LaunchError(_NO_SHARED_KEY if self._has_key_from_home else other)
         return current
+
+    def _refuse_strangers(self, connection: Connection) -> None:
+        """Give up on nodes that share no home. With a secret, a stranger is another job's rank."""
+        self._has_seen_other_key = True
+        if self._has_key_from_home:
+            store = self._lobby(connection).store
+            store.set(_REFUSED, store.get(_CURRENT))  # type: ignore[arg-type]
+            raise LaunchError(_NO_SHARED_KEY)
 
     def _host(self) -> Connection:
         if self._leader_hosts:
@@ -345,10 +357,10 @@ class _Attendee:
                 continue
             if connection is None:
                 continue
-            current = self._lobby(connection).read(_CURRENT)
-            if len(self.endpoint.ports) == 1 or (
-                current and current["job"] == self.endpoint.job_id
-            ):
+            # The job's own store is not passed over for another key, which must be an error.
+            announced = Key.unverified(peek(self._lobby(connection).store, _CURRENT) or b"")
+            is_ours = f'"job": {json.dumps(self.endpoint.job_id)},'.encode() in announced
+            if is_ours or len(self.endpoint.ports) == 1:
                 return connection
         return None
 

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from distctx._internal.lines import flush_output, write_whole_lines
+from distctx._internal.terminal import flush_output, write_whole_lines
 from distctx.errors import LaunchError
 from distctx.health.rank.state import RankState
 
@@ -60,7 +60,7 @@ def redirected(directory: str | os.PathLike[str], state: RankState) -> Iterator[
     finally:
         if failure := state.failure.error:
             with contextlib.suppress(OSError):
-                _append(path, f"{type(failure).__name__}: {failure}")
+                _append(path, state.failure.trace or f"{type(failure).__name__}: {failure}")
 
 
 def _append(path: Path, line: str) -> None:

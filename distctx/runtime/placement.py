@@ -57,8 +57,8 @@ def agree_on_placement(world: Group, info: LaunchInfo, wanted: torch.device | No
     host, kind = world.state.host, hardware.gpu_type(wanted)
     gpus = hardware.count_gpus(kind)
     current = torch.get_device_module(kind).current_device() if adopted and gpus else None
-    only_gpu = hardware.only_gpu(kind, gpus)
-    location = hardware.Location(host, info.node_rank, info.local_rank, only_gpu, current)
+    first_gpu = hardware.first_gpu(kind, gpus)
+    location = hardware.Location(host, info.node_rank, info.local_rank, first_gpu, current)
     # Ranks that met at a file have no address yet, but libraries want MASTER_ADDR and MASTER_PORT.
     offer = None
     if info.rank == 0:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import signal
 import socket
@@ -20,6 +19,7 @@ from torch.torch_version import __version__ as TORCH_VERSION
 from distctx._adapters import c10d_private, loader_private
 from distctx._internal import accelerator, forks, parent
 from distctx._internal.environment import exported
+from distctx._internal.terminal import logger
 from distctx.backends.base import Backend
 from distctx.collectives.call import Call
 from distctx.collectives.group import Communicator, Group, channel_name
@@ -34,10 +34,9 @@ from distctx.launch.resolvers.general import unused_allocation
 from distctx.rendezvous.endpoint import LOOPBACK, at_open_store, find_endpoint, gloo_interface
 from distctx.rendezvous.meeting import Meeting, meet
 from distctx.rendezvous.store import Connection
-from distctx.runtime import logs
+from distctx.runtime import logs, program_end
 from distctx.runtime.connector import Connector
 from distctx.runtime.placement import Placement, agree_on_placement
-from distctx.runtime.program_end import ProgramEnd
 from distctx.runtime.session import (
     Leave,
     Session,
@@ -104,7 +103,7 @@ class ProcessSession(Session):
 
     def until_program_end(self, leave: Leave) -> AbstractContextManager[object]:
         """Hook the interpreter's exit, and its handling of an uncaught exception."""
-        return contextlib.closing(ProgramEnd(leave))
+        return contextlib.closing(program_end.ProgramEnd(leave))
 
 
 # Entering a block as a real process, step by step.
@@ -112,8 +111,6 @@ class ProcessSession(Session):
 # Each step puts its own undoing on one `ExitStack`, so that leaving is the reverse of entering, and
 # a start that fails gives back just what it had acquired.
 
-
-logger = logging.getLogger("distctx")
 
 # Set for the length of the block, in capitals, so that other libraries find the job.
 _EXPORTED = ("rank", "world_size", "local_rank", "local_world_size", "master_addr", "master_port")
@@ -131,6 +128,9 @@ def enter(
     c10d_private.check()
     info = _read_launch(resolver)
     state, resources = RankState(info.rank, socket.gethostname(), timeouts), contextlib.ExitStack()
+    program_end.expect_no_failure()
+    resources.callback(lambda: program_end.expect_failure() if state.failure.error else None)
+    parent.tell("entering")
     try:
         if log_dir:
             resources.enter_context(logs.redirected(log_dir, state))
@@ -164,7 +164,9 @@ def _start(
     else:
         meeting, info = _meet(info, resolver, adopting, state.timeouts.startup)
         store, own_ip = meeting.store, meeting.ip
-    resources.enter_context(parent.in_a_block(lambda: state.progress.updates))
+    resources.enter_context(
+        parent.in_a_block(lambda: (state.progress.updates, state.failure.error is None))
+    )
     connector = Connector(state, store, meeting.key if meeting else None, backend, adopting)
     resources.callback(connector.close)
     watchdog = Watchdog(state, meeting, world)

@@ -1,16 +1,59 @@
-"""After `ctx.open()`, the end of the program is the exit of the block."""
+"""The end of the program: how its error is printed, and the exit of a block that is still open."""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
+import io
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from types import TracebackType
+from typing import Any
+
+from distctx._internal import frames, terminal
+from distctx.errors import DistctxError
 
 #: Those of this process, oldest first.
 _open: list[ProgramEnd] = []
+
+
+def report(error: BaseException, hook: Callable[..., Any], is_shown: bool = True) -> None:
+    """Call an excepthook, and write what it prints in one piece, less distctx's own frames.
+
+    Python writes a traceback line by line, so those of several ranks would interleave. The frames
+    stay if distctx has raised something that is not one of its errors, since that may be a bug.
+    """
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        hook(type(error), error, error.__traceback__)
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_meant = isinstance(error, (DistctxError, FloatingPointError, KeyboardInterrupt))
+    is_a_bug = any(map(frames.is_ours, files[-1:])) and not is_meant
+    if is_shown:
+        terminal.clear_line()
+        terminal.flush_output()
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stderr.write(
+                printed.getvalue() if is_a_bug else frames.without_ours(printed.getvalue())
+            )
+            sys.stderr.flush()
+
+
+def _report_uncaught(kind: object, error: BaseException, trace: object) -> None:
+    report(error, sys.__excepthook__)
+
+
+def expect_failure() -> None:
+    """Have the error of a block that has just failed go through `report`, unless it is caught."""
+    if sys.excepthook is sys.__excepthook__:  # a hook of the user's may talk to the terminal
+        sys.excepthook = _report_uncaught
+
+
+def expect_no_failure() -> None:
+    """Undo `expect_failure`."""
+    if sys.excepthook is _report_uncaught:
+        sys.excepthook = sys.__excepthook__
 
 
 def leave_open_blocks(error: BaseException) -> BaseException:
@@ -55,7 +98,8 @@ class ProgramEnd:
         interactive = hasattr(sys, "ps1") or sys.flags.interactive
         if not interactive and (cause := self.leave_with(error)) is not error:
             kind, error, trace = type(cause), cause, cause.__traceback__
-        self._previous(kind, error, trace)
+        is_pythons = self._previous is sys.__excepthook__
+        (_report_uncaught if is_pythons else self._previous)(kind, error, trace)
 
     def _finished(self) -> None:
         try:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 import re
+import select
 import signal
 import sys
 import traceback
@@ -11,7 +13,13 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from distctx._internal import frames
-from distctx.errors import CollectiveMismatch, CollectiveTimeout, RankFailure, UsageError
+from distctx.errors import (
+    CollectiveMismatch,
+    CollectiveTimeout,
+    DistctxError,
+    RankFailure,
+    UsageError,
+)
 
 # Which errors are worth a restart, and how long to wait before it. This must not load torch.
 
@@ -27,16 +35,30 @@ _DEVICE_ERROR = re.compile(
     r"|CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_",
     re.I,
 )
+_IN_A_WORKER = re.compile(
+    r"(?s)in DataLoader worker.*\n(Connection(?:Refused|Reset|Aborted)?Error|TimeoutError)\b"
+)
+_DEAD_WORKER = re.compile(r"DataLoader worker \(pid.* (is killed by signal|exited unexpectedly)")
 _OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED")
 
 
 def with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Not `__context__`: an error in the code that handles a passing fault is a bug."""
+    """An error, and those that it stands for.
+
+    Libraries such as `requests` and `urllib` catch an error and raise their own, with no `from`.
+    So `__context__` counts if a library has caught it. In the user's own handler, a further error
+    is a bug. A loader's worker passes on only the text of its error's causes.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        error = error.__cause__
+        if found := _IN_A_WORKER.search(" ".join(a for a in error.args if isinstance(a, str))):
+            yield getattr(builtins, found[1])()
+        trace = error.__context__ and error.__context__.__traceback__
+        is_wrapped = trace and frames.is_library(trace.tb_frame.f_code.co_filename)
+        is_wrapped = is_wrapped and not isinstance(error, DistctxError)
+        error = error.__cause__ or (error.__context__ if is_wrapped else None)
 
 
 def would_come_again(error: BaseException) -> bool:
@@ -44,7 +66,16 @@ def would_come_again(error: BaseException) -> bool:
     out_of_memory = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     kinds = (CollectiveMismatch, CollectiveTimeout, UsageError, out_of_memory)
     is_full = is_of_device(error) and bool(_OUT_OF_MEMORY.search(str(error)))
-    return isinstance(error, kinds) or is_full
+    is_unread = isinstance(error, BrokenPipeError) and has_lost_its_reader()
+    return isinstance(error, kinds) or is_full or is_unread
+
+
+def has_lost_its_reader() -> bool:
+    """Whether stdout or stderr is a pipe that nobody reads any more, as after `| head`."""
+    poll = select.poll()
+    for descriptor in (1, 2):
+        poll.register(descriptor, 0)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
 
 
 def is_of_device(error: BaseException) -> bool:
@@ -93,6 +124,7 @@ class Fault(NamedTuple):
         status: The exit status that stands for it.
         text: What has happened, to follow "rank 3: ".
         frozen: The rank that it has found to be unresponsive, if any.
+        advice: If it has heard of another rank's death, where that rank was and what to do.
     """
 
     role: Literal["cause", "symptom"]
@@ -100,6 +132,7 @@ class Fault(NamedTuple):
     status: int
     text: str
     frozen: int | None = None
+    advice: str = ""
 
 
 class Verdict(NamedTuple):
@@ -140,7 +173,8 @@ def classify(error: BaseException) -> Fault:
         if failure.kind == "unresponsive":
             return Fault("cause", True, status, text, failure.rank)
         is_of_network = failure.remote_traceback is None  # a death, or an error that NCCL reports
-        return Fault("symptom", is_of_network, status, text)
+        about_a_death = str(failure).partition("\n")[2] if failure.kind == "died" else ""
+        return Fault("symptom", is_of_network, status, text, advice=about_a_death)
     text = f"it raised {reports.summary_of(error)}"
     if walked := list(traceback.walk_tb(error.__traceback__)):
         users = [(f, line) for f, line in walked if next(frames.user_frames(f), None) is f]
@@ -148,6 +182,7 @@ def classify(error: BaseException) -> Fault:
     if isinstance(error, Interrupt) or reports.is_symptom(error):
         return Fault("symptom", not isinstance(error, Interrupt), status, text)
     may_pass = any(isinstance(each, PASSING) or is_of_device(each) for each in chain)
+    may_pass |= isinstance(error, RuntimeError) and bool(_DEAD_WORKER.search(str(error)))
     return Fault("cause", may_pass and not any(map(would_come_again, chain)), status, text)
 
 
@@ -156,7 +191,7 @@ def death(code: int) -> Fault:
     status = code if code > 0 else 128 - code
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     how = f"it was ended by {name}" if code < 0 else f"its status was {code}"
-    return Fault("cause", -code not in STOP_SIGNALS, status, f"it died: {how}")
+    return Fault("cause", -code not in (*STOP_SIGNALS, signal.SIGPIPE), status, f"it died: {how}")
 
 
 class Judge:
@@ -173,10 +208,29 @@ class Judge:
         #: Each rank that has ended, in order, with its fault or None.
         self._ended: dict[int, Fault | None] = {}
         self._deadline = math.inf
+        #: How many blocks any rank has begun to enter, and the fewest that a failed rank had ended.
+        self._begun, self._completed = 0, math.inf
 
-    def hear(self, rank: int, fault: Fault | None, now: float) -> None:
-        """Note that a rank has failed, or with None that it has finished."""
+    def note_entering(self, number: int) -> None:
+        """Note that a rank has begun to enter its block of this number, counted from 1."""
+        self._begun = max(self._begun, number)
+
+    @property
+    def lets_others_finish(self) -> bool:
+        """Whether ranks have failed only after the last block, so that no other needs them."""
+        return 0 < self._begun == self._completed
+
+    def hear(self, rank: int, fault: Fault | None, now: float, completed: int = 0) -> None:
+        """Note that a rank has failed, or with None that it has finished.
+
+        Args:
+            rank: The rank.
+            fault: How it has failed.
+            now: The supervisor's clock.
+            completed: How many blocks it has left with no failure.
+        """
         self._ended.setdefault(rank, fault)
+        self._completed = min(self._completed, completed) if fault else self._completed
         if fault is None:  # it would do its work twice
             self._may_restart = False
         else:
@@ -197,4 +251,6 @@ class Judge:
         rank, fault = (causes or failed)[0]
         text = fault.text if fault.text.startswith("rank ") else f"rank {rank}: {fault.text}"
         restarts = self._may_restart and fault.is_passing
+        if self.lets_others_finish and not restarts and len(self._ended) < self._world_size:
+            return None
         return Verdict(restarts, fault.status, text, fault.frozen, rank)

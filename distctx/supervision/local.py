@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 #: Seconds for the rest to end, when no open block will tell them of a failure.
 SHORT_GRACE = 3.0
@@ -15,9 +16,12 @@ SHORT_GRACE = 3.0
 @contextlib.contextmanager
 def reserved_port() -> Iterator[int]:
     """Bound but not listening: Linux then gives the port to rank 0, and to nobody by chance."""
-    with socket.socket() as holder:
+    family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
+    with socket.socket(family) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+        if family == socket.AF_INET6:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        holder.bind(("", 0))  # on every address, since rank 0 may listen on any
         port = holder.getsockname()[1]
         if sys.platform != "linux":
             holder.close()
@@ -29,6 +33,32 @@ def own_cores() -> set[int]:
     return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
 
 
+def usable_cores(root: Path = Path("/")) -> float:
+    """How many cores' worth of time this process may use. A container sees all of the host's."""
+    limits = [float(len(own_cores()))]
+    with contextlib.suppress(OSError):
+        own = Path((root / "proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        # With version 2 of cgroups, any ancestor may have the limit.
+        files = [[f"{each}/cpu.max"] for each in (own, *own.parents)]
+        for names in [*files, ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]:
+            with contextlib.suppress(OSError, ValueError):  # there is none, or it says "max"
+                texts = ((root / "sys/fs/cgroup" / name).read_text() for name in names)
+                quota, period = map(int, " ".join(texts).split())
+                limits += [quota / period] if quota > 0 else []
+    return min(limits)
+
+
+def too_few_cores(ranks: int) -> str | None:
+    """A warning if so many ranks are confined to fewer cores, on a machine that has enough."""
+    if not usable_cores() < ranks <= (os.cpu_count() or 1):
+        return None
+    return (
+        f"{ranks} ranks and their loader workers share {usable_cores():g} of this machine's "
+        f"{os.cpu_count()} cores, which will slow them down. Ask for more: --cpus-per-task for "
+        "sbatch and srun, --bind-to none for mpirun, or a higher CPU limit for a container."
+    )
+
+
 def threads_for(ranks: int) -> str:
     """OMP_NUM_THREADS for each of so many ranks on our cores, unless the user has set it."""
-    return os.environ.get("OMP_NUM_THREADS") or str(max(len(own_cores()) // ranks, 1))
+    return os.environ.get("OMP_NUM_THREADS") or str(max(int(usable_cores() // ranks), 1))

@@ -8,9 +8,10 @@ import signal
 import socket
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from distctx._internal import parent
+from distctx._internal.terminal import flush_output
 from distctx.health.watching.messages import FailureReport
 from distctx.supervision import faults, signals
 from distctx.supervision.channel import Channel
@@ -29,8 +30,7 @@ Start = Callable[[Mapping[str, str], socket.socket], int]
 def fork(variables: Mapping[str, str], line: socket.socket) -> int:
     """The `Start` of `distctx run`. It raises `Forked` in the child."""
     parents_pid = os.getpid()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    flush_output()
     with signals.blocked():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of threads: NumPy's BLAS starts some at import
@@ -49,7 +49,9 @@ class Rank:
     Attributes:
         is_in_a_block: Whether it would hear of a failure, and then leave by itself.
         has_updated: Whether it is known to have made an update.
-        has_failed: Whether it has died or reported a fault, and so has no more work to do.
+        entered: How many blocks it has begun to enter.
+        completed: How many of those it has left with no failure.
+        fault: How it has failed, if it has.
         code: Its return code, once it has ended.
     """
 
@@ -58,24 +60,34 @@ class Rank:
         with ours, theirs:
             self.pid = start(variables, theirs)
             self.rank, self.channel = rank, Channel(ours.dup())
-        self.is_in_a_block = self.has_updated = self.has_failed = False
+        self.is_in_a_block = self.has_updated = False
+        self.entered = self.completed = 0
+        self.fault: Fault | None = None
         self.code: int | None = None
 
-    def news(self) -> Iterator[tuple[str, Fault | None]]:
-        """Yield "returned" after its script's last line, and "ended" with its fault or None."""
+    def news(self) -> Iterator[str]:
+        """Yield "entering" at each block, "returned" after its script's last line, and "ended"."""
         has_just_ended = self.code is None and self._reap()
         for name, *fields in self.channel.receive():
-            if name in ("entered", "left"):
-                self.is_in_a_block = name == "entered"
-                self.has_updated |= any(fields)
-            elif name == "returned":
-                yield name, None
+            if name == "entered":
+                self.is_in_a_block = True
+            elif name == "left":
+                self.is_in_a_block, self.has_updated = False, self.has_updated or bool(fields[0])
+                self.completed = self.entered if fields[1] else 0
+            elif name in ("entering", "returned"):
+                self.entered += name == "entering"
+                yield name
             elif not self.has_failed:
-                self.has_failed = True
-                yield "ended", Fault(*fields) if name == "failed" else _fault_of_stuck(*fields)
+                self.fault = Fault(*fields) if name == "failed" else _fault_of_stuck(*fields)
+                yield "ended"
         if has_just_ended and not self.has_failed:
-            self.has_failed = bool(self.code)
-            yield "ended", faults.death(self.code) if self.code else None
+            self.fault = faults.death(self.code) if self.code else None
+            yield "ended"
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has died or reported a fault, and so has no more work to do."""
+        return self.fault is not None
 
     @property
     def is_leaving(self) -> bool:
@@ -90,18 +102,45 @@ class Rank:
             signals.signal_group(self.pid, number)
 
     def kill(self) -> None:
-        """End it and all that it has started, and wait until it has gone."""
+        """End it and all that it has started. `is_gone` says when that has happened."""
         signals.signal_group(self.pid, signal.SIGKILL)
         if self.code is None:
             os.kill(self.pid, signal.SIGKILL)  # it may not have its own group yet
-            self.code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         self.channel.close()
 
+    def is_gone(self) -> bool:
+        """Whether it has ended, and so have the orphans of its group that this process has adopted.
+
+        A loader's workers have the GPU open, so its memory is free only once they are gone.
+        """
+        if self.code is None and not self._reap():
+            return False
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-self.pid, os.WNOHANG)[0]:
+                pass
+            return False
+        return True
+
     def _reap(self) -> bool:
-        pid, status = os.waitpid(self.pid, os.WNOHANG)
+        try:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+        except ChildProcessError:  # SIGCHLD is ignored, so the kernel has kept no status
+            pid, status = self.pid, 0
         if pid:
             self.code = os.waitstatus_to_exitcode(status)
         return bool(pid)
+
+
+def reap_orphans(ranks: Iterable[Rank]) -> None:
+    """Wait for adopted processes that have ended, or they would stay as zombies for good."""
+    awaited = {rank.pid for rank in ranks if rank.code is None}
+    if sys.platform != "linux":  # where nothing is adopted
+        return
+    with contextlib.suppress(ChildProcessError):
+        while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if child.si_pid in awaited:
+                return
+            os.waitpid(child.si_pid, 0)
 
 
 def count_devices() -> int:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import copy
 import gc
-import logging
 import os
 import time
 import traceback
@@ -21,6 +20,7 @@ import torch.distributed as dist
 
 from distctx._adapters import loader_private
 from distctx._internal.patches import Patches
+from distctx._internal.terminal import logger
 from distctx.context import DistributedContext
 from distctx.errors import (
     DistctxError,
@@ -35,7 +35,6 @@ from distctx.timeouts import Timeouts, check_timeouts
 T = TypeVar("T")
 Kinds = type[BaseException] | tuple[type[BaseException], ...]
 
-logger = logging.getLogger("distctx")
 
 # A rank leaves a failed block within `grace`, or is ended. It is then back in a moment.
 _TO_COME_BACK = 10.0

@@ -10,15 +10,15 @@ import importlib.util
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import ModuleType
 
 import attrs
 
-from distctx._internal import frames, parent
+from distctx._internal import parent
 from distctx._internal.environment import exported
-from distctx._internal.lines import write_whole_lines
+from distctx._internal.terminal import write_whole_lines
 from distctx.errors import UsageError
 from distctx.supervision import faults
 
@@ -43,11 +43,16 @@ class Script:
         ):
             raise UsageError(f"there is no script {self.target!r} that can be read.")
 
-    def run(self) -> int:
-        """Run it in a rank that has just been forked, and return the exit status."""
+    def run(self, before: Callable[[], None] = lambda: None) -> int:
+        """Run it in a rank that has just been forked, and return the exit status.
+
+        Args:
+            before: Is called when the process is as a fresh one would be.
+        """
         from distctx.runtime.program_end import leave_open_blocks
 
         _become_fresh()
+        before()
         sys.argv = [self.target, *self.arguments]
         try:
             self._execute()
@@ -73,15 +78,23 @@ class Script:
             code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
             main = ModuleType("__main__")
             main.__file__ = str(path)
-        sys.modules["__main__"] = main
+            main.__loader__ = importlib.machinery.SourceFileLoader("__main__", str(path))
+        # A child that multiprocessing spawns knows the script's classes under the second name.
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = main
         exec(code, vars(main))
 
 
-def check_preloads(modules: Sequence[str]) -> None:
-    """Refuse a `--preload` that names no module."""
-    for name in modules:
+def from_command_line(words: Sequence[str], is_module: bool, preload: Sequence[str]) -> Script:
+    """The script that `words` name, with `sys.path` set for it. All modules must exist."""
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise UsageError("there is nothing to run. Give a script, or -m and a module.")
+    script = Script(words[0], is_module, words[1:])
+    script.set_path()
+    for name in preload:
         if not _exists(name):
             raise UsageError(f"--preload {name}: there is no such module.")
+    return script
 
 
 def import_ahead(modules: Sequence[str]) -> None:
@@ -98,10 +111,19 @@ def import_ahead(modules: Sequence[str]) -> None:
                 importlib.import_module(name)
             except Exception as error:
                 raise UsageError(f"--preload {name} does not import: {error!r}.") from error
-            if torch.cuda.is_initialized():
+            if _spoils_forks():
                 raise UsageError(f"--preload {name} starts CUDA, which no fork can use. Drop it.")
     gc.freeze()  # or each child's first collection would visit, and so copy, all of it
     atexit.register(gc.unfreeze)  # or Triton, which CUDA's torch imports, reports it all as leaked
+
+
+def _spoils_forks() -> bool:
+    """Whether CUDA's driver has been started, which only a forked child can always tell."""
+    from distctx._adapters import c10d_private
+
+    if (pid := os.fork()) == 0:
+        os._exit(c10d_private.is_in_bad_fork())
+    return bool(os.waitpid(pid, 0)[1])
 
 
 def _exists(module: str) -> bool:
@@ -130,18 +152,12 @@ def _become_fresh() -> None:
 
 def _fail(error: BaseException) -> int:
     """Tell the parent of the error, and show it. If the job restarts, this does not return."""
-    if parent.is_connected():
-        parent.tell("failed", *faults.classify(error))
-        parent.wait_for_leave()
+    from distctx.runtime import program_end
+
+    parent.tell("failed", *faults.classify(error))
+    is_at_fault = parent.wait_for_leave()
     if isinstance(error, SystemExit):
         raise error
-    trace = _from_the_script(error.__traceback__)
-    sys.excepthook(type(error), error.with_traceback(trace), trace)
+    program_end.expect_no_failure()
+    program_end.report(error, sys.excepthook, is_at_fault)
     return faults.status_of(error)
-
-
-def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
-    """A traceback without the frames that have started the script."""
-    while trace and frames.is_ours(trace.tb_frame.f_code.co_filename):
-        trace = trace.tb_next
-    return trace

@@ -11,11 +11,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterable, Iterator
+from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
 from distctx.supervision.channel import Channel
@@ -24,6 +25,11 @@ from distctx.supervision.faults import STOP_SIGNALS
 PASSED_ON = (*STOP_SIGNALS, signal.SIGUSR2, signal.SIGTSTP)
 #: Seconds within which a sender that signals every process has reached the guardian too.
 _SAME_MOMENT = 0.2
+
+
+def not_ignored() -> list[int]:
+    """The signals to pass on. One that is ignored, as SIGHUP is under nohup, stays so for ranks."""
+    return [number for number in PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
 
 
 class Guardian:
@@ -53,13 +59,14 @@ class Guardian:
             left = about + _SAME_MOMENT - time.monotonic()
             if left <= 0 or not self._channel.is_open:
                 return False
-            select.select([self._channel], [], [], left)
+            wait([self._channel], left)  # type: ignore[list-item]
 
     def close(self) -> None:
         """Let it go, and in the parent wait until it has."""
         self._channel.close()
         if os.getpid() == self._parent:
-            os.waitpid(self._pid, 0)
+            with contextlib.suppress(ChildProcessError):  # it was killed, and has been reaped
+                os.waitpid(self._pid, 0)
 
 
 class Signals:
@@ -74,6 +81,8 @@ class Signals:
         self._reader.setblocking(False)
         self._writer.setblocking(False)
         self._arrived: list[tuple[int, float]] = []
+        if signal.SIGTSTP in (numbers := list(numbers)):
+            numbers.append(signal.SIGCONT)
         self._before = {number: signal.signal(number, self._note) for number in numbers}
         if self._before:
             self._wakeup = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
@@ -88,6 +97,23 @@ class Signals:
             self._reader.recv(1 << 16)
         arrived, self._arrived = self._arrived, []
         return arrived
+
+    def stop_unless_continued(self) -> None:
+        """Stop this process for a SIGTSTP that it has caught, unless SIGCONT has come since.
+
+        A scheduler sends SIGTSTP, SIGSTOP and later SIGCONT, and all three may come before this
+        acts on the first. Stopping then would be for good. Looking and then stopping leaves a gap,
+        so the signal is first raised again while blocked: the kernel discards it at a SIGCONT.
+        """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.pthread_kill(threading.get_ident(), signal.SIGTSTP)
+        if signal.SIGCONT in dict(self._arrived):
+            signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # which discards it too
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])
+        signal.signal(signal.SIGTSTP, self._note)
+        # The SIGCONT that has ended this stop must not cancel the next one.
+        self._arrived = [each for each in self._arrived if each[0] != signal.SIGCONT]
 
     def close(self) -> None:
         """Put the handlers back as they were, and let through any signal that was held up."""
@@ -131,7 +157,7 @@ def _guard(channel: Channel) -> NoReturn:
             signal.signal(number, lambda number, _: channel.send(number, time.monotonic()))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
         while channel.is_open:
-            select.select([channel], [], [])
+            wait([channel])  # type: ignore[list-item]
             *_, groups = [groups, *channel.receive()]
         for group in groups:
             signal_group(group, signal.SIGKILL)

@@ -10,16 +10,20 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import wait
 from typing import Any
 
-from distctx._internal.clock import Clock
+from distctx._internal import parent, terminal
+from distctx._internal.clock import Clock, polls
 from distctx.supervision.faults import STOP_SIGNALS, Fault, Judge, Pauses, Verdict
 from distctx.supervision.local import SHORT_GRACE, reserved_port
-from distctx.supervision.ranks import Rank, Start
+from distctx.supervision.ranks import Rank, Start, reap_orphans
 from distctx.supervision.signals import Guardian, Signals
 from distctx.supervision.tasks import Task
 from distctx.timeouts import Timeouts
 
 _TICK = 0.25
 LOST_A_TASK = Verdict(False, 1, "another task of the job, or its node, has gone")
+_UNKILLABLE = Verdict(
+    False, 1, "a process of the last attempt does not end, so it may still hold a GPU on this node"
+)
 
 
 class Supervisor:
@@ -29,7 +33,8 @@ class Supervisor:
         task: Its place in the job.
         start: Begins a rank's process.
         caught: The signals that it passes on to the ranks. SIGCHLD only wakes it.
-        guardian: Ends what the ranks have started if this process is killed, or is None.
+        guardian: Ends what the ranks have started if this process is killed. It is None if this
+            process is the user's own, whose other children are then left alone.
         max_restarts: How often the job may start again. Only the first task's counts.
         timeouts: Those that the ranks are taken to have.
 
@@ -52,7 +57,9 @@ class Supervisor:
         self._patience = timeouts.grace + SHORT_GRACE
         self._clock, self._signals = Clock(), Signals(caught)
         self._ranks: list[Rank] = []
-        self._restarts = 0
+        if guardian:
+            parent.adopt_orphans()
+        self._restarts, self._has_said_so = 0, False
         self.stop_signal: int | None = None
         #: The first task's. It gives the verdict on the attempt.
         self._judge: Judge | None = None
@@ -99,9 +106,22 @@ class Supervisor:
             finally:
                 for rank in self._ranks:
                     rank.kill() if os.getpid() == pid else rank.channel.close()
-                if self._guardian and os.getpid() == pid:
-                    self._guardian.watch([])
-        return self._verdict
+                is_clear = os.getpid() == pid and self._wait_until_gone()
+        return self._verdict if is_clear or not self._verdict.restarts else _UNKILLABLE
+
+    def _wait_until_gone(self) -> bool:
+        """Whether all that was killed has ended. A process that is stuck in a driver never does."""
+        for waited in polls():
+            if (are_gone := all(map(Rank.is_gone, self._ranks))) or waited > self._patience:
+                break
+        if self._guardian:
+            self._guardian.watch([])
+        return are_gone
+
+    @property
+    def advice(self) -> str:
+        """What this task's ranks have said of a death, which the rank that died could not."""
+        return next((r.fault.advice for r in self._ranks if r.fault and r.fault.advice), "")
 
     def _start(self, port: int) -> None:
         for rank, variables in self._task.ranks(port, self._restarts):
@@ -110,15 +130,20 @@ class Supervisor:
                 self._guardian.watch([each.pid for each in self._ranks])
 
     def _wait_for_verdict(self) -> None:
-        """Once a rank here has failed, the first task gives one within its patience."""
-        self._wait_until(lambda: bool(self._verdict) or any(r.has_failed for r in self._ranks))
+        """Once a rank here has failed in a block, the first task gives one within its patience."""
+
+        def has_failed_early(rank: Rank) -> bool:
+            return rank.has_failed and not 0 < rank.entered == rank.completed
+
+        self._wait_until(lambda: bool(self._verdict) or any(map(has_failed_early, self._ranks)))
         self._wait_until(lambda: bool(self._verdict), 2 * self._patience)
 
     def _let_ranks_end(self, verdict: Verdict) -> None:
         """Wait for the ranks that will end by themselves. The caller kills what is left."""
         ranks = [rank for rank in self._ranks if rank.rank != verdict.frozen]
         for rank in () if verdict.restarts else ranks:
-            rank.channel.send()  # it prints its error and exits, where a restart would hide that
+            # It may exit now, where a restart would have ended it. Only one prints its error.
+            rank.channel.send(rank.rank == verdict.rank)
 
         def have_ended() -> bool:
             return all(rank.code is not None for rank in ranks)
@@ -143,11 +168,18 @@ class Supervisor:
 
     def _listen(self) -> None:
         """Take in all that has happened, and on the first task give the verdict if it is due."""
-        for number, at in self._signals.take():
-            self._pass_on(number, at)
+        arrived = self._signals.take()
+        for number, at in arrived:
+            if number not in (signal.SIGTSTP, signal.SIGCONT):
+                self._pass_on(number, at)
+        if {signal.SIGTSTP, signal.SIGCONT}.intersection(dict(arrived)) == {signal.SIGTSTP}:
+            self._suspend()
         for rank in self._ranks:
-            for name, fault in rank.news():
-                self._tell_first(name, self._restarts, rank.rank, fault)
+            for name in rank.news():
+                blocks = rank.entered if name == "entering" else rank.completed
+                self._tell_first(name, self._restarts, rank.rank, rank.fault, blocks)
+        if self._guardian:
+            reap_orphans(self._ranks)
         for channel in self._task.others:
             # What follows a verdict is about the next attempt, and waits until that begins.
             while not self._verdict and (messages := channel.receive(most=1)):
@@ -164,15 +196,17 @@ class Supervisor:
     def _pass_on(self, number: int, at: float) -> None:
         if number in STOP_SIGNALS:
             self._tell_first("stop", number)
-        if number == signal.SIGTSTP:  # Ctrl-Z
+        if not (self._guardian and self._guardian.has_had(number, at)):
             for rank in self._ranks:
-                rank.send_signal(signal.SIGSTOP)
-            os.kill(os.getpid(), signal.SIGSTOP)
-            number = signal.SIGCONT
-        elif self._guardian and self._guardian.has_had(number, at):
-            return
+                rank.send_signal(number)
+
+    def _suspend(self) -> None:
+        """Ctrl-Z, which does not reach the ranks, since they have sessions of their own."""
         for rank in self._ranks:
-            rank.send_signal(number)
+            rank.send_signal(signal.SIGSTOP)
+        self._signals.stop_unless_continued()
+        for rank in self._ranks:
+            rank.send_signal(signal.SIGCONT)
 
     def _tell_first(self, *message: Any) -> None:
         if self._task.is_first:
@@ -201,11 +235,22 @@ class Supervisor:
                     self._judge.rule_out_restart()
             case "returned", (restarts, *_) if self._judge and restarts == self._restarts:
                 self._judge.rule_out_restart()  # even if it crashes as Python exits
-            case "ended", (restarts, rank, fault) if self._judge and restarts == self._restarts:
-                self._judge.hear(rank, fault and Fault(*fault), self._clock.now())
+            case "entering", (restarts, *_, blocks) if self._judge and restarts == self._restarts:
+                self._judge.note_entering(blocks)
+            case "ended", (restarts, rank, how, blocks) if (
+                self._judge and restarts == self._restarts
+            ):
+                fault, now = how and Fault(*how), self._clock.now()
+                self._judge.hear(rank, fault, now, blocks)
+                is_news = fault and self._guardian and self._judge.lets_others_finish
+                if is_news and not self._has_said_so and not self._judge.verdict(now):
+                    say(f"rank {rank} is past its block, so the others may finish: {fault.text}")
+                    self._has_said_so = True
 
 
 def say(text: str) -> None:
     """Print a line of `distctx run`'s own."""
-    with contextlib.suppress(OSError):
-        print(f"distctx run: {text}", file=sys.stderr, flush=True)
+    terminal.clear_line()
+    with contextlib.suppress(AttributeError, OSError):
+        sys.stderr.write(f"distctx run: {text}\n")
+        sys.stderr.flush()

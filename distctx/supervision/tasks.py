@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import socket
 from collections.abc import Iterator
+from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -19,7 +20,7 @@ from distctx._internal.clock import Clock
 from distctx.errors import LaunchError
 from distctx.launch.chain import AutoResolver
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolvers.general import RUN_MARKER
+from distctx.launch.resolvers.general import RUN_ID, RUN_MARKER
 from distctx.rendezvous import store
 from distctx.rendezvous.endpoint import LOOPBACK, find_endpoint, keep_alive
 from distctx.rendezvous.meeting import Meeting, greeting, meet
@@ -73,6 +74,9 @@ class Task:
                 "MASTER_ADDR": info.master_addr,
                 "MASTER_PORT": port,
                 RUN_MARKER: restarts,
+                # Without it, Lightning and others would take their ranks from an outer launcher.
+                "TORCHELASTIC_RUN_ID": RUN_ID,
+                "TORCHELASTIC_RESTART_COUNT": restarts,
             }
             yield info.rank * count + index, {name: str(each) for name, each in variables.items()}
 
@@ -111,7 +115,7 @@ def _lead(info: LaunchInfo, count: int, meeting: Meeting, timeouts: Timeouts) ->
     hellos, clock = {0: _hello(info, count)}, Clock()
     while len(hellos) < info.world_size:
         _check_time(clock, timeouts)
-        if select.select([meeting.listener], [], [], 0.5)[0]:
+        if wait([meeting.listener], 0.5):
             link = meeting.listener.accept()[0]
             if (rank := _caller(link, meeting.token, info.world_size)) is None:
                 link.close()
@@ -138,8 +142,16 @@ def _follow(info: LaunchInfo, count: int, meeting: Meeting, timeouts: Timeouts) 
 
 
 def _hello(info: LaunchInfo, count: int) -> list[Any]:
-    host = socket.gethostname() if info.node_rank is None else info.node_rank
+    host = _name_of_this_node() if info.node_rank is None else info.node_rank
     return [count, host, min(own_cores())]
+
+
+def _name_of_this_node() -> str:
+    """Equal for tasks that can reach each other on loopback. Host names may repeat."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}"
+    return socket.gethostname()
 
 
 def _placed(info: LaunchInfo, hellos: list[Any], address: str, others: list[Channel]) -> Task:
@@ -181,7 +193,7 @@ def _next_message(channel: Channel, timeouts: Timeouts) -> list[Any]:
         if not channel.is_open:
             raise LaunchError("another task has ended while the job was starting.")
         _check_time(clock, timeouts)
-        select.select([channel], [], [], 0.5)
+        wait([channel], 0.5)  # type: ignore[list-item]
     return messages[0]
 
 

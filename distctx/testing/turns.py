@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from distctx._adapters import c10d_private
-from distctx._internal import nested, random_state
-from distctx.errors import DistctxError
+from distctx._internal import descriptors, nested, random_state
+from distctx.errors import DistctxError, UsageError
 from distctx.health import reports
 from distctx.health.rank.state import RankState
 from distctx.health.recovery import ending
@@ -151,10 +151,12 @@ T = TypeVar("T")
 class ThreadNetwork:
     """What the ranks of one simulated job share: a store, a Gloo device and their turns."""
 
-    def __init__(self, turns: Turns) -> None:
+    def __init__(self, turns: Turns, size: int) -> None:
         self.turns = turns
         self.store = dist.HashStore()
         self.device = new_device(endpoint.gloo_interface(endpoint.LOOPBACK))
+        self._has_room: dict[str, bool] = {}
+        self._size, self._lock = size, threading.Lock()
         self._retired: dict[int, list[Any]] = collections.defaultdict(list)
 
     def connect(
@@ -167,6 +169,21 @@ class ThreadNetwork:
         resources.callback(exchange.close)
         lane_group = functools.cache(lambda lane: _Group(gloos, lane))
         return Links(gloos.rank, gloos.size, CPU, exchange, lane_group(0), lane_group=lane_group)
+
+    def make_room(self, name: str, size: int) -> None:
+        """Refuse a group for which there are too few descriptors, as Gloo would abort the process.
+
+        Ranks connect at the same time, so the first to come decides for all.
+        """
+        with self._lock:
+            if name not in self._has_room:
+                # Each pair has two ends, and each rank may be connecting to one other rank already.
+                self._has_room[name] = descriptors.make_room(size * size + 2 * self._size)
+        if not self._has_room[name]:
+            raise UsageError(
+                f"simulate has too few file descriptors left to connect {self._size} ranks, since "
+                "each pair that communicates needs two. Use fewer ranks, or raise `ulimit -Hn`."
+            )
 
     def retire(self, rank: int, gloos: Iterable[Any]) -> None:
         """Keep groups that `rank` has finished with, until `destroy_retired`."""
@@ -195,6 +212,7 @@ class _Gloos:
         if name not in self._made:
             store = dist.PrefixStore(f"{self._name}/{name}", self._network.store)
             device = self._network.device
+            self._network.make_room(f"{self._name}/{name}", size)
             self._made[name] = c10d_private.new_gloo(store, rank, size, device, FOREVER)
         return self._made[name]
 

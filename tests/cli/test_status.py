@@ -5,6 +5,7 @@ import socket
 import time
 
 import pytest
+import torch
 
 from distctx.cli import status
 from distctx.health.watching import status_socket
@@ -123,6 +124,25 @@ def test_it_says_where_a_slow_ranks_time_goes():
     assert found["culprit"] == 1
 
 
+def test_a_job_whose_ranks_take_turns_to_wait_for_data_is_called_that():
+    class Uneven(list):
+        def __getitem__(self, index):
+            time.sleep(0.3 if index % 4 in (0, 3) else 0)
+            return torch.ones(1)
+
+    def rank(ctx):
+        model = torch.nn.Linear(1, 1)
+        engine = ctx.prepare(model, torch.optim.SGD(model.parameters(), lr=0.0))
+        for x in ctx.loader(Uneven(range(10**6)), train=True, shuffle=False):
+            engine.backward(engine(x).sum())
+            engine.step()
+
+    with jobs.Job(jobs.in_block(rank), 2) as job:
+        found = ask_until(job, "Loading data holds the job up")
+    assert found["culprit"] is None
+    assert all(0 < each["updates_a_second"] < 4 for each in found["ranks"])
+
+
 @pytest.mark.parametrize(("seconds", "culprit"), [(0.0, None), (0.04, None), (10.0, 0)])
 def test_no_rank_is_blamed_for_the_first_moments_of_a_job(seconds, culprit):
     def row(rank, waiting):
@@ -161,6 +181,7 @@ def test_a_thousand_ranks_fit_a_screen():
             "waited": 30.0 * waits,
             "still_for": 30.0,
             "updates": 7,
+            "updates_a_second": 0.0,
             "compute": 0.5,
             "data": 0.1,
             "waiting": 0.4,

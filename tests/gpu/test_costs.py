@@ -191,3 +191,19 @@ def test_zero_waits_at_most_once_more_than_deepspeed_with_its_timer_off(pretend_
     assert {earlier for earlier, _ in races} <= DEEPSPEEDS_RACES.get(kind, set())
     assert ours.total() <= bare.total() + 1, ours - bare
     assert_published(ZERO_NAMES[kind], [ours.total(), bare.total()])
+
+
+def test_seeding_a_global_batch_never_waits_for_the_card(pretend_card):
+    def rank(ctx):
+        model = nn.Sequential(nn.Dropout(), nn.Linear(8, 1))
+        engine = ctx.prepare(model, torch.optim.SGD(model.parameters()), nonfinite="apply")
+        loader = ctx.loader(range(16), train=True, global_batch_size=4)
+        waits = []
+        for _ in engine.accumulate(loader):
+            engine.backward(engine(torch.ones(8, device=ctx.device)).sum())
+            if engine.step():
+                waits.append(len(pretend.queue.waits))
+                pretend.queue.waits.clear()
+        return waits[-2:]
+
+    assert pretend_card.run(rank) == [[0, 0]] * 2

@@ -49,3 +49,8 @@ def test_too_few_gpus_is_refused_on_every_rank(wanted, gpus, seats, words):
 )
 def test_nodes_follow_the_launcher_and_else_host_names(seats, nodes):
     assert number_nodes([Location(*seat, None) for seat in seats]) == nodes
+
+
+def test_tasks_that_see_different_gpus_each_divide_their_own():
+    seats = [Location("gpu01", 0, rank, f"card {rank // 4 * 4}") for rank in range(8)]
+    assert [choose_device(None, 4, rank, seats).index for rank in range(8)] == [0, 1, 2, 3] * 2

@@ -13,12 +13,12 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from distctx import LaunchError
+from distctx import DistributedContext, ExplicitResolver, LaunchError, TorchBackend
 from distctx.rendezvous import keys, meeting
 from distctx.rendezvous.keys import Key
 from distctx.rendezvous.store import PollingStore
 from tests import hosts, jobs
-from tests.rendezvous.test_meeting import ONE_A_NODE, count, on_two_hosts
+from tests.rendezvous.test_meeting import ONE_A_NODE, count
 
 NOBODY = 65534
 
@@ -96,15 +96,34 @@ def test_across_hosts_the_secret_decides_and_only_the_jobs_network_is_listened_t
 
     env = {**ONE_A_NODE, "WORLD_SIZE": 2, "MASTER_ADDR": hosts.ADDRESSES[0]}
     with jobs.Job(main, [{"RANK": 0, "DISTCTX_SECRET": "right"}, {"RANK": 1}], env) as job:
-        assert "the same DISTCTX_SECRET" in str(job.finish(but=[0])[1].error)
+        assert "DISTCTX_SECRET to the same" in str(job.finish(but=[0])[1].error)
         job.add({"RANK": 1, "DISTCTX_SECRET": ' "right"\r'})
         leader, _, follower = job.finish()
     assert [leader.value, follower.value] == [{address} for address in hosts.ADDRESSES]
 
 
-def test_a_job_across_hosts_with_no_secret_runs_and_is_told(two_hosts):
-    outcomes = on_two_hosts(two_hosts, count, **ONE_A_NODE)
-    assert jobs.values(outcomes) == [2, 2] and "DISTCTX_SECRET is not set" in outcomes[0].output
+@pytest.mark.parametrize(
+    ("place", "is_shared"),
+    [("a port", True), ("a port", False), ("a job's id", False), ("a file", False)],
+)
+def test_hosts_with_no_secret_need_a_shared_home(two_hosts, place, is_shared, tmp_path):
+    def main():
+        hosts.move_to(two_hosts[rank := int(os.environ["RANK"])])
+        os.environ["HOME"] = str(tmp_path / str(0 if is_shared else rank))
+        where = {"job_id": "7"} if place == "a job's id" else {"master_port": 29500}
+        init_method = f"file://{tmp_path}/store" if place == "a file" else None
+        resolver = ExplicitResolver(
+            rank, 2, init_method=init_method, master_addr=hosts.ADDRESSES[0], num_nodes=2, **where
+        )
+        with DistributedContext(resolver, TorchBackend()) as ctx:
+            return ctx.all_reduce(1)
+
+    outcomes = jobs.outcomes_of(main, 2, {"MASTER_PORT": "", "MASTER_ADDR": ""})
+    if is_shared:
+        assert jobs.values(outcomes) == [2, 2]
+        assert (tmp_path / "0/.cache/distctx/key").stat().st_mode & 0o777 == 0o600
+    for outcome in [] if is_shared else outcomes:
+        assert isinstance(outcome.error, LaunchError) and "Set DISTCTX_SECRET" in str(outcome.error)
 
 
 def test_under_torchrun_on_one_machine_only_loopback_is_listened_to(two_hosts, tmp_path):

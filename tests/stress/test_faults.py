@@ -42,3 +42,7 @@ def test_after_random_deaths_a_job_has_the_unbroken_weights(
     weights, restarts = deaths.train(tmp_path / "broken", plan, 60, backend, launcher)
     torch.testing.assert_close(weights, unbroken, rtol=0, atol=0)
     assert restarts == len(plan)
+
+
+def test_after_100_suspensions_a_job_has_the_unbroken_weights(tmp_path):
+    deaths.check_suspensions(tmp_path, 100)

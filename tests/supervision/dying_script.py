@@ -6,6 +6,8 @@ import os
 import resource
 import signal
 import sys
+import time
+from pathlib import Path
 
 import torch
 
@@ -20,7 +22,22 @@ WAYS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "segfault": lambda: ctypes.string_at(0),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "worker": lambda: list(torch.utils.data.DataLoader([0], num_workers=2, collate_fn=die)),
 }
+
+
+def die(samples):
+    with open("pids", "a") as pids:
+        pids.write(f"{os.getpid()}\n")
+    WAYS["kill"]()
+
+
+def wait_for_the_test(step):
+    if ctx.is_leader:
+        Path("next").write_text("1")
+        os.rename("next", f"event-step-{step}")
+    while not os.path.exists(f"event-go-{step}"):
+        time.sleep(0.002)
 
 
 def reach(place):
@@ -52,6 +69,8 @@ with distctx.DistributedContext.auto() as ctx:
     reach("restoring")  # if there was nothing to restore
     for _ in loader.epochs(1):
         for x in loader:
+            if "WAIT_AT_EACH_STEP" in os.environ:
+                wait_for_the_test(engine.updates)
             engine.backward(engine(x).square().mean())
             if engine.updates == first + 1:
                 reach("training")

@@ -1,4 +1,5 @@
 import random
+import resource
 import threading
 
 import numpy as np
@@ -93,3 +94,17 @@ def test_rank_filter_quiets_followers():
         return [shared.filter(record) for record in records], records[0].rank
 
     assert simulate(rank, 2, args=(RankFilter(),)) == [([True, True], 0), ([False, True], 1)]
+
+
+@pytest.mark.parametrize(
+    ("hard_limit", "result"), [(4096, "24"), (160, "too few file descriptors")]
+)
+def test_too_few_descriptors_raise_the_limit_or_else_are_an_error(hard_limit, result):
+    def main():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, hard_limit))
+        try:
+            return str(simulate(lambda ctx: ctx.all_reduce(torch.ones(10**6))[0].item(), 24)[0])
+        except UsageError as error:
+            return str(error)
+
+    assert result in jobs.alone(main)

@@ -220,12 +220,14 @@ class FirstFailure:
     Attributes:
         error: The failure, or None while the job is healthy.
         delivered: Whether the user's code has been given it, as an error or as an interrupt.
+        trace: All that this rank knows of the exception that it has left its block with.
         is_passing: Says whether an exception of this rank's is worth a restart.
     """
 
     def __init__(self, rank: int, host: str, progress: Progress) -> None:
         self.error: DistctxError | None = None
         self.delivered = False
+        self.trace = ""
         self.is_passing: Callable[[BaseException], bool] = lambda exception: False
         self._rank, self._host, self._progress = rank, host, progress
         self._own_exception: BaseException | None = None
@@ -255,6 +257,7 @@ class FirstFailure:
     def blame_self(self, exception: BaseException) -> None:
         """Record that this rank raised `exception`, which its own code has therefore seen."""
         self.mark_delivered()
+        self.trace = reports.format_whole(exception)
         self.record(reports.raised(self._rank, self._host, exception, self.is_passing(exception)))
 
     def mark_delivered(self) -> None:
@@ -270,7 +273,10 @@ class FirstFailure:
         """Raise the failure. Each caller gets a copy, with a traceback of its own."""
         assert self.error is not None
         self.mark_delivered()
-        raise self._own_exception or copy.copy(self.error)
+        if self._own_exception:
+            raise self._own_exception
+        # What the rank has met, such as a closed connection, stays as `__context__`, unprinted.
+        raise copy.copy(self.error) from None
 
     def explains(self, exception: BaseException) -> bool:
         """Whether `exception` is only what a failure elsewhere looks like from here."""

@@ -143,8 +143,8 @@ class StuckDetector:
 # What a watchdog sees of its own rank from one tick to the next, and what it says when asked.
 
 
-# The shares of time in a status cover between one and two of these spans.
-_RECENT = 30.0
+# A status covers this many seconds, or this many updates if they take longer, up to a limit.
+_RECENT_SECONDS, _RECENT_UPDATES, _MOST_READINGS = 10.0, 3, 600
 
 
 class Observer:
@@ -168,7 +168,8 @@ class Observer:
         self.stuck_detector = StuckDetector(state)
         self.is_newly_stuck = False
         self._guard: object = None
-        self._readings = collections.deque([(0.0, Seconds())], maxlen=2)
+        #: The stopwatch and the count of updates, once a second.
+        self._readings = collections.deque([(0.0, Seconds(), 0)], maxlen=_MOST_READINGS)
 
     @property
     def raw_wait(self) -> RawWait | None:
@@ -185,8 +186,8 @@ class Observer:
         self.is_newly_stuck = self.stuck_detector.observe(
             stack, progress, now, self.wait is not None
         )
-        if now - self._readings[-1][0] > _RECENT:
-            self._readings.append((now, state.progress.stopwatch.read()))
+        if now - self._readings[-1][0] >= 1:
+            self._readings.append((now, state.progress.stopwatch.read(), state.progress.updates))
 
         # Only a guard that spans two ticks counts, or a short one in every step would excuse all.
         previous_guard, self._guard = self._guard, state.guards.outermost
@@ -215,7 +216,7 @@ class Observer:
         state, progress = self._state, self._state.progress
         wait, raw, stack = progress.wait, self.raw_wait, stack_of(state.thread)
         status = activity.own_status(state, True, raw.what if raw else None)
-        recent = progress.stopwatch.read().since(self._readings[0][1])
+        recent, updates = self._recent()
         at_rest = "in a debugger" if activity.in_debugger(stack) else None
         at_rest = at_rest or ("at a prompt" if activity.at_a_prompt(stack) else None)
         return {
@@ -225,6 +226,7 @@ class Observer:
             "doing": at_rest or status.call[:200],
             "line": status.line,
             "updates": progress.updates,
+            "updates_a_second": updates / (sum(recent) or 1),
             **{name: value / (sum(recent) or 1) for name, value in recent._asdict().items()},
             "timed_for": sum(recent),
             "waited": waited if (wait or raw) is self.wait else 0.0,
@@ -234,6 +236,17 @@ class Observer:
             "operation": (wait.channel, wait.number) if wait else None,
             "counts": dict(progress.counts),
         }
+
+    def _recent(self) -> tuple[Seconds, int]:
+        """Where the recent past has gone, and how many updates it has had."""
+        progress = self._state.progress
+        now, count = progress.stopwatch.read(), progress.updates
+        spans = [(now.since(then), count - earlier) for _, then, earlier in list(self._readings)]
+        # What came before the first update is no part of the job's pace.
+        spans = [span for span in spans if span[1] < count] or spans
+        enough = [span for span in spans if sum(span[0]) >= _RECENT_SECONDS]
+        busy = [span for span in enough if span[1] >= _RECENT_UPDATES]
+        return (busy or enough or spans[:1])[-1]
 
     def _current_wait(self, stack: Stack, ahead: bool) -> Wait | RawWait | None:
         """A wait of the device comes first: it began earlier, and holds up all that follows."""

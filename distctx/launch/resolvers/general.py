@@ -91,6 +91,10 @@ class TorchrunResolver(TableResolver):
         "num_nodes": "GROUP_WORLD_SIZE",
     }
 
+    def matches(self, env: Reading) -> bool:
+        """The ranks of `distctx run` have the same variables."""
+        return super().matches(env) and env.text("TORCHELASTIC_RUN_ID") != RUN_ID
+
     def refine(self, env: Reading) -> None:
         """Name the job, unless torchrun's id is its placeholder."""
         if (run := env.text("TORCHELASTIC_RUN_ID")) != "none":
@@ -106,7 +110,7 @@ def agent_listens_on(port: int, environ: Mapping[str, str]) -> bool:
 # The ranks that `distctx run` has started.
 
 
-RUN_MARKER = "DISTCTX_RESTART_COUNT"
+RUN_MARKER, RUN_ID = "DISTCTX_RESTART_COUNT", "distctx-run"
 
 
 class RunResolver(TableResolver):

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import gc
-import logging
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from torch.optim import Optimizer
 from distctx._adapters import autograd_private, module_private
 from distctx._internal import accelerator, frames, memory
 from distctx._internal.patches import Patches
+from distctx._internal.terminal import logger
 from distctx.collectives import objects
 from distctx.errors import UsageError
 from distctx.training.strategy import Scope
@@ -79,8 +79,6 @@ _SHARE_OF_FREE_MEMORY = 0.5
 #: Gathering a tensor may hold so many copies of it on the device: padded, joined and cut to size.
 _COPIES_WHILE_GATHERING = 3
 EXPORT_INSIDE = "To keep its weights, call engine.export(folder) inside the block."
-
-logger = logging.getLogger("distctx")
 
 
 class ShardedWeights(ABC):

@@ -1,0 +1,20 @@
+"""Having enough file descriptors. Many systems allow 1,024 until a process asks for more."""
+
+import contextlib
+import resource
+
+import psutil
+
+_SPARE = 64
+
+
+def make_room(count: int) -> bool:
+    """Raise this process's limit if it cannot open `count` more, and say whether it now can."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = psutil.Process().num_fds() + count + _SPARE
+    if 0 <= soft < needed:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(hard, needed), hard))
+            return True
+        return False
+    return True

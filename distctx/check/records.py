@@ -1,0 +1,186 @@
+"""What one run of `distctx check` is told to do, and what each of its ranks reports."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+
+from distctx._adapters import dtensors, opaque
+
+#: A prime, so that it does not divide the length of a weight's rows.
+_COLUMNS = 509
+
+Sketches = dict[str, torch.Tensor]
+#: The line that has made or iterated over a loader, and how often it had done that before.
+Place = tuple[str, int]
+
+
+class UpdateKey(NamedTuple):
+    """Which update of a run this is, counted from 1, and of which of its trained models."""
+
+    number: int
+    model: int
+
+
+@attrs.frozen
+class Plan:
+    """How to run the script.
+
+    Attributes:
+        ranks: The number of ranks.
+        updates: The run is stopped when any model is about to make more than this many.
+        backend: For `DISTCTX_BACKEND`, or None to leave that alone.
+        is_survey: Whether to note the script's noise and look into its datasets.
+        is_tamed: Whether to make noise independent of how the batch is split, and keep samples.
+        perturbation: The relative amount by which the weights are changed before training.
+        limits: How many batches an epoch of each training loader has at most. With None, neither
+            those nor the loaders for evaluation are cut short.
+        due: `due()` is true once after each of these numbers of updates.
+        preempted: `requested()` is true after this many updates, if that is not None.
+        like: The ranks of another run, whose batches and learning rates this one takes.
+    """
+
+    ranks: int
+    updates: int
+    backend: str | None = None
+    is_survey: bool = False
+    is_tamed: bool = False
+    perturbation: float = 0.0
+    limits: Mapping[Place, int] | None = None
+    due: tuple[int, ...] = ()
+    preempted: int | None = None
+    like: tuple[Record, ...] = attrs.field(default=(), eq=False)
+
+
+@attrs.define
+class Update:
+    """One update of one model, and what the rank has done since the update before it.
+
+    Attributes:
+        batches: A digest of each training batch that was read.
+        shape: That of the first layer's first input.
+        layers: For each layer, `size_of` all of its inputs and of all of its outputs.
+        draws: For each line that has drawn noise, the first result's shape and digest, and whether
+            that was a dropout mask. The digest is None if all values were equal.
+        divisors: The numbers by which a loss was divided.
+        settings: The numbers in each of the optimizers' `param_groups`.
+        gradients: As the optimizers got them. There are none under ZeRO.
+        before: The parameters before the update.
+        after: The parameters after it.
+        outside: The weights that the script keeps and trains with no engine, before the update.
+        generators: A digest of NumPy's and Python's generators, and of the script's own.
+        loss: `engine.loss`.
+        norm: The norm of the gradient, before the engine has clipped it.
+    """
+
+    batches: list[str] = attrs.Factory(list)
+    shape: tuple[int, ...] = ()
+    layers: dict[str, tuple[float, float]] = attrs.Factory(dict)
+    draws: dict[str, tuple[tuple[int, ...], str | None, bool]] = attrs.Factory(dict)
+    divisors: set[float] = attrs.Factory(set)
+    settings: list[dict[str, Any]] = attrs.Factory(list)
+    gradients: Sketches = attrs.Factory(dict)
+    before: Sketches = attrs.Factory(dict)
+    after: Sketches = attrs.Factory(dict)
+    outside: Sketches = attrs.Factory(dict)
+    generators: dict[str, str] = attrs.Factory(dict)
+    loss: float | None = None
+    norm: float | None = None
+
+    @property
+    def movement(self) -> Sketches:
+        """How the update has changed each parameter."""
+        names = (name for name in self.after if name in self.before)
+        return {name: self.after[name] - self.before[name] for name in names}
+
+
+@attrs.define
+class Feed:
+    """What a rank has seen of one training loader.
+
+    Attributes:
+        batches: How many it has yielded.
+        length: The number of batches in an epoch, if that is known.
+        items: The length of its dataset, if the loader shares that out among the ranks.
+        probes: Digests that stand for the first items of that dataset.
+        is_global: Whether it has a `global_batch_size`.
+    """
+
+    batches: int = 0
+    length: int | None = None
+    items: int | None = None
+    probes: list[str] = attrs.Factory(list)
+    is_global: bool = False
+
+
+@attrs.define
+class Record:
+    """What one rank reports of one run.
+
+    Attributes:
+        updates: In the order in which they were made.
+        feeds: The training loaders, by where they were made.
+        samples: For each iteration over one, each batch's pickled samples, or None for a batch
+            that was not made of a list of them.
+        shapes: Those of the trained parameters.
+        windows: The `steps` of each call of `accumulate`.
+        data_parallel: The ranks that get different batches for the first model, with this one.
+        strategy: The name of that model's `Strategy`.
+        is_low_precision: Whether anything was computed in 16 bits.
+        other_noise: A line whose noise from torch could not be tamed.
+        saves: The number of updates before each save, by its step.
+        asks_for_preemption: Whether the script has called `requested()`.
+        restored: What each call of `restore` has returned.
+        is_finished: Whether the script has come to its own end.
+        seconds: How long it ran.
+        seconds_an_update: How long the quickest of its updates took, from the one before.
+    """
+
+    updates: dict[UpdateKey, Update] = attrs.Factory(dict)
+    feeds: dict[Place, Feed] = attrs.Factory(dict)
+    samples: dict[Place, list[bytes | None]] = attrs.Factory(dict)
+    shapes: set[tuple[int, ...]] = attrs.Factory(set)
+    windows: list[int] = attrs.Factory(list)
+    data_parallel: Sequence[int] = ()
+    strategy: str = ""
+    is_low_precision: bool = False
+    other_noise: str | None = None
+    saves: dict[int, int] = attrs.Factory(dict)
+    asks_for_preemption: bool = False
+    restored: list[int | None] = attrs.Factory(list)
+    is_finished: bool = False
+    seconds: float = 0.0
+    seconds_an_update: float = float("inf")
+
+    @property
+    def count(self) -> int:
+        """How many updates the busiest model has made."""
+        return max((key.number for key in self.updates), default=0)
+
+
+def sketches_of(named: Mapping[str, Any]) -> Sketches:
+    """A few hundred numbers for each float tensor. It is collective if any is a DTensor.
+
+    A sketch is linear in its tensor, so the distance between two sketches is about that between
+    the tensors. Records of a large model are therefore small.
+    """
+    sketches = {}
+    for name, tensor in named.items():
+        if torch.is_tensor(tensor) and tensor.is_floating_point() and not opaque.is_opaque(tensor):
+            full = dtensors.gathered(tensor) if dtensors.is_dtensor(tensor) else tensor.detach()
+            if full.numel() and not full.is_meta:
+                flat = full.to_dense().cpu().flatten()
+                flat = torch.nn.functional.pad(flat, (0, -len(flat) % min(_COLUMNS, len(flat))))
+                sketches[name] = flat.view(-1, min(_COLUMNS, len(flat))).sum(0, dtype=torch.float64)
+    return sketches
+
+
+def size_of(tensor: torch.Tensor) -> float:
+    """A number that adds up over the samples of a batch, however that is split among the ranks.
+
+    It is the sum of cubes, since a normalization would make the sum of squares a constant.
+    """
+    return float(tensor.detach().float().abs().pow(3).sum())
