@@ -87,6 +87,10 @@ def rows(faults, interval, unbroken):
         row["a step"] = f"{median.step_seconds() * 1e3:.0f} ms"
         row["on kept steps"] = f"{1 - lost / median.wall:.0%}"
         row["lost"] = f"{lost:.1f} s ({min(losses):.1f} to {max(losses):.1f})"
+        repeated = [len(run.times("end")) - STEPS for run in each]
+        row["steps repeated"] = (
+            f"{statistics.median(repeated)} ({min(repeated)} to {max(repeated)})"
+        )
         if library == "distctx":
             row["of the peer's loss"] = f"{lost / peer:.2f}"
             row["target"] = f"{TARGETS[faults]}, {verdict(lost / peer <= TARGETS[faults])}"

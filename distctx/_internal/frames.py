@@ -144,7 +144,8 @@ def is_library(filename: str) -> bool:
 
 def without_ours(trace: str) -> str:
     """A printed traceback less distctx's own frames, which are of no use to the script's author."""
-    ours = f"(?:{re.escape(_PACKAGE)}(?!examples)|{re.escape(contextlib.__file__)})"
+    wrappers = f"{re.escape(contextlib.__file__)}|.*eval_frame.py.*in _fn"  # that we call through
+    ours = f"(?:{re.escape(_PACKAGE)}(?!examples)|{wrappers})"
     return re.sub(rf'(?m)^(.*)  File "{ours}.*\n(?:\1    .*\n)*', "", trace)
 
 

@@ -23,7 +23,6 @@ from distctx._adapters.dtensors import Box
 from distctx._internal.stateful import Stateful
 from distctx.collectives.call import Call
 from distctx.collectives.group import Group
-from distctx.collectives.reduce import reduce
 from distctx.errors import CheckpointError
 from distctx.training.model.replicas import is_plain
 from distctx.training.model.wrappers import plain_name
@@ -120,7 +119,9 @@ def _checksums(
     for layout, sharded in layouts.items():
         parts = torch.stack([sums[name] for name in sharded])
         if layout is None:
-            parts = reduce(group, parts, "sum", None, None, False, "frozen parameters")
+            # As tensors, whose sums wrap around. `all_reduce` would refuse that as an overflow.
+            with Call(group, "summing frozen parameters", patient=True) as call:
+                parts = call.exchange(parts.cpu(), torch.add)
         else:
             axes = [axis for axis, each in enumerate(layout[1]) if not each.is_replicate()]
             parts = dtensors.sum_over(layout[0], axes, parts)
@@ -151,4 +152,4 @@ def _factors(axis: int, start: int, count: int, device: torch.device) -> torch.T
     for _ in range(3):
         mixed = mixed * 0x2545F4914F6CDD1D
         mixed = mixed ^ (mixed >> 29)
-    return mixed | 1
+    return mixed | torch.ones_like(mixed)

@@ -263,9 +263,8 @@ class Reader:
             wanted, count, own = share.size * share.readers, 0, []
             items = itertools.islice(itertools.chain(head, self._rest), wanted)
             for count, item in enumerate(items, 1):
-                if (count - 1) // (
-                    share.size if share.in_runs else 1
-                ) % share.readers == share.offset:
+                turn = (count - 1) // share.size if share.in_runs else count - 1
+                if turn % share.readers == share.offset:
                     own.append(item)
             if watches and random_state.fingerprint() != before:
                 self._state_suffices = False  # its draws so far are in no state of its own

@@ -124,6 +124,7 @@ class _Batches(IterableDataset[Delivery]):
             memory, which is the only way to tell a persistent worker of a new pass.
         marks: Where each reader goes on from.
         endings: For a worker that has no mark, the seeds and the last mark of its previous pass.
+        is_in_runs: See `Share.in_runs`.
     """
 
     users_stream: Any
@@ -138,13 +139,9 @@ class _Batches(IterableDataset[Delivery]):
     seeds: torch.Tensor
     marks: Mapping[str, Any]
     endings: Mapping[str, Any]
+    is_in_runs: bool
     #: The latest pass in this process.
     reader: Reader | None = None
-
-    @property
-    def is_in_runs(self) -> bool:
-        """See `Share.in_runs`. A pass that an earlier release has saved goes on as it began."""
-        return not self.train and ("in_runs" in self.marks or "last" not in self.marks)
 
     def __iter__(self) -> Iterator[Delivery]:
         info: Any = get_worker_info()
@@ -297,9 +294,8 @@ class StreamFeed(Feed):
 
         def batches_of(rank: int) -> int:
             if settings.shard and not streams.splits_itself(loader.dataset) and not settings.train:
-                return len(
-                    range(rank, items // batch if loader.drop_last else -(-items // batch), size)
-                )
+                count = items // batch if loader.drop_last else -(-items // batch)
+                return len(range(rank, count, size))
             firsts = range(rank, size * workers, size)
             counts = [len(range(first, items, size * workers)) for first in firsts]
             return sum(n // batch if loader.drop_last else -(-n // batch) for n in counts)
@@ -373,6 +369,8 @@ class StreamFeed(Feed):
             torch.tensor(self._seeds_of(start.epoch, seed), device="cpu"),
             start.sources,
             dict(self._carried),
+            # A pass that an earlier release has saved goes on as it began.
+            not settings.train and ("in_runs" in start.sources or not start.batches),
         )
 
     def _checked(

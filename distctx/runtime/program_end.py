@@ -7,6 +7,7 @@ import contextlib
 import io
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from types import TracebackType
@@ -15,6 +16,7 @@ from typing import Any
 from distctx._internal import frames, terminal
 from distctx.errors import DistctxError
 
+_TURN, _MOST_TURNS = 0.15, 16
 #: Those of this process, oldest first.
 _open: list[ProgramEnd] = []
 
@@ -41,7 +43,20 @@ def report(error: BaseException, hook: Callable[..., Any], is_shown: bool = True
 
 
 def _report_uncaught(kind: object, error: BaseException, trace: object) -> None:
+    _wait_for_own_turn()
     report(error, sys.__excepthook__)
+
+
+def _wait_for_own_turn() -> None:
+    """Under `srun`, wait until the wall clock gives this task its turn to write.
+
+    Slurm forwards output in pieces of 1 KiB, so even one write can be cut by another task's. The
+    job has failed, so the clock is all that the tasks still have in common.
+    """
+    with contextlib.suppress(KeyError, ValueError):
+        turns = min(int(os.environ["SLURM_STEP_NUM_TASKS"]), _MOST_TURNS)
+        start = int(os.environ["SLURM_PROCID"]) % turns * _TURN
+        time.sleep((start - time.time()) % (turns * _TURN) if turns > 1 else 0)
 
 
 def expect_failure() -> None:
@@ -87,8 +102,8 @@ class ProgramEnd:
         try:
             if self._pid == os.getpid():
                 self._leave(error)
-        except Exception as cause:
-            cause.__context__ = None if cause is error else error
+        except BaseException as cause:  # which may be `error` itself, such as a SystemExit
+            cause.__context__ = cause.__context__ if cause is error else error
             return cause
         return error
 

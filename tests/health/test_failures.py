@@ -209,7 +209,8 @@ def train(ctx, batches, skip=lambda step: False):
 def test_uneven_batches_name_the_rank_that_ran_out(batches):
     main = jobs.in_block(lambda ctx: train(ctx, range(batches - (ctx.rank == 2))))
     for mismatch in survivors(jobs.outcomes_of(main, 3), [], CollectiveMismatch):
-        assert re.search(r"ranks 0-1 .*gradient sync.*\n  rank 2 \(.*all_gather", str(mismatch))
+        # One waiting rank proves the mismatch, so the other may still be on its way to the sync.
+        assert re.search(r"(?s)gradient sync.*\n  rank 2 \([^\n]*all_gather", str(mismatch))
     even = jobs.run(lambda ctx: train(ctx, ctx.lockstep(range(batches - (ctx.rank == 2)))), 3)
     assert even == [[batches - 1] * 3] * 3
 

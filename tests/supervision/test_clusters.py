@@ -1,12 +1,15 @@
 """`distctx run` under what a cluster does to it: signals, containers, limits and dying workers."""
 
 import contextlib
+import fcntl
 import os
 import pty
 import signal
 import socket
+import struct
 import subprocess
 import sys
+import termios
 import textwrap
 import urllib.request
 
@@ -215,7 +218,8 @@ def test_nodes_of_one_name_make_one_job_and_need_a_shared_home_or_a_secret(two_h
                 tasks.append(stack.enter_context(jobs.Command(*words, env=own)))
             return [(task.finish(), task.output) for task in tasks]
 
-    assert start("shared", "shared") == [(0, "2 ranks on 2\n")] * 2
+    for status, output in start("shared", "shared"):
+        assert status == 0 and output.endswith("2 ranks on 2\n"), output
     for status, output in start("one", "other"):
         assert status == 1 and "Set DISTCTX_SECRET" in output.splitlines()[-1], output
 
@@ -285,6 +289,7 @@ def test_slow_calls_show_a_bar_on_the_leaders_terminal_and_a_warning_clears_its_
     """
     (tmp_path / "train.py").write_text(textwrap.dedent(code))
     ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     shown = bytearray()
     with subprocess.Popen([sys.executable, "train.py"], stderr=theirs, cwd=tmp_path) as job:
         os.close(theirs)

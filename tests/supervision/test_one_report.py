@@ -27,7 +27,7 @@ FAULTS = {
     "a death": ("is_odd and os.kill(os.getpid(), 9)", 137, 0, "or an out-of-memory kill."),
     "a freeze": ("is_odd and os.kill(os.getpid(), 19)", 1, 1, "Timeouts(unresponsive=...)."),
     "another call": ("ctx.all_gather(1) if is_odd else ctx.barrier()", 1, 1, "ctx.any(...)."),
-    "a skipped step": ("if is_odd: continue", 1, 1, "ctx.padded(...)."),
+    "a skipped step": ("if is_odd: continue", 1, 1, "ctx.any(...)."),
     "a late rank": ("time.sleep(600 * is_odd); ctx.barrier(timeout=2)", 1, 1, "(collective=...)."),
     "a usage error": ("ctx.loader([1], train=False, tail='pad')", 1, 1, "UsageError: "),
     "a launch error": ("pass", 1, 1, "LaunchError: "),
