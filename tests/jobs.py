@@ -25,6 +25,7 @@ import psutil
 
 from distctx._internal import frames
 from distctx.errors import RankFailure
+from distctx.runtime.program_end import _report_uncaught
 from distctx.supervision import shipping
 
 DEADLINE = int(os.environ.get("DISTCTX_TEST_DEADLINE", 120))
@@ -356,7 +357,10 @@ def footprint():
         "threads": me.num_threads(),
         "listening": {c.laddr.port for c in me.net_connections() if c.status == "LISTEN"},
         "environ": dict(os.environ),
-        "hook": sys.excepthook,
+        # After a failure ours stays, since nothing says whether the error will be caught.
+        "hook": None
+        if sys.excepthook in (sys.__excepthook__, _report_uncaught)
+        else sys.excepthook,
         "signals": {number: signal.getsignal(number) for number in range(1, 32)},
         "wakeup": signal.set_wakeup_fd(-1),
     }

@@ -151,10 +151,15 @@ def test_trainer_shares_the_data_and_the_gradients(tmp_path):
 
     def result(names):
         loaded = names["GPT2LMHeadModel"].from_pretrained("trained")
+        own = torch.cat([each["labels"] for each in names["trainer"].get_train_dataloader()])
+        torch.save(own, f"rows-{os.environ['RANK']}")
         return names["trainer"].state.global_step, names["model"].state_dict(), loaded.state_dict()
 
     (steps, first, loaded), (_, second, _) = run("trainer", tmp_path, result)
     assert steps == 32 // (2 * 4)
+    assert (
+        len(torch.cat([torch.load(each) for each in tmp_path.glob("rows-*")]).unique(dim=0)) == 32
+    )
     assert_close([second, loaded], [first, first], rtol=0, atol=0)
 
 

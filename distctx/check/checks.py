@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Callable
 
 import attrs
@@ -55,7 +56,7 @@ class Checks:
             survey = self._survey()
         except RunFailed as failure:
             return self._fails_only_on_several(failure)
-        if len(survey[0].data_parallel) < self._ranks:
+        if survey[0].has_own_parameters or len(survey[0].data_parallel) < self._ranks:
             raise CannotTell("the model is divided among the ranks, so one rank cannot train it")
         if found := _wrong_shares(survey):
             return found
@@ -273,7 +274,8 @@ class Checks:
         return f"{_compared(unbroken.updates, later)}, after a stop at update {done}"
 
     def _fails_only_on_several(self, failure: RunFailed) -> Difference:
-        if "LaunchError" in str(failure):  # this machine may have too few GPUs
+        # This machine may have too few GPUs, or a library may not work on it.
+        if re.search(r"LaunchError|, at \S*-packages", str(failure)):
             raise failure
         try:
             self._run("one rank, as the script is", Plan(1, max(self._updates, 3)))

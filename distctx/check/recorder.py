@@ -101,6 +101,7 @@ class Recorder(observer.Observer):
         if not self._has_engines:
             self.record.data_parallel = tuple(steps.group.members)
             self.record.strategy, self._has_engines = type(strategy).__name__, True
+        self.record.has_own_parameters |= bool(strategy.layout.own)
         self.record.is_low_precision |= strategy.precision != "fp32"
 
         def weights() -> Sketches:

@@ -128,6 +128,7 @@ class Record:
         shapes: Those of the trained parameters.
         windows: The `steps` of each call of `accumulate`.
         data_parallel: The ranks that get different batches for the first model, with this one.
+        has_own_parameters: Whether any model has parameters that belong to one rank alone.
         strategy: The name of that model's `Strategy`.
         is_low_precision: Whether anything was computed in 16 bits.
         other_noise: A line whose noise from torch could not be tamed.
@@ -145,6 +146,7 @@ class Record:
     shapes: set[tuple[int, ...]] = attrs.Factory(set)
     windows: list[int] = attrs.Factory(list)
     data_parallel: Sequence[int] = ()
+    has_own_parameters: bool = False
     strategy: str = ""
     is_low_precision: bool = False
     other_noise: str | None = None

@@ -167,7 +167,8 @@ def classify(error: BaseException) -> Fault:
 
     status, chain = status_of(error), list(with_causes(error))
     if isinstance(error, SystemExit):
-        return Fault("cause", False, status, f"it has exited with status {status}")
+        said = f": {error.code!s:.300}" if isinstance(error.code, str) else ""
+        return Fault("cause", False, status, f"it has exited with status {status}{said}")
     if failure := next((each for each in chain if isinstance(each, RankFailure)), None):
         text = str(failure).partition("\n")[0]
         if failure.kind == "unresponsive":

@@ -2,6 +2,8 @@
 
 import functools
 
+import tokenizers
+
 from tests import jobs, manual
 from tests.check import check, results
 from tests.export import models
@@ -51,4 +53,7 @@ def assert_no_alarm(script, folder, on_a_card=False):
 def _write_inputs(folder):
     models.build("llama").save_pretrained(folder / "base")
     models.write_tokenizer(folder / "base")
-    (folder / "text.txt").write_text("a b c d e f g " * 200)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "base" / "tokenizer.json"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "base" / "tokenizer.json"))
+    (folder / "text.txt").write_text(" ".join(str(n * n % 31) for n in range(1500)))

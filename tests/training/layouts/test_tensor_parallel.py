@@ -1,5 +1,6 @@
 """What tensor-parallel peers must have in common, and what they need not."""
 
+import ctypes
 import resource
 
 import psutil
@@ -114,6 +115,8 @@ def test_no_rank_holds_the_whole_model_as_it_saves_restores_and_exports(kind, tm
     def rank(ctx):
         from torch.distributed.tensor import parallel
 
+        # M_MMAP_THRESHOLD: freed tensors go back to the system, and leave no holes in the heap.
+        ctypes.CDLL(None).mallopt(-3, 2**17)
         mesh = ctx.mesh(**{"tp" if kind == "tensor" else "pp": 4}, dp=-1)
         model = nn.ModuleDict()
         for index in range(depth):
