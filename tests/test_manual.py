@@ -26,6 +26,7 @@ WITH_TESTS_OF_THEIR_OWN = (
     "pretrained.md",
     "layouts.md",
     "check.md",
+    "how-to.md",
 )
 IN_TEST_RECIPES = [block for block in manual.BLOCKS if block.page in WITH_TESTS_OF_THEIR_OWN]
 PRETRAINED = manual.block_with("tutorial.md", "from_pretrained")

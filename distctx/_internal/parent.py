@@ -51,7 +51,7 @@ def wait_for_leave() -> bool:
     """
     for line in _lines:
         with contextlib.suppress(OSError):
-            return b"false" not in line.recv(64)
+            return not line.recv(64).startswith(b"[false")
     return True
 
 

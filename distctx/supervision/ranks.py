@@ -90,6 +90,11 @@ class Rank:
         return self.fault is not None
 
     @property
+    def is_past_its_block(self) -> bool:
+        """Whether it has left its latest block with no failure."""
+        return 0 < self.entered == self.completed
+
+    @property
     def is_leaving(self) -> bool:
         """Whether it is still on its way out of a block, where it may be finishing a save."""
         return self.code is None and self.is_in_a_block and not self.has_failed

@@ -159,6 +159,8 @@ def _first_cause(verdict: Verdict, outcomes: list[Any]) -> BaseException:
     rank = outcomes.index(None) if verdict.rank is None else verdict.rank
     if isinstance(outcomes[rank], RemoteError):
         error: BaseException = outcomes[rank].rebuild()
+        if len(outcomes) > 1 and error.__cause__:
+            error.__cause__.args = (f"{error.__cause__}The other ranks have ended too.",)
         return error
     # It has said nothing itself, but the others may have seen where it was.
     report = next((f"{each.message}\n" for each in outcomes if isinstance(each, RemoteError)), "")

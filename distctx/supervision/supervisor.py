@@ -132,18 +132,20 @@ class Supervisor:
     def _wait_for_verdict(self) -> None:
         """Once a rank here has failed in a block, the first task gives one within its patience."""
 
-        def has_failed_early(rank: Rank) -> bool:
-            return rank.has_failed and not 0 < rank.entered == rank.completed
+        def has_one_failed() -> bool:
+            return any(rank.has_failed and not rank.is_past_its_block for rank in self._ranks)
 
-        self._wait_until(lambda: bool(self._verdict) or any(map(has_failed_early, self._ranks)))
+        self._wait_until(lambda: bool(self._verdict) or has_one_failed())
         self._wait_until(lambda: bool(self._verdict), 2 * self._patience)
 
     def _let_ranks_end(self, verdict: Verdict) -> None:
         """Wait for the ranks that will end by themselves. The caller kills what is left."""
         ranks = [rank for rank in self._ranks if rank.rank != verdict.frozen]
+        first_here = next((rank.rank for rank in ranks if rank.has_failed), None)
+        speaker = first_here if verdict.rank is None else verdict.rank
         for rank in () if verdict.restarts else ranks:
             # It may exit now, where a restart would have ended it. Only one prints its error.
-            rank.channel.send(rank.rank == verdict.rank)
+            rank.channel.send(rank.rank == speaker)
 
         def have_ended() -> bool:
             return all(rank.code is not None for rank in ranks)
@@ -178,6 +180,9 @@ class Supervisor:
             for name in rank.news():
                 blocks = rank.entered if name == "entering" else rank.completed
                 self._tell_first(name, self._restarts, rank.rank, rank.fault, blocks)
+                if rank.has_failed and rank.is_past_its_block:
+                    # The verdict may be long in coming. Its exit frees a rank that waits for it.
+                    rank.channel.send(sum(each.has_failed for each in self._ranks) == 1)
         if self._guardian:
             reap_orphans(self._ranks)
         for channel in self._task.others:

@@ -134,6 +134,18 @@ def test_the_leaders_work_after_the_block_outlasts_another_ranks_exit(run):
     assert "uploaded" in run(code, "-n", 2, status=3)
 
 
+def test_an_error_after_the_block_frees_a_rank_that_waits_in_a_group_of_the_scripts_own(run):
+    code = """
+        import distctx, torch.distributed as dist
+        dist.init_process_group("gloo")
+        with distctx.DistributedContext.auto() as ctx:
+            pass
+        dist.barrier() if ctx.is_leader else {}["key"]
+    """
+    output = run(code, "-n", 2, status=1, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert output.count("Traceback") == 1 and "KeyError: 'key'" in output.splitlines()[-1]
+
+
 def test_a_rank_that_fails_after_its_block_ends_the_job_once_another_needs_it():
     judge = Judge(2, may_restart=False, patience=10)
     judge.note_entering(1)

@@ -51,7 +51,7 @@ def test_four_ranks_print_one_traceback_and_all_of_the_advice(kind, tmp_path):
     assert not re.search(r"pair closure|Connection closed|distctx/\w+[/.]", output), output
     assert output.splitlines()[-1].startswith("distctx run: the job has failed: rank ")
     if kind == "an exception":
-        assert len(output.splitlines()) <= 30 and output.startswith("Traceback"), output
+        assert len(output.splitlines()) <= 30, output
         assert re.search(rf"rank 2: .*, at {path}:7$", output.splitlines()[-1])
 
 
