@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_at_least(0),
         default=0,
         metavar="K",
-        help="how often all ranks may start again after a death or a passing error",
+        help="how often all ranks may start again after a death or a transient error",
     )
     _add_script(command)
 

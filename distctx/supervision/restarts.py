@@ -50,7 +50,7 @@ def run(
     kwargs: Mapping[str, Any] | None = None,
     **auto_options: Any,
 ) -> T:
-    """Call `fn(ctx, *args, **kwargs)` in a block, and call it again after a passing fault.
+    """Call `fn(ctx, *args, **kwargs)` in a block, and call it again after a transient fault.
 
     It works under any launcher, since no process ends. `fn` must build its own model and restore
     its last checkpoint, as it would in a new job. A process that dies needs `distctx run`.
