@@ -212,6 +212,9 @@ class Checks:
         is_global = any(feed.is_global for feed in feeds.values())
         if not is_global and any(None in kept for kept in many[0].samples.values()):
             raise CannotTell("its loader does not make batches from lists of samples")
+        loops = [{place for place, kept in rank.samples.items() if len(kept) > 1} for rank in many]
+        if not is_global and any(each != loops[0] for each in loops):
+            raise CannotTell("its ranks read their batches at different lines")
         # With one rank, an epoch has more batches, and the script may go by their number.
         lengths = {p: f.length for p, f in feeds.items() if f.length and not f.is_global}
         limits = self._limits and {**self._limits, **lengths}

@@ -13,6 +13,7 @@ import functools
 import itertools
 import os
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -99,7 +100,7 @@ class Feeding:
         every = [rank.samples[place] for rank in self._plan.like if place in rank.samples]
         if every and not feed.is_global:
             collate = loader.collate_fn if isinstance(loader, Loader) else _keeping(loader)
-            batches = map(collate, map(_joined, itertools.zip_longest(*every)))
+            batches = map(collate, _joined(every))
         return self._noted(batches, feed, self._record.samples.setdefault(place, []))
 
     def probe_datasets(self) -> None:
@@ -143,7 +144,10 @@ class Feeding:
             yield Delivery(batch, item.sources) if type(item) is Delivery else batch
 
     def _place(self, event: str) -> Place:
-        line = frames.user_line()
+        # Not a library's line, since a progress bar has another on the ranks where it is off.
+        users = frames.user_frames(sys._getframe())
+        own = next((f for f in users if not frames.is_library(f.f_code.co_filename)), None)
+        line = frames.user_line(own) if own else "the script"
         self._counts[event, line] += 1
         return line, self._counts[event, line]
 
@@ -153,10 +157,13 @@ def _keeping(loader: Any) -> Callable[[Any], _Kept]:
     return functools.partial(collate_and_keep, loader.collate_fn, is_batched)
 
 
-def _joined(pickled: tuple[bytes | None, ...]) -> list[Any]:
-    """The samples of all ranks. A batch that all of them have got counts once."""
-    every = [pickle.loads(each) for each in pickled if each is not None]
-    return [*itertools.chain(*every[:1] if len(set(map(_digest_of, every))) == 1 else every)]
+def _joined(every: list[list[bytes | None]]) -> Iterator[list[Any]]:
+    """The samples of all ranks, for each batch. If all ranks have the same, those count once."""
+    ranks = [[pickle.loads(each) for each in own if each is not None] for own in every]
+    if len(set(map(_digest_of, ranks))) == 1:
+        ranks = ranks[:1]
+    for batches in itertools.zip_longest(*ranks, fillvalue=()):
+        yield list(itertools.chain(*batches))
 
 
 def _digest_of(batch: Any) -> str:

@@ -369,6 +369,9 @@ RIGHT = {
         """,
         loader="ctx.loader(data, train=True, batch_size=8, num_workers=1, collate_fn=collate)",
     ),
+    "a progress bar on the leader alone": right(
+        after="from tqdm import tqdm", batches="tqdm(loader, disable=not ctx.is_leader)"
+    ),
     "a stream": right(
         data="""
             class Stream(torch.utils.data.IterableDataset):

@@ -17,6 +17,7 @@ SOME_WRONG = [
 ]
 SOME_RIGHT = [
     "no seed at all",
+    "a progress bar on the leader alone",
     "a window divided by the world size",
     "a sum divided by the fixed batch size",
     "BatchNorm with a global batch",
