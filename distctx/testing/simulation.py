@@ -121,7 +121,7 @@ class _Job:
     def __init__(self, nodes: list[int], timeouts: Timeouts | None, backend: Backend) -> None:
         self._nodes, self._timeouts, self._backend = nodes, timeouts, backend
         self.turns = Turns(len(nodes))
-        self._network = ThreadNetwork(self.turns, len(nodes))
+        self._network = ThreadNetwork(self.turns)
         self.results: list[Any] = [None] * len(nodes)
         self.errors: dict[int, BaseException] = {}
 

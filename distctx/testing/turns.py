@@ -151,18 +151,19 @@ T = TypeVar("T")
 class ThreadNetwork:
     """What the ranks of one simulated job share: a store, a Gloo device and their turns."""
 
-    def __init__(self, turns: Turns, size: int) -> None:
+    def __init__(self, turns: Turns) -> None:
         self.turns = turns
         self.store = dist.HashStore()
         self.device = new_device(endpoint.gloo_interface(endpoint.LOOPBACK))
         self._has_room: dict[str, bool] = {}
-        self._size, self._lock = size, threading.Lock()
+        self._lock = threading.Lock()
         self._retired: dict[int, list[Any]] = collections.defaultdict(list)
 
     def connect(
         self, state: RankState, name: str, members: Sequence[int], resources: contextlib.ExitStack
     ) -> Links:
         """One rank's links to `members`. As with processes, each lane has its own group."""
+        self.make_room(name, len(members) * len(members).bit_length())
         gloos = _Gloos(self, state.rank, name, members)
         resources.callback(gloos.close)
         exchange = _Exchange(gloos)
@@ -170,19 +171,19 @@ class ThreadNetwork:
         lane_group = functools.cache(lambda lane: _Group(gloos, lane))
         return Links(gloos.rank, gloos.size, CPU, exchange, lane_group(0), lane_group=lane_group)
 
-    def make_room(self, name: str, size: int) -> None:
-        """Refuse a group for which there are too few descriptors, as Gloo would abort the process.
+    def make_room(self, name: str, count: int) -> None:
+        """Refuse connections for which there are too few descriptors, as Gloo would abort.
 
-        Ranks connect at the same time, so the first to come decides for all.
+        The first rank to come decides for all. One that was refused alone would leave the others
+        waiting inside Gloo.
         """
         with self._lock:
             if name not in self._has_room:
-                # Each pair has two ends, and each rank may be connecting to one other rank already.
-                self._has_room[name] = descriptors.make_room(size * size + 2 * self._size)
+                self._has_room[name] = descriptors.make_room(count)
         if not self._has_room[name]:
             raise UsageError(
-                f"simulate has too few file descriptors left to connect {self._size} ranks, since "
-                "each pair that communicates needs two. Use fewer ranks, or raise `ulimit -Hn`."
+                f"simulate has too few file descriptors left to connect its ranks, and needs "
+                f"{count} more. Use fewer ranks, or raise `ulimit -Hn`."
             )
 
     def retire(self, rank: int, gloos: Iterable[Any]) -> None:
@@ -212,7 +213,8 @@ class _Gloos:
         if name not in self._made:
             store = dist.PrefixStore(f"{self._name}/{name}", self._network.store)
             device = self._network.device
-            self._network.make_room(f"{self._name}/{name}", size)
+            if size == self.size:  # the exchange's pairs have had their room made together
+                self._network.make_room(f"{self._name}/{name}", size * size)
             self._made[name] = c10d_private.new_gloo(store, rank, size, device, FOREVER)
         return self._made[name]
 

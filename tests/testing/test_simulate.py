@@ -97,7 +97,7 @@ def test_rank_filter_quiets_followers():
 
 
 @pytest.mark.parametrize(
-    ("hard_limit", "result"), [(4096, "24"), (160, "too few file descriptors")]
+    ("hard_limit", "result"), [(4096, "24"), (160, "too few file"), (400, "too few file")]
 )
 def test_too_few_descriptors_raise_the_limit_or_else_are_an_error(hard_limit, result):
     def main():
