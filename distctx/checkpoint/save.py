@@ -37,6 +37,9 @@ class Job:
         self.furthest = -1
         self.damaged: set[Entry] = set()
         self._has_restored = False
+        #: The latest job of the run that its restore has seen. A later listing may show none, if
+        #: a job that still runs prunes each checkpoint between the listing and the reading.
+        self._latest_seen = ""
         #: Set by the first save, which is when a resumed job takes the run over.
         self._owner: Owner | None = None
         #: Its latest commit, and how many it has tried, since one that has raised may yet exist.
@@ -55,6 +58,7 @@ class Job:
         steps = (manifest.step for manifest in history.run(run).commits.values())
         self.run, self.furthest = run, max(steps, default=-1)
         self._has_restored, self._owner = True, None
+        self._latest_seen = max((m.job for m in history.run(run).commits.values()), default="")
 
     def begin(self, directory: Directory, step: int) -> tuple[Entry, bytes]:
         """Clear away what earlier saves have left, and mark a folder. See `Directory.begin`."""
@@ -140,7 +144,7 @@ class Job:
                 )
         owners = [Owner(each.run, each.job) for each in history.commits.values()]
         owners += filter(None, history.unfinished.values())
-        last = max((each.job for each in owners if each.run == self.run), default="")
+        last = max([self._latest_seen, *(each.job for each in owners if each.run == self.run)])
         number = last.partition("-")[0]
         self._last, self._saves, self._is_superseded = None, 0, False
         # The random part tells apart two jobs that resume at the same moment.

@@ -54,7 +54,7 @@ def before_next(storage, request, act):
 
 def test_random_histories_lose_nothing(tmp_path):
     counts = collections.Counter()
-    for seed in range(20):
+    for seed in [*range(20), 1239]:  # in the last, pruning overtakes a first save's listing
         counts += histories.play(tmp_path / str(seed), seed)
     assert all(counts[kind] for kind in ("stall", "kill", "error", "superseded", "roll back"))
 
