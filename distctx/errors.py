@@ -41,7 +41,7 @@ class RankFailure(DistctxError):
     """
 
     #: Whether that rank has found its exception to be one that `distctx.run` retries.
-    _is_passing = False
+    _is_transient = False
 
     def __init__(
         self,

@@ -48,7 +48,7 @@ class RankStatus(NamedTuple):
         arrived: Whether they have reached the operation that the report is about.
         stack: The user's frames on the lowest rank.
         handling: The traceback of an exception that they are handling.
-        is_passing: Whether that exception is worth a restart.
+        is_transient: Whether that exception is worth a restart.
         model_advice: How to avoid a mismatch with the model that they are running.
     """
 
@@ -59,7 +59,7 @@ class RankStatus(NamedTuple):
     arrived: bool = True
     stack: str = ""
     handling: str = ""
-    is_passing: bool = False
+    is_transient: bool = False
     model_advice: str = ""
 
     @property
@@ -105,12 +105,12 @@ def is_symptom(error: BaseException) -> bool:
     )
 
 
-def raised(rank: int, host: str, error: BaseException, is_passing: bool = False) -> DistctxError:
+def raised(rank: int, host: str, error: BaseException, is_transient: bool = False) -> DistctxError:
     """What the other ranks are told when `rank` raises `error`."""
     if isinstance(error, LaunchError):
         return LaunchError(f"rank {rank} ({host}) could not start: {error}")
     return _exception(
-        rank, host, f"raised {summary_of(error)}", format_traceback(error), is_passing
+        rank, host, f"raised {summary_of(error)}", format_traceback(error), is_transient
     )
 
 
@@ -121,13 +121,13 @@ def summary_of(error: BaseException) -> str:
     return next(line for line in lines if not line.startswith(" "))[:300]
 
 
-def _exception(rank: int, host: str, what: str, trace: str, is_passing: bool) -> RankFailure:
+def _exception(rank: int, host: str, what: str, trace: str, is_transient: bool) -> RankFailure:
     lines = frames.without_ours(trace).splitlines()
     if len(lines) > _TRACEBACK_LINES:
         lines[10 : 10 - _TRACEBACK_LINES] = ["  ..."]
     shown = "\n".join(f"  | {line[:500]}" for line in lines)
     failure = RankFailure(f"rank {rank} ({host}) {what}\n{shown}", rank, host, "exception", trace)
-    failure._is_passing = is_passing
+    failure._is_transient = is_transient
     return failure
 
 
@@ -186,7 +186,9 @@ def mismatch(title: str, statuses: Sequence[RankStatus], advice: str = SAME_ORDE
         what = f"raised an exception, and called {status.call} at {status.line} while handling it"
         if status.call == EXITING:
             what = f"raised {status.handling.splitlines()[-1][:300]}"
-        return _exception(status.lowest_rank, status.host, what, status.handling, status.is_passing)
+        return _exception(
+            status.lowest_rank, status.host, what, status.handling, status.is_transient
+        )
     on_models = dict.fromkeys(status.model_advice for status in statuses if status.model_advice)
     return CollectiveMismatch("\n".join([title, table(statuses), advice, *on_models]))
 

@@ -53,7 +53,10 @@ def main(parents_pid: int, rank: int, port: int, line: int, job: int, outcome: i
             master_port=port,
         )
         backend = choose_backend(options.pop("backend", None))
-        with DistributedContext(resolver, backend, **options) as ctx:
+        with (
+            faults.without_late_worker_errors(),
+            DistributedContext(resolver, backend, **options) as ctx,
+        ):
             failure = ctx._open("spawn").state.failure
             returned = fn(ctx, *args, **kwargs)
         result = cloudpickle.dumps(returned)  # the end of the block has made a sharded model whole

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import math
 import re
 import select
@@ -25,7 +26,7 @@ from distctx.errors import (
 
 
 #: The errors that count as passing, unless the user names others.
-PASSING = (ConnectionError, TimeoutError)
+TRANSIENT = (ConnectionError, TimeoutError)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 #: An attempt that lasts this long has got somewhere, even if it has made no update.
 _LONG_ENOUGH = 10.0
@@ -38,7 +39,10 @@ _DEVICE_ERROR = re.compile(
 _IN_A_WORKER = re.compile(
     r"(?s)in DataLoader worker.*\n(Connection(?:Refused|Reset|Aborted)?Error|TimeoutError)\b"
 )
-_DEAD_WORKER = re.compile(r"DataLoader worker \(pid.* (is killed by signal|exited unexpectedly)")
+_DEAD_WORKER = re.compile(
+    r"DataLoader worker \(pid.* (is killed by signal|exited unexpectedly)"
+    r"|Pin memory thread exited unexpectedly"
+)
 _OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED")
 
 
@@ -68,6 +72,35 @@ def would_come_again(error: BaseException) -> bool:
     is_full = is_of_device(error) and bool(_OUT_OF_MEMORY.search(str(error)))
     is_unread = isinstance(error, BrokenPipeError) and has_lost_its_reader()
     return isinstance(error, kinds) or is_full or is_unread
+
+
+def _has_lost_a_worker(error: BaseException) -> bool:
+    """Whether a `DataLoader` has raised it because one of its workers has died.
+
+    torch says so only once the kernel has finished taking the worker down. Until then, reading a
+    batch that the worker had already queued fails with whatever error the broken transfer gives.
+    """
+    is_reading = any(
+        frame.f_globals.get("__name__") == "torch.multiprocessing.reductions"
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return (is_reading and isinstance(error, (EOFError, FileNotFoundError))) or (
+        isinstance(error, RuntimeError) and bool(_DEAD_WORKER.search(str(error)))
+    )
+
+
+@contextlib.contextmanager
+def without_late_worker_errors() -> Iterator[None]:
+    """Once the user's code has failed, keep torch from raising a second error about its workers.
+
+    A `DataLoader` installs a SIGCHLD handler that raises in whichever code is running when a worker
+    dies. That could be the code which reports the first error to the parent.
+    """
+    try:
+        yield
+    except Exception:
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        raise
 
 
 def has_lost_its_reader() -> bool:
@@ -120,7 +153,7 @@ class Fault(NamedTuple):
 
     Attributes:
         role: Whether it is a cause or a symptom.
-        is_passing: Whether a restart may get over it.
+        is_transient: Whether a restart may get over it.
         status: The exit status that stands for it.
         text: What has happened, to follow "rank 3: ".
         frozen: The rank that it has found to be unresponsive, if any.
@@ -128,7 +161,7 @@ class Fault(NamedTuple):
     """
 
     role: Literal["cause", "symptom"]
-    is_passing: bool
+    is_transient: bool
     status: int
     text: str
     frozen: int | None = None
@@ -182,8 +215,8 @@ def classify(error: BaseException) -> Fault:
         text += "".join(f", at {f.f_code.co_filename}:{line}" for f, line in users[-1:])
     if isinstance(error, Interrupt) or reports.is_symptom(error):
         return Fault("symptom", not isinstance(error, Interrupt), status, text)
-    may_pass = any(isinstance(each, PASSING) or is_of_device(each) for each in chain)
-    may_pass |= isinstance(error, RuntimeError) and bool(_DEAD_WORKER.search(str(error)))
+    may_pass = any(isinstance(each, TRANSIENT) or is_of_device(each) for each in chain)
+    may_pass |= _has_lost_a_worker(error)
     return Fault("cause", may_pass and not any(map(would_come_again, chain)), status, text)
 
 
@@ -251,7 +284,7 @@ class Judge:
             return Verdict(False, 0)
         rank, fault = (causes or failed)[0]
         text = fault.text if fault.text.startswith("rank ") else f"rank {rank}: {fault.text}"
-        restarts = self._may_restart and fault.is_passing
+        restarts = self._may_restart and fault.is_transient
         if self.lets_others_finish and not restarts and len(self._ended) < self._world_size:
             return None
         return Verdict(restarts, fault.status, text, fault.frozen, rank)

@@ -45,7 +45,7 @@ def run(
     fn: Callable[..., T],
     *,
     max_restarts: int,
-    retry_on: Kinds = faults.PASSING,
+    retry_on: Kinds = faults.TRANSIENT,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     **auto_options: Any,
@@ -126,7 +126,7 @@ class _Attempt:
             with ctx:
                 self._session = session = ctx._open_session("distctx.run")
                 self._is_leader = ctx.is_leader
-                session.state.failure.is_passing = self._is_passing
+                session.state.failure.is_transient = self._is_transient
                 session.was_told_to_stop |= self.was_told_to_stop
                 result = call(ctx)
                 self._has_returned = True  # others may leave now, so this rank must not restart
@@ -149,13 +149,13 @@ class _Attempt:
         if self._session is None and first is None:
             return False
         if outer is not None:
-            if first is None and self._is_passing(error) and not outer._can_start_over_alone:
+            if first is None and self._is_transient(error) and not outer._can_start_over_alone:
                 raise UsageError(
                     "distctx.run cannot restart inside an open block, which spawn and simulate "
                     "are too. Call it outside any, in a script that a launcher starts."
                 ) from error
-            return first is None and self._is_passing(error)
-        own_will_do = isinstance(error, RankFailure) or self._is_passing(error)
+            return first is None and self._is_transient(error)
+        own_will_do = isinstance(error, RankFailure) or self._is_transient(error)
         has_no_broken_group = not dist.is_initialized()  # an adopted one is not ours to remake
         return _was_found_passing(first) and own_will_do and has_no_broken_group
 
@@ -171,7 +171,7 @@ class _Attempt:
         earlier = copy.copy(first) if isinstance(first, RankFailure) else None
         return _Attempt(self.kinds, earlier, told)
 
-    def _is_passing(self, error: BaseException) -> bool:
+    def _is_transient(self, error: BaseException) -> bool:
         chain = list(faults.with_causes(error))
         if self._has_returned or not isinstance(error, Exception) or any(map(_is_final, chain)):
             return False
@@ -180,7 +180,7 @@ class _Attempt:
 
 def _was_found_passing(report: DistctxError | None) -> bool:
     """Whether the rank that raised has decided for a restart."""
-    return isinstance(report, RankFailure) and report._is_passing
+    return isinstance(report, RankFailure) and report._is_transient
 
 
 def _is_final(error: BaseException) -> bool:

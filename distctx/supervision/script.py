@@ -55,7 +55,8 @@ class Script:
         before()
         sys.argv = [self.target, *self.arguments]
         try:
-            self._execute()
+            with faults.without_late_worker_errors():
+                self._execute()
         except BaseException as error:
             if faults.status_of(error):
                 # At the program's end the parent would take a rank in a block for one that is done.

@@ -83,6 +83,30 @@ def test_a_killed_worker_restarts_the_job_once_the_others_have_let_go_of_the_dev
     assert output.count("distctx run: restart") == 3 and output.endswith("8 batches\n")
 
 
+def test_a_worker_that_dies_while_it_hands_over_a_batch_restarts_the_job(run):
+    # The worker drops the connection that carries a batch, and dies as the error is reported.
+    code = """
+        import os, threading, torch
+        from multiprocessing import connection
+        is_first = os.environ["DISTCTX_RESTART_COUNT"] == "0"
+        def hang_up(_):
+            connection.deliver_challenge = lambda c, key: (c.close(), threading.Event().wait())
+        batches = iter(torch.utils.data.DataLoader(
+            range(8), num_workers=1, worker_init_fn=hang_up if is_first else None))
+        class Lost(EOFError):
+            def __str__(self):
+                os.kill(batches._workers[0].pid, 9)
+                os.waitid(os.P_PID, batches._workers[0].pid, os.WEXITED | os.WNOWAIT)
+                return "the worker has gone"
+        try:
+            print(len(list(batches)), "batches")
+        except EOFError as error:
+            raise Lost().with_traceback(error.__traceback__) from None
+    """
+    output = run(code, "--max-restarts", 1)
+    assert "the worker has gone" in output and output.endswith("8 batches\n")
+
+
 def refused(fetch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -115,7 +139,7 @@ def test_a_refused_connection_is_transient_whichever_library_wraps_it(fetch):
     def main():
         with pytest.raises((OSError, KeyError)) as caught:
             refused(fetch)
-        return classify(caught.value).is_passing
+        return classify(caught.value).is_transient
 
     assert jobs.alone(main) == (fetch is not with_a_bug_in_the_handler)
 

@@ -221,14 +221,14 @@ class FirstFailure:
         error: The failure, or None while the job is healthy.
         delivered: Whether the user's code has been given it, as an error or as an interrupt.
         trace: All that this rank knows of the exception that it has left its block with.
-        is_passing: Says whether an exception of this rank's is worth a restart.
+        is_transient: Says whether an exception of this rank's is worth a restart.
     """
 
     def __init__(self, rank: int, host: str, progress: Progress) -> None:
         self.error: DistctxError | None = None
         self.delivered = False
         self.trace = ""
-        self.is_passing: Callable[[BaseException], bool] = lambda exception: False
+        self.is_transient: Callable[[BaseException], bool] = lambda exception: False
         self._rank, self._host, self._progress = rank, host, progress
         self._own_exception: BaseException | None = None
         self._listeners: list[Callable[[DistctxError], None]] = []
@@ -258,7 +258,7 @@ class FirstFailure:
         """Record that this rank raised `exception`, which its own code has therefore seen."""
         self.mark_delivered()
         self.trace = reports.format_whole(exception)
-        self.record(reports.raised(self._rank, self._host, exception, self.is_passing(exception)))
+        self.record(reports.raised(self._rank, self._host, exception, self.is_transient(exception)))
 
     def mark_delivered(self) -> None:
         """Note that the user's code needs no interrupt any more."""

@@ -144,7 +144,7 @@ def with_details(state: RankState, status: RankStatus, wait: Wait) -> RankStatus
     if wait.handling is None:
         return status
     trace = reports.format_traceback(wait.handling)
-    return status._replace(handling=trace, is_passing=state.failure.is_passing(wait.handling))
+    return status._replace(handling=trace, is_transient=state.failure.is_transient(wait.handling))
 
 
 # Noticing that a GPU has stopped, without ever making the rank wait for it.
