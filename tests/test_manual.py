@@ -90,11 +90,18 @@ def test_the_kubernetes_pods_command_and_variables_make_one_job(two_hosts, tmp_p
         assert (first.finish(), second.finish()) == (0, 0) and "ranks 4" in first.output
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     for page in manual.PAGES:
         prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
-        for target in re.findall(r"\]\(([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name} links to {target}"
+            assert not anchor or anchor in anchors(linked), f"{page.name} links to #{anchor}"
 
 
 def test_the_readmes_report_is_what_its_script_gives():
