@@ -22,7 +22,7 @@ from distctx.launch.resolvers.general import ExplicitResolver
 from distctx.supervision.spawn import spawn
 from distctx.timeouts import Timeouts
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 moved.register()
 

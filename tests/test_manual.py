@@ -16,6 +16,7 @@ from tests.collectives.test_stragglers import Slow
 from tests.launchers import test_slurm
 from tests.launchers.conftest import need
 
+FIRST = manual.block_with("README.md", 'engine.export("model")')
 BROKEN = manual.block_with("README.md", "ctx.rank == 2")
 REPORT = manual.block_with("README.md", "CollectiveMismatch:")
 MAKE = manual.block_with("README.md", "make demo")
@@ -173,6 +174,11 @@ def test_the_manuals_tests_are_the_examples_own(block):
 @each(lambda block: block.language == "sh")
 def test_shell(block, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(TRAIN)
+    if "distctx check" in block.code:
+        (tmp_path / "train.py").write_text(FIRST.code)
+        output = jobs.command("bash", "-ec", block.code, cwd=tmp_path)
+        assert (tmp_path / "model/model.safetensors").exists() and output.count(" same:") == 3
+        return
     (tmp_path / "job.sh").write_text(block.code)
     if "#SBATCH" in block.code:
         test_slurm.use_test_cluster(monkeypatch)
