@@ -118,11 +118,6 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    """Whether autograd tracks `tensor` as a view of another."""
-    return tensor._base is not None
-
-
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor of which `tensor` is a view, or else itself."""
     return tensor if tensor._base is None else tensor._base

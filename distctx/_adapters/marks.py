@@ -5,7 +5,6 @@ A model may carry any of them under any backend, so they belong to no backend's 
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any
 
@@ -14,15 +13,9 @@ import torch
 from distctx._adapters.versions import require_in_source
 
 
-@functools.cache
-def check() -> None:
-    """Refuse a torch that lacks what this module needs."""
-    require_in_source("torch.nn.parallel.distributed", "_ddp_params_and_buffers_to_ignore")
-
-
 def ignored_by_ddp(model: torch.nn.Module) -> set[str]:
     """The names of the parameters and buffers that the user has marked as each rank's own."""
-    check()
+    require_in_source("torch.nn.parallel.distributed", "_ddp_params_and_buffers_to_ignore")
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 
 
@@ -35,14 +28,9 @@ def block_class_names(model: torch.nn.Module) -> set[str]:
 def mesh_of_transformers(model: torch.nn.Module) -> Any:
     """The mesh over which `distributed_config=` has divided the model or a module in it, if any."""
     if "transformers.distributed.mixin" in sys.modules:
-        _check_transformers()
+        require_in_source("transformers.distributed.mixin", "model._device_mesh")
     meshes = (vars(module).get("_device_mesh") for module in model.modules())
     return next((mesh for mesh in meshes if hasattr(mesh, "mesh_dim_names")), None)
-
-
-@functools.cache
-def _check_transformers() -> None:
-    require_in_source("transformers.distributed.mixin", "model._device_mesh")
 
 
 def declared_ties(model: torch.nn.Module) -> dict[str, str]:

@@ -190,16 +190,5 @@ def child_of(model: Any, name: str) -> torch.nn.Module | None:
 def behind_compile(model: Any) -> torch.nn.Module | None:
     """The module that `torch.compile` wrapped, or None."""
     if compiler_loaded():
-        _check_compiler()
+        require_in_source("torch._dynamo.eval_frame", "self._orig_mod")
     return child_of(model, "_orig_mod")
-
-
-@functools.cache
-def _check_compiler() -> None:
-    require_in_source("torch._dynamo.eval_frame", "self._orig_mod")
-
-
-def reset_parameter_table(module: Any) -> dict[str, Any]:
-    """Give a module a plain dict of parameters. Updating its `vars` with the result undoes it."""
-    before, module._parameters = module._parameters, dict(dict.items(module._parameters))
-    return {"_parameters": before}

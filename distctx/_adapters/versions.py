@@ -8,6 +8,7 @@ it is first used. That is also why distctx needs no upper bound on torch.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
 import inspect
@@ -45,6 +46,7 @@ def require_of(library: str, owner: object, *attributes: str) -> None:
             raise missing(library, f"{type(owner).__name__}.{spellings[0]}")
 
 
+@functools.cache
 def require_in_source(module: str, *names: str) -> None:
     """Refuse a library whose `module` no longer mentions these names.
 

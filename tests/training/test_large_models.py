@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distctx
 from distctx import UsageError
-from distctx._adapters import autograd_private
+from distctx._adapters import dispatch
 from tests import jobs, training
 
 SHARDING = [3, *training.FSDP]
@@ -82,7 +82,7 @@ def test_a_bf16_step_keeps_no_casts_of_weights_and_learns_as_autocast_does(kind)
         for recomputes in (False, True):
             model, plain = Deep(recomputes), Deep(recomputes)
             engine = ctx.prepare(model, torch.optim.SGD(model.parameters(), 1), precision="bf16")
-            with autograd_private.dispatching(note_casts):
+            with dispatch.intercepting(note_casts):
                 output = engine(tokens)
             assert output.dtype == torch.float32 and all(each.expired() for each in casts)
             engine.backward(output.square().mean())

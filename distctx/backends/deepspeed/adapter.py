@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distctx._adapters import module_private
 from distctx._adapters.marks import is_partitioned
 from distctx._adapters.versions import require, require_in_source
 from distctx._internal.environment import exported
@@ -247,8 +246,10 @@ def partition_of(parameter: Any, rank: int) -> Piece:
     return Piece(parameter.ds_tensor, 0, start, min(size, parameter.ds_numel - start))
 
 
-def take_module_attributes(module: nn.Module) -> dict[str, Any]:
+def take_module_attributes(module: Any) -> dict[str, Any]:
     """Remove what ZeRO-3 keeps on a module. `vars(module).update` puts it back."""
     names = [name for name in vars(module) if name.startswith(_LEFT_ON_MODULES)]
     taken = {name: vars(module).pop(name) for name in names}
-    return {**taken, **module_private.reset_parameter_table(module)}
+    taken["_parameters"] = module._parameters  # ZeRO-3's own subclass of dict
+    module._parameters = dict(dict.items(module._parameters))
+    return taken

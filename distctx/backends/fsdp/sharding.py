@@ -192,6 +192,6 @@ def copy_views(module: nn.Module, inputs: Any, output: Any) -> Any:
 
     def copy(path: nested.Path, leaf: Any) -> Any:
         is_tracked = isinstance(leaf, torch.Tensor) and leaf.requires_grad
-        return leaf.clone() if is_tracked and autograd_private.is_view(leaf) else leaf
+        return leaf.clone() if is_tracked and autograd_private.base_of(leaf) is not leaf else leaf
 
     return nested.map_leaves(copy, output)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distctx._adapters import autograd_private, dtensors
+from distctx._adapters import dispatch, dtensors
 from distctx._internal.ranks import name_ranks
 from distctx.backends.fsdp import adapter, sharding, weights
 from distctx.backends.fsdp.adapter import Unit
@@ -64,7 +64,7 @@ def initialize(model: nn.Module, init: Init, units: Sequence[Unit], holders: Hol
 def _drawing_whole() -> contextlib.AbstractContextManager[Any]:
     """Inside this, filling a DTensor at random draws the whole, and keeps this rank's part."""
 
-    def dispatch(operator: Any, args: Any, kwargs: Any) -> Any:
+    def handle(operator: Any, args: Any, kwargs: Any) -> Any:
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if not (is_random and args and dtensors.is_dtensor(args[0])):
             return operator(*args, **kwargs)
@@ -75,7 +75,7 @@ def _drawing_whole() -> contextlib.AbstractContextManager[Any]:
         own.copy_(dtensors.box_of(target).of(drawn))
         return target
 
-    return autograd_private.dispatching(dispatch)
+    return dispatch.intercepting(handle)
 
 
 # The strategy over FSDP2 and DTensor.
