@@ -24,10 +24,7 @@ def test_the_ranks_pieces_make_up_each_trained_parameter_and_each_has_one_hook(s
     def rank(ctx):
         model = training.net()
         internals = internals_of(model, stage)
-        if stage == 3:
-            pieces = engine_adapter.partitioned_masters(internals.wrapper, ctx.rank)
-        else:
-            pieces = engine_adapter.flat_masters(internals.wrapper)
+        pieces = internals.masters(ctx.rank)
         assert internals.take_gradient_hooks(model.parameters()).keys() == pieces.keys()
         own = [pieces[id(p)] for p in model.parameters() if p.requires_grad]
         return ctx.all_concat(tuple(piece.within(piece.buffer) for piece in own))

@@ -137,12 +137,13 @@ def timing(timer: Callable[[], Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def vouching_for(kind: type) -> Iterator[None]:
     """Keep DeepSpeed from warning that an optimizer class of ours is untested with ZeRO."""
-    tested = importlib.import_module("deepspeed.runtime.zero.utils").ZERO_SUPPORTED_OPTIMIZERS
-    tested.append(kind)
+    from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
+
+    ZERO_SUPPORTED_OPTIMIZERS.append(kind)
     try:
         yield
     finally:
-        tested.remove(kind)
+        ZERO_SUPPORTED_OPTIMIZERS.remove(kind)
 
 
 def partition(parameters: Iterator[nn.Parameter], config: dict[str, Any]) -> None:

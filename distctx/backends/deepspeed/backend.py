@@ -16,17 +16,9 @@ from distctx._adapters import marks
 from distctx.backends.base import Backend
 from distctx.backends.deepspeed import adapter
 from distctx.backends.deepspeed import config as configs
-from distctx.backends.deepspeed.config import (
-    Plan,
-    Source,
-    plan,
-    read,
-    refuse_two_schedulers,
-    stage_of,
-)
-from distctx.backends.deepspeed.stage_one_and_two import StageOneAndTwoStrategy
+from distctx.backends.deepspeed.sharded import ShardedStrategy
 from distctx.backends.deepspeed.stage_three import StageThreeStrategy
-from distctx.backends.deepspeed.stage_zero import HalfPrecisionStageZeroStrategy, StageZeroStrategy
+from distctx.backends.deepspeed.stage_zero import StageZeroStrategy
 from distctx.backends.fsdp.backend import FSDPBackend
 from distctx.errors import UsageError
 from distctx.launch.info import LaunchInfo
@@ -35,9 +27,6 @@ from distctx.training.strategy import Strategy
 
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
-
-
-# Choosing the strategy for a DeepSpeed config.
 
 
 def zero_strategy(
@@ -61,12 +50,10 @@ def zero_strategy(
         world_size=ctx.world_size,
         on_cpu=ctx.device.type == "cpu",
     )
-    unsharded = HalfPrecisionStageZeroStrategy if plan.half else StageZeroStrategy
-    kinds = (unsharded, StageOneAndTwoStrategy, StageOneAndTwoStrategy, StageThreeStrategy)
-    return kinds[plan.stage](ctx, model, optimizers, plan, **options)
-
-
-# `DeepSpeedBackend`.
+    if plan.stage == 3:
+        return StageThreeStrategy(ctx, model, optimizers, plan, **options)
+    kind = ShardedStrategy if plan.stage or plan.half else StageZeroStrategy
+    return kind(ctx, model, optimizers, plan, **options)
 
 
 class DeepSpeedBackend(Backend):
@@ -81,10 +68,10 @@ class DeepSpeedBackend(Backend):
     strategy = staticmethod(zero_strategy)
     _fills_later = False
 
-    def __init__(self, config: Source | None = None, *, zero: int | None = None) -> None:
-        self._config = None if config is None else read(config)
+    def __init__(self, config: configs.Source | None = None, *, zero: int | None = None) -> None:
+        self._config = None if config is None else configs.read(config)
         self._zero = zero
-        stage_of(self._config, zero)
+        configs.stage_of(self._config, zero)
 
     def start(
         self, info: LaunchInfo, *, store: dist.Store, device: torch.device, timeout: timedelta
@@ -112,8 +99,8 @@ class DeepSpeedBackend(Backend):
     ) -> Engine:
         """Make an engine over ZeRO. See `Backend.prepare`; `config=` replaces the backend's."""
         own = options.pop("config", None)
-        config = self._config if own is None else read(own)
-        refuse_two_schedulers(config, options.get("scheduler"))
+        config = self._config if own is None else configs.read(own)
+        configs.refuse_both(config or {}, "scheduler", options.get("scheduler"))
         return super().prepare(ctx, model, optimizer, config=config, zero=self._zero, **options)
 
     def _makes_an_optimizer(self, model: torch.nn.Module, options: dict[str, Any]) -> bool:
@@ -135,7 +122,7 @@ class DeepSpeedBackend(Backend):
                 "prepare got no optimizer, and a model that ZeRO-3 has partitioned. Build a frozen "
                 "model outside zero.Init, or copy it before the one that you train is prepared."
             )
-        settled = plan(
+        settled = configs.plan(
             options.pop("config"),
             options.pop("zero"),
             optimizer=None,
@@ -149,7 +136,7 @@ class DeepSpeedBackend(Backend):
         return backend._make_strategy(ctx, model, optimizers, options)
 
 
-def _fsdp_like(settled: Plan) -> FSDPBackend:
+def _fsdp_like(settled: configs.Plan) -> FSDPBackend:
     """An FSDP backend that offloads parameters if the ZeRO-3 config does."""
     offload = settled.config["zero_optimization"].get("offload_param") or {}
     if offload.get("device", "none") == "none":

@@ -16,7 +16,7 @@ from distctx._internal.environment import exported
 from distctx.backends.deepspeed.adapter import attach, detach, load, timing, vouching_for
 from distctx.backends.deepspeed.config import Plan
 from distctx.backends.deepspeed.engine_adapter import EngineInternals
-from distctx.backends.deepspeed.piecewise import PiecewiseOptimizer
+from distctx.backends.deepspeed.optimizers import PiecewiseOptimizer
 from distctx.collectives import objects
 from distctx.errors import UsageError
 from distctx.timeouts import backstop

@@ -13,7 +13,7 @@ import torch
 
 from distctx.backends.deepspeed import adapter
 from distctx.errors import UsageError
-from distctx.training.options import DEFAULT_PRECISION
+from distctx.training.options import AUTOCAST, DEFAULT_PRECISION
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 Config = dict[str, Any]
@@ -21,6 +21,8 @@ Config = dict[str, Any]
 _SECTIONS = ("bf16", "bfloat16", "fp16", "optimizer", "scheduler", "timers", "torch_autocast")
 _COUNTS = ("gradient_accumulation_steps", "train_batch_size", "train_micro_batch_size_per_gpu")
 _ADAM_PARAMS = {"adam_w_mode", "betas", "eps", "lr", "weight_decay"}
+#: The sections that turn on DeepSpeed's own half precision, with the `precision` of each.
+_HALF_MODES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -89,15 +91,11 @@ def _contradiction(argument: str, setting: str) -> UsageError:
     )
 
 
-def _refuse_two(config: Config, key: str, argument: Any) -> None:
+def refuse_both(config: Config, key: str, argument: Any) -> None:
+    """Refuse an optimizer or a scheduler that is given to `prepare` and defined by the config."""
     if argument is not None and config.get(key):
         setting = f"{key}.type={config[key].get('type')!r}"
         raise _contradiction(f"{key}={type(argument).__name__}", setting)
-
-
-def refuse_two_schedulers(config: Config | None, scheduler: Any) -> None:
-    """Refuse a scheduler in `prepare` if the config defines one too."""
-    _refuse_two(config or {}, "scheduler", scheduler)
 
 
 def stage_of(config: Config | None, zero: int | None) -> int:
@@ -127,8 +125,8 @@ class Plan:
     @property
     def half(self) -> torch.dtype | None:
         """What DeepSpeed's own half-precision mode, in place of autocast, casts the model to."""
-        modes = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
-        return next((modes[key] for key in modes if self.config.get(key, {}).get("enabled")), None)
+        enabled = (key for key in _HALF_MODES if self.config.get(key, {}).get("enabled"))
+        return next((AUTOCAST[_HALF_MODES[key]] for key in enabled), None)
 
     @property
     def offload_devices(self) -> set[str]:
@@ -151,7 +149,7 @@ def plan(
 ) -> Plan:
     """Reconcile a config with the arguments of `prepare`. A contradiction is a `UsageError`."""
     stage, config = stage_of(given, zero), copy.deepcopy(given or {})
-    _refuse_two(config, "optimizer", optimizer)
+    refuse_both(config, "optimizer", optimizer)
     clipping = config.get("gradient_clipping")
     if None not in (clip_norm, clipping) and clip_norm != clipping:
         raise _contradiction(f"clip_norm={clip_norm}", f"gradient_clipping={clipping}")
@@ -199,7 +197,7 @@ def _settle_precision(config: Config, precision: str) -> str:
     cast = config.get("torch_autocast", {})
     stated = {
         f"{key}.enabled=true": name
-        for key, name in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16"))
+        for key, name in _HALF_MODES.items()
         if config.get(key, {}).get("enabled")
     }
     autocast = "fp32"

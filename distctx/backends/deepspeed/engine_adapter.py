@@ -91,6 +91,12 @@ class EngineInternals:
             parameter, name = self._added.pop()
             vars(parameter).pop(name, None)
 
+    def masters(self, rank: int) -> dict[int, Piece]:
+        """Return this rank's piece of the master weights, by the `id` of each trained parameter."""
+        if self._stage == 3:
+            return _partitioned_masters(self.wrapper, rank)
+        return _flat_masters(self.wrapper) if self._stage else _full_masters(self.wrapper)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """DeepSpeed's forward pass, without the hooks that it would put on the outputs.
 
@@ -114,6 +120,9 @@ class EngineInternals:
             if before_reduction:
                 autograd_private.after_backward(before_reduction)
 
+        if self._stage in (1, 2):
+            # The end of the pass needs these buffers, even if the pass has reached no parameter.
+            self.wrapper.setup_buckets()
         if self._stage:
             self.wrapper.clear_backward_seen_flag()
         engine.set_gradient_accumulation_boundary(last)
@@ -144,14 +153,39 @@ class EngineInternals:
             if any(each is parameter for each in parameters):
                 self.wrapper.process_gradients(parameter, group)
 
+    def drop_gradients(self) -> None:
+        """Drop the gradients that DeepSpeed holds, including those in its flat buffers."""
+        zero = self.wrapper
+        zero.zero_grad()
+        if self._stage in (1, 2):
+            zero._release_preflattened_grad_buffers()
+            zero.averaged_gradients.clear()
+            zero.all_grad_tensors.clear()
+            if zero.cpu_offload:
+                zero.reset_cpu_buffers()
+
     def step(self) -> None:
         """Update, unless the gradient is not finite."""
         self.engine.set_gradient_accumulation_boundary(True)
         self.engine.step()
 
-    def step_and_find_culprit(self) -> int | None:
-        """`step`, from stage 1. If it skips, return the `id` of any parameter here to blame."""
+    def step_and_find_culprit(self, check_finite: bool) -> int | None:
+        """Call `step`, and if it skips the update, say which gradient was not finite.
+
+        Args:
+            check_finite: Whether stages 1 and 2 must look for an overflow. They then scan every
+                gradient, unless the gradient norm shows an overflow anyway.
+
+        Returns:
+            The `id` of a parameter whose gradient is not finite on this rank, if there is one.
+            At stage 0 it is always None.
+        """
+        if not self._stage:
+            self.step()
+            return None
         zero, culprits = self.wrapper, list[int]()
+        if check_finite and self._stage < 3:
+            zero.check_grad_overflow |= zero.dtype == torch.bfloat16 or not zero.compute_grad_norm
 
         def update_scale(overflow: bool = False) -> None:  # the last call before it clears them
             held = zero.fp16_groups if self._stage == 3 else zero.params_in_partition
@@ -193,9 +227,10 @@ class EngineInternals:
         """
         self.engine.torch_autocast_z0_gradscaler = None
         if self._stage:
-            scalers = importlib.import_module("deepspeed.runtime.fp16.loss_scaler")
+            from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
+
             self.wrapper.torch_autocast_gradscaler = None
-            self.wrapper.loss_scaler = scalers.DynamicLossScaler(
+            self.wrapper.loss_scaler = DynamicLossScaler(
                 2.0**16, _SCALE_WINDOW, 1, 1, False, raise_error_at_min_scale=False
             )
             self.wrapper.dynamic_loss_scale = True
@@ -261,7 +296,7 @@ class LossScale:
 # Stage 0. In DeepSpeed's own half-precision modes, the optimizer has a full fp32 copy.
 
 
-def full_masters(wrapper: Any) -> dict[int, Piece]:
+def _full_masters(wrapper: Any) -> dict[int, Piece]:
     """By the `id` of each trained parameter, its copy: in a flat buffer, or a tensor of its own."""
     require_of("deepspeed", wrapper, "fp16_groups", "fp32_groups_flat|fp32_groups")
     pieces = {}
@@ -279,7 +314,7 @@ def full_masters(wrapper: Any) -> dict[int, Piece]:
 # Stages 1 and 2. Each group is one flat buffer, of which each rank updates one run.
 
 
-def flat_masters(zero: Any) -> dict[int, Piece]:
+def _flat_masters(zero: Any) -> dict[int, Piece]:
     """By the `id` of each trained parameter, this rank's piece, which may have length 0."""
     require_of(
         "deepspeed",
@@ -309,29 +344,10 @@ def flat_masters(zero: Any) -> dict[int, Piece]:
     return pieces
 
 
-def set_up_buckets(zero: Any) -> None:
-    """Make the buffers that the end of a pass assumes, even if it has reached no parameter."""
-    zero.setup_buckets()
-
-
-def drop_flat_gradients(zero: Any) -> None:
-    """Forget the gradients that are in the shards."""
-    zero._release_preflattened_grad_buffers()
-    zero.averaged_gradients.clear()
-    zero.all_grad_tensors.clear()
-    if zero.cpu_offload:
-        zero.reset_cpu_buffers()
-
-
-def look_for_overflow(zero: Any) -> None:
-    """Have each step look at every gradient, unless the norm shows it an overflow anyway."""
-    zero.check_grad_overflow |= zero.dtype == torch.bfloat16 or not zero.compute_grad_norm
-
-
 # Stage 3. Each parameter is divided among the ranks, and gathered while its module runs.
 
 
-def partitioned_masters(zero: Any, rank: int) -> dict[int, Piece]:
+def _partitioned_masters(zero: Any, rank: int) -> dict[int, Piece]:
     """By the `id` of each trained parameter, the piece that has the elements of its partition."""
     require_of(
         "deepspeed",
@@ -434,23 +450,16 @@ def module_hooks(engine: Any) -> list[Any]:
     return [handle for handle in handles if handle is not None]
 
 
-def _running_modules() -> list[Any]:
-    """ZeRO-3's stack of the modules that are in their forward pass. It begins with each model."""
-    offload = importlib.import_module("deepspeed.runtime.zero.parameter_offload")
-    stack: list[Any] = offload.FWD_MODULE_STACK
-    return stack
-
-
 def hold_weakly(model: nn.Module) -> Callable[[], None]:
     """Keep the stack of running modules from keeping `model` alive. The result takes it off."""
     require("deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK")
-    stack = _running_modules()
+    from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
     def remove(*dead: object) -> None:
-        stack[:] = [each for each in stack if each is not proxy]
+        FWD_MODULE_STACK[:] = [each for each in FWD_MODULE_STACK if each is not proxy]
 
     proxy = weakref.proxy(model, remove)
-    stack[:] = [proxy if each is model else each for each in stack]
+    FWD_MODULE_STACK[:] = [proxy if each is model else each for each in FWD_MODULE_STACK]
     return remove
 
 
@@ -461,8 +470,10 @@ def forgetting_recomputed_modules() -> Iterator[None]:
     Activation checkpointing stops as soon as it has what it needs, and ZeRO-3 would keep those
     modules for good.
     """
-    depth = len(_running_modules())
+    from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+
+    depth = len(FWD_MODULE_STACK)
     try:
         yield
     finally:
-        del _running_modules()[depth:]
+        del FWD_MODULE_STACK[depth:]

@@ -1,16 +1,30 @@
-"""The user's optimizers under ZeRO."""
+"""Letting the user's optimizers see one parameter at a time, though ZeRO has only flat buffers.
+
+ZeRO steps an optimizer on one buffer for each group. A parameter without a gradient is then just
+zeros in it, so it is still decayed and moved by its momentum, and all parameters share one step
+count. One process does neither. So ZeRO is given this optimizer in place of the user's, and the
+user's get a view of this rank's piece of each parameter.
+
+Such a view is ZeRO's master copy, from which only an update refreshes the model. So between updates
+it has a class that passes any write on, such as that of a schedule-free optimizer's `eval()`.
+"""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from distctx._adapters import autograd_private
+from distctx._internal import nested
+from distctx.backends.deepspeed import adapter, placeholders
+from distctx.backends.deepspeed.adapter import Piece
 from distctx.backends.deepspeed.config import Plan
 from distctx.backends.deepspeed.engine_adapter import EngineInternals
-from distctx.backends.deepspeed.piecewise import PiecewiseOptimizer
 from distctx.backends.deepspeed.shards import ShardedOptimizerState, Shards
 from distctx.errors import CheckpointError, UsageError
 from distctx.training.model import probe
@@ -23,6 +37,151 @@ from distctx.training.state.named_state import NamedOptimizer
 from distctx.training.strategy import Scope
 
 
+class _WatchedPiece(torch.Tensor):
+    """A view in the user's optimizer, between two updates. Writing to one is collective."""
+
+    #: The parameter that it stands for, and where the pieces of that are.
+    owner: tuple[torch.nn.Parameter, Shards]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_write = placeholders.writes(getattr(func, "__name__", ""))
+        written = (leaf for _, leaf in nested.leaves(args[0] if is_write else ()))
+        owners = [leaf.owner for leaf in written if isinstance(leaf, cls)]
+        with autograd_private.without_subclass_dispatch():
+            for parameter, shards in owners:
+                shards.adopt_write(parameter)
+            result = func(*args, **(kwargs or {}))
+            for parameter, shards in owners:
+                shards.publish(parameter)
+        if func in placeholders.ALIASES:
+            result = result.as_subclass(cls)
+            result.owner = args[0].owner
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.clone()
+
+
+class _View(NamedTuple):
+    """Stands for the parameter with this `id` in the user's optimizer."""
+
+    parameter: int
+    piece: Piece
+    tensor: torch.Tensor
+
+
+class PiecewiseOptimizer(Optimizer):
+    """What ZeRO steps.
+
+    Args:
+        groups: For ZeRO: one for each of the user's groups that has anything to train, in order.
+        sources: For each of `groups`, its optimizer, and the index of the group in that.
+
+    Attributes:
+        used: The `id` of each parameter that has a gradient for the next step, on any rank.
+    """
+
+    def __init__(
+        self, groups: Sequence[dict[str, Any]], sources: Sequence[tuple[Optimizer, int, list[Any]]]
+    ) -> None:
+        super().__init__(groups, {})
+        self.used: set[int] = set()
+        self._sources = sources
+        #: By the `id` of a buffer: the index of its source, and the views into it.
+        self._source_of: dict[int, tuple[Optimizer, int]] = {}
+        self._views: dict[int, list[_View]] = collections.defaultdict(list)
+        #: By a parameter's `id` and a name, the state that is already a view into a flat buffer.
+        self._flattened: dict[tuple[int, str], torch.Tensor] = {}
+
+    def make_views(self, shards: Shards) -> dict[int, Piece]:
+        """Put views in the user's optimizers, for the `members` of each group.
+
+        Returns:
+            By the `id` of each parameter, its piece within its view.
+        """
+        pieces = {}
+        for optimizer, index, parameters in self._sources:
+            tensors = []
+            for parameter in parameters:
+                piece = shards.masters[id(parameter)]
+                # A rank with no piece still needs the step count, and fused kernels need data.
+                tensor = piece.within(piece.buffer) if piece.length else piece.buffer.new_zeros(1)
+                tensor.owner, tensor.__class__ = (parameter, shards), _WatchedPiece  # type: ignore[attr-defined]
+                tensors.append(tensor)
+                self._source_of[id(piece.buffer)] = (optimizer, index)
+                self._views[id(piece.buffer)].append(_View(id(parameter), piece, tensor))
+                pieces[id(parameter)] = Piece(tensor, 0, piece.start, piece.length)
+            optimizer.param_groups[index]["params"] = tensors
+        return pieces
+
+    def step(self, closure: Any = None) -> Any:
+        """Step the views into whichever buffers ZeRO has put in the groups."""
+        every = [view.tensor for views in self._views.values() for view in views]
+        for tensor in every:
+            tensor.__class__ = torch.Tensor
+        try:
+            for buffer in [each for group in self.param_groups for each in group["params"]]:
+                self._step_buffer(buffer)
+        finally:
+            for tensor in every:
+                tensor.__class__ = _WatchedPiece
+
+    def _step_buffer(self, buffer: torch.Tensor) -> None:
+        views = [view for view in self._views[id(buffer)] if view.parameter in self.used]
+        if buffer.grad is None or not views:
+            return
+        optimizer, index = self._source_of[id(buffer)]
+        if not adapter.counts_on_last_parameter(optimizer):
+            self._step_views(views, buffer.grad.view(-1), optimizer, index)
+        else:
+            by_count = collections.defaultdict(list)
+            for view in views:
+                by_count[int(optimizer.state[view.tensor].get("step", 0))].append(view)
+            for count, alike in by_count.items():
+                self._step_views(alike, buffer.grad.view(-1), optimizer, index)
+                for view in alike:
+                    optimizer.state[view.tensor]["step"] = count + 1
+        self._flatten_state_of(buffer, optimizer)
+
+    def _step_views(
+        self, views: Sequence[_View], gradient: torch.Tensor, optimizer: Optimizer, index: int
+    ) -> None:
+        """Step these views, which are in the group `index` of `optimizer`, and no others."""
+        for _, (_, offset, _, length), tensor in views:
+            tensor.grad = gradient[offset : offset + length] if length else tensor.new_zeros(1)
+        every_group = optimizer.param_groups
+        optimizer.param_groups = [every_group[index]]  # some count steps in the group itself
+        try:
+            optimizer.step()
+        finally:
+            optimizer.param_groups = every_group
+            for view in views:
+                view.tensor.grad = None
+
+    def flatten_state(self) -> None:
+        """Keep the state in flat buffers, where `safe_get_full_optimizer_state` looks for it."""
+        for key, (optimizer, _) in self._source_of.items():
+            self._flatten_state_of(self._views[key][0].piece.buffer, optimizer)
+
+    def _flatten_state_of(self, buffer: torch.Tensor, optimizer: Optimizer) -> None:
+        """Move the state into flat buffers, and leave views of them, so nothing is held twice."""
+        flat = self.state[buffer]
+        for parameter, piece, tensor in self._views[id(buffer)]:
+            state = optimizer.state.get(tensor, {}) if piece.length else {}
+            for name, value in state.items():
+                if value is self._flattened.get((parameter, name)):
+                    continue
+                if getattr(value, "shape", None) == (piece.length,) and value.dtype == buffer.dtype:
+                    if name not in flat:
+                        flat[name] = torch.zeros_like(buffer)
+                    view = piece.within(flat[name]).copy_(value)
+                    state[name] = self._flattened[parameter, name] = view
+
+
 def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
     """Whether ZeRO's flat slices of parameters leave what the optimizer computes as it is."""
     if type(optimizer).__module__.startswith("deepspeed."):  # their state is outside Python
@@ -30,9 +189,6 @@ def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
 
         return bool(is_zero_supported_optimizer(optimizer))
     return probe.is_elementwise(optimizer, device)
-
-
-_OTHER_BACKEND = "Use backend='torch', or zero=0."
 
 
 class ZeroOptimizers:
@@ -62,7 +218,7 @@ class ZeroOptimizers:
     ) -> None:
         self._plan, self._dtype, self._device = plan, dtype, device
         self._parameters = {plain_name(model, name): p for name, p in model.named_parameters()}
-        self._piecewise: PiecewiseOptimizer | None = None
+        self.piecewise: PiecewiseOptimizer | None = None
         self._states: list[ShardedOptimizerState] = []
         self._named = [
             NamedOptimizer.of(each, named_state.parameter_names(model)) for each in given
@@ -76,14 +232,13 @@ class ZeroOptimizers:
 
         self.for_deepspeed: Optimizer | None = None
         if given and self._can_step_piecewise(given):
-            self._members, groups, sources = [], [], []
+            groups, sources = [], []
             for optimizer in given:
                 for index, group in enumerate(optimizer.param_groups):
                     if trainable := [p for p in group["params"] if p.requires_grad]:
-                        self._members.append(trainable)
                         groups.append({**group, "params": list(trainable)})
-                        sources.append((optimizer, index))
-            self.for_deepspeed = self._piecewise = PiecewiseOptimizer(groups, sources)
+                        sources.append((optimizer, index, trainable))
+            self.for_deepspeed = self.piecewise = PiecewiseOptimizer(groups, sources)
         elif given:
             self.for_deepspeed = _only_optimizer(given)
 
@@ -102,11 +257,11 @@ class ZeroOptimizers:
             self._named, self._earlier_state = [NamedOptimizer(built, [names])], [{}]
             is_plain = len(built.param_groups) == 1 and is_elementwise(built, self._device)
             if self._can_step_piecewise(optimizers) and is_plain:
-                self._members = [[self._parameters[name] for name in names]]
-                self._piecewise = PiecewiseOptimizer([dict(built.param_groups[0])], [(built, 0)])
-                internals.replace_optimizer(self._piecewise)
-        if self._piecewise:
-            pieces = self._piecewise.make_views(self._members, shards)
+                source = (built, 0, [self._parameters[name] for name in names])
+                self.piecewise = PiecewiseOptimizer([dict(built.param_groups[0])], [source])
+                internals.replace_optimizer(self.piecewise)
+        if self.piecewise:
+            pieces = self.piecewise.make_views(shards)
         self._sizes = self._group_sizes()
         if not self._plan.stage or "nvme" in self._plan.offload_devices:
             return
@@ -117,17 +272,6 @@ class ZeroOptimizers:
             if earlier:
                 state.load_tensors(earlier)
         self._earlier_state = []
-
-    def step_only(self, used: set[int]) -> bool:
-        """Have the next update pass over all but the parameters with these `id`s, if it can."""
-        if self._piecewise:
-            self._piecewise.used = used
-        return self._piecewise is not None
-
-    def note_loaded(self) -> None:
-        """The optimizers' state has been replaced."""
-        if self._piecewise:
-            self._piecewise.flatten_state()
 
     def check_unchanged(self) -> None:
         """ZeRO lays its buffers out once, so it cannot take on further parameters."""
@@ -171,7 +315,7 @@ class ZeroOptimizers:
         if stage and any(p.requires_grad for p in sparse_parameters(model)):
             raise UsageError(
                 f"an embedding has sparse=True, and ZeRO {stage} cannot shard sparse gradients. "
-                f"{_OTHER_BACKEND}"
+                "Use backend='torch', or zero=0."
             )
         dtypes = {cast_to(p, self._dtype) for p in model.parameters() if p.requires_grad}
         if stage and len(dtypes) > 1 and not self._plan.half:

@@ -62,7 +62,7 @@ def _on_empty(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     name = getattr(func, "__name__", "")
     with autograd_private.without_subclass_dispatch():
         leaves = (leaf for _, leaf in nested.leaves((args, kwargs)))
-        empty = any(isinstance(x, (_EmptyParameter, _EmptyAlias)) and not x.numel() for x in leaves)
+        empty = any(isinstance(x, _EmptyAlias) and not x.numel() for x in leaves)
         if not empty or name in _HARMLESS:
             return func(*args, **kwargs)
         if writes(name):
@@ -92,18 +92,8 @@ class _EmptyAlias(torch.Tensor):
         refuse_empty("copying a parameter")
 
 
-class _EmptyParameter(nn.Parameter):
+class _EmptyParameter(_EmptyAlias, nn.Parameter):
     """The class of a partitioned parameter while the user's code runs."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _on_empty(func, args, kwargs or {})
-
-    def __deepcopy__(self, memo: Any) -> NoReturn:
-        refuse_empty("copying the model")
-
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        refuse_empty("saving the model")
 
 
 class _ParameterInForward(nn.Parameter):

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 import weakref
-from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,11 +15,11 @@ from torch import nn
 from distctx._adapters import autograd_private, module_private
 from distctx._internal import frames, nested
 from distctx.backends.deepspeed import placeholders
-from distctx.backends.deepspeed.adapter import Piece
 from distctx.backends.deepspeed.base import DeepSpeedStrategy
 from distctx.backends.deepspeed.engine_adapter import EngineInternals
 from distctx.backends.deepspeed.optimizers import ZeroOptimizers
 from distctx.backends.deepspeed.shards import Shards
+from distctx.collectives.call import Call, collective
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
 from distctx.training.model.arrivals import Pairs
@@ -44,8 +43,6 @@ class ShardedStrategy(DeepSpeedStrategy):
     """
 
     exposes_gradients = False
-    #: Whether every backward pass communicates, and not only a window's last.
-    _reduces_every_pass = False
 
     def _start(self) -> None:
         model, this = unwrap(self.model), weakref.ref(self)
@@ -54,7 +51,11 @@ class ShardedStrategy(DeepSpeedStrategy):
         )
         self._names = named_state.parameter_names(model)
         self._internals = internals = self._start_deepspeed(model)
-        parameters, masters = list(model.parameters()), self._master_pieces()
+        parameters, masters = list(model.parameters()), internals.masters(self._group.rank)
+        #: Whether every backward pass communicates, and not only a window's last.
+        self._reduces_every_pass = self._plan.stage > 1 or (
+            self._plan.stage == 1 and bool(internals.engine.zero_overlap_comm())
+        )
         self._shards = Shards(self._group, parameters, masters, self._plan.stage)
         self.trained = [parameter for parameter in parameters if id(parameter) in masters]
         self._indices = {id(parameter): index for index, parameter in enumerate(self.trained)}
@@ -80,10 +81,6 @@ class ShardedStrategy(DeepSpeedStrategy):
     def _start_deepspeed(self, model: nn.Module) -> EngineInternals:
         self._take_leaders_model()
         return self._initialize(self._optimizers.for_deepspeed, self._plan.config)
-
-    @abstractmethod
-    def _master_pieces(self) -> dict[int, Piece]:
-        """By the `id` of each trained parameter, this rank's piece of its master weights."""
 
     def end(self) -> None:
         """Take DeepSpeed off the model, and leave it with its weights. That may be collective."""
@@ -140,6 +137,8 @@ class ShardedStrategy(DeepSpeedStrategy):
                 self._internals.take_in_gradient(parameter)
             elif last and not self._reduces_every_pass:  # all ranks must send the same
                 parameter.grad = torch.zeros_like(parameter)
+        if self._reduces_every_pass:
+            self._check_order(has_ended=True)
 
     def note_gradient(self, parameter: torch.Tensor) -> None:
         """Hand DeepSpeed a gradient of our own pass. Any other stays in `grad` until the next."""
@@ -162,23 +161,49 @@ class ShardedStrategy(DeepSpeedStrategy):
             hook(parameter)
 
     def _reduce_early(self) -> None:
-        """Have DeepSpeed reduce all that the running pass has brought so far."""
-        self._internals.reduce_gradients_so_far()
+        """Have DeepSpeed reduce the gradients that the running backward pass has produced so far.
+
+        Stage 1 reduces only in a window's last backward pass, and cannot restart in the middle.
+        """
+        if self._plan.stage < 3:
+            self._check_order(has_ended=False)
+        if self._plan.stage > 1:
+            self._internals.reduce_gradients_so_far()
+        elif self._internals.engine.is_gradient_accumulation_boundary():
+            raise UsageError(
+                "this backward pass has reached a parameter twice, and ZeRO 1 with overlap_comm "
+                "has already sent its first gradient. Drop overlap_comm, or use backend='fsdp'."
+            )
+
+    @collective
+    def _check_order(self, has_ended: bool) -> None:
+        """Compare what the ranks' backward passes have reached, and whether they have ended."""
+        self._lane.end_sync()
+        with Call(self._group, GRADIENT_SYNC) as call:
+            order = hash((has_ended, *self._arrived))
+            agreed = call.exchange(order, lambda a, b: a if a == b else None)
+        self._lane.begin_sync(GRADIENT_SYNC)
+        if agreed is None:
+            raise UsageError(
+                "the ranks used different parameters in this batch, or in a different order, and "
+                f"ZeRO-{self._plan.stage} would mix up their gradients. Use backend='torch', or "
+                "ZeRO 1 without overlap_comm."
+            )
 
     def share_gradients(self) -> None:
-        """The backward pass has averaged them, unless a plain one has added to them since."""
+        """Average what a plain backward pass has added, and agree on which parameters were used.
+
+        `backward` has averaged the other gradients already. A parameter counts as used if it has
+        had a gradient on any rank.
+        """
         self._check_can_train()
         if self._has_other_gradients:
             self.backward(torch.zeros((), requires_grad=True), last=True)
-        self._agree_on_used()
-
-    def _agree_on_used(self) -> None:
-        """Count a parameter as used if it has had a gradient on any rank."""
-        every = set(range(len(self.trained)))
-        unused = unused_everywhere(
-            self._lane.call("engine.step()"), every.difference(self._arrived)
-        )
-        self._arrived = list(every - unused)
+        if self._plan.stage == 3 or not self._reduces_every_pass:  # else `_check_order` has done so
+            every = set(range(len(self.trained)))
+            unused_here = every.difference(self._arrived)
+            unused = unused_everywhere(self._lane.call("engine.step()"), unused_here)
+            self._arrived = list(every - unused)
 
     def update(self, *, skip_nonfinite: bool) -> Update:
         """Have DeepSpeed update. It skips one that is not finite, whether or not it is asked to."""
@@ -188,8 +213,9 @@ class ShardedStrategy(DeepSpeedStrategy):
         if not self._arrived:  # the loop has zeroed them
             return Update(True, torch.zeros(()))
         engine, used = self._internals.engine, {id(self.trained[i]) for i in self._arrived}
-        moves_unused = not self._optimizers.step_only(used) and len(used) < len(self.trained)
-        if moves_unused and not self._warned_of_unused:
+        if self._optimizers.piecewise:
+            self._optimizers.piecewise.used = used
+        elif len(used) < len(self.trained) and not self._warned_of_unused:
             self._warned_of_unused = True
             name = next(self._names[id(p)] for p in self.trained if id(p) not in used)
             frames.warn(
@@ -200,7 +226,7 @@ class ShardedStrategy(DeepSpeedStrategy):
         can_lower_scale = self._internals.can_lower_scale()
         with self._working(), self._lane.syncing_checked("engine.step()"):
             self._adopt_writes()
-            culprit = self._names.get(self._step(skip_nonfinite) or 0)
+            culprit = self._names.get(self._internals.step_and_find_culprit(skip_nonfinite) or 0)
             self._shards.note_update()
         applied = bool(engine.was_step_applied())
         norm = engine.get_global_grad_norm() if applied else math.inf
@@ -208,10 +234,6 @@ class ShardedStrategy(DeepSpeedStrategy):
             norm = torch.as_tensor(norm)
             norm = torch.where(norm < 0, math.inf, norm)  # DeepSpeed's mark for "not finite"
         return Update(applied, norm, can_lower_scale and not applied, lambda: culprit)
-
-    def _step(self, check_finite: bool) -> int | None:
-        """Update. If that is skipped, return the `id` of a parameter to blame, if one is here."""
-        return self._internals.step_and_find_culprit()
 
     def has_gradients(self) -> bool:
         """Say whether there are any, in the shards or on the parameters."""
@@ -228,7 +250,7 @@ class ShardedStrategy(DeepSpeedStrategy):
             self._absent.unmark_all()
             with self._working():
                 super().discard()
-                self._internals.wrapper.zero_grad()
+                self._internals.drop_gradients()
             self._arrived, self._has_other_gradients = [], False
 
     # Weights and state
@@ -276,7 +298,8 @@ class ShardedStrategy(DeepSpeedStrategy):
         """Each rank keeps its own pieces."""
         for each, state in zip(self._optimizers.states(), states, strict=True):
             each.load(state)
-        self._optimizers.note_loaded()
+        if self._optimizers.piecewise:
+            self._optimizers.piecewise.flatten_state()
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

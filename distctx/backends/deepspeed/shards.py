@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NoReturn
 
@@ -37,9 +37,6 @@ from distctx.training.strategy import Scope
 # ZeRO's optimizer updates its own *master* copy of this rank's piece of each parameter, and then
 # overwrites the model from that. DeepSpeed's public getters and setters fail before the first step,
 # for a second parameter group and for sizes that the ranks do not divide, so this uses the layout.
-
-
-_Gathered = tuple[nn.Parameter, torch.Tensor, torch.Tensor]
 
 
 class Shards:
@@ -108,41 +105,43 @@ class Shards:
             for piece in pieces:
                 piece.within(piece.buffer).copy_(own)
 
-    def keep_whole_values(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Under ZeRO-3, copy parameters that are whole just now into their partitions."""
-        self._copy_to_partitions(list(self._with_partitions(parameters)))
+    def keep_gathered_values(
+        self, parameters: Sequence[nn.Parameter], *, training: bool | None = None
+    ) -> None:
+        """Under ZeRO-3, copy the parameters that are gathered just now into their partitions.
 
-    def keep_forward_writes(self, parameters: Sequence[nn.Parameter], training: bool) -> None:
-        """Do so after a forward pass: for all, or if they are offloaded for those that need it."""
-        self._copy_to_partitions(
-            [
-                (parameter, part, partition)
-                for parameter, part, partition in self._with_partitions(parameters)
-                if part.device == partition.device
+        Args:
+            parameters: Those that are not gathered are skipped.
+            training: Given after a forward pass, to say whether the module is in training mode.
+                An offloaded partition is then copied only if that pass may have written to it.
+        """
+        parts, partitions = [], []
+        for parameter in filter(self._is_gathered, parameters):
+            piece = self._partitions[id(parameter)]
+            part, partition = piece.of(parameter), piece.within(piece.buffer)
+            if (
+                training is None
+                or part.device == partition.device
                 or self._forward_writes.were_made(parameter, part, partition, training)
-            ]
-        )
-
-    def _with_partitions(self, parameters: Sequence[nn.Parameter]) -> Iterator[_Gathered]:
-        """Each of these that is whole, with this rank's part of it and where that is kept."""
-        for parameter in parameters:
-            piece = self._partitions.get(id(parameter))
-            is_whole = piece and parameter.shape == self._shapes[id(parameter)]
-            if piece and piece.length and is_whole and not adapter.is_arriving(parameter):
-                yield parameter, piece.of(parameter), piece.within(piece.buffer)
-
-    def _copy_to_partitions(self, gathered: Sequence[_Gathered]) -> None:
-        parts, partitions = [each[1] for each in gathered], [each[2] for each in gathered]
-        if any(part.device != partition.device for _, part, partition in gathered):
+            ):
+                parts.append(part)
+                partitions.append(partition)
+                self.written.add(id(parameter))
+        if any(a.device != b.device for a, b in zip(parts, partitions, strict=True)):
             parts = [part.to("cpu", non_blocking=True) for part in parts]
             accelerator.synchronize(self._group.device)  # once, and not for each of them
         autograd_private.copy_all(partitions, parts)
-        self.written.update(id(each[0]) for each in gathered)
+
+    def _is_gathered(self, parameter: nn.Parameter) -> bool:
+        """Return whether a parameter of which this rank has a partition has its full values."""
+        piece = self._partitions.get(id(parameter))
+        if piece is None or not piece.length:
+            return False
+        return parameter.shape == self.shape(parameter) and not adapter.is_arriving(parameter)
 
     def adopt_write(self, parameter: nn.Parameter) -> None:
         """Do what `adopt_writes` does, for one parameter."""
-        if self._partitions:
-            self.keep_whole_values([parameter])
+        self.keep_gathered_values([parameter])
         piece = self.masters[id(parameter)]
         _adopt(piece.within(piece.buffer), self._current_piece(parameter))
 
@@ -157,7 +156,7 @@ class Shards:
         A write through `.data` leaves no trace, so this copies whether or not there was one. Only
         where the masters are offloaded would that cost too much, and there checksums are compared.
         """
-        self.keep_whole_values(self._staying_whole)
+        self.keep_gathered_values(self._staying_whole)
         masters, currents = self._masters_and_currents()
         if self._checksums is not None:
             changed = (_checksums(currents) != self._checksums).tolist()

@@ -13,7 +13,6 @@ from torch import nn
 from distctx._adapters import autograd_private, marks, module_private
 from distctx._internal.patches import Patches
 from distctx.backends.deepspeed import adapter, engine_adapter
-from distctx.backends.deepspeed.adapter import Piece
 from distctx.backends.deepspeed.config import Config
 from distctx.backends.deepspeed.engine_adapter import EngineInternals
 from distctx.backends.deepspeed.memory import Recasts, with_small_buffers
@@ -39,8 +38,6 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
     It holds the only copy of the weights, so the model's parameters keep it alive, also when its
     engine has been dropped.
     """
-
-    _reduces_every_pass = True
 
     def _start(self) -> None:
         if any(module_private.behind_compile(each) is not None for each in self.model.modules()):
@@ -74,9 +71,6 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
             raise UsageError("zero.Init has partitioned this model already. Give that the dtype.")
         partition = functools.partial(self._partition, model, config) if self._gives_back else None
         return self._initialize(self._optimizers.for_deepspeed, config, partition)
-
-    def _master_pieces(self) -> dict[int, Piece]:
-        return engine_adapter.partitioned_masters(self._internals.wrapper, self._group.rank)
 
     def _partition(self, model: nn.Module, config: Config) -> None:
         """Give each rank its part of the leader's parameters, with one at a time whole.
@@ -154,7 +148,7 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
     def _after_forward(self, module: nn.Module) -> None:
         """Keep what the forward pass has written to weights that are about to be freed."""
         parameters = self._parameters if module is self.model else adapter.gathered_for(module)
-        self._shards.keep_forward_writes(parameters, module.training)
+        self._shards.keep_gathered_values(parameters, training=module.training)
         self._empty.note_kept(parameters)
 
     def _before_backward(self, module: nn.Module) -> None:
@@ -223,7 +217,7 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
 
     def _adopt_writes(self) -> None:
         if self.is_whole:
-            self._shards.keep_whole_values(self._parameters)
+            self._shards.keep_gathered_values(self._parameters)
         super()._adopt_writes()
 
     def sizes(self) -> list[int]:
@@ -246,7 +240,7 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
 
     def write_back(self) -> None:
         """See `ShardedWeights.write_back`."""
-        self._shards.keep_whole_values(self._parameters)
+        self._shards.keep_gathered_values(self._parameters)
         for parameter, data in zip(self._parameters, self._held_before, strict=True):
             parameter.grad = None  # from a pass of this rank's own, such as for saliency
             if data.shape == parameter.shape:  # ZeRO-3 has it gathered too

@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 
-from distctx.backends.deepspeed.adapter import Piece
 from distctx.backends.deepspeed.base import DeepSpeedStrategy
-from distctx.backends.deepspeed.engine_adapter import EngineInternals, full_masters
-from distctx.backends.deepspeed.sharded import ShardedStrategy
+from distctx.backends.deepspeed.engine_adapter import EngineInternals
 from distctx.collectives.lane import GRADIENT_SYNC
 from distctx.errors import UsageError
 from distctx.training.model.averaging import (
@@ -92,13 +90,3 @@ class StageZeroStrategy(DeepSpeedStrategy):
         if self._internals:
             self._internals.destroy()
         self._internals = None
-
-
-class HalfPrecisionStageZeroStrategy(ShardedStrategy):
-    """The config has cast the model to half precision, and DeepSpeed updates a full fp32 copy."""
-
-    def _master_pieces(self) -> dict[int, Piece]:
-        return full_masters(self._internals.wrapper)
-
-    def _step(self, check_finite: bool) -> None:
-        self._internals.step()
