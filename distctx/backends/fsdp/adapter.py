@@ -27,8 +27,6 @@ _COMPOSABLE_ATTRIBUTES = "__composable_api_"
 #: Where a tensor-parallel parameter keeps the layout that it has once it is gathered.
 _TP_LAYOUT = ("_unsharded_dtensor_spec", "_tp_spec")
 _MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
-
-
 _FULLY_SHARD = "torch.distributed.fsdp._fully_shard"
 
 
@@ -223,23 +221,20 @@ class Unit:
         for handler in (unshard, wait_for_unshard, post_backward):
             patches.intercept(self._group, handler.__name__, handler)
 
-    def at_end_of_forward(self, patches: Patches, notice: Callable[[], None]) -> None:
-        """Call `notice` at the end of each forward pass, before the parameters are freed."""
+    def watch_copies(
+        self, patches: Patches, after_forward: Callable[[], None], resharding: Callable[[], None]
+    ) -> None:
+        """Have two functions called while the gathered parameters are still there.
 
-        def post_forward(group: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-            notice()
-            return original(*args, **kwargs)
-
-        patches.intercept(self._group, "post_forward", post_forward)
-
-    def before_resharding(self, patches: Patches, notice: Callable[[], None]) -> None:
-        """Call `notice` whenever the shards are about to be put in place, whoever asks for it."""
-
-        def to_sharded(group: Any, original: Any) -> None:
-            notice()
-            original()
-
-        patches.intercept(self._group, "_to_sharded", to_sharded)
+        Args:
+            patches: Records the change.
+            after_forward: Called at the end of each forward pass.
+            resharding: Called just before the shards are put back, whoever asks for that.
+        """
+        patches.intercept(
+            self._group, "post_forward", functools.partial(_call_first, after_forward)
+        )
+        patches.intercept(self._group, "_to_sharded", functools.partial(_call_first, resharding))
 
     def run_tensor_hooks(self) -> None:
         """Give each waiting gradient to the hooks of its shard, which autograd never reaches."""
@@ -260,6 +255,13 @@ class Unit:
         """A place for what should live as long as the unit does."""
         notes: dict[str, Any] = vars(self._group).setdefault("_distctx", {})
         return notes
+
+
+def _call_first(
+    notice: Callable[[], None], group: Any, original: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    notice()
+    return original(*args, **kwargs)
 
 
 def initialize(model: nn.Module) -> None:
@@ -288,6 +290,7 @@ def _tensors_in_objects(value: Any, depth: int) -> list[torch.Tensor]:
     return found
 
 
+@torch.no_grad()
 def finish_backward(model: nn.Module) -> None:
     """Reduce whatever gradients are left, and reshard, as at the end of a backward pass."""
     for _, module in sharded_modules(model):

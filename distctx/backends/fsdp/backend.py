@@ -47,7 +47,13 @@ class FSDPBackend(Backend):
         if shard_size not in (None, "node") and (type(shard_size) is not int or shard_size < 1):
             raise UsageError(f"shard_size={shard_size!r} is neither 'node' nor a number of ranks.")
         if fully_shard_options:
-            _check_options(fully_shard_options)
+            from torch.distributed.fsdp import fully_shard
+
+            known = list(inspect.signature(fully_shard).parameters)[1:]
+            if unknown := fully_shard_options.keys() - known:
+                raise UsageError(
+                    f"fully_shard has no option {min(unknown)}=. It takes {', '.join(known)}."
+                )
         blocks.as_predicate(wrap)
         self._wrap, self._shard_size, self._options = wrap, shard_size, fully_shard_options
 
@@ -123,11 +129,3 @@ class FSDPBackend(Backend):
             "mesh, with no shard_size. Make one mesh with both axes, as by ctx.mesh(dp=-1, tp=2), "
             "or apply fully_shard yourself first."
         )
-
-
-def _check_options(options: dict[str, Any]) -> None:
-    from torch.distributed.fsdp import fully_shard
-
-    known = list(inspect.signature(fully_shard).parameters)[1:]
-    if unknown := options.keys() - known:
-        raise UsageError(f"fully_shard has no option {min(unknown)}=. It takes {', '.join(known)}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -54,29 +55,19 @@ def keep_precise(block: nn.Module, shards: Sequence[nn.Parameter]) -> None:
                 unit.gather_in_own_dtype(shard)
 
 
-class HalfPrecisionBlock:
-    """Runs a block under autocast if its caller has not, since fp32 inputs would not fit it."""
+def run_under_autocast(
+    block: nn.Module, device: torch.device, half: torch.dtype, patches: Patches
+) -> None:
+    """Have a block enter autocast if its caller has not, since fp32 inputs would not fit it."""
+    entered = contextlib.ExitStack()
 
-    def __init__(self, device: torch.device, half: torch.dtype) -> None:
-        self._device_type, self._half = device.type, half
-        #: The autocast that was entered for the running call, if one was.
-        self._entered: torch.autocast | None = None
+    def enter(module: nn.Module, inputs: Any) -> None:
+        if not torch.is_autocast_enabled(device.type):
+            entered.enter_context(torch.autocast(device.type, half))
 
-    def hook(self, module: nn.Module, patches: Patches) -> None:
-        """Put the hooks on the block."""
-        enter, leave = map(torch.compiler.disable, (self._enter, self._leave))
-        patches.add_hook(module.register_forward_pre_hook(enter))
-        patches.add_hook(module.register_forward_hook(leave, always_call=True))
-
-    def _enter(self, module: nn.Module, inputs: Any) -> None:
-        if not torch.is_autocast_enabled(self._device_type):
-            self._entered = torch.autocast(self._device_type, self._half)
-            self._entered.__enter__()
-
-    def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if self._entered is not None:
-            entered, self._entered = self._entered, None
-            entered.__exit__(None, None, None)
+    leave = torch.compiler.disable(lambda module, inputs, output: entered.close())
+    patches.add_hook(block.register_forward_pre_hook(torch.compiler.disable(enter)))
+    patches.add_hook(block.register_forward_hook(leave, always_call=True))
 
 
 def widen_output(
@@ -166,8 +157,15 @@ def _take_leaders_part(group: Group, given: nn.Parameter, shard: nn.Parameter) -
     """Fill a shard from the leader's `given` parameter, and let go of this rank's. Collective."""
     values, given.data = given.data, given.data.new_empty(0)
     objects.sync_params(group, values, 0, None)
-    if (own := dtensors.local(shard).detach()).numel():
-        own.copy_(dtensors.box_of(shard).of(values))
+    dtensors.local(shard).detach().copy_(own_part(shard, values))
+
+
+def own_part(shard: torch.Tensor, gathered: torch.Tensor) -> torch.Tensor:
+    """Return a view of the elements of a gathered parameter that belong to this rank's shard."""
+    own, source = dtensors.local(shard), dtensors.local(gathered).data
+    if not own.numel():
+        return source.new_empty(own.shape)
+    return dtensors.box_of(shard).of(source, dtensors.box_of(gathered))
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:

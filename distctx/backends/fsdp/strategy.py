@@ -158,7 +158,6 @@ class FSDPStrategy(Strategy):
         objects.meet(group, f"prepare() of the sharded {objects.describe_tensors(shared)}")
         self._weights = weights = FSDPWeights.of(self._scope, model, self._lane)
         self._steps, self._units = weights.steps, weights.units
-        self._shards = [shard for unit in self._units for shard in unit.shards]
         self._check_meshes()
         self._average_over_own_shards()
         if self._init:
@@ -194,23 +193,16 @@ class FSDPStrategy(Strategy):
         self._steps.finish()
         self._weights.reshard()
         # A shard has zeros where this rank has not used it, as FSDP reduces all of a unit's.
-        filled = set(map(id, self._steps.unused_here()))
-        for shard in self._unused_everywhere(filled):
-            shard.grad = None
+        # This exchange also keeps a rank that had fewer batches from starting its next window.
+        shards, filled = self._weights.shards, self._steps.unused_here()
+        unused_here = {index for index, shard in enumerate(shards) if id(shard) in filled}
+        for index in averaging.unused_everywhere(self._lane.call(_UPDATE), unused_here):
+            shards[index].grad = None
         unmanaged = self._unmanaged()
         for parameter in unmanaged.values():
             _settle_partial_sum(parameter)
         for group, named in self.holders.copies(unmanaged, self._group.members).items():
             averaging.average_by_hand(group, self._plain, list(named.values()), _UPDATE)
-
-    def _unused_everywhere(self, unused_here: set[int]) -> list[nn.Parameter]:
-        """The shards that no rank has used, given the `id` of each that this one has not.
-
-        It also keeps a rank that had fewer batches from starting its next window.
-        """
-        own = {index for index, shard in enumerate(self._shards) if id(shard) in unused_here}
-        unused = averaging.unused_everywhere(self._lane.call(_UPDATE), own)
-        return [self._shards[index] for index in unused]
 
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
         """Keep the DTensors apart from the parameters that FSDP does not manage."""
@@ -237,19 +229,21 @@ class FSDPStrategy(Strategy):
 
     def receivers(self) -> list[nn.Parameter]:
         """The gathered parameters, and those that FSDP does not manage."""
-        managed = set(map(id, self._shards))
-        others = [parameter for parameter in self.parameters() if id(parameter) not in managed]
+        others = [
+            parameter
+            for parameter in self.parameters()
+            if id(parameter) not in self._weights.shard_ids
+        ]
         return [*(copy for unit in self._units for copy in unit.gathered), *others]
 
     def local_gradients(self) -> Pairs:
         """FSDP averages its own in every pass."""
-        managed = set(map(id, self._shards))
-        return [pair for pair in self.gradients() if id(pair[0]) not in managed]
+        return [pair for pair in self.gradients() if id(pair[0]) not in self._weights.shard_ids]
 
     def report_gradients(self, record: Arrivals) -> Sequence[torch.Tensor]:
         """A hook on an offloaded shard would make FSDP wait for the device for its gradient."""
         self._steps.records.add(record)
-        return self._shards
+        return self._weights.shards
 
     def whole_weights(self) -> contextlib.AbstractContextManager[None]:
         """Give a plain model, but for tensor parallelism, whose ranks still work together."""
@@ -267,8 +261,11 @@ class FSDPStrategy(Strategy):
 
     def _unmanaged(self) -> dict[str, nn.Parameter]:
         """The parameters that FSDP does not manage, by name. Call it while no unit is gathered."""
-        managed = set(map(id, self._shards))
-        return {name: p for name, p in self._named.named().items() if id(p) not in managed}
+        return {
+            name: p
+            for name, p in self._named.named().items()
+            if id(p) not in self._weights.shard_ids
+        }
 
     def _check_meshes(self) -> None:
         """Refuse a unit whose gradients would be averaged over other ranks than the context's.

@@ -12,7 +12,7 @@ from torch import nn
 
 from distctx._adapters import autograd_private, dtensors
 from distctx._internal.patches import Patches
-from distctx.backends.fsdp import adapter
+from distctx.backends.fsdp import adapter, sharding
 from distctx.backends.fsdp.adapter import Unit
 from distctx.collectives.lane import Lane
 from distctx.health import reports
@@ -72,7 +72,7 @@ class GatheredCopies:
         if adapter.is_in_backward() or not self.unit.is_gathered:
             return
         copies, shards = self.unit.gathered, self.unit.shards
-        self._parts = self._parts or list(map(_own_part, shards, copies))
+        self._parts = self._parts or list(map(sharding.own_part, shards, copies))
         exact, compared = _Run([], []), []
         for shard, copy, part in zip(shards, copies, self._parts, strict=True):
             own = dtensors.local(shard).data
@@ -111,14 +111,6 @@ class GatheredCopies:
         for run, before in left:
             run.keep_changes(before)
         self.unit.order_next_gather()
-
-
-def _own_part(shard: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
-    """A view of the elements of a gathered parameter that this rank's shard has."""
-    own, source = dtensors.local(shard), dtensors.local(copy).data
-    if not own.numel():
-        return source.new_empty(own.shape)
-    return dtensors.box_of(shard).of(source, dtensors.box_of(copy))
 
 
 def _runs(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[_Run]:
@@ -185,32 +177,28 @@ class UnitSteps:
     """
 
     def __init__(self, lane: Lane, model: nn.Module, units: list[Unit], patches: Patches) -> None:
-        self.units, self._lane, self._model = units, lane, model
+        self._units, self._lane, self._model = units, lane, model
         lane.advice = _ADVICE
         self.records: weakref.WeakSet[Arrivals] = weakref.WeakSet()
         self._holding = False
         #: By `id`, the shards that have got zeros in this window, and those that got a gradient.
-        self._filled: dict[int, nn.Parameter] = {}
+        self._filled: set[int] = set()
         self._reached: set[int] = set()
         for unit in units:
             unit.intercept(patches, self._gather, self._await, self._reduce)
-
-    def step(self, what: str) -> contextlib.AbstractContextManager[None]:
-        """Count and check the body as one step of this model."""
-        return self._lane.syncing_checked(what)
 
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
         """Wrap an ordinary backward pass."""
         if self._holding:
-            for unit in self.units:
+            for unit in self._units:
                 unit.gather()  # a forward pass since the penalty's has freed it
         yield
         self.finish()
 
     def has_unreduced_gradients(self) -> bool:
         """Whether a backward pass has left gradients that have not reached the shards yet."""
-        return any(unit.is_gathered and unit.with_gradients() for unit in self.units)
+        return any(unit.is_gathered and unit.with_gradients() for unit in self._units)
 
     def is_kept_gathered(self) -> bool:
         """Whether FSDP has been told to keep gradients unreduced, and their parameters gathered."""
@@ -220,24 +208,22 @@ class UnitSteps:
         """Reduce the gradients of blocks that were held, or that FSDP did not see a pass reach."""
         if self._holding or self.has_unreduced_gradients():
             self._holding = False
-            with torch.no_grad():
-                adapter.finish_backward(self._model)
+            adapter.finish_backward(self._model)
 
     def drop_gradients(self) -> None:
         """Forget the gradients that have not been reduced yet."""
-        self._filled, self._reached = {}, set()
-        was_interrupted = any(unit.was_interrupted for unit in self.units)
-        for unit in self.units if self._holding or was_interrupted else ():
+        self._filled, self._reached = set(), set()
+        was_interrupted = any(unit.was_interrupted for unit in self._units)
+        for unit in self._units if self._holding or was_interrupted else ():
             for parameter in unit.gathered:
                 parameter.grad = None
         if was_interrupted:  # or FSDP would go on computing with the weights that it has gathered
             self._holding = False
-            with torch.no_grad():
-                adapter.finish_backward(self._model)
+            adapter.finish_backward(self._model)
 
-    def unused_here(self) -> list[nn.Parameter]:
+    def unused_here(self) -> set[int]:
         """The shards to whose gradient this rank has added nothing but zeros of ours."""
-        return [shard for key, shard in self._filled.items() if key not in self._reached]
+        return self._filled - self._reached
 
     def _finish_if_it_left_gradients(self) -> None:
         if self.has_unreduced_gradients():
@@ -245,7 +231,7 @@ class UnitSteps:
 
     def _gather(self, unit: Unit, gather: Callable[[], None]) -> None:
         direction = "backward" if adapter.is_in_backward() else "forward"
-        with self.step(f"{direction} pass through {unit.name} (FSDP)"):
+        with self._lane.syncing_checked(f"{direction} pass through {unit.name} (FSDP)"):
             gather()
 
     def _await(self, unit: Unit, wait: Callable[[], None]) -> None:
@@ -270,7 +256,8 @@ class UnitSteps:
         unit.run_tensor_hooks()
         for shard, copy in zip(unit.shards, unit.gathered, strict=False):
             if copy.grad is None and copy.requires_grad:
-                copy.grad, self._filled[id(shard)] = torch.zeros_like(copy), shard
+                copy.grad = torch.zeros_like(copy)
+                self._filled.add(id(shard))
                 vars(copy.grad)[_FILLER] = True
             # If FSDP is told not to sync, those zeros are still there after the next pass.
             elif copy.grad is not None and (
@@ -278,7 +265,7 @@ class UnitSteps:
             ):
                 self._reached.add(id(shard))
         unit.give_gradients_one_dtype()
-        with self.step(f"gradient sync of {unit.name} (FSDP)"):
+        with self._lane.syncing_checked(f"gradient sync of {unit.name} (FSDP)"):
             reduce()
         for record in self.records:
             for shard in (each for each in unit.shards if each.grad is not None):

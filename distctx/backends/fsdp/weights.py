@@ -17,7 +17,6 @@ from distctx._adapters import dtensors, module_private
 from distctx._internal import frames, nested
 from distctx._internal.patches import Patches
 from distctx.backends.fsdp import adapter, sharding
-from distctx.backends.fsdp.sharding import HalfPrecisionBlock, widen_output
 from distctx.backends.fsdp.unit_steps import GatheredCopies, UnitSteps
 from distctx.collectives.lane import Lane
 from distctx.errors import UsageError
@@ -62,15 +61,6 @@ def in_place_of(shards: Sequence[nn.Parameter], places: Places) -> Iterator[None
         yield
 
 
-def _keep_writes(shard: nn.Parameter, gathered: torch.Tensor) -> None:
-    """Copy this rank's part of a gathered parameter into its shard."""
-    shard.requires_grad_(gathered.requires_grad)
-    own = dtensors.local(shard).detach()
-    if own.numel():
-        source = dtensors.local(gathered).detach()
-        own.copy_(dtensors.box_of(shard).of(source, dtensors.box_of(gathered)))
-
-
 def gather_parameters(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tensor:
     """A copy of the whole parameter. With a `layout`, it keeps that mesh and those placements."""
     value = dtensors.gathered(shard).clone()
@@ -79,7 +69,9 @@ def gather_parameters(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tenso
 
 def put_back(shard: nn.Parameter, places: Sequence[tuple[nn.Module, str]]) -> None:
     """Put a shard in its places again, with what was written to the parameter that is there."""
-    _keep_writes(shard, getattr(*places[0]))
+    gathered = getattr(*places[0])
+    shard.requires_grad_(gathered.requires_grad)
+    dtensors.local(shard).detach().copy_(sharding.own_part(shard, gathered))
     put_in_places(places, shard)
 
 
@@ -103,8 +95,8 @@ class FSDPWeights(ShardedWeights):
     def __init__(self, scope: Scope, model: nn.Module, lane: Lane) -> None:
         super().__init__(scope, model)
         self.units = adapter.units(model)
-        self._shards = [shard for unit in self.units for shard in unit.shards]
-        self._shard_ids = set(map(id, self._shards))
+        self.shards = [shard for unit in self.units for shard in unit.shards]
+        self.shard_ids = set(map(id, self.shards))
         self.is_offloaded = any(unit.is_offloaded for unit in self.units)
         self._copies = [GatheredCopies(unit) for unit in self.units]
         self._places: Places = {}
@@ -155,20 +147,20 @@ class FSDPWeights(ShardedWeights):
         self.reshard()
         layouts = {k: v for unit in self.units for k, v in unit.tensor_parallel_layouts().items()}
         return [
-            gather_parameters(shard, layouts.get(id(shard))).to(device) for shard in self._shards
+            gather_parameters(shard, layouts.get(id(shard))).to(device) for shard in self.shards
         ]
 
     def put_in(self, values: Sequence[torch.Tensor]) -> None:
         """See `ShardedWeights.put_in`."""
         self._places = places_in(self.model)
-        for shard, value in zip(self._shards, values, strict=True):
+        for shard, value in zip(self.shards, values, strict=True):
             stand_in = nn.Parameter(value, shard.requires_grad)
             put_in_places(self._places[id(shard)], stand_in)
             vars(shard)[STAND_IN] = id(stand_in)  # the optimizer's state is saved under its name
 
     def write_back(self) -> None:
         """See `ShardedWeights.write_back`."""
-        for shard in self._shards:
+        for shard in self.shards:
             del vars(shard)[STAND_IN]
             put_back(shard, self._places[id(shard)])
 
@@ -190,10 +182,10 @@ class FSDPWeights(ShardedWeights):
     def compute_in(self, half: torch.dtype) -> None:
         """Have a model whose weights are gathered in `half` compute as under autocast alone."""
         for module in {unit.module for unit in self.units}:
-            HalfPrecisionBlock(self._group.device, half).hook(module, self._ours)
+            sharding.run_under_autocast(module, self._group.device, half, self._ours)
         for module in self.model.modules():
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-                widen = functools.partial(widen_output, module.weight.dtype, half)
+                widen = functools.partial(sharding.widen_output, module.weight.dtype, half)
                 self._ours.add_hook(module.register_forward_hook(widen))
 
     def refuse_saving_shards(self) -> None:
@@ -202,15 +194,15 @@ class FSDPWeights(ShardedWeights):
         The check is on the class, so that it also meets copies and the optimizer's state. Any
         other pickling goes on as in plain torch, whose `async_save` sends shards to a process.
         """
-        if self._shards:
-            self._ours.intercept(type(self._shards[0]), "__reduce_ex__", self._pickle_unless_shard)
+        if self.shards:
+            self._ours.intercept(type(self.shards[0]), "__reduce_ex__", self._pickle_unless_shard)
 
     def _pickle_unless_shard(
         self, kind: type, reduce: Callable[..., Any], tensor: Any, protocol: int
     ) -> Any:
         is_saved_part = dtensors.is_split(tensor) and frames.is_called_by(torch.serialization.save)
         if is_saved_part and any(
-            tensor.device_mesh == getattr(shard, "device_mesh", None) for shard in self._shards
+            tensor.device_mesh == getattr(shard, "device_mesh", None) for shard in self.shards
         ):
             raise UsageError(
                 "saving this tensor needs whole weights, but under FSDP it holds only "
@@ -226,7 +218,7 @@ class FSDPWeights(ShardedWeights):
 
     def sizes(self) -> list[int]:
         """See `ShardedWeights.sizes`."""
-        return [shard.numel() * shard.element_size() for shard in self._shards]
+        return [shard.numel() * shard.element_size() for shard in self.shards]
 
     def _let_groups_go(self) -> None:
         """Stop keeping the block's process groups alive."""
@@ -235,7 +227,7 @@ class FSDPWeights(ShardedWeights):
 
     def _let_go(self, values: Sequence[torch.Tensor]) -> None:
         super()._let_go(values)
-        for shard, value in zip(self._shards, values, strict=True):
+        for shard, value in zip(self.shards, values, strict=True):
             original = replacement.revive(self._originals[id(shard)], value, shard.requires_grad)
             put_in_places(self._places[id(shard)], original)
 
@@ -257,8 +249,7 @@ class FSDPWeights(ShardedWeights):
             patches.add_hook(root.register_forward_hook(after))
         self.refuse_casts(patches)
         for copies in self._copies:
-            copies.unit.at_end_of_forward(patches, copies.after_forward)
-            copies.unit.before_resharding(patches, copies.keep_later_changes)
+            copies.unit.watch_copies(patches, copies.after_forward, copies.keep_later_changes)
         for _, module in dtensors.sharded_modules(model):
             # FSDP's class refuses too, but does not say what to do. `deepcopy` asks the instance.
             patches.set_attribute(module, "__deepcopy__", _refuse_copy)
@@ -273,7 +264,7 @@ class FSDPWeights(ShardedWeights):
                 patches.intercept(module, "save_pretrained", _refuse_save_pretrained)
 
     def _has_shards(self, module: nn.Module, recurse: bool) -> bool:
-        return not self._shard_ids.isdisjoint(map(id, module.parameters(recurse)))
+        return not self.shard_ids.isdisjoint(map(id, module.parameters(recurse)))
 
     def _refuse_outside_forward(self, module: nn.Module, inputs: Any) -> None:
         """A hook inside the layers, which is compiled with them.
