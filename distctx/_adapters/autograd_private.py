@@ -36,21 +36,24 @@ def check() -> None:
 
 
 def backward_id() -> int:
-    """A number that tells the running backward pass from any other. Outside of one it is -1."""
+    """Return a number that identifies the running backward pass, or -1 if none is running."""
     return torch._C._current_graph_task_id()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Callbacks run in the order queued, once the running backward pass has computed everything."""
+    """Run `callback` once the running backward pass has computed every gradient.
+
+    Callbacks run in the order in which they were queued.
+    """
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def after_outermost_backward(callback: Callable[[], None]) -> None:
-    """As `after_backward`, but wait for the end of any pass that the running one is inside of.
+    """Like `after_backward`, but also wait for any backward pass that encloses the running one.
 
-    Reentrant activation checkpointing and gradient caches make a backward pass within a node of
-    another. At the end of such an inner pass that node is still current, so the callback is handed
-    to hooks that the outer pass will run: the node's own, and those of the nodes that come next.
+    Reentrant activation checkpointing and gradient caches run a backward pass inside a node of
+    another. When such an inner pass ends, that node is still the current one. The callback is then
+    handed to hooks that the outer pass will run: on that node, and on the nodes that come next.
     """
 
     def at_the_end() -> None:
@@ -72,10 +75,11 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
 
 
 def is_last_pass_of_schedule(thread: int) -> bool | None:
-    """Whether a pipeline schedule's running backward pass is a stage's last. None outside of one.
+    """Return whether the running backward pass is a stage's last, or None outside a pipeline.
 
-    torch tells that only to a stage that is DDP or FSDP, so it is read from the stack of `thread`.
-    Should these names change, every pass is averaged, which is slower and as right.
+    torch tells this only to a stage that is wrapped in DDP or FSDP, so it is read from the stack of
+    `thread`. If torch renames these functions, the gradients of every backward pass are averaged,
+    which is slower but still correct.
     """
     stack = frames.stack_of(thread) if "torch.distributed.pipelining" in sys.modules else ()
     passes = (frame for frame in stack if frame.f_code.co_name == "backward_maybe_with_nosync")
@@ -83,7 +87,7 @@ def is_last_pass_of_schedule(thread: int) -> bool | None:
 
 
 def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:
-    """Whether the running backward pass will set the `grad` of any of these."""
+    """Return whether the running backward pass will set the `grad` of any of `parameters`."""
     with contextlib.suppress(RuntimeError), torch.enable_grad():  # raised under autograd.grad
         nodes = (
             torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad
@@ -92,41 +96,43 @@ def accumulates_into(parameters: Iterable[torch.Tensor]) -> bool:
     return False
 
 
-def as_subclass_of_its_own(tensor: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:
-    """As `as_subclass`, whose result is a view, and so gives away the plain tensor as its base."""
+def detached_as(tensor: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:
+    """Like `as_subclass`, but the result is no view, whose base would expose the plain tensor."""
     alias = tensor.detach()
     alias.__class__ = kind
     return alias
 
 
 def leave_unscaling_to_the_scaler(optimizer: Any, patches: Patches) -> None:
-    """Have a `GradScaler` unscale the gradients before `step`, also for a fused optimizer.
+    """Have a `GradScaler` unscale the gradients before `step`, even for a fused optimizer.
 
-    That would do it within its kernel, and the engine would have clipped scaled gradients by then.
+    A fused optimizer would unscale inside its kernel, by which time the engine would have clipped
+    gradients that were still scaled.
     """
     if vars(optimizer).get("_step_supports_amp_scaling"):
         patches.remove_attribute(optimizer, "_step_supports_amp_scaling")
 
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
-    """What `Tensor.register_hook` was given."""
+    """Return the hooks that were added with `Tensor.register_hook`."""
     return list((tensor._backward_hooks or {}).values())
 
 
 def version(tensor: torch.Tensor) -> int:
-    """A count of the in-place changes to `tensor`."""
+    """Return the tensor's version counter, which every in-place change increases."""
     return tensor._version
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor of which `tensor` is a view, or else itself."""
+    """Return the tensor of which `tensor` is a view, or `tensor` itself if it is no view."""
     return tensor if tensor._base is None else tensor._base
 
 
 def _by_kind(*lists: list[torch.Tensor]) -> Iterable[list[int]]:
-    """The indices at which the tensors of these lists have the same devices and dtypes.
+    """Group the indices of parallel lists of tensors by the tensors' devices and dtypes.
 
-    A foreach operator is one kernel only for such tensors, and else one for each tensor.
+    A foreach operator runs as one kernel only within such a group. Otherwise it launches one kernel
+    for each tensor.
     """
     kinds: dict[Any, list[int]] = {}
     columns = ([(tensor.device, tensor.dtype) for tensor in each] for each in lists)
@@ -136,7 +142,7 @@ def _by_kind(*lists: list[torch.Tensor]) -> Iterable[list[int]]:
 
 
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """The 2-norm of each. If some are offloaded to the CPU, the result is where the others are."""
+    """Return the 2-norm of each tensor, stacked on the GPU unless all of them are on the CPU."""
     tensors = [each.coalesce().values() if each.is_sparse else each for each in tensors]
     kinds = list(_by_kind(tensors))
     parts = [torch.stack(torch._foreach_norm([tensors[i] for i in each])) for each in kinds]
@@ -149,10 +155,11 @@ def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
-    """Multiply each in place by `factor`, which is on their device or on the CPU."""
+    """Multiply each tensor in place by `factor`, which is on their device or on the CPU."""
     for indices in _by_kind(tensors):
         alike = [tensors[index] for index in indices]
-        # One kernel needs the factor in their dtype, but float16 has no room for a small one.
+        # A single kernel needs the factor in the tensors' dtype, but a small factor would underflow
+        # in float16.
         dtype = factor.dtype if alike[0].dtype == torch.float16 else alike[0].dtype
         torch._foreach_mul_(alike, factor.to(alike[0].device, dtype, non_blocking=True))
 
@@ -164,12 +171,12 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:
-    """Inside this, tensor subclasses behave as plain tensors."""
+    """Return a context manager inside which tensor subclasses behave as plain tensors."""
     return cast("contextlib.AbstractContextManager[Any]", torch._C.DisableTorchFunctionSubclass())
 
 
 def dispatching(handle: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
-    """Inside this, each operator goes to `handle`, with its arguments and keyword arguments."""
+    """Return a context manager inside which `handle(operator, args, kwargs)` runs each operator."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
@@ -182,5 +189,5 @@ def dispatching(handle: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractCo
 
 
 def post_accumulate_hooks(tensor: torch.Tensor) -> Any:
-    """The table that the handles of `register_post_accumulate_grad_hook` refer to."""
+    """Return the dict of hooks from `register_post_accumulate_grad_hook`, or None."""
     return tensor._post_accumulate_grad_hooks

@@ -62,18 +62,22 @@ def all_groups() -> list[dist.ProcessGroup]:
 
 
 def group_names() -> dict[dist.ProcessGroup, str]:
-    """Their names, which a group that is written in Python cannot be asked for."""
+    """Return the name of every process group. A group written in Python cannot be asked for it."""
     return dict(_c10d._world.pg_names)
 
 
 def forget_failed_start() -> None:
-    """A failed `init_process_group` uses up a group name, which would split the next start."""
+    """Reset the counter from which torch names its groups, after `init_process_group` has failed.
+
+    The failed call uses up a name. At the next start, this rank would otherwise name its group
+    differently from the ranks whose call did not fail.
+    """
     if not dist.is_initialized():
         _c10d._world.group_count = 0
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    """On older torch this does not reach Gloo, whose groups keep the timeout they began with."""
+    """Change a group's timeout. On older torch, Gloo groups keep the timeout they began with."""
     if any(name in dist.get_backend_config(group) for name in ("gloo", "nccl")):
         setter = getattr(dist, "set_timeout", None) or _c10d._set_pg_timeout  # public from 2.14
         setter(timeout, group)
@@ -106,13 +110,13 @@ def finished_work(result: Any) -> Any:
 
 
 def gloo_behind(group: Any) -> Any:
-    """The Gloo backend of `group`, or None."""
+    """Return the Gloo backend of `group`, or None if it has none."""
     backend = _backend_for(group, torch.device("cpu"))
     return backend if isinstance(backend, dist.ProcessGroupGloo) else None
 
 
 def device_backend(group: Any) -> Any:
-    """What carries the group's tensors where Gloo does not, such as NCCL. None if Gloo has all."""
+    """Return the group's backend that is not Gloo, such as NCCL, or None if it has only Gloo."""
     if not group._device_types:  # it is written in Python, and is its own backend
         return group
     backends = (_backend_for(group, device) for device in group._device_types)
@@ -134,17 +138,17 @@ def _backend_for(group: Any, device: torch.device) -> Any:
 
 
 def is_second_nccl(backend: Any) -> bool:
-    """Whether this is the class behind "nccl" from torch 2.15, and not the one before it."""
+    """Return whether `backend` is a `ProcessGroupNCCL2`, which backs "nccl" from torch 2.15."""
     return isinstance(backend, getattr(dist, "ProcessGroupNCCL2", ()))
 
 
 def abort_in_one_step() -> None:
-    """Abort all groups, and forget them. The first NCCL class takes its communicators together."""
+    """Abort and unregister all groups. `ProcessGroupNCCL` aborts its communicators together."""
     _c10d._abort_process_group()
 
 
 def error_of(backend: Any) -> str | None:
-    """What a device's backend has been marked with, such as "TIMEOUT". It only reads a flag."""
+    """Return the error that a backend has recorded, such as "TIMEOUT". This only reads a flag."""
     try:
         name: str = backend.get_error().name
     except (AttributeError, RuntimeError):  # torch 2.6, or a backend that keeps no such flag
@@ -154,7 +158,7 @@ def error_of(backend: Any) -> str | None:
 
 @contextlib.contextmanager
 def timeout_replaced(backend: Any, timeout: timedelta) -> Iterator[None]:
-    """Give a NCCL backend another timeout for the length of the `with`."""
+    """Give a NCCL backend another timeout until the `with` block ends."""
     require_of("torch", backend, "options._timeout", "set_timeout|_set_default_timeout")
     set_to = getattr(backend, "set_timeout", None) or backend._set_default_timeout
     before = backend.options._timeout
@@ -166,7 +170,10 @@ def timeout_replaced(backend: Any, timeout: timedelta) -> Iterator[None]:
 
 
 def gloo_device(interface: str | None) -> Any:
-    """Never one that connects lazily: breaking such a group can hang, or end the process."""
+    """Create a Gloo network device on `interface`, or on the default interface if that is None.
+
+    The device never connects lazily, since aborting a lazy group can hang or end the process.
+    """
     gloo: Any = dist.ProcessGroupGloo
     eager = {"lazy_init": False} if "lazy_init" in gloo.create_device.__doc__ else {}
     if interface:
@@ -175,7 +182,7 @@ def gloo_device(interface: str | None) -> Any:
 
 
 def new_gloo(store: dist.Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
-    """A Gloo group that torch's registry knows nothing of."""
+    """Create a Gloo group without registering it with `torch.distributed`."""
     check()
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
@@ -191,13 +198,13 @@ def gloo_devices(gloo: Any) -> list[Any]:
 def new_subgroup(
     name: str, members: Sequence[int], store: dist.Store, timeout: timedelta, options: Any = None
 ) -> dist.ProcessGroup:
-    """Like `new_group`, but only members call it, and it takes no name from the user's groups."""
+    """Like `new_group`, but only members call it, and it does not shift the user's group names."""
     world: Any = dist.group.WORLD
     if hasattr(options, "__copy__"):  # torch writes the group's name and ranks into them
         options = copy.copy(options)
-    # The first NCCL class connects at its first use, on that tensor's device, unless it is given
-    # one. The second picks a device by LOCAL_RANK unless it is given one, and connects at once
-    # unless it is told not to. That costs memory, and nothing can abort it.
+    # ProcessGroupNCCL connects at its first use, on that tensor's device, unless it is given a
+    # device. ProcessGroupNCCL2 picks a device by LOCAL_RANK unless it is given one, and connects at
+    # once unless it is told not to. Connecting costs memory, and nothing can abort it.
     backend = device_backend(world)
     if is_second_nccl(backend):
         options = backend.Options() if options is None else options
@@ -230,7 +237,7 @@ def broadcast_coalesced(group: dist.ProcessGroup, tensors: list[torch.Tensor]) -
 
 
 class Unrecorded:
-    """Keeps the operations that start inside this `with` from profilers.
+    """Hides the operations that start inside this `with` block from profilers.
 
     A `Work` that starts during a profile holds a pointer into that profile's events, and writes its
     end time there whenever it finishes or is dropped. If the profile is over by then, that memory

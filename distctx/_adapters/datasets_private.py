@@ -1,4 +1,4 @@
-"""Hugging Face's streaming datasets, which can split themselves by whole files."""
+"""The private names of Hugging Face's streaming datasets, which can split themselves by file."""
 
 from __future__ import annotations
 
@@ -29,15 +29,15 @@ def is_stream(dataset: object) -> bool:
 
 
 def for_rank(stream: Any, rank: int, size: int, train: bool) -> Any:
-    """A new stream of this rank's rows, so that a state loaded into it serves only one pass.
+    """Return a new stream of this rank's rows. A state loaded into it affects one iteration only.
 
-    Ranks that train must stop together. If they cannot have equally many files, taking every n-th
-    row loses fewer rows than that stop would.
+    Ranks that train must stop together, when the first runs out. So if they cannot have equally
+    many files, each takes every n-th row, which loses fewer rows than that early stop would.
     """
     _check_steps()
     require_of("datasets", stream, "_distributed", "_ex_iterable")
     if size == 1 or stream._distributed:
-        twin = object.__new__(type(stream))  # `copy.copy` would share its very attributes
+        twin = object.__new__(type(stream))  # `copy.copy` would share its `__dict__`
         vars(twin).update(vars(stream))
         return twin
     split = importlib.import_module("datasets.distributed").split_dataset_by_node
@@ -48,12 +48,12 @@ def for_rank(stream: Any, rank: int, size: int, train: bool) -> Any:
 
 
 def is_split(stream: Any) -> bool:
-    """Whether the user has split it by node."""
+    """Return whether the user has already called `split_dataset_by_node` on the stream."""
     return bool(stream._distributed and stream._distributed.world_size > 1)
 
 
 def shuffle_seeds(stream: Any) -> list[str]:
-    """The state of the generator of each `shuffle()` in it, which also orders its files."""
+    """Return the generator state of each `shuffle()` in the stream, which also orders its files."""
     _check_steps()
     shuffling = sys.modules["datasets.iterable_dataset"].BufferShuffledExamplesIterable
     steps, states = [stream._ex_iterable], []

@@ -1,4 +1,4 @@
-"""Seeing each operator that torch runs, which only a private module offers."""
+"""Intercepting each operator that torch runs, which needs torch's private dispatch modes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from distctx._adapters.versions import require
 
 
 def intercepting(handle: Callable[[Any, Any, Any], Any]) -> AbstractContextManager[Any]:
-    """While this is entered, `handle(operator, args, kwargs)` takes each operator's place."""
+    """Return a context manager inside which `handle(operator, args, kwargs)` runs each operator."""
     require("torch.utils._python_dispatch:TorchDispatchMode", "torch:ops.aten.rand.default._schema")
     base = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
 

@@ -1,4 +1,10 @@
-"""Working with `DTensor` and `DeviceMesh`."""
+"""Working with `DTensor` and `DeviceMesh`, including their private names.
+
+Importing `DTensor` is slow, so this module does that only where a DTensor must exist already.
+Functions communicate only if their docstring says "Collective".
+
+A rank's shard of a DTensor is a *box*: a range of indices in each dimension of the full tensor.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +19,6 @@ from torch.torch_version import __version__ as TORCH_VERSION
 
 from distctx._adapters.versions import require, require_of
 
-# The private names of `DTensor` and `DeviceMesh`.
-
 
 def root_mesh(mesh: Any) -> Any:
     """The mesh that `mesh` was sliced from, or itself."""
@@ -26,17 +30,17 @@ def root_mesh(mesh: Any) -> Any:
 
 
 def release_groups_of(mesh: Any) -> None:
-    """Have a mesh let go of its process groups, which it would keep for good."""
+    """Have a mesh drop its references to process groups, which it would otherwise keep alive."""
     if TORCH_VERSION >= "2.13":  # older releases look them up by name
         require_of("torch", mesh, "_pg_registry")
     getattr(mesh, "_pg_registry", {}).clear()
 
 
 def clear_caches() -> None:
-    """Have DTensor forget every mesh, since the process groups of all are being destroyed.
+    """Clear DTensor's caches, because the process groups of every mesh are being destroyed.
 
-    Its caches take two meshes of the same ranks for one. An operation in a later block would thus
-    give its result the earlier block's mesh, whose groups can no longer be found.
+    The caches treat two meshes over the same ranks as equal. In a later `with` block, an operation
+    would therefore give its result the earlier block's mesh, whose groups no longer exist.
     """
     if (package := sys.modules.get("torch.distributed.tensor")) is None:
         return
@@ -51,23 +55,18 @@ def clear_caches() -> None:
     getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
 
 
-# Handling DTensors without communication, and without importing their class, which is slow.
-#
-# A rank's shard of a DTensor is a *box*: a run of indices in each dimension of the whole tensor.
-
-
 ADVICE = "Pass its .full_tensor() for the whole value, or .to_local() for this rank's part."
 
 
 class Box(NamedTuple):
-    """A part of a tensor: where it begins in each dimension, and how long it is there."""
+    """A rectangular part of a tensor, given by its offset and its size in each dimension."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> Box:
-        """The box that is all of a tensor of this shape."""
+        """Return the box that covers a full tensor of this shape."""
         return cls((0,) * len(shape), tuple(shape))
 
     @classmethod
@@ -89,13 +88,13 @@ class Box(NamedTuple):
         return boxes
 
     def of(self, tensor: torch.Tensor, holding: Box | None = None) -> torch.Tensor:
-        """A view of this box in `tensor`, which is the whole, or else holds the box `holding`."""
+        """Return a view of this box in `tensor`, which is the full tensor or the box `holding`."""
         origin = holding.offsets if holding else (0,) * len(self.sizes)
         starts = [offset - first for offset, first in zip(self.offsets, origin, strict=True)]
         return tensor[tuple(slice(s, s + n) for s, n in zip(starts, self.sizes, strict=True))]
 
     def overlap(self, other: Box) -> Box | None:
-        """What the two have in common, if anything."""
+        """Return the intersection of the two boxes, or None if it is empty."""
         starts = tuple(map(max, self.offsets, other.offsets))
         ends = map(min, self._ends(), other._ends())
         sizes = tuple(end - start for start, end in zip(starts, ends, strict=True))
@@ -111,7 +110,7 @@ def is_dtensor(value: Any) -> bool:
 
 
 def is_split(value: Any) -> bool:
-    """Whether `value` is a DTensor of which one rank does not have the whole."""
+    """Return whether `value` is a DTensor whose full value is spread over several ranks."""
     return is_dtensor(value) and any(
         not placement.is_replicate() and value.device_mesh.size(axis) > 1
         for axis, placement in enumerate(value.placements)
@@ -119,13 +118,13 @@ def is_split(value: Any) -> bool:
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank has of `tensor`, not copied: its shard, or all of a plain tensor."""
+    """Return this rank's shard of a DTensor, or a plain tensor itself. Nothing is copied."""
     # `to_local()` costs a hundred times as much, and goes through autograd.
     return cast(Any, tensor)._local_tensor if is_dtensor(tensor) else tensor
 
 
 def box_of(tensor: Any) -> Box:
-    """Where `local(tensor)` lies in the whole."""
+    """Return where `local(tensor)` lies in the full tensor."""
     if not is_dtensor(tensor):
         return Box.whole(tensor.shape)
     (chunk,) = tensor.__create_chunk_list__()  # torch.distributed.checkpoint's protocol
@@ -133,10 +132,11 @@ def box_of(tensor: Any) -> Box:
 
 
 def is_interleaved(tensor: Any) -> bool:
-    """Whether a DTensor's shards are no boxes, so that `box_of` is wrong about it.
+    """Return whether a DTensor's shards are not boxes, in which case `box_of` is wrong.
 
-    FSDP gives a dimension that is sharded already a stride, which only undoes the later axes. With
-    any other stride a rank has several runs of rows, as of transformers' fused projections.
+    When FSDP shards a dimension that is sharded already, it uses a strided placement. That stride
+    only compensates for the later mesh axes, so the shards are still boxes. With any other stride a
+    rank has several separate ranges of rows, as in transformers' fused projections.
     """
     axes = list(zip(tensor.placements, tensor.device_mesh.shape, strict=True))
     for axis, (placement, size) in enumerate(axes):
@@ -148,7 +148,7 @@ def is_interleaved(tensor: Any) -> bool:
 
 
 def distributed(full: torch.Tensor, mesh: Any, placements: Sequence[Any]) -> Any:
-    """A DTensor of values that every rank has in full. It makes no collective call."""
+    """Make a DTensor from a full tensor that every rank has, without any communication."""
     from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
     if TORCH_VERSION >= "2.7":
@@ -157,7 +157,7 @@ def distributed(full: torch.Tensor, mesh: Any, placements: Sequence[Any]) -> Any
 
 
 def in_boxes(tensor: Any) -> Any:
-    """The same values in a DTensor whose shards are boxes, and no partial sums. Collective."""
+    """Return the same values as a DTensor whose shards are boxes, not partial sums. Collective."""
     from torch.distributed.tensor import Replicate, Shard
 
     if is_interleaved(tensor):
@@ -179,7 +179,7 @@ def from_shard(shard: torch.Tensor, like: Any) -> torch.Tensor:
 
 
 def wrapping(shard: torch.Tensor, like: Any) -> torch.Tensor:
-    """The same, with `shard` itself, which may be of any class."""
+    """Return a DTensor laid out as `like`, around `shard` itself, which may be of any class."""
     options = {"run_check": False, "shape": like.shape, "stride": like.stride()}
     from_local = sys.modules["torch.distributed.tensor"].DTensor.from_local
     result: torch.Tensor = from_local(shard, like.device_mesh, like.placements, **options)
@@ -187,7 +187,7 @@ def wrapping(shard: torch.Tensor, like: Any) -> torch.Tensor:
 
 
 def gathered(tensor: Any) -> torch.Tensor:
-    """All of a DTensor, on its mesh's device, where an offloaded shard is not. Collective."""
+    """Return the full tensor on the mesh's device, even if the shards are offloaded. Collective."""
     whole: torch.Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return whole
 
@@ -207,7 +207,7 @@ def ranks_of(mesh: Any) -> list[int]:
 
 
 def sharded_over(tensor: Any) -> tuple[int, ...]:
-    """This rank and those with which it makes up one full copy of a DTensor."""
+    """Return the ranks, including this one, whose shards make up one full copy of a DTensor."""
     pairs = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
     index = tuple(here if placement.is_replicate() else slice(None) for here, placement in pairs)
     return tuple(sorted(tensor.device_mesh.mesh[index].flatten().tolist()))

@@ -34,7 +34,7 @@ def check() -> None:
 
 
 class PlannedLoader(DataLoader[Any]):
-    """A DataLoader whose subclass chooses which indices each pass fetches."""
+    """A DataLoader whose subclass chooses which indices each iteration fetches."""
 
     def _plan(self, indices: Iterable[Any]) -> Iterable[Any]:
         return indices
@@ -44,7 +44,7 @@ class PlannedLoader(DataLoader[Any]):
         return self._plan(super()._index_sampler)
 
     def _start_with(self, **replaced: Any) -> Iterator[Any]:
-        """torch's own iterator, as if some attributes had other values."""
+        """Create torch's own iterator, as if the loader had the `replaced` attribute values."""
         check()
         twin = copy.copy(self)
         vars(twin).update(replaced)
@@ -54,14 +54,14 @@ class PlannedLoader(DataLoader[Any]):
 
 
 def time_all_loaders(patches: Patches, timer: Callable[..., Any]) -> None:
-    """Have each batch that is taken from any `DataLoader` come by `timer(fetch, iterator)`."""
+    """Route every batch that any `DataLoader` yields through `timer(fetch, iterator)`."""
     check()
     iterators = torch.utils.data.dataloader._BaseDataLoaderIter
     patches.intercept(iterators, "__next__", lambda _, fetch, iterator: timer(fetch, iterator))
 
 
 def end_workers_together(patches: Patches, is_hurried: Callable[[], bool]) -> None:
-    """Have the workers of any `DataLoader` share one wait as they end. torch gives each 5 s.
+    """Give all workers of a `DataLoader` one deadline to shut down. torch waits 5 s for each.
 
     Args:
         patches: Records the change.
@@ -86,7 +86,7 @@ def _join_by(reference: weakref.ref[Any], deadline: float, timeout: float | None
 
 
 def redirect_termination(iterator: Any, number: int) -> None:
-    """Have torch and multiprocessing end an iterator's workers with this signal, not SIGTERM."""
+    """Have torch and multiprocessing end an iterator's workers with `number`, not SIGTERM."""
     for worker in getattr(iterator, "_workers", ()):
         worker._popen.terminate = functools.partial(
             _signal_worker, weakref.ref(worker._popen), number

@@ -14,7 +14,7 @@ from distctx._adapters.versions import require_in_source
 
 
 def ignored_by_ddp(model: torch.nn.Module) -> set[str]:
-    """The names of the parameters and buffers that the user has marked as each rank's own."""
+    """Return the names of the parameters and buffers that the user has told DDP to ignore."""
     require_in_source("torch.nn.parallel.distributed", "_ddp_params_and_buffers_to_ignore")
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 
@@ -26,7 +26,7 @@ def block_class_names(model: torch.nn.Module) -> set[str]:
 
 
 def mesh_of_transformers(model: torch.nn.Module) -> Any:
-    """The mesh over which `distributed_config=` has divided the model or a module in it, if any."""
+    """Return the mesh over which transformers' `distributed_config=` sharded the model, if any."""
     if "transformers.distributed.mixin" in sys.modules:
         require_in_source("transformers.distributed.mixin", "model._device_mesh")
     meshes = (vars(module).get("_device_mesh") for module in model.modules())
@@ -34,12 +34,12 @@ def mesh_of_transformers(model: torch.nn.Module) -> Any:
 
 
 def declared_ties(model: torch.nn.Module) -> dict[str, str]:
-    """For each weight that the model says is tied to another, as transformers' do, that other."""
+    """Map the name of each tied weight to the name of its source, as transformers declares them."""
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
 
 
 def kept_in_fp32(model: torch.nn.Module) -> dict[str, list[str]]:
-    """For each half precision, parts of the names that transformers or diffusers keep in fp32."""
+    """For bf16 and fp16, list the name fragments that transformers or diffusers keep in fp32."""
     always: set[str] = set()
     in_fp16: set[str] = set()
     for module in model.modules():
@@ -51,10 +51,10 @@ def kept_in_fp32(model: torch.nn.Module) -> dict[str, list[str]]:
 
 
 def is_partitioned(parameter: torch.Tensor) -> bool:
-    """Whether ZeRO-3 has taken the parameter's data, and left each rank a part."""
+    """Return whether ZeRO-3 has partitioned the parameter across the ranks."""
     return hasattr(parameter, "ds_id")
 
 
 def differs_by_rank(parameter: torch.Tensor) -> bool:
-    """Whether it is partitioned, or is an expert that DeepSpeed gives each rank its own of."""
+    """Return whether ZeRO-3 partitions the parameter, or it belongs to a DeepSpeed MoE expert."""
     return is_partitioned(parameter) or not getattr(parameter, "allreduce", True)

@@ -14,9 +14,9 @@ import torch
 from distctx._adapters.versions import require_in_source, require_of
 from distctx._internal.patches import Patches, take_out_of
 
-#: The child in which torch's `checkpoint_wrapper` keeps the module that it wraps.
+#: The attribute under which torch's `checkpoint_wrapper` keeps the module that it wraps.
 CHECKPOINT_WRAPPER_STEP = "_checkpoint_wrapped_module"
-#: How the key of what `get_extra_state` returns ends, in a state dict.
+#: The suffix of the state dict key under which the result of `get_extra_state` is stored.
 EXTRA_STATE = "_extra_state"
 #: The method that `load_state_dict` calls on each module, for that module's own tensors.
 LOAD_OWN_STATE = "_load_from_state_dict"
@@ -39,9 +39,10 @@ def check() -> None:
 
 
 def hook_tables(module: Any) -> list[dict[int, Any]]:
-    """The tables in which a module has its hooks on forward passes and state dicts.
+    """Return the dicts in which a module keeps its forward hooks and its state dict hooks.
 
-    A hook's handle refers to its table, and to those that have its options under the same key.
+    They are found by registering a hook of each kind. A hook's handle refers to its dict, and to
+    the dicts that hold the hook's options under the same key.
     """
     handles = (
         module.register_forward_hook(print),
@@ -57,7 +58,7 @@ def hook_tables(module: Any) -> list[dict[int, Any]]:
 
 
 def record_hooks(model: Any, patches: Patches, is_wanted: Callable[[Any], bool]) -> None:
-    """Record hooks for which there are no handles."""
+    """Record in `patches` the model's hooks that `is_wanted` accepts, without needing handles."""
     for tables in map(hook_tables, model.modules()):
         keys = {key for table in tables for key, hook in table.items() if is_wanted(hook)}
         for table in tables:
@@ -66,10 +67,10 @@ def record_hooks(model: Any, patches: Patches, is_wanted: Callable[[Any], bool])
 
 
 class TensorCache:
-    """A model's parameters or buffers by name, found anew only when the model has changed.
+    """Caches a model's named parameters or buffers, until the model's structure changes.
 
-    `named_parameters` takes milliseconds for a model of a few hundred modules. Seeing that each
-    module's own tables still hold the same objects takes a twentieth of that.
+    `named_parameters` takes milliseconds for a model of a few hundred modules. Checking that each
+    module's own dicts still hold the same objects takes a twentieth of that.
 
     Args:
         model: The model.
@@ -84,7 +85,7 @@ class TensorCache:
         self._listed: list[Any] = []
 
     def named(self) -> dict[str, Any]:
-        """What `named_parameters` or `named_buffers` gives: the same dict until that changes."""
+        """Return the tensors by name. The dict is the same object until the model changes."""
         contents, before = self._read_tables(), self._contents
         if before is None or len(contents) != len(before) or not all(map(is_, contents, before)):
             modules = list(self._model.modules())
@@ -96,7 +97,7 @@ class TensorCache:
         return self._named
 
     def listed(self) -> list[Any]:
-        """The values of `named`: the same list until they change."""
+        """Return the values of `named`. The list is the same object until the model changes."""
         self.named()
         return self._listed
 
@@ -105,7 +106,7 @@ class TensorCache:
 
 
 class Structure:
-    """Which modules and parameters a model has, in which places and with which shapes."""
+    """A snapshot of which modules and parameters a model has, with their names and shapes."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
@@ -120,9 +121,10 @@ class Structure:
         self._tables = [(each, dict(each)) for each in values if isinstance(each, dict)]
 
     def first_change(self) -> str | None:
-        """What has happened to the first part that is not as it was, if there is one.
+        """Describe the first change since the snapshot, or return None if there is none.
 
-        A new module with no parameters is no change, since a `forward` may make its own loss.
+        Adding a module without parameters does not count, since a `forward` may create its own loss
+        module.
         """
         now = dict(self._model.named_parameters(remove_duplicate=False))
         for name, parameter in self._named.items():
@@ -139,7 +141,7 @@ class Structure:
         return None
 
     def restore(self) -> None:
-        """Put all back as it was, but for values that were written in place."""
+        """Put the model back as it was, except for values that were written in place."""
         for module, kind, state in self._modules.values():
             module.__class__ = kind
             vars(module).clear()
@@ -152,7 +154,10 @@ class Structure:
 
 
 def loads_in_its_own_way(module: Any) -> bool:
-    """Whether a module may change its buffers as it loads. torch's norms only add a missing one."""
+    """Return whether a module has custom loading code, which may change its buffers.
+
+    torch's own norm layers do not count, since they only add a buffer that is missing.
+    """
     method = getattr(type(module), LOAD_OWN_STATE)
     return not method.__module__.startswith("torch.nn.modules.")
 
@@ -171,7 +176,7 @@ def only_holds_children(module: Any) -> bool:
 
 
 def convert_tensors(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """What `Module.to` does, with any function of a parameter or buffer."""
+    """Apply `convert` to every parameter and buffer, in the way that `Module.to` does."""
     model._apply(convert)
 
 
@@ -181,7 +186,7 @@ def compiler_loaded() -> bool:
 
 
 def child_of(model: Any, name: str) -> torch.nn.Module | None:
-    """Unlike `getattr`, this never looks through a wrapper."""
+    """Return the child module `name`, or None. Unlike `getattr`, never look through a wrapper."""
     check()
     children: dict[str, torch.nn.Module] = getattr(model, "__dict__", {}).get("_modules", {})
     return children.get(name)

@@ -1,8 +1,8 @@
 """Tensors whose dtype and shape do not say what their bytes mean, such as quantized weights.
 
-They are moved, stored and compared bit for bit, and are never cast, sharded or scanned for NaN.
-A subclass that wraps other tensors has no memory of its own, and torch's protocol for such classes
-is the way to those inside.
+Such *opaque* tensors are moved, stored and compared bit for bit, and are never cast, sharded or
+scanned for NaN. A *wrapper* subclass has no memory of its own, so its inner tensors are reached
+through torch's `__tensor_flatten__` protocol.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ _INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
 def is_wrapper(value: object) -> bool:
-    """Whether it is a tensor that consists of others, and is no DTensor."""
+    """Return whether `value` is a tensor subclass that wraps other tensors, other than DTensor."""
     return hasattr(type(value), "__tensor_flatten__") and not dtensors.is_dtensor(value)
 
 
 def is_opaque(tensor: torch.Tensor) -> bool:
-    """Whether it is not trained, and is of a class that converts or computes in its own way."""
+    """Return whether `tensor` is frozen, and its class overrides `to` or torch's operators."""
     kinds = (kind for kind in type(dtensors.local(tensor)).__mro__ if _is_foreign(kind))
     own_ways = {"to", "__torch_function__", "__torch_dispatch__"}
     return any(own_ways & vars(kind).keys() for kind in kinds) and not tensor.requires_grad
@@ -41,7 +41,7 @@ def modules_with_opaque(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def pieces(tensor: Any) -> list[torch.Tensor]:
-    """The tensors that hold this rank's data of `tensor`, not copied."""
+    """Return the plain tensors that hold this rank's data of `tensor`, without copying them."""
     tensor = dtensors.local(tensor)
     if not is_wrapper(tensor):
         return [tensor]
@@ -51,7 +51,7 @@ def pieces(tensor: Any) -> list[torch.Tensor]:
 
 
 def mapped(tensor: Any, fn: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """A tensor like this one, with `fn` of each of its `pieces`."""
+    """Return a tensor like `tensor`, in which `fn` has been applied to each inner tensor."""
     if not is_wrapper(tensor):
         return fn(tensor)
     names, attributes = tensor.__tensor_flatten__()
@@ -63,7 +63,7 @@ def mapped(tensor: Any, fn: Callable[[torch.Tensor], torch.Tensor]) -> torch.Ten
 
 
 def has_values_of(tensor: torch.Tensor, given: torch.Tensor) -> bool:
-    """Whether `tensor` is `given` bit for bit, once that has been cast to the same dtype."""
+    """Return whether `tensor` equals `given` bit for bit, once `given` is cast to its dtype."""
     own, others = pieces(tensor), pieces(given)
     if len(own) != len(others) or tensor.shape != given.shape:
         return False
@@ -74,7 +74,7 @@ def _has_bits_of(tensor: torch.Tensor, given: torch.Tensor) -> bool:
     if tensor.shape != given.shape or tensor.is_meta:
         return False
     if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
-        return True  # there is no one way to lay these out
+        return True  # their bytes have no canonical order to compare in
     if tensor.is_set_to(given := given.to(tensor.device)) and tensor.dtype == given.dtype:
         return True
     return torch.equal(_bits_of(tensor), _bits_of(given.to(tensor.dtype)))
@@ -87,7 +87,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The same as the widest integers that it can be viewed as, which compare faster."""
+    """Like `bytes_of`, but viewed as the widest possible integers, which compare faster."""
     data = bytes_of(tensor)
     width = next(n for n in _INTEGERS if not (len(data) % n or data.storage_offset() % n))
     return data.view(_INTEGERS[width])

@@ -13,15 +13,16 @@ from distctx._adapters.versions import require, require_in_source
 
 
 def dcp_storage_info() -> Any:
-    """The class in a distributed checkpoint's index that has a chunk's file, start and length."""
+    """Return the class with which a distributed checkpoint locates a chunk in its files."""
     require("torch.distributed.checkpoint.filesystem:_StorageInfo")
     return importlib.import_module("torch.distributed.checkpoint.filesystem")._StorageInfo
 
 
 def unpickle_saved(data: bytes, memory_for: Callable[[str, int], torch.Tensor]) -> Any:
-    """Load the pickle of a `torch.save` archive, as `weights_only` would, but no tensor's data.
+    """Load the pickle of a `torch.save` archive as `weights_only` would, but read no tensor data.
 
-    `memory_for` is given the name and size of each record of data, and returns bytes for it.
+    `memory_for` is called with the name and the size of each data record. It returns the tensor
+    whose storage is to back that record.
     """
     require(
         "torch._weights_only_unpickler:Unpickler",
@@ -42,12 +43,12 @@ def unpickle_saved(data: bytes, memory_for: Callable[[str, int], torch.Tensor]) 
 
 
 def address_of(storage: Any) -> int:
-    """Where a storage's memory is. Asking a typed one in public gives a warning."""
+    """Return a storage's address. The public `data_ptr` of a typed storage gives a warning."""
     return int(getattr(storage, "_untyped_storage", storage).data_ptr())
 
 
 def numpy_globals() -> list[Any]:
-    """What a pickled NumPy array or scalar names, under NumPy 1 and 2."""
+    """Return the globals that a pickled NumPy array or scalar refers to, under NumPy 1 and 2."""
     try:
         import numpy
     except ImportError:

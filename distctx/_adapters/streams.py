@@ -14,7 +14,7 @@ from distctx._adapters.versions import require_of
 
 
 def splits_itself(stream: Any) -> bool:
-    """Whether each rank of the job gets its own part of it, or draws its own."""
+    """Return whether the stream gives each rank its own part, or has each rank sample its own."""
     litdata = sys.modules.get("litdata")
     kinds = ("StreamingDataset", "CombinedStreamingDataset", "ParallelStreamingDataset")
     if isinstance(stream, tuple(getattr(litdata, kind, ()) for kind in kinds)):
@@ -27,11 +27,11 @@ def splits_itself(stream: Any) -> bool:
 
 
 def with_repeatable_order(stream: Any, seed: int, epoch: int) -> Any:
-    """A WebDataset whose order depends on the arguments alone, or any other stream as it is.
+    """Copy a WebDataset so that only `seed` and `epoch` decide its order. Others stay as they are.
 
-    Its `shuffle()` and its resampling are otherwise seeded from the clock, its shards' order from a
-    number that it has drawn as it was built, and `detshuffle` from the passes that this copy of it
-    has made. None of them would be the same after a resume.
+    By default, `shuffle()` and resampling are seeded from the clock, the order of the shards from a
+    number drawn when the dataset was built, and `detshuffle` from how often this copy of the
+    dataset has been iterated over. None of those would be the same after a resume.
     """
     if not _stages(stream):
         return stream
@@ -51,9 +51,10 @@ def with_repeatable_order(stream: Any, seed: int, epoch: int) -> Any:
 
 
 def _repeatable_stage(stage: Any, drawn_seed: Any, seed: int, epoch: int) -> Any:
-    """A copy of a stage that draws at random, with `seed` unless the user has seeded that stage.
+    """Return a copy of a random pipeline stage that uses `seed`, unless the user has seeded it.
 
-    `drawn_seed` is the dataset's own. One that it was given cannot be told from one that it drew.
+    `drawn_seed` is the seed of the dataset as a whole. It is always replaced, since a seed that the
+    user gave the dataset cannot be told from one that the dataset drew.
     """
     library = sys.modules["webdataset"]
     if isinstance(stage, library.detshuffle):
@@ -84,13 +85,13 @@ def _stages(stream: Any) -> list[Any]:
 
 
 def _streams_in(stream: Any) -> list[Any]:
-    """What a loader, or a mix or chain of streams, reads from."""
+    """Return the streams that a loader, or a mix or chain of streams, reads from."""
     own = getattr(stream, "__dict__", {})
     inner = [own["dataset"]] if "dataset" in own else own.get("datasets")
     return list(inner) if isinstance(inner, (list, tuple)) else []
 
 
 def set_next_epoch(stream: Any, epoch: int) -> None:
-    """Tell a stream that counts its own passes, as Mosaic's does, which one comes next."""
+    """Tell a stream that counts its own epochs, as Mosaic's does, which epoch comes next."""
     if isinstance(getattr(stream, "next_epoch", None), int):
         stream.next_epoch = epoch

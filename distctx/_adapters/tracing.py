@@ -20,7 +20,7 @@ def check() -> None:
 
 
 def named_range(what: str) -> contextlib.AbstractContextManager[Any]:
-    """A range for the call `what`, less its arguments. With no profile on, it does nothing."""
+    """Return a profiler range named after the call `what`, or a no-op if no profile is running."""
     if not profiler._is_profiler_enabled:
         return _NOTHING
     return profiler.record_function(f"distctx::{what.partition('(')[0].strip()}")

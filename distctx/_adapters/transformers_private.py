@@ -47,7 +47,7 @@ def ignored_on_save(model: Any) -> list[str]:
 
 
 def names_to_save(model: Any, state: dict[str, torch.Tensor]) -> list[str]:
-    """Those of `state` that the model does not ignore, less the further names of tied tensors."""
+    """Return the keys of `state`, without those that the model ignores or that duplicate a tie."""
     ignored = ignored_on_save(model)
     state = {name: tensor for name, tensor in state.items() if name not in ignored}
     return list(

@@ -1,9 +1,9 @@
-"""Making sure that a private name is still there before anything relies on it.
+"""Making sure that a private name still exists before anything relies on it.
 
-A private name can go in any release. Calling one that has gone is an `AttributeError` from deep
-inside a step. Worse, reading one with a default, or replacing one by assignment, goes on without a
-word and does the wrong thing. So each adapter lists the names that it needs, and checks them when
-it is first used. That is also why distctx needs no upper bound on torch.
+A library can remove a private name in any release. Calling a removed name raises an
+`AttributeError` from deep inside a training step. Worse, reading it with a default, or assigning to
+it, silently does the wrong thing. So each adapter lists the names that it needs, and checks them
+when it is first used. That is also why distctx needs no upper bound on torch.
 """
 
 from __future__ import annotations

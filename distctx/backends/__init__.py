@@ -1,4 +1,4 @@
-"""What starts the process group and trains a model on it."""
+"""Backends, which start the process groups and decide how `ctx.prepare` trains a model."""
 
 import os
 
@@ -16,7 +16,7 @@ _BY_NAME: dict[str, type[Backend]] = {
 
 
 def choose_backend(backend: Backend | str | None) -> Backend:
-    """The backend that the user's `backend=` means. With None, `DISTCTX_BACKEND` decides."""
+    """Return the backend that `backend=` names. If that is None, `DISTCTX_BACKEND` decides."""
     if isinstance(backend, Backend):
         return backend
     source, name = "backend", backend
@@ -25,6 +25,6 @@ def choose_backend(backend: Backend | str | None) -> Backend:
     if not isinstance(name, str) or name.lower() not in _BY_NAME:
         raise UsageError(
             f"{source}={name!r} is not a backend. Use 'torch', 'fsdp', 'deepspeed' or a Backend "
-            "instance; TorchBackend('gloo') chooses the transport."
+            "instance. To choose torch.distributed's own backend, pass TorchBackend('gloo')."
         )
     return _BY_NAME[name.lower()]()

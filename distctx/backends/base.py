@@ -1,4 +1,4 @@
-"""The backend interface, and the one that uses torch.distributed alone."""
+"""The `Backend` base class, and `TorchBackend`, which needs only torch.distributed."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-# Its functions take the default group as a default argument. Imported any later, as making an
-# optimizer does, they would keep the first block's group and threads alive for good.
+# This module's functions take the default group as a default argument. If it were imported later,
+# as creating an optimizer does, they would keep the first `with` block's group and threads alive.
 import torch.distributed.nn
 from torch import nn
 
@@ -45,10 +45,12 @@ _SET_BY_THE_CONTEXT = ("backend", "init_method", "rank", "store", "timeout", "wo
 
 
 class Backend:
-    """Starts the process groups, and says how models are trained. Override only what differs.
+    """Starts the process groups, and decides how `ctx.prepare` trains a model.
+
+    To write your own backend, subclass this and override only what differs.
 
     Attributes:
-        name: What reports call it. All ranks must enter a block with the same.
+        name: The backend's name in error reports. All ranks must use a backend of the same name.
         strategy: The `Strategy` class that `prepare` builds its engines on. The default is DDP.
     """
 
@@ -60,37 +62,42 @@ class Backend:
     def start(
         self, info: LaunchInfo, *, store: dist.Store, device: torch.device, timeout: timedelta
     ) -> dist.ProcessGroup:
-        """Create the default process group. All ranks call it, unless a group exists already.
+        """Create and return the default process group.
+
+        Every rank calls this as it enters the `with` block, unless a default group exists already.
 
         Args:
-            info: This rank's place in the job, with every number filled in.
-            store: Where the ranks can swap addresses. It holds no keys of earlier blocks.
-            device: This rank's device, which is already the current one.
-            timeout: What to give torch. It is long, since the watchdog keeps the real deadline.
+            info: This rank's place in the job, with all ranks and sizes filled in.
+            store: A key-value store for the rendezvous. It holds no keys from earlier blocks.
+            device: This rank's device, which is already the current device.
+            timeout: The timeout to give torch. It is long, because distctx's watchdog enforces the
+                real deadline.
         """
         return _init_process_group(None, info, store, device, timeout, {})
 
     def new_group(
         self, ranks: Sequence[int], *, name: str, store: dist.Store, timeout: timedelta
     ) -> dist.ProcessGroup:
-        """Create a further process group: for a node, a split, or another model's gradients.
+        """Create another process group: for a node, a split, or another model's gradients.
 
-        Unlike `torch.distributed.new_group`, only the members call it.
+        Unlike `torch.distributed.new_group`, this is called only on the group's members.
 
         Args:
-            ranks: The members, by their rank in the whole job.
-            name: The same on every member, and unique among the block's groups.
-            store: Where the members can swap addresses, under keys that start with `name`.
-            timeout: What to give torch. It is long, since the watchdog keeps the real deadline.
+            ranks: The members' global ranks.
+            name: The group's name. It is the same on every member, and unique within the `with`
+                block.
+            store: A key-value store for the rendezvous. Use keys that start with `name`.
+            timeout: The timeout to give torch. It is long, because distctx's watchdog enforces the
+                real deadline.
         """
         return c10d_private.new_subgroup(name, ranks, store, timeout)
 
     def stop(self) -> None:
-        """Undo `start`. Called at every exit, also after `abort` or a start that failed."""
+        """Destroy the process groups at every exit, even after `abort` or a failed `start`."""
         ending.destroy()
 
     def abort(self) -> None:
-        """Make every blocked call return. Called from another thread, once the job has failed."""
+        """Make every blocked collective return. Called from another thread after a failure."""
         ending.abort_groups()
 
     def prepare(
@@ -100,14 +107,16 @@ class Backend:
         optimizer: Any,
         **options: Any,
     ) -> Engine:
-        """Make what `ctx.prepare` returns. Override it to add options, and call `super().prepare`.
+        """Create the engine that `ctx.prepare` returns.
+
+        To add options, override this method and call `super().prepare`.
 
         Args:
-            ctx: The ranks that train together.
+            ctx: The context of the ranks that train together.
             model: The user's model.
-            optimizer: The user's optimizer, or a list of them, or None.
-            **options: The other arguments of `ctx.prepare`. The strategy gets `precision`,
-                `clip_norm`, and any that are its own.
+            optimizer: The user's optimizer, a list of optimizers, or None.
+            **options: The other arguments of `ctx.prepare`. The strategy receives `precision`,
+                `clip_norm`, and any options that the engine does not use itself.
         """
         autograd_private.check()
         scope, optimizers = ctx._scope("prepare"), as_list(optimizer)
@@ -140,7 +149,7 @@ class Backend:
             meta.refuse_empty(plain, meta.first_empty(plain, empty))
         is_trained = optimizers or self._makes_an_optimizer(model, options)
         kind = self.strategy if is_trained else frozen.FrozenStrategy
-        if not kind.__module__.startswith("distctx."):  # the user's need not take `dtype`
+        if not kind.__module__.startswith("distctx."):  # a user's strategy need not take `dtype`
             cast_parameters(model, optimizers, options.pop("dtype"))
         strategy = kind(ctx, model, optimizers, **options)
         if empty and self._fills_later:
@@ -149,24 +158,25 @@ class Backend:
         return strategy
 
     def _makes_an_optimizer(self, model: nn.Module, options: dict[str, Any]) -> bool:
-        """Whether it trains this model although `prepare` was given no optimizer."""
+        """Return whether the backend creates an optimizer when `prepare` is given none."""
         return False
 
 
 class TorchBackend(Backend):
-    """Plain torch.distributed, with DDP for training.
+    """The default backend, which uses plain torch.distributed and trains with DDP.
 
     Args:
-        name: torch's backend. The default is the device's own: NCCL on CUDA, Gloo on the CPU.
-        **init_process_group_options: Passed to `init_process_group`. `pg_options` also goes to
-            every further group.
+        name: The torch.distributed backend, such as "gloo". The default depends on the device: NCCL
+            on CUDA, and Gloo on the CPU.
+        **init_process_group_options: Passed to `init_process_group`. `pg_options` also applies to
+            every group that is created later.
     """
 
     def __init__(self, name: str | None = None, **init_process_group_options: Any) -> None:
         if taken := [key for key in _SET_BY_THE_CONTEXT if key in init_process_group_options]:
             raise UsageError(
-                f"TorchBackend({taken[0]}=...) is the context's to set. Use its resolver, "
-                "init_method= or timeouts= instead."
+                f"TorchBackend({taken[0]}=...) is not allowed, because the context sets that "
+                "argument itself. Give the context a resolver, init_method= or timeouts= instead."
             )
         self._transport = name
         self._options = init_process_group_options
@@ -203,7 +213,8 @@ def _init_process_group(
         )
     if on_gpu and "nccl" in transport:
         options = {"device_id": device, **options}
-    # A rank that Gloo is connecting can only leave a thread behind, so wait until all are here.
+    # Gloo cannot be interrupted while it connects, and giving up would leave its thread behind. So
+    # wait until all ranks are here before starting it.
     if store.add("ready", 1) == info.world_size:
         store.set("go", "")
     store.wait(["go"], timeout)

@@ -1,4 +1,4 @@
-"""Training a whole copy of the model on every rank, with torch's DistributedDataParallel."""
+"""Training a full copy of the model on every rank, with torch's DistributedDataParallel."""
 
 import functools
 

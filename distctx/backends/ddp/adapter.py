@@ -39,7 +39,7 @@ def check() -> None:
 
 
 def ddp_without_first_sync(module: torch.nn.Module, options: dict[str, Any]) -> Any:
-    """A DDP model whose constructor leaves the weights as they are on each rank."""
+    """Wrap `module` in DDP, without the broadcast of weights that DDP's constructor makes."""
     check()
     if TORCH_VERSION >= "2.7":
         return DistributedDataParallel(module, init_sync=False, **options)
@@ -47,7 +47,11 @@ def ddp_without_first_sync(module: torch.nn.Module, options: dict[str, Any]) -> 
 
 
 class _DDPWithoutFirstSync(DistributedDataParallel):
-    """torch 2.6 has no `init_sync`. It broadcasts between these two calls, all but the ignored."""
+    """Stands in for `init_sync=False`, which torch 2.6 lacks.
+
+    DDP's constructor broadcasts between these two methods, and skips the ignored parameters. So all
+    parameters are marked as ignored for that time.
+    """
 
     def _build_params_for_reducer(self) -> Any:
         built = super()._build_params_for_reducer()  # type: ignore[no-untyped-call]
@@ -75,7 +79,10 @@ def mark_ready(ddp: Any, index: int) -> None:
 
 
 def copy_ddp(ddp: Any, memo: dict[int, Any]) -> Any:
-    """A deep copy on the same group. torch's own needs the default one; its constructor talks."""
+    """Deep-copy a DDP model onto the same process group, without any communication.
+
+    torch's own deep copy needs the default group, and DDP's constructor communicates.
+    """
     twin = memo[id(ddp)] = object.__new__(type(ddp))
     memo.update({id(each): None for each in (ddp.reducer, ddp.logger)})
     memo[id(ddp.process_group)] = ddp.process_group
@@ -89,7 +96,10 @@ def copy_ddp(ddp: Any, memo: dict[int, Any]) -> Any:
 
 
 def rebuild_buckets(ddp: Any) -> None:
-    """DDP's one broadcast in a forward pass: the first after its first gradient sync."""
+    """Rebuild DDP's buckets now, with the broadcast that its next forward pass would make.
+
+    DDP does this once, after its first gradient sync.
+    """
     if ddp.reducer._rebuild_buckets():
         ddp._has_rebuilt_buckets = True
 

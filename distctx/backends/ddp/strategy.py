@@ -1,4 +1,16 @@
-"""Training under DDP."""
+"""`DDPStrategy`, which uses torch's DDP only to average gradients, and not in the forward pass.
+
+DDP expects to see the forward pass, and expects each parameter to get exactly one gradient in each
+backward pass. Real loops call `model.loss(x)`, leave a head unused, unfreeze layers, and recompute
+a layer twice. So here DDP wraps a module that only holds the parameters. Calling that module does
+nothing but prepare DDP for a backward pass, and DDP's autograd hooks are removed. We tell DDP that
+a parameter is ready when its first gradient arrives, and mark all remaining parameters as ready
+once the user's backward pass has ended.
+
+The holder has one extra parameter, which is always among the remaining ones. DDP therefore never
+finishes, and never waits for the other ranks, in the middle of the user's backward pass. That
+parameter's gradient is set to the rank's loss, so the loss is averaged at no extra cost.
+"""
 
 from __future__ import annotations
 
@@ -21,21 +33,9 @@ from distctx.training.model.averaging import (
 )
 from distctx.training.strategy import Strategy
 
-# torch's DDP as a means of averaging gradients, with no part in the forward pass.
-#
-# DDP expects to see the forward pass, and each parameter to get exactly one gradient in each
-# backward pass. Real loops call `model.loss(x)`, leave a head unused, unfreeze layers, and
-# recompute a layer twice. So here DDP wraps a holder of the parameters, whose forward pass does
-# nothing but arm it, and its hooks are taken off. It is told that a gradient is ready when the
-# first arrives, and of all the others once the user's pass has ended.
-#
-# The holder has one parameter of its own, which is always among those others. So DDP never
-# finishes, and never waits for the other ranks, in the middle of the user's pass. That parameter's
-# gradient is the rank's loss, which is thus averaged at no cost.
 
-
-class _Holder(nn.Module):
-    """What DDP wraps. `last` is its parameter 0, and the held ones follow."""
+class _ParameterHolder(nn.Module):
+    """The module that DDP wraps. Parameter 0 is the extra one, `last`, and the model's follow."""
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class _Holder(nn.Module):
         self.held = nn.ParameterList(parameters)
 
     def forward(self) -> None:
-        """Nothing: calling DDP is what arms it."""
+        """Do nothing. The call only makes DDP prepare for a backward pass."""
 
 
 class _CallInBackward(torch.autograd.Function):
@@ -51,7 +51,7 @@ class _CallInBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, function: Callable[[], None], anchor: torch.Tensor) -> torch.Tensor:
-        """A number to call `backward` on."""
+        """Return a scalar to call `backward` on."""
         ctx.function = function
         return anchor.new_empty(())
 
@@ -62,7 +62,7 @@ class _CallInBackward(torch.autograd.Function):
         return None, None
 
 
-class PassReport(NamedTuple):
+class BackwardReport(NamedTuple):
     """What the ranks must agree on before the averaging ends.
 
     Attributes:
@@ -73,27 +73,28 @@ class PassReport(NamedTuple):
     unused: set[int]
     has_repeats: bool
 
-    def merged(self, other: PassReport) -> PassReport:
-        """The report of two sets of ranks together."""
-        return PassReport(self.unused & other.unused, self.has_repeats or other.has_repeats)
+    def merged(self, other: BackwardReport) -> BackwardReport:
+        """Combine the reports of two sets of ranks."""
+        return BackwardReport(self.unused & other.unused, self.has_repeats or other.has_repeats)
 
 
 class Reducer:
     """Averages the gradients of a fixed list of dense parameters. All ranks construct it together.
 
-    Averaging overlaps with a backward pass only from the second one on, and only while no pass has
-    reached a parameter twice, as then its first gradient would be sent too early.
+    The all-reduces overlap with the backward pass from the second sync on. They stop overlapping
+    once a backward pass has reached a parameter twice, since that parameter's first gradient would
+    be sent too early.
 
     Args:
-        parameters: Any of them may be frozen, now or later.
-        options: For `DistributedDataParallel`.
+        parameters: The parameters. Any of them may be frozen, now or later.
+        options: Passed to `DistributedDataParallel`.
         comm_hook: DDP's communication hook, or None.
     """
 
     def __init__(
         self, parameters: Sequence[nn.Parameter], options: dict[str, Any], comm_hook: Any
     ) -> None:
-        self._parameters, self._holder = list(parameters), _Holder(parameters)
+        self._parameters, self._holder = list(parameters), _ParameterHolder(parameters)
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._kinds = self._present_kinds()
         with unfrozen(parameters):
@@ -101,7 +102,7 @@ class Reducer:
         adapter.remove_ddp_hooks(self.ddp)
         if comm_hook is not None:
             self.ddp.register_comm_hook(self.ddp.process_group, comm_hook)
-        #: The indices of the parameters that have got a gradient, in the order of the first.
+        #: The indices of the parameters that have received a gradient, in order of arrival.
         self._arrived: dict[int, None] = {}
         self._has_repeats = self._had_repeats = self._is_overlapping = False
         self._syncs = 0
@@ -126,7 +127,7 @@ class Reducer:
             adapter.mark_ready(self.ddp, index + 1)
 
     def finish(self, lane: Lane, loss: torch.Tensor | None) -> torch.Tensor:
-        """Make each gradient the mean over the ranks, and return that of `loss`. Collective."""
+        """Average each gradient over the ranks, and return the average of `loss`. Collective."""
         parameters, carrier, was_overlapping = (
             self._parameters,
             self._holder.last,
@@ -136,7 +137,9 @@ class Reducer:
             self._refuse_changed_parameters()
             self._arm()
         own = [parameter.grad for parameter in parameters]
-        report = PassReport({i for i, each in enumerate(own) if each is None}, self._has_repeats)
+        report = BackwardReport(
+            {i for i, each in enumerate(own) if each is None}, self._has_repeats
+        )
         unreached = (i for i in reversed(range(len(parameters))) if i not in self._arrived)
         rest = [*(() if was_overlapping else self._arrived), *unreached, -1]
         carrier.grad = None if loss is None else loss.to(carrier.device, copy=True)
@@ -148,7 +151,7 @@ class Reducer:
             for index in rest:
                 adapter.mark_ready(self.ddp, index + 1)
             with lane.call(GRADIENT_SYNC) as call:
-                report = call.exchange(report, PassReport.merged)
+                report = call.exchange(report, BackwardReport.merged)
             for parameter in parameters if was_overlapping and report.has_repeats else ():
                 parameter.grad = None  # or DDP would overwrite it with a mean that lacks the repeat
             waiting.enter_context(lane.syncing(GRADIENT_SYNC))
@@ -174,7 +177,8 @@ class Reducer:
         if self.ddp.gradient_as_bucket_view:  # so they have been overwritten
             raise UsageError(
                 "this backward pass has reached a parameter twice, though earlier ones did not, "
-                "and gradient_as_bucket_view=True has lost its first gradient. Leave that out."
+                "and gradient_as_bucket_view=True has lost its first gradient. Call prepare "
+                "without that option."
             )
         for parameter, gradient in zip(self._parameters, own, strict=True):
             parameter.grad = gradient
@@ -190,15 +194,12 @@ class Reducer:
     def _refuse_changed_parameters(self) -> None:
         if self._present_kinds() != self._kinds:
             raise UsageError(
-                "the model was moved or cast after prepare, so its gradients are no longer "
-                "shared. Do that before prepare."
+                "the model was moved or cast after prepare, so DDP can no longer average its "
+                "gradients. Do that before prepare."
             )
 
 
-# The strategy over DDP.
-
-
-# DDP's options that only say how to call the module or when to reduce, which it does not do here.
+# These options of DDP say how it calls the module or when it reduces. It decides neither here.
 _WITHOUT_EFFECT = (
     "delay_all_reduce_named_params",
     "device_ids",
@@ -219,7 +220,7 @@ _REFUSED = {
 
 
 class DDPStrategy(Strategy):
-    """Every rank holds the whole model, and gradients are averaged during the backward pass.
+    """Every rank holds the full model, and gradients are averaged during the backward pass.
 
     Args:
         *args: As for `Strategy`.
@@ -257,9 +258,9 @@ class DDPStrategy(Strategy):
         )
 
     def setup(self) -> None:
-        """Also build the reducer, and have it released when the block ends."""
+        """Also build the reducer, and have it released when the `with` block ends."""
         super().setup()
-        self._init_sync = True  # the option is for the start only; `engine.editing` always shares
+        self._init_sync = True  # `engine.editing` always broadcasts, whatever the option says
         self._patches.add(self.release)
         self._build_reducer()
 
@@ -277,7 +278,7 @@ class DDPStrategy(Strategy):
         try:
             super().backward(loss, last=last)
         except BaseException:
-            self._is_broken |= last  # DDP would wait for the rest of this pass for good
+            self._is_broken |= last  # DDP would wait forever for the rest of this pass
             raise
 
     def note_gradient(self, parameter: torch.Tensor) -> None:
@@ -287,14 +288,14 @@ class DDPStrategy(Strategy):
 
     @collective
     def share_gradients(self) -> None:
-        """Average all that the backward pass has not begun to, and wait for the result."""
+        """Average the gradients that the backward pass has not sent, and wait for them all."""
         if reducer := self._current_reducer():
             mean_loss = reducer.finish(self._lane, self.own_loss)
             self._mean_loss = None if self._comm_hook else mean_loss  # a hook may compress it
         average_sparse_gradients(self._group, self._sparse)
 
     def share_weights(self) -> None:
-        """Give every rank the leader's weights, unless `init_sync` has said not to at the start."""
+        """Give every rank the leader's weights. `init_sync=False` skips this during `prepare`."""
         if self._init_sync:
             super().share_weights()
 
@@ -302,7 +303,7 @@ class DDPStrategy(Strategy):
         return self._init_sync
 
     def release(self) -> None:
-        """Hold no process group any more."""
+        """Drop the reducer, and with it the reference to its process group."""
         self._reducer = None
 
     def _current_reducer(self) -> Reducer | None:
@@ -314,7 +315,7 @@ class DDPStrategy(Strategy):
 
     @collective
     def _build_reducer(self) -> None:
-        """Build one over all that has ever been trained, so that freezing needs no new one."""
+        """Build a reducer over all parameters ever trained, so freezing needs no rebuild."""
         known = {id(p) for p in self.model.parameters() if p.requires_grad or id(p) in self._known}
         named = {
             name: p for name, p in self._replicated(self._named.named()).items() if id(p) in known

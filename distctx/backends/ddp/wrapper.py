@@ -1,4 +1,4 @@
-"""DistributedDataParallel that says when it syncs, and whose forward pass never waits."""
+"""`ctx.wrap_ddp`: a DistributedDataParallel that reports its gradient syncs to the watchdog."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from distctx.training.options import check_trainable
 def wrap(
     group: Group, exit_hooks: ExitHooks, model: nn.Module, compares: bool, options: dict[str, Any]
 ) -> WatchedDDP:
-    """`ctx.wrap_ddp`."""
+    """Check the model, move it to the device and wrap it. This implements `ctx.wrap_ddp`."""
     group.check_open("wrap_ddp")
     autograd_private.check()
     adapter.check()
@@ -55,30 +55,30 @@ def wrap(
 
 
 class WatchedDDP(DistributedDataParallel):
-    """What `ctx.wrap_ddp` returns. It differs from plain DDP in three ways.
+    """The model that `ctx.wrap_ddp` returns. It differs from plain DDP in three ways.
 
-    It tells the watchdog when it waits for other ranks. The obvious means would be a
-    communication hook, but DDP takes only one, and that is the user's. So a hook on each output
-    notices the backward pass begin, and queues callbacks on either side of DDP's own wait.
+    First, it tells the watchdog when it waits for other ranks. A communication hook could do that,
+    but DDP takes only one, which is left for the user. Instead, a hook on each output notices when
+    the backward pass begins, and queues callbacks before and after DDP's own wait.
 
-    It also broadcasts buffers after the backward pass, and not before the next forward pass. A
-    forward pass then never waits, so one rank may evaluate alone.
+    Second, it broadcasts buffers after the backward pass, and not before the next forward pass. A
+    forward pass therefore never waits for other ranks, so one rank may evaluate alone.
 
-    And it shares the gradients of parameters that are unfrozen later.
+    Third, it also averages the gradients of parameters that are unfrozen after wrapping.
     """
 
     #: None in an unpickled copy, which is plain DDP.
     _lane: Lane | None = None
-    #: The block has ended, and the wrapper just calls its module.
+    #: Whether the `with` block has ended, after which the wrapper just calls its module.
     _released = False
-    #: Inside `join()`, where everything must be as in torch.
+    #: Whether torch's `join()` is active, during which the wrapper must behave as plain DDP.
     _joining = False
     #: Whether the last forward pass gave an output that could be hooked.
     _followed = True
     _synced = False
     _rebuild_due = False
     _backward_id = -1
-    #: Parameters that were frozen at the start, which DDP leaves out for good.
+    #: The parameters that were frozen at wrapping, which DDP never averages.
     _frozen: Sequence[nn.Parameter] = ()
 
     def __init__(
@@ -108,26 +108,27 @@ class WatchedDDP(DistributedDataParallel):
         return output
 
     def will_sync_module_buffers(self) -> bool:
-        """True only where this class cannot broadcast them after the backward pass."""
+        """Let DDP broadcast the buffers only if this class cannot after the backward pass."""
         as_torch_does = self._lane is None or self._joining or not self._followed
         return as_torch_does and bool(super().will_sync_module_buffers())
 
     @property
     def join_process_group(self) -> Any:
-        """The context's own group, as torch joins several models only if they name the same."""
+        """The context's own group, since torch's `Join` needs all its models in one group."""
         return self._lane.group.links.process_group if self._lane else self.process_group
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        """Ranks that have run out shadow torch's own traffic, so there may be no other."""
+        """Behave as plain DDP during `join()`, since joined ranks shadow only DDP's collectives."""
         self._joining, self._rebuild_due = True, False
-        return _Joining(self, super().join_hook(**kwargs))
+        return _NotifyingJoinHook(self, super().join_hook(**kwargs))
 
     @eager
     def _refuse_unfrozen(self) -> None:
         if self._lane and self._lane.group.size > 1 and any(p.requires_grad for p in self._frozen):
             raise UsageError(
-                "a parameter was unfrozen after wrap_ddp, and its gradient cannot be shared inside "
-                "join() or with this model's output. Wrap the model again, or use ctx.prepare."
+                "a parameter was unfrozen after wrap_ddp, and its gradient cannot be averaged "
+                "inside join() or with this model's output. Wrap the model again, or use "
+                "ctx.prepare."
             )
 
     @eager
@@ -154,7 +155,11 @@ class WatchedDDP(DistributedDataParallel):
         autograd_private.after_backward(functools.partial(self._backward_computed, lane, before))
 
     def _sent_since(self, before: int | None) -> bool:
-        """False for `autograd.grad`, a frozen model, or a hook that keeps to another group."""
+        """Return whether the group has started a collective since its count was `before`.
+
+        It has not under `autograd.grad`, for a frozen model, or if a communication hook uses
+        another group.
+        """
         return before is None or c10d_private.operations(self.process_group) != before
 
     def _backward_computed(self, lane: Lane, before: int | None) -> None:
@@ -186,7 +191,7 @@ class WatchedDDP(DistributedDataParallel):
         after_update(lane.group)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        """With no communication, so the leader alone may keep an averaged copy."""
+        """Copy the model without communicating, so the leader alone may keep an averaged copy."""
         shared = (self._lane, self._exit_hooks)
         memo.update({id(each): each for each in shared})
         twin: WatchedDDP = adapter.copy_ddp(self, memo)
@@ -206,14 +211,14 @@ class WatchedDDP(DistributedDataParallel):
 
 
 def _release(reference: weakref.ref[WatchedDDP]) -> None:
-    """After the block the wrapper just calls its module, and holds no group, thread or hook."""
+    """Drop the wrapper's group, threads and hooks as the `with` block ends."""
     if (ddp := reference()) is not None:
         adapter.remove_ddp_hooks(ddp)
         vars(ddp).update(process_group=None, reducer=None, logger=None)
         vars(ddp).update(_released=True, _lane=None, _exit_hooks=None)
 
 
-class _Joining(JoinHook):
+class _NotifyingJoinHook(JoinHook):
     """torch's own join hook, which also tells the wrapper when `join()` is over."""
 
     def __init__(self, ddp: WatchedDDP, hook: JoinHook) -> None:

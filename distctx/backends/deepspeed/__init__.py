@@ -1,4 +1,4 @@
-"""Training with DeepSpeed's ZeRO. DeepSpeed is imported only when a block with it opens."""
+"""Training with DeepSpeed's ZeRO. DeepSpeed is imported only once a context that uses it opens."""
 
 import functools
 

@@ -51,18 +51,17 @@ def check() -> None:
         *(f"param.ds_{name}" for name in ("id", "numel", "persist", "shape", "status", "tensor")),
         "NOT_AVAILABLE",
         "INFLIGHT",
+        "_external_params",
+        "_parameters",
     )
     require_in_source("deepspeed.runtime.zero.parameter_offload", "pre_bwd_fn", "post_bwd_fn")
-    require_in_source(
-        "deepspeed.runtime.zero.partition_parameters", "_external_params", "_parameters"
-    )
     require_in_source("deepspeed.moe.experts", "param.allreduce")
     require_in_source("deepspeed.utils.tensor_fragment", "_hp_grad", "_z3_optimizer")
 
 
 def load(device: torch.device) -> Any:
     """Import DeepSpeed for `device`, leaving the environment as it was."""
-    # The import reads the first of these, and sets the second for good.
+    # The import reads the first of these variables, and would leave the second one set.
     chosen = {"DS_ACCELERATOR": os.environ.get("DS_ACCELERATOR") or device.type}
     kept = {name: os.environ.get(name) for name in ("PYTORCH_NVML_BASED_CUDA_CHECK",)}
     with exported({**chosen, **kept}):
@@ -97,13 +96,13 @@ def attach(deepspeed: Any) -> None:
 def detach() -> None:
     """Forget the groups that DeepSpeed has cached, or the next block's engine would use them."""
     if groups := sys.modules.get("deepspeed.utils.groups"):
-        with contextlib.suppress(UsageError):  # the start has failed with it already
+        with contextlib.suppress(UsageError):  # the start has already raised this error
             check()
             groups._release_process_group_references(group=None)
 
 
-class _Timed:
-    """Stands before DeepSpeed's backend or one of its works, and runs what may block in `timer`."""
+class _TimingProxy:
+    """A proxy for DeepSpeed's communication backend or a `Work`, which times blocking calls."""
 
     def __init__(self, target: Any, timer: Callable[[], Any]) -> None:
         self._target, self._timer = target, timer
@@ -116,7 +115,7 @@ class _Timed:
         def timed(*args: Any, **kwargs: Any) -> Any:
             with self._timer():
                 result = member(*args, **kwargs)
-            return _Timed(result, self._timer) if isinstance(result, dist.Work) else result
+            return _TimingProxy(result, self._timer) if isinstance(result, dist.Work) else result
 
         return timed
 
@@ -126,8 +125,8 @@ def timing(timer: Callable[[], Any]) -> Iterator[None]:
     """Run each of DeepSpeed's collective calls, and each wait for one, inside `timer()`."""
     comm: Any = importlib.import_module("deepspeed.comm.comm")
     plain = comm.cdb
-    if not isinstance(plain, _Timed):
-        comm.cdb = _Timed(plain, timer)
+    if not isinstance(plain, _TimingProxy):
+        comm.cdb = _TimingProxy(plain, timer)
     try:
         yield
     finally:
@@ -135,7 +134,7 @@ def timing(timer: Callable[[], Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def vouching_for(kind: type) -> Iterator[None]:
+def marked_as_supported(kind: type) -> Iterator[None]:
     """Keep DeepSpeed from warning that an optimizer class of ours is untested with ZeRO."""
     from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 
@@ -161,15 +160,16 @@ def partition(parameters: Iterator[nn.Parameter], config: dict[str, Any]) -> Non
 
 
 def counts_on_last_parameter(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it is FusedAdam, which keeps a group's count of steps on its last used parameter.
+    """Return whether this is FusedAdam, which keeps one step count on a group's last parameter.
 
-    That is right for DeepSpeed's one flat buffer, and not for a piece of each parameter.
+    That is right for DeepSpeed's single flat buffer, but not when a group has a piece of each
+    parameter.
     """
     kind = getattr(sys.modules.get("deepspeed.ops.adam"), "FusedAdam", ())
     return isinstance(optimizer, kind)
 
 
-def look_past_gradient(parameter: Any) -> None:
+def expose_sharded_gradient(parameter: Any) -> None:
     """Have `safe_get_full_grad` read the shards, though the parameter has a placeholder `grad`."""
     vars(parameter).setdefault("_hp_grad", True)
     if is_partitioned(parameter):
@@ -177,8 +177,8 @@ def look_past_gradient(parameter: Any) -> None:
         parameter.get_full_hp_grad = functools.partial(read, parameter)
 
 
-def stop_looking_past_gradient(parameter: Any) -> None:
-    """Undo `look_past_gradient`."""
+def stop_exposing_sharded_gradient(parameter: Any) -> None:
+    """Undo `expose_sharded_gradient`."""
     if vars(parameter).get("_hp_grad") is True:
         del parameter._hp_grad
     if is_partitioned(parameter):
@@ -186,18 +186,18 @@ def stop_looking_past_gradient(parameter: Any) -> None:
 
 
 def is_released(parameter: Any) -> bool:
-    """Whether ZeRO-3 believes that this rank does not have the parameter's data just now."""
+    """Return whether ZeRO-3 considers the parameter's full data to be freed on this rank."""
     return is_partitioned(parameter) and parameter.ds_status.name == "NOT_AVAILABLE"
 
 
-def is_whole(parameter: Any) -> bool:
-    """Whether this rank has all of the parameter's data: it is neither released nor on its way."""
+def is_gathered(parameter: Any) -> bool:
+    """Return whether this rank has the parameter's full data, with no all-gather in flight."""
     return not is_partitioned(parameter) or parameter.ds_status.name == "AVAILABLE"
 
 
-def is_arriving(parameter: Any) -> bool:
-    """Whether it is being gathered. It may then have its whole shape, and not its values yet."""
-    return not (is_released(parameter) or is_whole(parameter))
+def is_in_flight(parameter: Any) -> bool:
+    """Return whether the parameter is being gathered. It may have its shape, but not its values."""
+    return not (is_released(parameter) or is_gathered(parameter))
 
 
 def gathered_for(module: Any) -> list[nn.Parameter]:
@@ -206,8 +206,8 @@ def gathered_for(module: Any) -> list[nn.Parameter]:
     return [p for p in (*dict.values(module._parameters), *external.values()) if p is not None]
 
 
-def stays_whole(parameter: Any) -> bool:
-    """Whether ZeRO-3 keeps this small parameter gathered from one update to the next."""
+def is_persistent(parameter: Any) -> bool:
+    """Return whether ZeRO-3 keeps this small parameter gathered between updates."""
     return bool(parameter.ds_persist)
 
 
@@ -236,12 +236,12 @@ class Piece(NamedTuple):
         return like_buffer.detach().view(-1)[self.offset : self.offset + self.length]
 
     def of(self, like_parameter: torch.Tensor) -> torch.Tensor:
-        """The piece of the whole parameter, or of a tensor of that shape."""
+        """Return the piece's elements in the full parameter, or in a tensor of that shape."""
         return like_parameter.detach().reshape(-1)[self.start : self.start + self.length]
 
 
 def partition_of(parameter: Any, rank: int) -> Piece:
-    """What ZeRO-3 gathers this rank's part of the parameter from."""
+    """Return the piece of a parameter that `rank` contributes to ZeRO-3's all-gathers."""
     size = parameter.ds_tensor.numel()
     start = min(rank * size, parameter.ds_numel)
     return Piece(parameter.ds_tensor, 0, start, min(size, parameter.ds_numel - start))

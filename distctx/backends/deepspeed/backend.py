@@ -40,7 +40,7 @@ def zero_strategy(
     zero: int | None,
     **options: Any,
 ) -> Strategy:
-    """Make the strategy. See `Backend.prepare`; `config` and `zero` are the backend's."""
+    """Create the stage's strategy. See `Backend.prepare`; the backend adds `config` and `zero`."""
     plan = configs.plan(
         config,
         zero,
@@ -57,11 +57,12 @@ def zero_strategy(
 
 
 class DeepSpeedBackend(Backend):
-    """Trains with DeepSpeed's ZeRO. With neither argument, the stage is 2.
+    """Trains with DeepSpeed's ZeRO. If you give neither argument, it uses stage 2.
 
     Args:
-        config: A DeepSpeed config, as a dict or the path of a JSON file.
-        zero: The ZeRO stage, from 0 to 3.
+        config: A DeepSpeed config, as a dict or as the path of a JSON file.
+        zero: The ZeRO stage, from 0 to 3. If the config names a stage too, the two must agree. With
+            a config that names none, the default is stage 0.
     """
 
     name = "deepspeed"
@@ -80,7 +81,7 @@ class DeepSpeedBackend(Backend):
         deepspeed = adapter.load(device)
         group = super().start(info, store=store, device=device, timeout=timeout)
         adapter.attach(deepspeed)
-        # `zero.Init` takes this for the GPU's index. The block puts it back when it ends.
+        # `zero.Init` takes this for the GPU's index. It is restored when the `with` block ends.
         if device.index is not None:
             os.environ["LOCAL_RANK"] = str(device.index)
         return group
@@ -114,7 +115,7 @@ class DeepSpeedBackend(Backend):
         optimizers: list[Any],
         options: dict[str, Any],
     ) -> Strategy:
-        """A frozen model needs nothing of DeepSpeed's. At stage 3, FSDP shards it."""
+        """Handle a frozen model without DeepSpeed. At stage 3, FSDP shards it instead."""
         if optimizers or self._makes_an_optimizer(model, options):
             return super()._make_strategy(ctx, model, optimizers, options)
         if any(map(marks.is_partitioned, model.parameters())):

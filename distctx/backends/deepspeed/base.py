@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from distctx._adapters import c10d_private, dtensors, opaque
 from distctx._internal.environment import exported
-from distctx.backends.deepspeed.adapter import attach, detach, load, timing, vouching_for
+from distctx.backends.deepspeed.adapter import attach, detach, load, marked_as_supported, timing
 from distctx.backends.deepspeed.config import Plan
 from distctx.backends.deepspeed.engine_adapter import EngineInternals
 from distctx.backends.deepspeed.optimizers import PiecewiseOptimizer
@@ -33,7 +33,7 @@ class DeepSpeedStrategy(Strategy):
         model: As for `Strategy`.
         optimizers: As for `Strategy`, or none if the config defines one.
         plan: The config, reconciled with the arguments of `prepare`.
-        **options: As for `Strategy`, but for those that the plan settles.
+        **options: As for `Strategy`, except those that the plan decides.
     """
 
     _about_options = "under DeepSpeed. Put its settings in config=."
@@ -57,7 +57,7 @@ class DeepSpeedStrategy(Strategy):
             if opaque.is_wrapper(p) or is_cast:
                 raise UsageError(
                     f"{name} is a {type(p).__name__}, which DeepSpeed would take for plain "
-                    "numbers. Use backend='fsdp' or backend='torch'."
+                    "numbers, and so corrupt. Use backend='fsdp' or backend='torch'."
                 )
         if not dist.is_initialized() or ctx.world_size != dist.get_world_size():
             raise UsageError(
@@ -100,9 +100,9 @@ class DeepSpeedStrategy(Strategy):
         config: dict[str, Any],
         partition: Callable[[], None] | None = None,
     ) -> EngineInternals:
-        """Call `deepspeed.initialize`, and before it any `partition`.
+        """Call `deepspeed.initialize`, after calling `partition` if that is given.
 
-        With no `optimizer`, the config's becomes the strategy's.
+        If `optimizer` is None, DeepSpeed builds the config's optimizer, and the strategy adopts it.
         """
         group, exit_hooks = self._group, self._scope.exit_hooks
         deepspeed = load(group.device)
@@ -131,7 +131,7 @@ class DeepSpeedStrategy(Strategy):
         attributes = {id(parameter): set(vars(parameter)) for parameter in self.model.parameters()}
         with (
             exported(agreeing),
-            vouching_for(PiecewiseOptimizer),
+            marked_as_supported(PiecewiseOptimizer),
             self._lane.syncing("prepare()"),
         ):
             engine, *_ = deepspeed.initialize(
@@ -144,7 +144,7 @@ class DeepSpeedStrategy(Strategy):
         for made in set(c10d_private.all_groups()) - known:  # these would wait 30 minutes
             c10d_private.set_timeout(made, backstop(group.state.timeouts))
 
-        # Stage 3 takes its attributes off itself, since it also has to put them back.
+        # Stage 3 removes DeepSpeed's attributes itself, since it also has to put them back.
         internals = EngineInternals(engine, attributes if self._plan.stage < 3 else {})
         inner_optimizer, scheduler = internals.take_optimizer_and_scheduler()
         if optimizer is None:

@@ -27,7 +27,7 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 def read(source: Source) -> Config:
-    """A config from a dict or a file, with the types of the settings that we use checked."""
+    """Read a config from a dict or a file, and check the types of the settings that we use."""
     where = "the DeepSpeed config"
     if isinstance(source, (str, os.PathLike)):
         where = os.fspath(source)
@@ -76,7 +76,7 @@ def _parse(path: Path) -> Any:
 
 
 def _without_auto(section: Mapping[str, Any]) -> Config:
-    """Configs written for Hugging Face say "auto" where the training script decides."""
+    """Drop the "auto" values, which Hugging Face configs use for what the script decides."""
     return {
         key: _without_auto(value) if isinstance(value, Mapping) else value
         for key, value in section.items()
@@ -99,7 +99,7 @@ def refuse_both(config: Config, key: str, argument: Any) -> None:
 
 
 def stage_of(config: Config | None, zero: int | None) -> int:
-    """The ZeRO stage: the argument's or the config's, else 2, or 0 if a config names none."""
+    """Return the stage that `zero` or the config names. The default is 2, or 0 with a config."""
     stated = (config or {}).get("zero_optimization", {}).get("stage")
     for name, stage in (("zero", zero), ("zero_optimization.stage", stated)):
         if stage is not None and (type(stage) is not int or not 0 <= stage <= 3):
@@ -114,17 +114,17 @@ def stage_of(config: Config | None, zero: int | None) -> int:
 class Plan:
     """A config and the arguments of `prepare`, reconciled."""
 
-    #: What DeepSpeed is given.
+    #: The config to give DeepSpeed.
     config: Config
     stage: int
-    #: What autocast computes in; "fp32" also where the config casts the model itself.
+    #: The precision of autocast. It is "fp32" too if the config casts the model itself.
     autocast: str
     #: The config's number of accumulation steps, if it has one.
     window: int | None
 
     @property
     def half(self) -> torch.dtype | None:
-        """What DeepSpeed's own half-precision mode, in place of autocast, casts the model to."""
+        """The dtype to which DeepSpeed's own fp16 or bf16 mode casts the model, or None."""
         enabled = (key for key in _HALF_MODES if self.config.get(key, {}).get("enabled"))
         return next((AUTOCAST[_HALF_MODES[key]] for key in enabled), None)
 
@@ -171,10 +171,10 @@ def plan(
 
 
 def _prefer_torchs_adam(settled: Plan, on_cpu: bool) -> None:
-    """Have a config's Adam be torch's, unless it asks for something that only DeepSpeed's have.
+    """Use torch's Adam for a config's Adam, unless the config needs a feature of DeepSpeed's.
 
-    DeepSpeed's must be compiled first, and its offloading one keeps one count of steps for all
-    parameters, so it cannot pass over one that has no gradient.
+    DeepSpeed's Adam must be compiled first. Its offloading version also keeps one step count for
+    all parameters, so it cannot skip a parameter that has no gradient.
     """
     built, zero = settled.config.get("optimizer", {}), settled.config["zero_optimization"]
     if str(built.get("type")).lower() not in ("adam", "adamw"):
@@ -222,7 +222,10 @@ def _settle_precision(config: Config, precision: str) -> str:
 
 
 def _take_window(config: Config, world_size: int) -> int | None:
-    """The engine does the accumulating, which alone is exact for a short last window."""
+    """Remove the gradient accumulation settings from the config, and return the number of steps.
+
+    The engine accumulates gradients itself, since only that is exact for a short last window.
+    """
     window: int | None = config.pop("gradient_accumulation_steps", None)
     total = config.pop("train_batch_size", None)
     micro = config.get("train_micro_batch_size_per_gpu")

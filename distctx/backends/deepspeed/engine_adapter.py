@@ -29,16 +29,17 @@ _AROUND_MODULES = (
 
 
 class EngineInternals:
-    """Reaches into one DeepSpeed engine, for what is the same at every stage.
+    """Wraps the private parts of one DeepSpeed engine.
 
     Args:
-        engine: Fresh from `deepspeed.initialize`.
-        attributes: By the `id` of a parameter, the attributes that it had before. Those that
-            DeepSpeed has added go with the engine, or the parameter would not pickle.
+        engine: What `deepspeed.initialize` has just returned.
+        attributes: By the `id` of a parameter, the names of the attributes that it had before.
+            Those that DeepSpeed has added are removed with the engine, or the parameter could not
+            be pickled.
 
     Attributes:
         engine: DeepSpeed's engine.
-        wrapper: DeepSpeed's optimizer, which wraps the one that does the arithmetic.
+        wrapper: DeepSpeed's optimizer, which wraps the optimizer that does the arithmetic.
     """
 
     def __init__(self, engine: Any, attributes: Mapping[int, set[str]]) -> None:
@@ -98,9 +99,9 @@ class EngineInternals:
         return _flat_masters(self.wrapper) if self._stage else _full_masters(self.wrapper)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """DeepSpeed's forward pass, without the hooks that it would put on the outputs.
+        """Run DeepSpeed's forward pass, without the hooks that it would put on the outputs.
 
-        Those take any backward pass through the outputs for a training step, even that of a
+        Those hooks treat any backward pass through the outputs as a training step, even that of a
         gradient penalty or of another model. `backward` does their work instead.
         """
         engine = self.engine
@@ -165,7 +166,7 @@ class EngineInternals:
                 zero.reset_cpu_buffers()
 
     def step(self) -> None:
-        """Update, unless the gradient is not finite."""
+        """Update the weights, unless the gradient is not finite."""
         self.engine.set_gradient_accumulation_boundary(True)
         self.engine.step()
 
@@ -212,7 +213,7 @@ class EngineInternals:
             self.wrapper.optimizer = optimizer
 
     def take_optimizer_and_scheduler(self) -> tuple[torch.optim.Optimizer, Any]:
-        """Those that DeepSpeed was given or has built. It no longer steps the scheduler."""
+        """Return DeepSpeed's inner optimizer and its scheduler, which it then no longer steps."""
         scheduler, self.engine.lr_scheduler = self.engine.lr_scheduler, None
         return self.engine.basic_optimizer, scheduler
 
@@ -293,11 +294,11 @@ class LossScale:
         scaler.cur_iter, scaler.last_overflow_iter = state["_growth_tracker"], -1
 
 
-# Stage 0. In DeepSpeed's own half-precision modes, the optimizer has a full fp32 copy.
-
-
 def _full_masters(wrapper: Any) -> dict[int, Piece]:
-    """By the `id` of each trained parameter, its copy: in a flat buffer, or a tensor of its own."""
+    """Find the fp32 master weights at stage 0, under DeepSpeed's own half-precision modes.
+
+    Every rank has a full copy of each parameter, either in a flat buffer or in its own tensor.
+    """
     require_of("deepspeed", wrapper, "fp16_groups", "fp32_groups_flat|fp32_groups")
     pieces = {}
     for index, parameters in enumerate(wrapper.fp16_groups):
@@ -311,11 +312,11 @@ def _full_masters(wrapper: Any) -> dict[int, Piece]:
     return pieces
 
 
-# Stages 1 and 2. Each group is one flat buffer, of which each rank updates one run.
-
-
 def _flat_masters(zero: Any) -> dict[int, Piece]:
-    """By the `id` of each trained parameter, this rank's piece, which may have length 0."""
+    """Find this rank's pieces of the master weights at stages 1 and 2. Some may be empty.
+
+    Each parameter group is one flat buffer, of which each rank updates a contiguous range.
+    """
     require_of(
         "deepspeed",
         zero,
@@ -344,11 +345,11 @@ def _flat_masters(zero: Any) -> dict[int, Piece]:
     return pieces
 
 
-# Stage 3. Each parameter is divided among the ranks, and gathered while its module runs.
+# The functions below are for stage 3, where a parameter is gathered only while its module runs.
 
 
 def _partitioned_masters(zero: Any, rank: int) -> dict[int, Piece]:
-    """By the `id` of each trained parameter, the piece that has the elements of its partition."""
+    """Find the master weights at stage 3, which match this rank's partitions."""
     require_of(
         "deepspeed",
         zero,
@@ -373,17 +374,17 @@ def _partitioned_masters(zero: Any, rank: int) -> dict[int, Piece]:
 
 
 def begin_other_backward(engine: Any) -> None:
-    """Have a running pass that `EngineInternals.backward` has not begun reduced at its end."""
+    """Have DeepSpeed reduce a backward pass that `EngineInternals.backward` did not start."""
     engine.optimizer.clear_backward_seen_flag()
     engine._manual_backward_expected = True
     engine._backward_prologue()
 
 
 def around_modules(zero: Any, *notices: Callable[[nn.Module], None]) -> None:
-    """Call each of three functions with a module, just before ZeRO-3 turns to its weights.
+    """Have three functions called with a module, just before ZeRO-3 acts on its weights.
 
-    They are for gathering them in a forward pass, freeing them after it, and gathering them in a
-    backward pass.
+    The first is called before a forward pass gathers them, the second before they are freed after
+    that pass, and the third before a backward pass gathers them.
     """
     offload = zero.parameter_offload
     both = torch.compiler.disable(_both)  # a compiled layer would trace into them
@@ -417,16 +418,17 @@ def finish_prefetching(zero: Any, parameters: Sequence[Any]) -> None:
 
 
 def order_gathers_after_writes(zero: Any, written: set[int], device: torch.device) -> None:
-    """Have an all-gather wait for the current stream, if it reads what that has written.
+    """Have an all-gather wait for the current stream, if that has written to its partitions.
 
-    ZeRO-3 gathers on a stream of its own, and does not order that even after its own step, where
-    only its timer waits. Ordering every gather would keep them from running ahead.
+    ZeRO-3 gathers on a stream of its own, which does not even wait for ZeRO's own optimizer step.
+    Only its throughput timer hides that race. Making every all-gather wait would prevent
+    prefetching.
 
     Args:
         zero: DeepSpeed's optimizer.
-        written: Is to hold the `id` of each parameter whose partition is written to. It is emptied
-            whenever the streams have been put in order.
-        device: The rank's.
+        written: A set to which the caller adds the `id` of each parameter whose partition it writes
+            to. It is emptied whenever an all-gather has been made to wait.
+        device: This rank's device.
     """
     coordinator = zero.parameter_offload.param_coordinator
     gather = getattr(coordinator, _GATHER)
@@ -451,7 +453,11 @@ def module_hooks(engine: Any) -> list[Any]:
 
 
 def hold_weakly(model: nn.Module) -> Callable[[], None]:
-    """Keep the stack of running modules from keeping `model` alive. The result takes it off."""
+    """Have ZeRO-3's stack of running modules, which lists each model, hold `model` weakly.
+
+    Returns:
+        A function that removes the model from the stack.
+    """
     require("deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK")
     from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
@@ -465,10 +471,10 @@ def hold_weakly(model: nn.Module) -> Callable[[], None]:
 
 @contextlib.contextmanager
 def forgetting_recomputed_modules() -> Iterator[None]:
-    """Around a backward pass, forget the modules that it leaves in the middle of recomputation.
+    """After a backward pass, remove the modules that it has left on ZeRO-3's stack of running ones.
 
-    Activation checkpointing stops as soon as it has what it needs, and ZeRO-3 would keep those
-    modules for good.
+    Activation checkpointing stops a recomputation as soon as it has what it needs, and ZeRO-3 would
+    keep the interrupted modules forever.
     """
     from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 

@@ -14,14 +14,14 @@ from distctx.backends.deepspeed import adapter
 from distctx.backends.deepspeed.config import Config
 from distctx.training.model import blocks
 
-#: So many elements are not worth more messages.
+#: The smallest buffer, in elements. A smaller one would only mean more messages.
 _SMALL = 2**20
 
 
 def with_small_buffers(config: Config, model: nn.Module) -> Config:
-    """`config`, with the buffers that it leaves open sized by the model's largest block.
+    """Return `config`, with the buffer sizes that it leaves unset fitted to the largest block.
 
-    DeepSpeed's defaults are 5e7 to 1e9 elements, which is all of many a model.
+    DeepSpeed's defaults are 5e7 to 1e9 elements, which for many models is all of their weights.
     """
 
     def count(module: nn.Module) -> int:
@@ -39,8 +39,8 @@ def with_small_buffers(config: Config, model: nn.Module) -> Config:
     return {**config, "zero_optimization": section}
 
 
-class _Cast(NamedTuple):
-    """Stands for a view of a parameter's cast, in what a forward pass has saved."""
+class _SavedCast(NamedTuple):
+    """What autograd saves in place of a view of a parameter's half-precision copy."""
 
     parameter: nn.Parameter
     dtype: torch.dtype
@@ -51,7 +51,7 @@ class Recasts:
     """Has the backward pass cast weights again, so that the forward pass need not keep its casts.
 
     Autocast makes a half-precision copy of a gathered weight, which autograd saves. ZeRO-3 frees
-    only the original, so by the end of the pass a rank would have the whole model. DeepSpeed
+    only the original, so by the end of the pass a rank would have the full model. DeepSpeed
     prevents that for `nn.Linear` alone, and not for `addmm` or a convolution.
     """
 
@@ -78,9 +78,9 @@ class Recasts:
             return tensor
         base = autograd_private.base_of(tensor)
         for parameter in self._by_shape.get(base.shape, ()):
-            if adapter.is_whole(parameter) and _is_cast(base, parameter):
+            if adapter.is_gathered(parameter) and _is_cast(base, parameter):
                 view = (tensor.shape, tensor.stride(), tensor.storage_offset())
-                return _Cast(parameter, tensor.dtype, view)
+                return _SavedCast(parameter, tensor.dtype, view)
         return tensor.detach(), autograd_private.version(tensor)
 
 
@@ -97,7 +97,7 @@ def _is_cast(tensor: torch.Tensor, parameter: nn.Parameter) -> bool:
 def _unpack(saved: Any) -> Any:
     if isinstance(saved, torch.Tensor):
         return saved
-    if isinstance(saved, _Cast):
+    if isinstance(saved, _SavedCast):
         return saved.parameter.detach().to(saved.dtype).as_strided(*saved.view)
     tensor, version = saved
     if autograd_private.version(tensor) != version:  # autograd leaves this check to such hooks

@@ -1,12 +1,13 @@
-"""Letting the user's optimizers see one parameter at a time, though ZeRO has only flat buffers.
+"""The user's optimizers under ZeRO, which see one parameter at a time instead of flat buffers.
 
-ZeRO steps an optimizer on one buffer for each group. A parameter without a gradient is then just
-zeros in it, so it is still decayed and moved by its momentum, and all parameters share one step
-count. One process does neither. So ZeRO is given this optimizer in place of the user's, and the
-user's get a view of this rank's piece of each parameter.
+ZeRO steps an optimizer on one flat buffer for each parameter group. A parameter without a gradient
+is just zeros in that buffer, so weight decay and momentum still move it, and all parameters share
+one step count. Single-process training does neither. So ZeRO is given a `PiecewiseOptimizer`, and
+the user's optimizers get a view of this rank's piece of each parameter.
 
-Such a view is ZeRO's master copy, from which only an update refreshes the model. So between updates
-it has a class that passes any write on, such as that of a schedule-free optimizer's `eval()`.
+Such a view is part of ZeRO's master weights, which only an update copies into the model. So between
+updates the view has a class that passes any write on to the model, such as the writes that a
+schedule-free optimizer's `eval()` makes.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ class _WatchedPiece(torch.Tensor):
 
 
 class _View(NamedTuple):
-    """Stands for the parameter with this `id` in the user's optimizer."""
+    """The tensor that replaces a parameter, given by its `id`, in the user's optimizer."""
 
     parameter: int
     piece: Piece
@@ -75,11 +76,13 @@ class _View(NamedTuple):
 
 
 class PiecewiseOptimizer(Optimizer):
-    """What ZeRO steps.
+    """The optimizer that ZeRO steps. It passes each step on to the user's optimizers.
 
     Args:
-        groups: For ZeRO: one for each of the user's groups that has anything to train, in order.
-        sources: For each of `groups`, its optimizer, and the index of the group in that.
+        groups: The parameter groups for ZeRO: one for each of the user's that has anything to
+            train, in order.
+        sources: For each of `groups`, the user's optimizer, the index of the group in that
+            optimizer, and the group's trainable parameters.
 
     Attributes:
         used: The `id` of each parameter that has a gradient for the next step, on any rank.
@@ -91,14 +94,15 @@ class PiecewiseOptimizer(Optimizer):
         super().__init__(groups, {})
         self.used: set[int] = set()
         self._sources = sources
-        #: By the `id` of a buffer: the index of its source, and the views into it.
+        #: By the `id` of a flat buffer: the user's optimizer and group index, and the views into
+        #: it.
         self._source_of: dict[int, tuple[Optimizer, int]] = {}
         self._views: dict[int, list[_View]] = collections.defaultdict(list)
         #: By a parameter's `id` and a name, the state that is already a view into a flat buffer.
         self._flattened: dict[tuple[int, str], torch.Tensor] = {}
 
     def make_views(self, shards: Shards) -> dict[int, Piece]:
-        """Put views in the user's optimizers, for the `members` of each group.
+        """Replace the parameters in the user's optimizers with views of the master weights.
 
         Returns:
             By the `id` of each parameter, its piece within its view.
@@ -183,7 +187,7 @@ class PiecewiseOptimizer(Optimizer):
 
 
 def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
-    """Whether ZeRO's flat slices of parameters leave what the optimizer computes as it is."""
+    """Return whether the optimizer computes the same on flat slices as on full parameters."""
     if type(optimizer).__module__.startswith("deepspeed."):  # their state is outside Python
         from deepspeed.runtime.zero.utils import is_zero_supported_optimizer
 
@@ -192,20 +196,22 @@ def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
 
 
 class ZeroOptimizers:
-    """The optimizers of one model under ZeRO. Make it before DeepSpeed starts, and then `bind` it.
+    """The optimizers of one model under ZeRO. Create this before DeepSpeed starts, then `bind` it.
 
-    They are stepped piecewise where possible. DeepSpeed's offloading optimizers, NVMe, and stage 0
-    in half precision depend on the flat buffers, so there DeepSpeed gets the optimizer itself.
+    They are stepped through a `PiecewiseOptimizer` where possible. DeepSpeed's offloading
+    optimizers, NVMe, and stage 0 in half precision depend on the flat buffers, so in those cases
+    DeepSpeed gets the user's optimizer itself.
 
     Args:
         model: The plain model.
-        given: The user's optimizers, or none if the config defines one.
+        given: The user's optimizers. There are none if the config defines one.
         plan: The config.
-        dtype: What the parameters are being cast to.
-        device: Where they are being moved to.
+        dtype: The dtype that the parameters are being cast to, or None.
+        device: The device that they are being moved to.
 
     Attributes:
-        for_deepspeed: The optimizer to start DeepSpeed with.
+        for_deepspeed: The optimizer to start DeepSpeed with, or None if the config defines it.
+        piecewise: The `PiecewiseOptimizer`, if one is used.
     """
 
     def __init__(
@@ -274,7 +280,7 @@ class ZeroOptimizers:
         self._earlier_state = []
 
     def check_unchanged(self) -> None:
-        """ZeRO lays its buffers out once, so it cannot take on further parameters."""
+        """Refuse parameters that were unfrozen or added, as ZeRO lays out its buffers once."""
         unfrozen = next((p for p in self._frozen if p.requires_grad), None)
         if unfrozen is not None:
             name = next(name for name, p in self._parameters.items() if p is unfrozen)

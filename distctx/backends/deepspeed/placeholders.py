@@ -1,9 +1,9 @@
-"""Tensors that refuse to be used, where ZeRO has left nothing in their place.
+"""Tensors that raise an error when they are used, in the places where ZeRO has left nothing.
 
 Under ZeRO-3 a parameter is an empty tensor between calls, and from stage 1 its gradient is None.
-Clamping the one succeeds and does nothing, and a loop passes over the other, so what is right
-under DDP would silently train something else. While the user's code runs, these subclasses stand
-there.
+Clamping an empty parameter succeeds and does nothing, and a loop over gradients skips those that
+are None. So code that is right under DDP would silently train something else. To prevent that,
+these tensor subclasses take their place while the user's code runs.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ def _on_empty(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 class _EmptyAlias(torch.Tensor):
-    """What `.data` and `.detach()` of an empty parameter give."""
+    """An empty tensor that refuses to be used, such as `.data` of a partitioned parameter."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,9 +97,10 @@ class _EmptyParameter(_EmptyAlias, nn.Parameter):
 
 
 class _ParameterInForward(nn.Parameter):
-    """Its class during a forward pass, where checking every operation would cost too much.
+    """The class of a partitioned parameter during a forward pass, where checks must be cheap.
 
-    A write to an empty one then shows in its version, unless it goes through `.data`.
+    A write to an empty parameter shows afterwards in its version counter, unless it goes through
+    `.data`. So only that property is guarded.
     """
 
     @property
@@ -122,17 +123,17 @@ class EmptyParameters:
         self._versions: dict[int, int] = {}
 
     def guard(self) -> None:
-        """Have them refuse to be used, as control is going back to the user."""
+        """Have the parameters refuse to be used, because the user's code is about to run."""
         self._set_class(_EmptyParameter)
 
     def unguard(self) -> Callable[[], None]:
-        """Let DeepSpeed work with them, at full speed. The result guards them again."""
+        """Make them plain parameters for DeepSpeed, and return a function that guards them."""
         self._set_class(nn.Parameter)
         return self.guard
 
     @contextlib.contextmanager
     def unguarded(self, kind: type = nn.Parameter) -> Iterator[None]:
-        """Do what `unguard` does, for the length of the `with`."""
+        """Give the parameters the class `kind` until the `with` block ends."""
         before = self._kind
         self._set_class(kind)
         try:
@@ -150,8 +151,8 @@ class EmptyParameters:
             refuse_empty("a forward pass that writes to another module's parameter")
 
     def note_kept(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Note that whatever the forward pass has written to these, while whole, has been kept."""
-        whole = (p for p in parameters if adapter.is_whole(p))
+        """Accept the forward pass's writes to those of `parameters` that are gathered."""
+        whole = (p for p in parameters if adapter.is_gathered(p))
         self._versions.update((id(p), autograd_private.version(p)) for p in whole)
 
     def _set_class(self, kind: type) -> None:
@@ -161,7 +162,7 @@ class EmptyParameters:
                 parameter.__class__ = kind
 
     def check_not_replaced(self) -> None:
-        """Refuse an assignment to `.data`, which shows only now, as DeepSpeed makes its own."""
+        """Refuse an earlier assignment to `.data`. It cannot be blocked, as DeepSpeed does it."""
         if any(p.numel() and adapter.is_released(p) for p in self._parameters):
             refuse_empty("assigning to a parameter's .data")
 
@@ -181,7 +182,7 @@ class _AbsentGradient(torch.Tensor):
             if not any(isinstance(leaf, torch.Tensor) for _, leaf in nested.leaves(result)):
                 return result
             if name == "__get__" or name in _HARMLESS or func in ALIASES:
-                return autograd_private.as_subclass_of_its_own(result, cls)
+                return autograd_private.detached_as(result, cls)
         return refuse_gradient(what)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -211,7 +212,8 @@ class AbsentGradients:
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         self._parameters = parameters
-        #: By index, the placeholders, which are made once, and what each that is in use hides.
+        #: By index: the placeholders, which are reused, and the gradient that each one in use
+        #: hides.
         self._placeholders: dict[int, torch.Tensor] = {}
         self._marked: dict[int, torch.Tensor | None] = {}
 
@@ -229,10 +231,10 @@ class AbsentGradients:
         # ZeRO-3 may have gathered or emptied the parameter since.
         if placeholder is None or _kind_of(placeholder) != _kind_of(parameter):
             zeros = parameter.new_zeros(()).expand(parameter.shape)
-            placeholder = autograd_private.as_subclass_of_its_own(zeros, _AbsentGradient)
+            placeholder = autograd_private.detached_as(zeros, _AbsentGradient)
         self._marked[index] = parameter.grad
         parameter.grad = self._placeholders[index] = placeholder
-        adapter.look_past_gradient(parameter)
+        adapter.expose_sharded_gradient(parameter)
 
     def unmark(self, index: int) -> None:
         """Make room for a real gradient of one parameter."""
@@ -240,7 +242,7 @@ class AbsentGradients:
             hidden, parameter = self._marked.pop(index), self._parameters[index]
             if is_absent(parameter.grad):
                 parameter.grad = hidden
-            adapter.stop_looking_past_gradient(parameter)
+            adapter.stop_exposing_sharded_gradient(parameter)
 
     def hides_any(self) -> bool:
         """Whether a real gradient is behind any placeholder that the loop has left in place."""

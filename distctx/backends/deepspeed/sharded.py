@@ -1,4 +1,4 @@
-"""What the stages have in common at which DeepSpeed updates its own copy of the weights."""
+"""The strategy for the ZeRO stages at which DeepSpeed updates its own copy of the weights."""
 
 from __future__ import annotations
 
@@ -32,14 +32,21 @@ from distctx.training.strategy import Update
 
 
 class ShardedStrategy(DeepSpeedStrategy):
-    """DeepSpeed keeps *master* weights, and makes the update. There is a subclass for each stage.
+    """DeepSpeed keeps *master* weights, and makes the update. Stage 3 has a subclass.
 
-    A sweep makes many engines in one block, and each must be freed when it is dropped. The hooks on
-    a tensor are hidden from Python's garbage collector, so DeepSpeed's own would keep the model and
-    the optimizer's state for good. They are therefore kept here, and called by `note_gradient`.
+    At stage 0 with DeepSpeed's own half precision, every rank has a full fp32 copy. At stages 1 and
+    2, every rank has the full model and one range of each parameter group's master weights. Stage 1
+    averages all gradients at the end of an accumulation window's last backward pass. Stage 2, and
+    stage 1 with `overlap_comm`, pack gradients into buckets as they arrive in every backward pass,
+    so all ranks must receive them in the same order.
+
+    A sweep creates many engines in one `with` block, and each must be freed when it is dropped.
+    Python's garbage collector cannot see the hooks on a tensor, so DeepSpeed's hooks would keep the
+    model and the optimizer's state alive forever. They are therefore kept here, and `note_gradient`
+    calls them.
 
     Attributes:
-        trained: The parameters that DeepSpeed updates. There are none once it has been taken off.
+        trained: The parameters that DeepSpeed updates. The list is empty after `end`.
     """
 
     exposes_gradients = False
@@ -83,7 +90,7 @@ class ShardedStrategy(DeepSpeedStrategy):
         return self._initialize(self._optimizers.for_deepspeed, self._plan.config)
 
     def end(self) -> None:
-        """Take DeepSpeed off the model, and leave it with its weights. That may be collective."""
+        """Detach DeepSpeed from the model, which keeps its weights. This may be collective."""
         self._attached.undo()
 
     def _destroy(self) -> None:
@@ -127,7 +134,7 @@ class ShardedStrategy(DeepSpeedStrategy):
         self._internals.backward(loss, last, before_reduction)
 
     def _before_reduction(self, arrived_earlier: int, last: bool) -> None:
-        """Look after the parameters that the pass has not reached, before it is reduced."""
+        """Deal with the parameters that the backward pass has not reached, before it is reduced."""
         reached = set(self._arrived[arrived_earlier:])
         for index, parameter in enumerate(self.trained):
             if index in reached:
@@ -141,12 +148,13 @@ class ShardedStrategy(DeepSpeedStrategy):
             self._check_order(has_ended=True)
 
     def note_gradient(self, parameter: torch.Tensor) -> None:
-        """Hand DeepSpeed a gradient of our own pass. Any other stays in `grad` until the next."""
+        """Hand DeepSpeed a gradient from `backward`. Others stay in `grad` until that is called."""
         if self._is_in_backward:
             self._hand_over(parameter)
             return
         self._has_other_gradients = True
-        # It is only a part of the gradient. But a pass that is one rank's alone is for looking at.
+        # Hide it, since it is only a part of the gradient. But a backward pass in eval mode or on
+        # one rank alone is made to inspect its gradients, so those stay visible.
         if self._plan.stage and self.model.training and not self._group.blocking_guard():
             self._absent.hide(self._indices.get(id(parameter)))
 
@@ -177,7 +185,7 @@ class ShardedStrategy(DeepSpeedStrategy):
 
     @collective
     def _check_order(self, has_ended: bool) -> None:
-        """Compare what the ranks' backward passes have reached, and whether they have ended."""
+        """Check that all ranks' backward passes reached the same parameters in one order."""
         self._lane.end_sync()
         with Call(self._group, GRADIENT_SYNC) as call:
             order = hash((has_ended, *self._arrived))
@@ -206,7 +214,7 @@ class ShardedStrategy(DeepSpeedStrategy):
             self._arrived = list(every - unused)
 
     def update(self, *, skip_nonfinite: bool) -> Update:
-        """Have DeepSpeed update. It skips one that is not finite, whether or not it is asked to."""
+        """Have DeepSpeed update the weights. It skips a non-finite update even if not asked to."""
         self._check_can_train()
         self._absent.refuse_if_replaced()
         self._absent.unmark_all()
@@ -236,11 +244,11 @@ class ShardedStrategy(DeepSpeedStrategy):
         return Update(applied, norm, can_lower_scale and not applied, lambda: culprit)
 
     def has_gradients(self) -> bool:
-        """Say whether there are any, in the shards or on the parameters."""
+        """Return whether there are any gradients, in the shards or on the parameters."""
         return bool(self._arrived or self._absent.hides_any() or self.gradients())
 
     def gradients(self) -> Pairs:
-        """A placeholder is no gradient, and ZeRO-3 leaves no other."""
+        """Return the real gradients, without placeholders. ZeRO-3 leaves none on the parameters."""
         pairs = super().gradients() if self._plan.stage < 3 else ()
         return [pair for pair in pairs if not placeholders.is_absent(pair[1])]
 
@@ -256,7 +264,7 @@ class ShardedStrategy(DeepSpeedStrategy):
     # Weights and state
 
     def weights(self) -> dict[str, Any]:
-        """Those that this rank does not hold whole are left to be fetched."""
+        """Return the weights. Those of which this rank has only a piece are fetched on demand."""
         if not self.trained:
             return super().weights()
         with self._working():
@@ -264,7 +272,7 @@ class ShardedStrategy(DeepSpeedStrategy):
             return named_state.model_state(self.model, self._shards.weight)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
-        """One tensor at a time, so that a rank never holds more."""
+        """Load the weights one tensor at a time, so that a rank never holds more in full."""
         model = self.model
         if not self.trained:
             super().load_weights(weights)
@@ -286,16 +294,16 @@ class ShardedStrategy(DeepSpeedStrategy):
             named_state.check_loaded(model.state_dict(keep_vars=True), others)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
-        """Each tensor is left to be fetched from the shards."""
+        """Return each optimizer's state, whose tensors are fetched from the shards on demand."""
         return [each.capture() for each in self._optimizers.states()]
 
     def check_optimizer_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """By the names that the parameters had before ZeRO replaced them."""
+        """Check the states against the names that the parameters had before ZeRO replaced them."""
         for each, state in zip(self._optimizers.states(), states, strict=True):
             each.named.check(state)
 
     def load_optimizer_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """Each rank keeps its own pieces."""
+        """Load the states, of which each rank keeps its own pieces."""
         for each, state in zip(self._optimizers.states(), states, strict=True):
             each.load(state)
         if self._optimizers.piecewise:
@@ -314,7 +322,7 @@ class ShardedStrategy(DeepSpeedStrategy):
             raise UsageError("this model has been prepared again. Train it with the new engine.")
 
     def _trained_dtypes(self) -> list[torch.dtype]:
-        """ZeRO-3 needs none of them, since it refuses a cast at once."""
+        """Return the dtypes by which to notice a cast. ZeRO-3 refuses a cast at once instead."""
         return [parameter.dtype for parameter in self.trained if self._plan.stage < 3]
 
     def _adopt_writes(self) -> None:

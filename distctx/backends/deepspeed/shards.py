@@ -1,4 +1,10 @@
-"""The weights and the optimizer state in ZeRO's shards."""
+"""Getting full weights and optimizer state out of ZeRO's shards, and putting them back.
+
+ZeRO's optimizer updates its own *master* copy of this rank's piece of each parameter, and then
+overwrites the model from that. DeepSpeed's public getters and setters fail before the first step,
+for a second parameter group, and for sizes that the number of ranks does not divide. So this module
+works from the layout of the buffers instead.
+"""
 
 from __future__ import annotations
 
@@ -32,12 +38,6 @@ from distctx.training.state.named_state import (
 )
 from distctx.training.strategy import Scope
 
-# Getting whole weights out of ZeRO's shards, and putting them back.
-#
-# ZeRO's optimizer updates its own *master* copy of this rank's piece of each parameter, and then
-# overwrites the model from that. DeepSpeed's public getters and setters fail before the first step,
-# for a second parameter group and for sizes that the ranks do not divide, so this uses the layout.
-
 
 class Shards:
     """Where this rank keeps its piece of each parameter of one model.
@@ -63,12 +63,12 @@ class Shards:
         self._shapes = {id(p): adapter.whole_shape(p) for p in parameters}
         #: Under ZeRO-3, the pieces that the model's parameters are gathered from.
         self._partitions: dict[int, Piece] = {}
-        self._staying_whole: list[nn.Parameter] = []
+        self._persistent: list[nn.Parameter] = []
         self._forward_writes = ForwardWrites()
         if stage == 3:
             for parameter in parameters:
                 self._partitions[id(parameter)] = adapter.partition_of(parameter, group.rank)
-            self._staying_whole = list(filter(adapter.stays_whole, parameters))
+            self._persistent = list(filter(adapter.is_persistent, parameters))
         self._with_pieces = [p for p in parameters if id(p) in masters and masters[id(p)].length]
         self.written = set(self._partitions)
         self._is_offloaded = any(
@@ -80,11 +80,11 @@ class Shards:
         self._views_made_at: list[int] | None = None
 
     def shape(self, parameter: torch.Tensor) -> torch.Size:
-        """The parameter's shape when it is whole."""
+        """Return the parameter's full shape."""
         return self._shapes[id(parameter)]
 
     def weight(self, parameter: nn.Parameter) -> Any:
-        """The whole value. It comes from the master, unless the model's own is as good."""
+        """Return the full value: from the master weights, unless the model's is as exact."""
         master = self.masters.get(id(parameter))
         as_precise = master is None or parameter.dtype == master.buffer.dtype
         if not self._is_divided or (as_precise and not self._partitions):
@@ -137,7 +137,7 @@ class Shards:
         piece = self._partitions.get(id(parameter))
         if piece is None or not piece.length:
             return False
-        return parameter.shape == self.shape(parameter) and not adapter.is_arriving(parameter)
+        return parameter.shape == self.shape(parameter) and not adapter.is_in_flight(parameter)
 
     def adopt_write(self, parameter: nn.Parameter) -> None:
         """Do what `adopt_writes` does, for one parameter."""
@@ -156,7 +156,7 @@ class Shards:
         A write through `.data` leaves no trace, so this copies whether or not there was one. Only
         where the masters are offloaded would that cost too much, and there checksums are compared.
         """
-        self.keep_gathered_values(self._staying_whole)
+        self.keep_gathered_values(self._persistent)
         masters, currents = self._masters_and_currents()
         if self._checksums is not None:
             changed = (_checksums(currents) != self._checksums).tolist()
@@ -171,13 +171,13 @@ class Shards:
                 _adopt(master, current)
 
     def note_update(self) -> None:
-        """Note that an update has written the weights. If offloaded, remember how they are now."""
+        """Note that an update has written the weights. If masters are offloaded, take checksums."""
         self.written.update(self._partitions)
         if self._is_offloaded:
             self._checksums = _checksums(self._masters_and_currents()[1])
 
     def _masters_and_currents(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Each master piece of this rank, and the same elements as the model has them."""
+        """Return this rank's master pieces, and the same elements as the model has them now."""
         sources = [self._source_of(parameter) for parameter in self._with_pieces]
         addresses = [source.data_ptr() for source in sources]
         if addresses != self._views_made_at:  # making views takes longer than the copy does
@@ -199,13 +199,13 @@ class Shards:
         return self._partitions[id(parameter)].buffer if self._partitions else parameter
 
     def deferred(self, parameter: torch.Tensor, piece: Piece, source: torch.Tensor) -> Deferred:
-        """The whole of a tensor of the parameter's shape, whose `piece` is in `source`."""
+        """Describe a tensor of the parameter's shape, whose `piece` on this rank is in `source`."""
         shape, group = self.shape(parameter), self._group
 
         def fetch() -> torch.Tensor:
             full = torch.zeros(math.prod(shape), dtype=source.dtype, device=group.device)
             piece.of(full).copy_(piece.within(source))
-            # The others add zeros. As integers that changes no bit, whatever the bits stand for.
+            # The other ranks add zeros. Summing as integers changes no bit, whatever the dtype.
             bits = full.view(torch.uint8 if source.element_size() % 4 else torch.int32)
             reduce(group, bits, "sum", None, None, True, "a ZeRO shard")
             return full.view(shape)
@@ -220,21 +220,20 @@ def _adopt(master: torch.Tensor, current: torch.Tensor) -> None:
 
 
 def _checksums(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A number for each, left on their device. A sum of running sums also shows a reordering."""
+    """Return a checksum of each tensor, on their device. Running sums also detect a reordering."""
     integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}
     bits = (tensor.view(integers[tensor.element_size()]) for tensor in tensors)
     return torch.stack([each.cumsum(0, dtype=torch.int32).sum() for each in bits])
 
 
-# One optimizer's state under ZeRO, in the form by parameter name that every strategy shares.
-
-
-# State that is one number for a whole parameter, which a 0-d parameter's shape would not show.
+# State that is one number for each parameter. A 0-d parameter's shape would not show that.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 class ShardedOptimizerState:
     """Reads and writes the state of one optimizer, of which this rank has only pieces.
+
+    The state is keyed by parameter name, in the form that every strategy uses.
 
     Args:
         named: The optimizer, with the names that its parameters had before ZeRO replaced them.
@@ -260,7 +259,7 @@ class ShardedOptimizerState:
         }
 
     def give_back_at_exit(self, scope: Scope) -> None:
-        """Stay with the optimizer, which may outlive its engine, until the block ends."""
+        """Attach this object to the optimizer, which may outlive its engine, until the exit."""
         optimizer = self.named.optimizer
         vars(optimizer)[SHARDED_STATE] = self
         self._refusals.add_hook(optimizer.register_state_dict_pre_hook(_refuse_state_dict))
@@ -269,8 +268,8 @@ class ShardedOptimizerState:
         scope.exit_hooks.on_clean_exit(functools.partial(_give_back_if_kept, scope, reference))
         scope.exit_hooks.on_any_exit(_refuse_if_left, reference)
 
-    def whole_sizes(self) -> list[int]:
-        """The bytes that each of the state's tensors has when it is whole."""
+    def full_sizes(self) -> list[int]:
+        """Return the size in bytes of each of the state's full tensors."""
         leaves = (leaf for _, leaf in nested.leaves(self._by_name()))
         return [leaf.nbytes for leaf in leaves if isinstance(leaf, Deferred)]
 
@@ -280,7 +279,7 @@ class ShardedOptimizerState:
         return next(iter(self._parameters.values())).device
 
     def give_back(self) -> None:
-        """Have the optimizer hold the model's own parameters again, and whole state. Collective."""
+        """Give the optimizer the model's parameters again, with their full state. Collective."""
         optimizer, saved = self.named.optimizer, self._by_name()
         del vars(optimizer)[SHARDED_STATE]
         self._refusals.undo()
@@ -300,7 +299,7 @@ class ShardedOptimizerState:
         return self.named.describe(self._by_name())
 
     def _by_name(self) -> dict[str, dict[str, Any]]:
-        """The state, with each tensor that has a value for each weight left to be fetched."""
+        """Return the state by parameter name. Elementwise tensors are fetched on demand."""
         state = {}
         for name, (parameter, piece) in self._held.items():
             if own := self.named.optimizer.state.get(piece.buffer):
@@ -349,7 +348,7 @@ def _refuse_state_dict(*arguments: object) -> NoReturn:
 def _give_back_if_kept(scope: Scope, reference: weakref.ref[Optimizer]) -> None:
     optimizer = reference()
     state = vars(optimizer).get(SHARDED_STATE) if optimizer else None
-    sizes, home = (state.whole_sizes(), state.home) if state else (None, scope.group.device)
+    sizes, home = (state.full_sizes(), state.home) if state else (None, scope.group.device)
     if all_have_room(scope, sizes, home):
         assert state
         state.give_back()

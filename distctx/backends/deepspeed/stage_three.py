@@ -33,10 +33,10 @@ _ADVICE = (
 
 
 class StageThreeStrategy(ShardedStrategy, ShardedWeights):
-    """Each parameter is empty, but for while its module runs or the model is gathered.
+    """Each parameter is empty, except while its module runs or the model is gathered.
 
-    It holds the only copy of the weights, so the model's parameters keep it alive, also when its
-    engine has been dropped.
+    This object holds the only copy of the weights, so the model's parameters keep it alive, even
+    after its engine has been dropped.
     """
 
     def _start(self) -> None:
@@ -53,7 +53,8 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
         self._empty, self._state_guard = EmptyParameters(parameters), Patches()
         super()._start()
         self._recasts = Recasts(self.model) if self.precision != "fp32" else None
-        #: The id of the last backward pass that was not ours, and whether one has come since ours.
+        #: The id of the last backward pass that `backward` did not start, and whether there has
+        #: been such a pass since `backward` was last called.
         self._other_backward_id, self._had_other_backward = -1, False
         #: What each parameter held before `put_in`, and whether it had a gradient's placeholder.
         self._held_before: list[torch.Tensor] = []
@@ -68,16 +69,19 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
     def _start_deepspeed(self, model: nn.Module) -> EngineInternals:
         config, dtype = with_small_buffers(self._plan.config, model), self._dtype
         if not self._gives_back and any(cast_to(p, dtype) != p.dtype for p in self._parameters):
-            raise UsageError("zero.Init has partitioned this model already. Give that the dtype.")
+            raise UsageError(
+                "zero.Init has partitioned this model already, so prepare cannot cast it. Give "
+                "zero.Init the dtype instead."
+            )
         partition = functools.partial(self._partition, model, config) if self._gives_back else None
         return self._initialize(self._optimizers.for_deepspeed, config, partition)
 
     def _partition(self, model: nn.Module, config: Config) -> None:
-        """Give each rank its part of the leader's parameters, with one at a time whole.
+        """Give each rank its part of the leader's parameters, with only one at a time in full.
 
-        By itself DeepSpeed would move the whole model to the device, and write to all of it. The
-        given weights may be a mapped file, so only the leader reads them, and no rank writes them:
-        each written page would become its own.
+        By itself, DeepSpeed would move the full model to the device and write to all of it. The
+        given weights may be a memory-mapped file. So only the leader reads them, and no rank writes
+        to them, which would make that rank a private copy of each written page.
         """
         group, device = self._group, self.ctx.device
         named = dict(model.named_parameters())
@@ -115,7 +119,7 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
         patches.add(self._take_attributes)
         for handle in engine_adapter.module_hooks(self._internals.engine):
             patches.add_hook(handle)
-        # These stay on a model that a failed block leaves empty.
+        # These guards stay on a model that a failed `with` block leaves empty.
         patches.add(self._state_guard.take_off)
         for module in self._module_names:
             self._state_guard.add_hook(module.register_state_dict_pre_hook(_refuse_empty_state))
@@ -157,7 +161,10 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
             self._lane.check_within_sync(f"backward pass through {self._module_names[module]}")
 
     def _run_backward(self, loss: torch.Tensor, last: bool) -> None:
-        """ZeRO-3 gathers a graph's weights for only one backward pass."""
+        """Run the backward pass, and explain the error that a second pass through one graph causes.
+
+        ZeRO-3 gathers a graph's weights for only one backward pass.
+        """
         had_other_backward, self._had_other_backward = self._had_other_backward, False
         try:
             with engine_adapter.forgetting_recomputed_modules():
@@ -183,8 +190,8 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
     def _check_can_train(self) -> None:
         if self.is_whole:
             raise UsageError(
-                "ZeRO-3 cannot train inside engine.evaluating() or engine.editing(). Leave that "
-                "block first, or use backend='torch'."
+                "ZeRO-3 cannot train inside engine.evaluating() or engine.editing(), where the "
+                "model is unsharded. Leave that block first, or use backend='torch'."
             )
         super()._check_can_train()
 
@@ -288,8 +295,8 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
 
 
 def _refuse_empty_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    """Refuse here, and not when it is pickled, by when `torch.save` has emptied the old file."""
-    if not keep_vars and not all(map(adapter.is_whole, module.parameters(recurse=False))):
+    """Refuse `state_dict()` itself. Once it is being pickled, `torch.save` has emptied its file."""
+    if not keep_vars and not all(map(adapter.is_gathered, module.parameters(recurse=False))):
         refuse_empty("state_dict(), unlike engine.full_state_dict(),")
 
 

@@ -21,7 +21,7 @@ from distctx._internal import accelerator
 from distctx._internal.patches import Patches, take_out_of
 from distctx.errors import UsageError
 
-#: Called in place of one of FSDP's steps, with the unit and a function that takes the step.
+#: Called in place of one of FSDP's methods, with the unit and a function that runs that method.
 Around = Callable[["Unit", Callable[[], None]], None]
 _COMPOSABLE_ATTRIBUTES = "__composable_api_"
 #: Where a tensor-parallel parameter keeps the layout that it has once it is gathered.
@@ -33,7 +33,7 @@ _FULLY_SHARD = "torch.distributed.fsdp._fully_shard"
 @functools.cache
 def check() -> None:
     """Refuse a torch that lacks what this module needs of FSDP's classes."""
-    if TORCH_VERSION < "2.7":  # its `fully_shard` cannot leave a parameter whole
+    if TORCH_VERSION < "2.7":  # its `fully_shard` has no `ignored_params`
         raise UsageError(
             f"FSDP needs torch 2.7, and this is {TORCH_VERSION}. Upgrade, or use backend='torch'."
         )
@@ -71,11 +71,11 @@ def units(model: nn.Module) -> list[Unit]:
 
 
 class Unit:
-    """Parameters that FSDP gathers together, and whose gradients it reduces together.
+    """An FSDP unit: parameters that are all-gathered together, and reduce-scattered together.
 
     Attributes:
-        name: What a report calls it.
-        module: The module whose forward pass gathers them.
+        name: The unit's name in error reports.
+        module: The module whose forward pass gathers the parameters.
     """
 
     def __init__(self, name: str, module: nn.Module, state: Any, group: Any) -> None:
@@ -111,7 +111,7 @@ class Unit:
 
     @property
     def gathered(self) -> list[nn.Parameter]:
-        """What stands in their place during a pass. None exists before the first."""
+        """The unsharded copies that replace the shards during a pass, once the first has run."""
         copies = (getattr(each, "_unsharded_param", None) for each in self._group.fsdp_params)
         return [copy for copy in copies if copy is not None]
 
@@ -131,7 +131,7 @@ class Unit:
 
     @property
     def has_accumulated(self) -> bool:
-        """Whether passes that were told not to sync have left gradients in another precision."""
+        """Whether backward passes without gradient sync have left gradients in another dtype."""
         name = "unsharded_accumulated_grad"  # from torch 2.16, they stay in `grad`
         return any(getattr(each, name, None) is not None for each in self._group.fsdp_params)
 
@@ -170,7 +170,11 @@ class Unit:
         each.init_dtype_attrs = lambda units_policy: initialize(policy)
 
     def give_gradients_one_dtype(self) -> None:
-        """Such a torch reduces only gradients of one dtype, so round those others like the rest."""
+        """Round to half precision the gradients of parameters gathered in their own dtype.
+
+        A torch without `param_dtype_override_fn` can only reduce a unit whose gradients all have
+        the same dtype.
+        """
         half = self._group.fsdp_params[0].mp_policy.param_dtype
         if half is None or has_dtype_overrides():
             return
@@ -193,14 +197,15 @@ class Unit:
 
     @property
     def reduces_unused(self) -> bool:
-        """Whether the user has had FSDP take zeros for a gradient that this rank lacks."""
+        """Whether the user has told FSDP to use zeros for gradients that this rank lacks."""
         return bool(getattr(self._group, "reduce_scatter_unused_params", False))
 
     def intercept(
         self, patches: Patches, gathering: Around, awaiting: Around, reducing: Around
     ) -> None:
-        """Route each all-gather, each wait for one, and each end of a backward pass."""
-        # FSDP takes the gradients' dtypes from what it trains at its start, which may be nothing.
+        """Route each all-gather, each wait for one, and each gradient reduction to a handler."""
+        # FSDP infers the gradients' dtypes from the parameters that are trainable when it starts.
+        # If none were, it has to do so again once some are unfrozen.
         knows_dtypes = False
 
         def unshard(group: Any, original: Any, *args: Any, **kwargs: Any) -> None:
@@ -237,13 +242,13 @@ class Unit:
         patches.intercept(self._group, "_to_sharded", functools.partial(_call_first, resharding))
 
     def run_tensor_hooks(self) -> None:
-        """Give each waiting gradient to the hooks of its shard, which autograd never reaches."""
+        """Run the hooks of each shard on its unreduced gradient. Autograd never reaches a shard."""
         for shard, copy in zip(self.shards, self.gathered, strict=False):
             for hook in autograd_private.tensor_hooks(shard) if copy.grad is not None else ():
                 if (changed := hook(copy.grad)) is not None:
                     copy.grad = changed
 
-    def let_groups_go(self) -> None:
+    def release_groups(self) -> None:
         """Stop keeping process groups alive, once they have been destroyed."""
         for info in (self._group.mesh_info, self._group.post_forward_mesh_info):
             for name, value in list(vars(info).items()) if info else ():
@@ -252,7 +257,7 @@ class Unit:
 
     @property
     def notes(self) -> dict[str, Any]:
-        """A place for what should live as long as the unit does."""
+        """A dict for state that should live as long as FSDP's own state of this unit."""
         notes: dict[str, Any] = vars(self._group).setdefault("_distctx", {})
         return notes
 
@@ -265,16 +270,16 @@ def _call_first(
 
 
 def initialize(model: nn.Module) -> None:
-    """Do what FSDP does at the first forward pass, so that no block takes itself for the root."""
+    """Run FSDP's lazy initialization now, so that no inner module takes itself for the root."""
     for _, module in sharded_modules(model):
         module._get_fsdp_state()._lazy_init()
 
 
 def hook_hidden_outputs(module: Any, inputs: Any, output: Any) -> None:
-    """A forward hook that shows FSDP the tensors in objects which it cannot see into.
+    """A forward hook that tells FSDP about output tensors inside custom objects.
 
-    It gathers a block again when a gradient reaches the block's outputs, and looks for those only
-    in lists, dicts and the like.
+    FSDP gathers a module again when a gradient reaches its outputs, but looks for those only in
+    lists, dicts and the like.
     """
     if not isinstance(output, torch.Tensor) and (hidden := _tensors_in_objects(output, depth=3)):
         module._get_fsdp_state()._register_pre_backward_hook(hidden)
@@ -315,7 +320,7 @@ def record_changes(model: nn.Module, patches: Patches) -> None:
     registry = sys.modules["torch.distributed._composable_state"]._module_state_mapping
     module_private.record_hooks(model, patches, is_fsdps)
     for module in model.modules():
-        # Given the marks, transformers' `generate` would wait for all ranks.
+        # If the marks stayed, transformers' `generate` would wait for all ranks.
         for name in vars(module):
             if name in _MARKS or name.startswith(_COMPOSABLE_ATTRIBUTES):
                 patches.add(functools.partial(take_out_of, vars(module), name))

@@ -1,4 +1,4 @@
-"""`FSDPBackend`."""
+"""`FSDPBackend`, which chooses the device mesh and the modules that `prepare` shards."""
 
 from __future__ import annotations
 
@@ -23,14 +23,16 @@ if TYPE_CHECKING:
 
 
 class FSDPBackend(Backend):
-    """Trains with torch's FSDP2: `prepare` shards the weights, gradients and optimizer's state.
+    """Trains with torch's FSDP2. `prepare` shards the weights, gradients and optimizer state.
 
     Args:
-        wrap: The blocks that are gathered one at a time: module classes, or a function that says
-            whether a module is one. The default is a Hugging Face model's own blocks, and else the
-            members of the model's `ModuleList`s and outermost `Sequential`s.
-        shard_size: Shard within groups of this many ranks, and replicate across them. "node" means
-            the ranks of one node. The default is to shard over all.
+        wrap: Which modules become FSDP units, whose weights are gathered one unit at a time. Give
+            module classes, or a function that takes a module and returns whether it is a unit. The
+            default is a Hugging Face model's own transformer layers, or else the members of the
+            model's `ModuleList`s and outermost `Sequential`s.
+        shard_size: For hybrid sharding: shard within groups of this many ranks, and replicate
+            across the groups. "node" makes one group of each node's ranks. The default is to shard
+            over all ranks.
         **fully_shard_options: Passed to `torch.distributed.fsdp.fully_shard`.
     """
 
@@ -89,7 +91,10 @@ class FSDPBackend(Backend):
         sharding.shard(ctx._scope("prepare").group, model, chosen, apart, options, dtype, half)
 
     def _mesh(self, ctx: DistributedContext, parallel: Any) -> Any:
-        """What to shard over, given one of any tensor-parallel parameters. None for nothing."""
+        """Return the mesh to shard over, or None if FSDP has nothing to do.
+
+        `parallel` is one of the model's tensor-parallel parameters, or None if it has none.
+        """
         scope = ctx._scope("prepare")
         if parallel is not None and ctx.world_size == 1:
             return None
@@ -101,7 +106,7 @@ class FSDPBackend(Backend):
         return scope.new_mesh(torch.tensor(rows, device="cpu"), ("replicate", "shard"))
 
     def _rows(self, ctx: DistributedContext, group: Group) -> list[list[int]]:
-        """The sets of ranks that each hold the model once."""
+        """Return the groups of ranks that each hold one copy of the model under hybrid sharding."""
         if isinstance(self._shard_size, int):
             homes = [index // self._shard_size for index in range(ctx.world_size)]
         else:
@@ -118,7 +123,7 @@ class FSDPBackend(Backend):
         return list(rows.values())
 
     def _data_parallel_axis(self, group: Group, parallel_mesh: Any) -> Any:
-        """FSDP and tensor parallelism combine only on axes of one mesh."""
+        """Find the axis to shard along. FSDP and tensor parallelism must be axes of one mesh."""
         root, members = dtensors.root_mesh(parallel_mesh), set(group.members)
         for name, line in zip(root.mesh_dim_names or (), dtensors.lines(root), strict=False):
             is_free = name not in parallel_mesh.mesh_dim_names

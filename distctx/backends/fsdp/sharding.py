@@ -1,4 +1,9 @@
-"""Applying `fully_shard` to a model, in the right precision."""
+"""Applying `fully_shard` to a model one block at a time, with the numerics of plain autocast.
+
+A *block* here is a module that becomes an FSDP unit, such as a transformer layer. FSDP gathers
+weights in half precision, whereas autocast leaves norms and embeddings in fp32. The first functions
+in this module make up for that difference.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +25,9 @@ from distctx.training.model.averaging import sparse_parameters
 from distctx.training.model.blocks import outside_roots, roots
 from distctx.training.model.replacement import cast_to
 
-# Keeping a model's arithmetic that of autocast, though FSDP gathers it in half precision.
-
 
 def parameters_of_norms(model: nn.Module) -> Iterator[nn.Parameter]:
-    """The parameters of modules that have only vectors, such as norms. They are next to nothing.
+    """Yield the parameters of modules that have only vectors, such as norms. They are tiny.
 
     Autocast leaves these in their own precision, and BatchNorm fails if they are in another. So
     they are gathered in their own dtype. They are still sharded, because fused optimizers and
@@ -37,7 +40,7 @@ def parameters_of_norms(model: nn.Module) -> Iterator[nn.Parameter]:
 
 
 def mixed_precision_policy(half: torch.dtype, precise: Container[int]) -> Any:
-    """Gather in `half`, but for the parameters whose `id` is in `precise`, and reduce in fp32."""
+    """Gather in `half`, except the parameters whose `id` is in `precise`, and reduce in fp32."""
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
     options: dict[str, Any] = {"cast_forward_inputs": False}
@@ -47,7 +50,7 @@ def mixed_precision_policy(half: torch.dtype, precise: Container[int]) -> Any:
 
 
 def keep_precise(block: nn.Module, shards: Sequence[nn.Parameter]) -> None:
-    """On a torch whose policy cannot say so, have a block gather these in their own dtype."""
+    """Have a block gather `shards` in their own dtype, if torch's policy cannot express that."""
     if shards and not adapter.has_dtype_overrides():
         wanted = set(map(id, shards))
         for unit in adapter.units(block):
@@ -73,14 +76,11 @@ def run_under_autocast(
 def widen_output(
     dtype: torch.dtype, half: torch.dtype, module: nn.Module, inputs: Any, output: torch.Tensor
 ) -> torch.Tensor:
-    """A forward hook that gives an embedding's output the `dtype` of its shards again.
+    """A forward hook that casts an embedding's output back to the `dtype` of its shards.
 
-    Autocast leaves embeddings alone, so all that a transformer adds to them is summed in fp32.
+    Autocast leaves embeddings alone, so a transformer's residual stream is summed in fp32.
     """
     return output.to(dtype) if output.dtype == half else output
-
-
-# Sharding a model one block at a time.
 
 
 def shard(
@@ -94,8 +94,9 @@ def shard(
 ) -> None:
     """Apply `fully_shard` to each block and each root, with the leader's weights. Collective.
 
-    Only one block at a time is whole on the device. The given weights may be a mapped file, so only
-    the leader reads them, and no rank writes them: each written page would become its own.
+    Only one block at a time is unsharded on the device. The given weights may be a memory-mapped
+    file. So only the leader reads them, and no rank writes to them, which would make that rank a
+    private copy of each written page.
 
     Args:
         group: The ranks that train the model.
@@ -109,9 +110,9 @@ def shard(
     from torch.distributed.fsdp import fully_shard
 
     # FSDP can shard none of these, so every rank keeps them as they are.
-    left_whole = apart | {p for p in model.parameters() if not (p.dim() and p.is_floating_point())}
-    left_whole.update(sparse_parameters(model), options.get("ignored_params") or ())
-    left_whole.update(outside_roots(model), filter(opaque.is_opaque, model.parameters()))
+    unsharded = apart | {p for p in model.parameters() if not (p.dim() and p.is_floating_point())}
+    unsharded.update(sparse_parameters(model), options.get("ignored_params") or ())
+    unsharded.update(outside_roots(model), filter(opaque.is_opaque, model.parameters()))
     is_double = any(cast_to(p, dtype) == torch.float64 for p in model.parameters())
     precise: dict[int, torch.dtype] = {}
     if half and "mp_policy" not in options and not is_double:  # which autocast leaves alone
@@ -119,14 +120,14 @@ def shard(
         options = {**options, "mp_policy": mixed_precision_policy(half, precise)}
     seen: set[torch.Tensor] = set()
     for module in (*blocks, *roots(model)):
-        fresh = {n: p for n, p in module.named_parameters() if not (p in seen or p in left_whole)}
-        left_whole.update(() if dtype else _of_other_dtypes(list(fresh.values())))
-        if left_whole:
-            options = {**options, "ignored_params": set(left_whole)}
+        fresh = {n: p for n, p in module.named_parameters() if not (p in seen or p in unsharded)}
+        unsharded.update(() if dtype else _of_other_dtypes(list(fresh.values())))
+        if unsharded:
+            options = {**options, "ignored_params": set(unsharded)}
         plain = {
             name: p
             for name, p in fresh.items()
-            if not (p in left_whole or dtensors.is_dtensor(p) or p.is_meta)
+            if not (p in unsharded or dtensors.is_dtensor(p) or p.is_meta)
         }
         objects.meet(group, f"prepare() of {objects.describe_tensors(plain)}", patient=True)
         for parameter in plain.values():
@@ -141,20 +142,20 @@ def shard(
         for name, parameter in plain.items():
             _take_leaders_part(group, parameter, module.get_parameter(name))
         seen.update(module.parameters())
-    for tensor in left_whole:
+    for tensor in unsharded:
         if not (dtensors.is_dtensor(tensor) or opaque.is_wrapper(tensor)):
             tensor.data = tensor.data.clone()
 
 
 def _on_device(group: Group, given: torch.Tensor) -> torch.Tensor:
-    """The leader's values. Other ranks just make room for those, and so never read their own."""
+    """Move the leader's values to the device. Other ranks allocate room, and read nothing."""
     if group.rank == 0:
         return given.to(group.device).contiguous()
     return torch.empty(given.shape, dtype=given.dtype, device=group.device)
 
 
 def _take_leaders_part(group: Group, given: nn.Parameter, shard: nn.Parameter) -> None:
-    """Fill a shard from the leader's `given` parameter, and let go of this rank's. Collective."""
+    """Fill a shard from the leader's `given` parameter, and free this rank's. Collective."""
     values, given.data = given.data, given.data.new_empty(0)
     objects.sync_params(group, values, 0, None)
     dtensors.local(shard).detach().copy_(own_part(shard, values))
@@ -177,7 +178,10 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _of_other_dtypes(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
-    """FSDP reduces a block's gradients in one dtype. These are trained in another than most."""
+    """Return the trainable parameters that are not of the block's predominant dtype.
+
+    They cannot be sharded, since FSDP reduces all gradients of a block in one dtype.
+    """
     sizes: collections.Counter[torch.dtype] = collections.Counter()
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     for parameter in trained:
@@ -186,7 +190,10 @@ def _of_other_dtypes(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
 
 
 def copy_views(module: nn.Module, inputs: Any, output: Any) -> Any:
-    """FSDP hooks a block's output, and an in-place change to a view would lose that hook."""
+    """A forward hook that clones any output that is a view.
+
+    FSDP puts a hook on a block's output, and an in-place change to a view would lose that hook.
+    """
 
     def copy(path: nested.Path, leaf: Any) -> Any:
         is_tracked = isinstance(leaf, torch.Tensor) and leaf.requires_grad

@@ -27,15 +27,14 @@ from distctx.training.model.wrappers import unwrap
 from distctx.training.options import AUTOCAST, check_optimizers, check_trainable
 from distctx.training.strategy import Strategy
 
-# Running the user's `init` on a sharded model, with the result that it has on a whole one.
-#
-# Ordinary code for initialising goes wrong on DTensors without a word: on the CPU every shard gets
-# the same random numbers, and `weight[padding_idx].zero_()` writes to a copy. So each block is made
-# whole while `init` visits it, and then keeps its part of the leader's values.
-
 
 def initialize(model: nn.Module, init: Init, units: Sequence[Unit], holders: Holders) -> None:
-    """Call `init` on each module, in the order of `Module.apply`. Collective."""
+    """Call `init` on each module, in the order of `Module.apply`. Collective.
+
+    Ordinary initialization code silently goes wrong on DTensors: on the CPU every shard gets the
+    same random numbers, and `weight[padding_idx].zero_()` writes to a copy. So each block is
+    unsharded while `init` visits it, and each rank then keeps its part of the leader's values.
+    """
     places = weights.places_in(model)
     shards_of: dict[nn.Module, list[nn.Parameter]] = {}
     for unit in units:
@@ -52,7 +51,7 @@ def initialize(model: nn.Module, init: Init, units: Sequence[Unit], holders: Hol
                 visit(child)
             # A parent may reach into blocks that are sharded again by now.
             reaches = any(map(dtensors.is_dtensor, module.parameters()))
-            with _drawing_whole() if reaches else contextlib.nullcontext():
+            with _drawing_full_tensors() if reaches else contextlib.nullcontext():
                 init(module)
             if shards:
                 holders.share({str(i): getattr(*places[id(s)][0]) for i, s in enumerate(shards)})
@@ -61,8 +60,11 @@ def initialize(model: nn.Module, init: Init, units: Sequence[Unit], holders: Hol
         visit(model)
 
 
-def _drawing_whole() -> contextlib.AbstractContextManager[Any]:
-    """Inside this, filling a DTensor at random draws the whole, and keeps this rank's part."""
+def _drawing_full_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Return a context manager in which a random fill of a DTensor draws the full tensor.
+
+    Each rank then keeps its own part of what was drawn.
+    """
 
     def handle(operator: Any, args: Any, kwargs: Any) -> Any:
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
@@ -76,9 +78,6 @@ def _drawing_whole() -> contextlib.AbstractContextManager[Any]:
         return target
 
     return dispatch.intercepting(handle)
-
-
-# The strategy over FSDP2 and DTensor.
 
 
 _UPDATE = "an update (FSDP)"
@@ -98,8 +97,9 @@ def meshes_of_units(model: nn.Module) -> list[Any]:
 class FSDPStrategy(Strategy):
     """Each rank holds a shard of each parameter, and a block is gathered while it computes.
 
-    FSDP reduces gradients into the shards during every backward pass, so a window never needs
-    memory for whole gradients. Parameters that FSDP does not manage are averaged after the last.
+    FSDP reduces gradients into the shards during every backward pass, so gradient accumulation
+    never needs memory for full gradients. Parameters that FSDP does not manage are averaged after
+    an accumulation window's last backward pass.
 
     Args:
         *args: As for `Strategy`.
@@ -122,7 +122,7 @@ class FSDPStrategy(Strategy):
         super().__init__(*args, **options)
 
     def setup(self) -> None:
-        """Shard the model if need be, give it memory, and start watching its traffic."""
+        """Shard the model if need be, give it memory, and start watching FSDP's collectives."""
         group = self._group
         self._plain = model = unwrap(self.model)
         for unit in adapter.units(model):
@@ -132,7 +132,7 @@ class FSDPStrategy(Strategy):
         if self.optimizers and not self.holders.has_stages:
             check_trainable(model)
         empty, replacement = meta.meta_names(model), Replacement(model)
-        # Only a model that arrived whole is known to fit, and so is made whole again at the end.
+        # Only a model that arrived unsharded is known to fit, so no other is gathered at the end.
         gives_back = self._shard is not None and not empty and not is_sharded(model)
         if self._shard:
             named = self._named.named()
@@ -158,6 +158,8 @@ class FSDPStrategy(Strategy):
         objects.meet(group, f"prepare() of the sharded {objects.describe_tensors(shared)}")
         self._weights = weights = FSDPWeights.of(self._scope, model, self._lane)
         self._steps, self._units = weights.steps, weights.units
+        self._shards = [shard for unit in self._units for shard in unit.shards]
+        self._shard_ids = set(map(id, self._shards))
         self._check_meshes()
         self._average_over_own_shards()
         if self._init:
@@ -179,25 +181,25 @@ class FSDPStrategy(Strategy):
             self.scaler = torch.GradScaler(group.device.type)
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
-        """Make a backward pass, every one of which also reduces the gradients."""
+        """Run a backward pass. Under FSDP, every backward pass also reduces the gradients."""
         if self._weights.is_whole:
             raise UsageError(
-                "FSDP cannot train inside engine.evaluating() or engine.editing(). Leave that "
-                "block first."
+                "FSDP cannot train inside engine.evaluating() or engine.editing(), where the "
+                "model is unsharded. Leave that block first."
             )
         with self._steps.backward_pass():
             super().backward(loss, last=last)
 
     def share_gradients(self) -> None:
-        """Share what the backward pass has not: the gradients that FSDP does not manage."""
+        """Finish FSDP's reductions, and average the gradients that FSDP does not manage."""
         self._steps.finish()
         self._weights.reshard()
         # A shard has zeros where this rank has not used it, as FSDP reduces all of a unit's.
         # This exchange also keeps a rank that had fewer batches from starting its next window.
-        shards, filled = self._weights.shards, self._steps.unused_here()
-        unused_here = {index for index, shard in enumerate(shards) if id(shard) in filled}
+        filled = self._steps.unused_here()
+        unused_here = {index for index, shard in enumerate(self._shards) if id(shard) in filled}
         for index in averaging.unused_everywhere(self._lane.call(_UPDATE), unused_here):
-            shards[index].grad = None
+            self._shards[index].grad = None
         unmanaged = self._unmanaged()
         for parameter in unmanaged.values():
             _settle_partial_sum(parameter)
@@ -205,7 +207,7 @@ class FSDPStrategy(Strategy):
             averaging.average_by_hand(group, self._plain, list(named.values()), _UPDATE)
 
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
-        """Keep the DTensors apart from the parameters that FSDP does not manage."""
+        """Step the DTensors and the plain parameters in separate parameter groups."""
         self._weights.reshard()  # a forward pass since the last backward one leaves copies in place
         stack = contextlib.ExitStack()
         for optimizer in self.optimizers:
@@ -218,11 +220,11 @@ class FSDPStrategy(Strategy):
         super().discard()
 
     def has_gradients(self) -> bool:
-        """Also count those that a gradient penalty has kept FSDP from reducing."""
+        """Also count the gradients that a gradient penalty has kept FSDP from reducing."""
         return super().has_gradients() or self._steps.has_unreduced_gradients()
 
     def parameters(self) -> list[nn.Parameter]:
-        """The shards, also of a unit that a forward pass has left gathered."""
+        """Return the shards, even for a unit that a forward pass has left gathered."""
         left = [unit for unit in self._units if unit.is_gathered]
         shard_of = {id(c): s for u in left for c, s in zip(u.gathered, u.shards, strict=True)}
         return [shard_of.get(id(parameter), parameter) for parameter in super().parameters()]
@@ -230,23 +232,24 @@ class FSDPStrategy(Strategy):
     def receivers(self) -> list[nn.Parameter]:
         """The gathered parameters, and those that FSDP does not manage."""
         others = [
-            parameter
-            for parameter in self.parameters()
-            if id(parameter) not in self._weights.shard_ids
+            parameter for parameter in self.parameters() if id(parameter) not in self._shard_ids
         ]
         return [*(copy for unit in self._units for copy in unit.gathered), *others]
 
     def local_gradients(self) -> Pairs:
-        """FSDP averages its own in every pass."""
-        return [pair for pair in self.gradients() if id(pair[0]) not in self._weights.shard_ids]
+        """Return the gradients that FSDP does not manage. It averages its own in every pass."""
+        return [pair for pair in self.gradients() if id(pair[0]) not in self._shard_ids]
 
     def report_gradients(self, record: Arrivals) -> Sequence[torch.Tensor]:
-        """A hook on an offloaded shard would make FSDP wait for the device for its gradient."""
+        """Report the shards' gradients to `record` as they are reduced, without hooks.
+
+        A hook on an offloaded shard would make FSDP wait for the device to deliver its gradient.
+        """
         self._steps.records.add(record)
-        return self._weights.shards
+        return self._shards
 
     def whole_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Give a plain model, but for tensor parallelism, whose ranks still work together."""
+        """Unshard the model. Tensor-parallel layers stay so, and remain collective."""
         return self._weights.made_whole()
 
     def weights(self) -> dict[str, Any]:
@@ -261,11 +264,7 @@ class FSDPStrategy(Strategy):
 
     def _unmanaged(self) -> dict[str, nn.Parameter]:
         """The parameters that FSDP does not manage, by name. Call it while no unit is gathered."""
-        return {
-            name: p
-            for name, p in self._named.named().items()
-            if id(p) not in self._weights.shard_ids
-        }
+        return {name: p for name, p in self._named.named().items() if id(p) not in self._shard_ids}
 
     def _check_meshes(self) -> None:
         """Refuse a unit whose gradients would be averaged over other ranks than the context's.
@@ -287,9 +286,10 @@ class FSDPStrategy(Strategy):
                 )
 
     def _average_over_own_shards(self) -> None:
-        """Average the gradient of each DTensor that lies along the context's ranks without FSDP.
+        """Scale the gradients of DTensors that are sharded over the context's ranks without FSDP.
 
-        Such a shard, as of experts, gets the sum of the gradients of all those ranks' batches.
+        Such a shard, as in expert parallelism, receives the sum of the gradients of all those
+        ranks' batches. A hook turns that sum into the mean.
         """
         members = set(self._group.members)
         for name, parameter in self._unmanaged().items():
@@ -299,7 +299,7 @@ class FSDPStrategy(Strategy):
                 self._patches.add_hook(hook)
 
     def _give_memory(self) -> None:
-        """Put every tensor on the device, but for shards that FSDP offloads to the CPU."""
+        """Put every tensor on the device, except for shards that FSDP offloads to the CPU."""
         device, units = self._group.device, adapter.units(self._plain)
         offloads = any(unit.is_offloaded for unit in units)
         meta.allocate(self._plain, torch.device("cpu") if offloads else device)
@@ -320,7 +320,7 @@ class FSDPStrategy(Strategy):
 
 
 def _settle_partial_sum(parameter: Any) -> None:
-    """Under sequence parallelism a gradient arrives as a sum that is still to be taken."""
+    """Reduce a gradient that has arrived as a partial sum, as under sequence parallelism."""
     gradient = parameter.grad
     if dtensors.is_dtensor(gradient) and gradient.placements != parameter.placements:
         parameter.grad = gradient.redistribute(parameter.device_mesh, parameter.placements)
@@ -328,7 +328,7 @@ def _settle_partial_sum(parameter: Any) -> None:
 
 @contextlib.contextmanager
 def _dtensors_apart(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Inside this, each parameter group that has both DTensors and plain tensors is two groups.
+    """Temporarily split each parameter group that has both DTensors and plain tensors in two.
 
     Fused and foreach optimizers update a group in one kernel, which cannot take both kinds. The
     user's own dict keeps the DTensors, and so gets whatever the step writes to the group.

@@ -1,4 +1,8 @@
-"""Following FSDP's units through their all-gathers and reduce-scatters."""
+"""Following FSDP's units through their all-gathers and reduce-scatters.
+
+`GatheredCopies` keeps what is written to a unit's gathered parameters. `UnitSteps` checks that all
+ranks run the same collectives, and adapts FSDP's gradient reductions.
+"""
 
 from __future__ import annotations
 
@@ -19,21 +23,12 @@ from distctx.health import reports
 from distctx.training.model.arrivals import Arrivals
 from distctx.training.model.sharded_weights import ForwardWrites
 
-# Keeping what is written to the copies that FSDP gathers, which it would just free.
-#
-# A forward pass may write to its weights, as a momentum teacher does. And FSDP leaves the outermost
-# module gathered after it, in hope of a backward pass; until that ends, `model.parameters()` yields
-# those copies. A write through `.data` leaves no trace, so this rank's part of a copy is copied
-# back where that is exact, and else compared with what it was. Both work on many tensors at once,
-# so that the number of kernels does not grow with the number of parameters.
-
-
 #: Tensors are joined up to this many elements, which bounds the memory that comparing takes.
 _MOST_JOINED = 2**24
 
 
-class _Run(NamedTuple):
-    """Local shards of one dtype and device, with the parts of the copies that match them."""
+class _ShardBatch(NamedTuple):
+    """Local shards of one dtype and device, each with its matching part of a gathered copy."""
 
     shards: list[torch.Tensor]
     parts: list[torch.Tensor]
@@ -42,7 +37,7 @@ class _Run(NamedTuple):
         """Copy into the shards only those elements of the parts that have changed.
 
         Args:
-            before: What the parts were, joined. By default, what gathering the shards gives.
+            before: The parts' earlier values, concatenated. The default is the shards' values.
         """
         now, merged = _joined(self.parts), _joined(self.shards)
         has_changed = now != (merged.to(now) if before is None else before)
@@ -56,7 +51,17 @@ class _Run(NamedTuple):
 
 
 class GatheredCopies:
-    """Brings the writes to one unit's gathered parameters into its shards."""
+    """Copies writes to one unit's gathered parameters into its shards, before FSDP frees them.
+
+    A forward pass may write to its weights, as a momentum teacher does. FSDP also leaves the
+    outermost module gathered after a forward pass, since it expects a backward pass. Until that has
+    ended, `model.parameters()` yields the gathered copies.
+
+    A write through `.data` cannot be detected. So this rank's part of a copy is always copied back
+    where no rounding is involved, and is otherwise compared with its earlier values. Both are done
+    on many tensors at once, so that the number of kernels does not grow with the number of
+    parameters.
+    """
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
@@ -64,7 +69,7 @@ class GatheredCopies:
         self._parts: list[torch.Tensor] = []
         self._writes = ForwardWrites()
         #: The parts as the last forward pass left them, and whether each copy required gradients.
-        self._left: list[tuple[_Run, torch.Tensor]] = []
+        self._left: list[tuple[_ShardBatch, torch.Tensor]] = []
         self._were_trained: list[bool] = []
 
     def after_forward(self) -> None:
@@ -73,7 +78,7 @@ class GatheredCopies:
             return
         copies, shards = self.unit.gathered, self.unit.shards
         self._parts = self._parts or list(map(sharding.own_part, shards, copies))
-        exact, compared = _Run([], []), []
+        exact, compared = _ShardBatch([], []), []
         for shard, copy, part in zip(shards, copies, self._parts, strict=True):
             own = dtensors.local(shard).data
             if (own.dtype, own.device) == (part.dtype, part.device):
@@ -85,8 +90,8 @@ class GatheredCopies:
             ):
                 compared.append((own, part))
         autograd_private.copy_all(*exact)
-        for run in _runs(compared):
-            run.keep_changes()
+        for batch in _batches(compared):
+            batch.keep_changes()
         if exact.shards or compared:
             self.unit.order_next_gather()
 
@@ -94,8 +99,8 @@ class GatheredCopies:
         """Remember how the copies are now, since the user's code is about to see them."""
         if self.unit.is_gathered and self._parts:
             shards = (dtensors.local(shard).data for shard in self.unit.shards)
-            runs = _runs(list(zip(shards, self._parts, strict=True)))
-            self._left = [(run, _concatenated(run.parts)) for run in runs]
+            batches = _batches(list(zip(shards, self._parts, strict=True)))
+            self._left = [(batch, _concatenated(batch.parts)) for batch in batches]
             self._were_trained = [copy.requires_grad for copy in self.unit.gathered]
 
     def keep_later_changes(self) -> None:
@@ -108,49 +113,35 @@ class GatheredCopies:
         ):
             if copy.requires_grad != was:
                 shard.requires_grad_(copy.requires_grad)
-        for run, before in left:
-            run.keep_changes(before)
+        for batch, before in left:
+            batch.keep_changes(before)
         self.unit.order_next_gather()
 
 
-def _runs(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[_Run]:
-    """Sort pairs of a shard and its part into runs that can each be joined into one tensor."""
-    open_runs: dict[Any, tuple[_Run, int]] = {}
+def _batches(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[_ShardBatch]:
+    """Sort pairs of a shard and its part into batches that can each be joined into one tensor."""
+    open_batches: dict[Any, tuple[_ShardBatch, int]] = {}
     for shard, part in (pair for pair in pairs if pair[0].numel()):
         kind = (shard.dtype, part.dtype)
-        run, size = open_runs.get(kind) or (_Run([], []), 0)
+        batch, size = open_batches.get(kind) or (_ShardBatch([], []), 0)
         if size and size + shard.numel() > _MOST_JOINED:
-            yield run
-            run, size = _Run([], []), 0
-        run.shards.append(shard)
-        run.parts.append(part)
-        open_runs[kind] = (run, size + shard.numel())
-    yield from (run for run, _ in open_runs.values())
+            yield batch
+            batch, size = _ShardBatch([], []), 0
+        batch.shards.append(shard)
+        batch.parts.append(part)
+        open_batches[kind] = (batch, size + shard.numel())
+    yield from (batch for batch, _ in open_batches.values())
 
 
 def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The elements of all, in one dimension. For a single contiguous tensor, that is a view."""
+    """Flatten and concatenate tensors. For a single contiguous tensor, the result is a view."""
     return tensors[0].reshape(-1) if len(tensors) == 1 else _concatenated(tensors)
 
 
 def _concatenated(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The same as a copy. The CPU's autocast would refuse the 16-bit dtype that is not its own."""
+    """Like `_joined`, but always copy. CPU autocast would reject the other 16-bit dtype."""
     with torch.autocast("cpu", enabled=False):
         return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-
-# Watching the all-gathers and reduce-scatters that FSDP makes for one model.
-#
-# Each is a step in the model's lane, so ranks that gather different blocks, or of which one has run
-# out of batches, get a `CollectiveMismatch` before any data is mixed.
-#
-# This also makes a gradient penalty work. FSDP frees a block's weights once a backward pass has
-# gone through it, but a pass with `create_graph=True` leaves a graph that needs them again. So from
-# such a pass until the next ordinary one has ended, the blocks are *held*: none is freed or
-# reduced.
-#
-# Ranks may use different parameters of one block, as with experts. FSDP would then reduce tensors
-# of different sizes, so each rank takes zeros for the gradients that it lacks.
 
 
 #: The attribute that marks the zeros which stand in for a missing gradient.
@@ -164,16 +155,27 @@ _ADVICE = (
 
 
 class UnitSteps:
-    """One model's steps.
+    """Watches the all-gathers and reduce-scatters that FSDP makes for one model.
+
+    Each of them is counted as a step in the model's lane. If ranks gather different blocks, or one
+    has run out of batches, they get a `CollectiveMismatch` before any data is mixed up.
+
+    This class also makes a gradient penalty work. FSDP frees a block's weights once a backward pass
+    has gone through it, but a pass with `create_graph=True` leaves a graph that needs them again.
+    So from such a pass until the end of the next ordinary one, the blocks are *held*: none is freed
+    or reduced.
+
+    Ranks may use different parameters of one block, as in a mixture of experts. FSDP would then
+    reduce tensors of different sizes, so each rank fills in zeros for the gradients that it lacks.
 
     Args:
-        lane: Where they are counted.
+        lane: Counts and checks the collectives.
         model: The plain model.
-        units: Its units.
-        patches: Records what is intercepted in them.
+        units: The model's units.
+        patches: Records the methods that are intercepted in the units.
 
     Attributes:
-        records: Those of the engines that train the model. Each is told of every reduced gradient.
+        records: One for each engine that trains the model. Each is told of every reduced gradient.
     """
 
     def __init__(self, lane: Lane, model: nn.Module, units: list[Unit], patches: Patches) -> None:
@@ -181,7 +183,7 @@ class UnitSteps:
         lane.advice = _ADVICE
         self.records: weakref.WeakSet[Arrivals] = weakref.WeakSet()
         self._holding = False
-        #: By `id`, the shards that have got zeros in this window, and those that got a gradient.
+        #: The `id`s of the shards that got zeros in this window, and of those that got a gradient.
         self._filled: set[int] = set()
         self._reached: set[int] = set()
         for unit in units:
@@ -222,7 +224,7 @@ class UnitSteps:
             adapter.finish_backward(self._model)
 
     def unused_here(self) -> set[int]:
-        """The shards to whose gradient this rank has added nothing but zeros of ours."""
+        """Return the `id`s of the shards for which this rank has contributed only filler zeros."""
         return self._filled - self._reached
 
     def _finish_if_it_left_gradients(self) -> None:

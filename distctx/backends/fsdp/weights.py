@@ -1,4 +1,4 @@
-"""The weights of a model under FSDP, sharded or whole."""
+"""The weights of a model under FSDP: unsharding them, and guarding against misuse of the shards."""
 
 from __future__ import annotations
 
@@ -27,15 +27,12 @@ from distctx.training.state.deferred import laid_out_like
 from distctx.training.state.named_state import STAND_IN
 from distctx.training.strategy import Scope
 
-# Putting whole parameters in place of sharded ones for a while, and keeping what is written.
-
-
 #: By a parameter's `id`, each module and attribute that holds it. A tied one has several.
 Places = dict[int, list[tuple[nn.Module, str]]]
 
 
 def places_in(model: nn.Module) -> Places:
-    """Where the model's parameters are."""
+    """Find the modules and attributes that hold each of the model's parameters."""
     places: Places = {}
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -51,18 +48,18 @@ def put_in_places(places: Sequence[tuple[nn.Module, str]], parameter: nn.Paramet
 
 @contextlib.contextmanager
 def in_place_of(shards: Sequence[nn.Parameter], places: Places) -> Iterator[None]:
-    """Gather the DTensors `shards`, which are at `places`. Only entering is collective."""
+    """Replace the DTensors `shards` with full parameters. Only entering is collective."""
     with contextlib.ExitStack() as undo:
         for shard in shards:
             put_in_places(
-                places[id(shard)], nn.Parameter(gather_parameters(shard, None), shard.requires_grad)
+                places[id(shard)], nn.Parameter(full_parameter(shard, None), shard.requires_grad)
             )
             undo.callback(put_back, shard, places[id(shard)])
         yield
 
 
-def gather_parameters(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tensor:
-    """A copy of the whole parameter. With a `layout`, it keeps that mesh and those placements."""
+def full_parameter(shard: Any, layout: tuple[Any, Any] | None) -> torch.Tensor:
+    """Return a copy of the full parameter, or a DTensor with the mesh and placements `layout`."""
     value = dtensors.gathered(shard).clone()
     return value if layout is None else dtensors.distributed(value, *layout)
 
@@ -75,35 +72,35 @@ def put_back(shard: nn.Parameter, places: Sequence[tuple[nn.Module, str]]) -> No
     put_in_places(places, shard)
 
 
-# A model under FSDP: what it is hooked with, and making it whole.
-#
-# `module.compile()` compiles a module's hooks too, each as a function of its own, and under
-# `fullgraph=True` one that cannot be compiled is an error. So, as FSDP's own are, our hooks on
-# sharded modules are wrapped in `torch.compiler.disable`, with no frame of ours outside it.
+# `module.compile()` also compiles a module's hooks, each as a function of its own, and under
+# `fullgraph=True` a hook that cannot be compiled is an error. So our hooks on sharded modules are
+# wrapped in `torch.compiler.disable`, as FSDP's own are, with none of our code outside that
+# wrapper.
 
 
 class FSDPWeights(ShardedWeights):
-    """One model's units, with the hooks that make it behave as a whole one outside its passes.
+    """One model's units, with the hooks that make it behave like an unsharded model where it can.
 
-    All engines over the model share it. Tensor-parallel parameters stay so when it is made whole.
+    All engines over the model share this object. Tensor-parallel parameters stay tensor-parallel
+    when the model is unsharded.
 
     Attributes:
         units: The model's units, outer ones first.
-        steps: Watches their all-gathers and reductions.
+        steps: Watches the units' all-gathers and reductions.
     """
 
     def __init__(self, scope: Scope, model: nn.Module, lane: Lane) -> None:
         super().__init__(scope, model)
         self.units = adapter.units(model)
-        self.shards = [shard for unit in self.units for shard in unit.shards]
-        self.shard_ids = set(map(id, self.shards))
+        self._shards = [shard for unit in self.units for shard in unit.shards]
+        self._shard_ids = set(map(id, self._shards))
         self.is_offloaded = any(unit.is_offloaded for unit in self.units)
         self._copies = [GatheredCopies(unit) for unit in self.units]
         self._places: Places = {}
         #: The parameters that the shards have replaced, and the optimizers that hold the shards.
         self._originals: Mapping[int, nn.Parameter] = {}
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        # FSDP's own changes outlast a block that leaves the model sharded, and ours do not.
+        # FSDP's own changes remain if the model stays sharded after the `with` block. Ours do not.
         adapter.record_changes(model, self.patches)
         module_private.record_hooks(
             model, self.patches, lambda hook: inspect.unwrap(hook) is sharding.copy_views
@@ -116,7 +113,7 @@ class FSDPWeights(ShardedWeights):
 
     @classmethod
     def of(cls, scope: Scope, model: nn.Module, lane: Lane) -> FSDPWeights:
-        """That of an earlier engine over this model and these ranks, or else a new one."""
+        """Reuse the object of an earlier engine over this model and these ranks, or create one."""
         units = adapter.units(model)
         notes = units[0].notes if units else {}
         known: FSDPWeights | None = notes.get("weights")
@@ -146,28 +143,26 @@ class FSDPWeights(ShardedWeights):
         """See `ShardedWeights.gather`."""
         self.reshard()
         layouts = {k: v for unit in self.units for k, v in unit.tensor_parallel_layouts().items()}
-        return [
-            gather_parameters(shard, layouts.get(id(shard))).to(device) for shard in self.shards
-        ]
+        return [full_parameter(shard, layouts.get(id(shard))).to(device) for shard in self._shards]
 
     def put_in(self, values: Sequence[torch.Tensor]) -> None:
         """See `ShardedWeights.put_in`."""
         self._places = places_in(self.model)
-        for shard, value in zip(self.shards, values, strict=True):
+        for shard, value in zip(self._shards, values, strict=True):
             stand_in = nn.Parameter(value, shard.requires_grad)
             put_in_places(self._places[id(shard)], stand_in)
             vars(shard)[STAND_IN] = id(stand_in)  # the optimizer's state is saved under its name
 
     def write_back(self) -> None:
         """See `ShardedWeights.write_back`."""
-        for shard in self.shards:
+        for shard in self._shards:
             del vars(shard)[STAND_IN]
             put_back(shard, self._places[id(shard)])
 
     def give_back(self, device: torch.device) -> None:
-        """Also point the optimizers at the whole parameters, with their state."""
+        """Also point the optimizers at the full parameters, and gather their state."""
         super().give_back(device)
-        self._let_groups_go()
+        self._release_groups()
         for reference in self._optimizers:
             optimizer = reference()
             if all_have_room(
@@ -189,20 +184,21 @@ class FSDPWeights(ShardedWeights):
                 self._ours.add_hook(module.register_forward_hook(widen))
 
     def refuse_saving_shards(self) -> None:
-        """Have `torch.save` refuse a part of this model, where it would pass for the whole.
+        """Have `torch.save` refuse a shard of this model, which would look like the full tensor.
 
-        The check is on the class, so that it also meets copies and the optimizer's state. Any
-        other pickling goes on as in plain torch, whose `async_save` sends shards to a process.
+        The check is on the DTensor class, so that it also covers copies and the optimizer's state.
+        Any other pickling works as in plain torch, whose `async_save` sends shards to another
+        process.
         """
-        if self.shards:
-            self._ours.intercept(type(self.shards[0]), "__reduce_ex__", self._pickle_unless_shard)
+        if self._shards:
+            self._ours.intercept(type(self._shards[0]), "__reduce_ex__", self._pickle_unless_shard)
 
     def _pickle_unless_shard(
         self, kind: type, reduce: Callable[..., Any], tensor: Any, protocol: int
     ) -> Any:
         is_saved_part = dtensors.is_split(tensor) and frames.is_called_by(torch.serialization.save)
         if is_saved_part and any(
-            tensor.device_mesh == getattr(shard, "device_mesh", None) for shard in self.shards
+            tensor.device_mesh == getattr(shard, "device_mesh", None) for shard in self._shards
         ):
             raise UsageError(
                 "saving this tensor needs whole weights, but under FSDP it holds only "
@@ -213,26 +209,26 @@ class FSDPWeights(ShardedWeights):
 
     def leave_sharded(self) -> None:
         """See `ShardedWeights.leave_sharded`."""
-        self._let_groups_go()
+        self._release_groups()
         super().leave_sharded()
 
     def sizes(self) -> list[int]:
         """See `ShardedWeights.sizes`."""
-        return [shard.numel() * shard.element_size() for shard in self.shards]
+        return [shard.numel() * shard.element_size() for shard in self._shards]
 
-    def _let_groups_go(self) -> None:
+    def _release_groups(self) -> None:
         """Stop keeping the block's process groups alive."""
         for unit in self.units:
-            unit.let_groups_go()
+            unit.release_groups()
 
     def _let_go(self, values: Sequence[torch.Tensor]) -> None:
         super()._let_go(values)
-        for shard, value in zip(self.shards, values, strict=True):
+        for shard, value in zip(self._shards, values, strict=True):
             original = replacement.revive(self._originals[id(shard)], value, shard.requires_grad)
             put_in_places(self._places[id(shard)], original)
 
     def _detach(self) -> None:
-        """Leave the model to FSDP alone."""
+        """Remove our own hooks and patches, and leave FSDP's in place."""
         self.reshard()
         self._ours.undo()
         if self.units:
@@ -264,14 +260,16 @@ class FSDPWeights(ShardedWeights):
                 patches.intercept(module, "save_pretrained", _refuse_save_pretrained)
 
     def _has_shards(self, module: nn.Module, recurse: bool) -> bool:
-        return not self.shard_ids.isdisjoint(map(id, module.parameters(recurse)))
+        return not self._shard_ids.isdisjoint(map(id, module.parameters(recurse)))
 
     def _refuse_outside_forward(self, module: nn.Module, inputs: Any) -> None:
-        """A hook inside the layers, which is compiled with them.
+        """A forward pre-hook that deals with a layer being called while its unit is still sharded.
 
-        It is the same for every module, or Dynamo would compile each layer anew. Inference may
-        reach a layer by a way of its own, as `generate` does past a PEFT model's `forward`, and
-        then the layer's unit is gathered here.
+        In inference the unit is gathered here, since a layer may be reached by another route, as
+        when `generate` bypasses a PEFT model's `forward`. In training that is an error.
+
+        This hook is compiled with the layers. It is the same function for every module, or Dynamo
+        would compile each layer anew.
         """
         if torch.compiler.is_compiling() or not self._has_shards(module, recurse=False):
             return
@@ -317,7 +315,7 @@ def _refuse_copy(memo: dict[int, Any]) -> NoReturn:
 def _refuse_save_pretrained(
     module: nn.Module, save: Callable[..., Any], *args: Any, **kw: Any
 ) -> Any:
-    """It would write a rank's shards, or start a collective that the leader is usually alone in."""
+    """Refuse `save_pretrained`, which would write shards, or start a collective on one rank."""
     if kw.get("state_dict") is None:
         raise UsageError(
             "save_pretrained needs whole weights, but this model is sharded. Call "
@@ -327,7 +325,7 @@ def _refuse_save_pretrained(
 
 
 def _take_own_part(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """Let `load_state_dict` take whole tensors."""
+    """Let `load_state_dict` take full tensors, of which each rank keeps its own part."""
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         if prefix + name in state:
             state[prefix + name] = laid_out_like(state[prefix + name], parameter)
