@@ -24,14 +24,9 @@ def seconds(value: float | timedelta, name: str = "a timeout") -> float:
     return float(number)
 
 
-def _as_timedelta(limit: float) -> timedelta:
-    """A limit in the form that torch takes, where even "never" must be finite."""
-    return timedelta(seconds=min(limit, FOREVER.total_seconds()))
-
-
 def backstop(timeouts: "Timeouts") -> timedelta:
     """torch's own timeout. The watchdog keeps the deadline; this is for waits it cannot see."""
-    return _as_timedelta(timeouts.collective) + timedelta(days=1)
+    return timedelta(days=1, seconds=min(timeouts.collective, FOREVER.total_seconds()))
 
 
 def _default(field: str, fallback: float) -> Any:

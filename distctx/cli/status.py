@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import selectors
 import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 from typing import Any
@@ -16,7 +14,7 @@ from typing import Any
 from distctx._internal.ranks import name_ranks
 from distctx.cli.tables import table
 from distctx.errors import UsageError
-from distctx.health.watching import status_socket
+from distctx.health.watching import status_server
 
 # Making sense of the rows that a job's ranks have sent. Pure functions of data.
 
@@ -62,10 +60,10 @@ def describe_job(name: str, answer: dict[str, Any]) -> dict[str, Any]:
     return {"job": name, "ranks": ranks, "culprit": culprit, "summary": summary}
 
 
-def frozen_process(pid: int, host: str) -> dict[str, Any]:
+def _frozen_process(pid: int) -> dict[str, Any]:
     """All that can be said of a job whose only rank on this host does not answer."""
     summary = f"Process {pid} does not answer: it is frozen, or in a long call that holds the GIL."
-    ranks = [_frozen_rank(None, host, pid, "")]
+    ranks = [_frozen_rank(None, socket.gethostname(), pid, "")]
     return {"job": None, "ranks": ranks, "culprit": None, "summary": summary}
 
 
@@ -167,8 +165,8 @@ def _named(rank: Rank) -> str:
 # `distctx status`: asking the jobs on this host what their ranks are doing. It loads no torch.
 
 
-#: Seconds to wait for the first rank to name its job, and then for the other ranks.
-_FIRST_RANK_TIMEOUT, _OTHER_RANKS_TIMEOUT = 0.7, 0.15
+#: Seconds to wait for a rank to name its job, before it counts as frozen.
+_NAME_TIMEOUT = 0.6
 #: Seconds to wait for one rank to send the rows of its whole job.
 _ROWS_TIMEOUT = 10.0
 
@@ -192,61 +190,41 @@ def run(pid: int | None, as_json: bool, stacks: bool) -> int:
 
 
 def find_jobs(stacks: bool) -> list[dict[str, Any]]:
-    """Ask one rank of each job. It answers for all of them, on every node."""
-    with contextlib.ExitStack() as stack:
-        links: dict[int, socket.socket | None] = {}
-        for pid in status_socket.listening_pids():
-            link = stack.enter_context(socket.socket(socket.AF_UNIX))
-            link.setblocking(False)
-            try:
-                link.connect(status_socket.address_of(pid))
-            except BlockingIOError:  # its queue is full, since it has long been frozen
-                links[pid] = None
-            except OSError:
-                continue
-            else:
-                if status_socket.is_own(link):
-                    links[pid] = link
-        chosen, silent = _one_for_each_job(links)
-        with ThreadPoolExecutor() as pool:
-            answers = list(pool.map(lambda link: _ask(link, stacks), chosen.values()))
-    named = zip(chosen, answers, strict=True)
-    jobs = [describe_job(name, answer) for name, answer in named if answer]
-    here = socket.gethostname()
+    """Describe each of this user's jobs that has a rank on this host.
+
+    All of those ranks are contacted at once, because any of them may be frozen. The first rank of
+    each job to respond then answers for the whole job, on every node.
+    """
+    pids, here = status_server.listening_pids(), socket.gethostname()
+    ask = functools.partial(_ask, stacks=stacks, first_of_job={})
+    with ThreadPoolExecutor(len(pids) or 1) as pool:
+        found = {pid: job for pid, job in zip(pids, pool.map(ask, pids), strict=True) if job}
+    jobs = [job for job in found.values() if job["job"]]
     listed = {rank["pid"] for job in jobs for rank in job["ranks"] if rank["host"] == here}
-    return jobs + [frozen_process(pid, here) for pid in sorted(silent - listed)]
+    return jobs + [job for pid, job in found.items() if not job["job"] and pid not in listed]
 
 
-def _one_for_each_job(
-    links: dict[int, socket.socket | None],
-) -> tuple[dict[str, socket.socket], set[int]]:
-    """By job, the link to the first rank that answered; and the processes that did not."""
-    chosen: dict[str, socket.socket] = {}
-    silent, deadline = set(links), time.monotonic() + _FIRST_RANK_TIMEOUT
-    with selectors.DefaultSelector() as selector:
-        for pid, link in links.items():
-            if link:
-                selector.register(link, selectors.EVENT_READ, (pid, link))
-        while selector.get_map() and (left := deadline - time.monotonic()) > 0:
-            for key, _ in selector.select(left):
-                pid, link = key.data
-                selector.unregister(link)
-                silent.remove(pid)
-                with contextlib.suppress(OSError):
-                    job = link.recv(64).decode(errors="replace").strip()
-                    if job and chosen.setdefault(job, link) is not link:
-                        link.close()
-                deadline = min(deadline, time.monotonic() + _OTHER_RANKS_TIMEOUT)
-    return chosen, silent
+def _ask(pid: int, stacks: bool, first_of_job: dict[str, int]) -> dict[str, Any] | None:
+    """Describe the job of the rank `pid`, or only that process if it does not respond.
 
+    Args:
+        pid: The process to ask.
+        stacks: Whether to ask for the ranks' stacks.
+        first_of_job: For each job, the process that responded first. All threads share this.
 
-def _ask(link: socket.socket, stacks: bool) -> dict[str, Any] | None:
-    """None if the job has ended meanwhile."""
-    request = next(text for text, has in status_socket.REQUESTS.items() if has == stacks)
-    try:
-        link.settimeout(_ROWS_TIMEOUT)
-        link.sendall(request)
-        answer: dict[str, Any] = json.load(link.makefile("rb"))
-    except (OSError, ValueError):
-        return None
-    return answer if answer["rows"] else None
+    Returns:
+        None if the job has ended meanwhile, or if another of its ranks responded first.
+    """
+    with socket.socket(socket.AF_UNIX) as link, contextlib.suppress(OSError, ValueError):
+        link.settimeout(_NAME_TIMEOUT)
+        try:
+            link.connect(status_server.address_of(pid))
+            name = link.recv(64).decode().strip() if status_server.is_own(link) else ""
+        except (BlockingIOError, TimeoutError):  # the first means that its queue has filled up
+            return _frozen_process(pid)
+        if name and first_of_job.setdefault(name, pid) == pid:
+            link.settimeout(_ROWS_TIMEOUT)
+            link.sendall(status_server.STACKS if stacks else status_server.STATUS)
+            answer = json.load(link.makefile("rb"))
+            return describe_job(name, answer) if answer["rows"] else None
+    return None

@@ -12,7 +12,7 @@ import torch
 from distctx._adapters import module_private
 from distctx._internal import frames
 from distctx.collectives import claims
-from distctx.collectives.claims import ClaimsByRule, Passes
+from distctx.collectives.claims import ClaimsByRule, Iterations
 from distctx.collectives.group import Group
 from distctx.errors import DistctxError, DivergenceWarning, UsageError
 from distctx.health import reports
@@ -41,9 +41,9 @@ class Envelope(NamedTuple):
     """
 
     signature: tuple[str, int] | None
-    lines: tuple[tuple[str, int], ...]
+    lines: dict[str, int]
     claims: ClaimsByRule
-    passes: Passes | None
+    iterations: Iterations
     problem: str | None
     payload: Any
 
@@ -54,17 +54,12 @@ def merge_envelopes(
     """The message of two neighbouring runs of ranks. Payloads merge only if the calls agree."""
     problem = low.problem or high.problem
     if problem or low.signature is None or low.signature != high.signature:
-        return Envelope(None, (), {}, None, problem, None)
-    lines = low.lines
-    if len(lines) == 1 and high.lines:
-        same_line = lines[0][0] == high.lines[0][0]
-        lines += high.lines[1:] if same_line else high.lines[:1]
+        return Envelope(None, {}, {}, frozenset(), problem, None)
+    lines = high.lines | low.lines
     all_claims = claims.merge(low.claims, high.claims) if low.claims or high.claims else {}
-    passes = (
-        low.passes.merged(high.passes) if low.passes and high.passes else low.passes or high.passes
-    )
+    iterations = low.iterations | high.iterations
     payload = merge_payloads(low.payload, high.payload)
-    return Envelope(low.signature, lines, all_claims, passes, None, payload)
+    return Envelope(low.signature, lines, all_claims, iterations, None, payload)
 
 
 # One collective call: counted, watched, and checked against every other rank's.
@@ -110,8 +105,8 @@ class Call(Wait):
         group: The ranks that must all make this call.
         what: Both the text that reports show and the signature that ranks must agree on.
         tag: The user's addition to the signature.
-        one_line: Warn if ranks come from different lines, unless there is a tag.
-        one_pass: Refuse ranks that are in different loops over a loader, unless there is a tag.
+        same_line: Warn if ranks come from different lines, unless there is a tag.
+        same_loop: Refuse ranks that are in different loops over a loader, unless there is a tag.
         patient: Wait for a live rank with no deadline.
         limit: Seconds that replace `Timeouts.collective`.
         advice: What a report of a mismatch ends with.
@@ -123,21 +118,19 @@ class Call(Wait):
         what: str,
         tag: object = None,
         *,
-        one_line: bool = False,
-        one_pass: bool = False,
+        same_line: bool = False,
+        same_loop: bool = False,
         patient: bool = False,
         limit: float | None = None,
         advice: str = reports.SAME_ORDER,
     ) -> None:
         signature = group.label + (what if tag is None else f"{what} tag={tag!r}")
-        super().__init__(
-            group.communicator.channel, signature, frames.user_line_of(group.state.thread)
-        )
+        line = frames.user_line_of(group.state.thread)
+        super().__init__(group.communicator.channel, signature, line, patient=patient, limit=limit)
         self.group, self._advice = group, advice
-        self.patient, self.limit = patient, limit
-        self._compares_lines = one_line and tag is None
-        self._compares_passes = one_pass and tag is None
-        self._different_lines: tuple[tuple[str, int], ...] = ()
+        self._compares_lines = same_line and tag is None
+        self._compares_loops = same_loop and tag is None
+        self._lines: dict[str, int] = {}
 
     def __enter__(self) -> Call:
         group, state = self.group, self.group.state
@@ -165,7 +158,7 @@ class Call(Wait):
                 state.failure.blame_self(error)  # the others are left in the middle of the call
         finally:
             state.progress.end()
-        if self._different_lines and error is None:
+        if len(self._lines) > 1 and error is None:
             self._warn_of_lines()
 
     def exchange(
@@ -185,9 +178,9 @@ class Call(Wait):
         communicator, rank = self.group.communicator, self.group.state.rank
         mine = Envelope(
             (self.what, communicator.lanes.order),
-            ((self.line, rank),) if self._compares_lines else (),
+            {self.line: rank} if self._compares_lines else {},
             communicator.claims.take(rank),
-            communicator.passes.current if self._compares_passes else None,
+            communicator.passes.current if self._compares_loops else frozenset(),
             problem and f"{self.what} at {self.line} failed on rank {rank}: {problem}",
             payload,
         )
@@ -196,12 +189,11 @@ class Call(Wait):
             raise UsageError(merged.problem)
         if merged.signature is None:
             self._report_calls()
-        if merged.passes and merged.passes.are_uneven:
-            self._report_loops(merged.passes)
+        if claims.are_uneven(merged.iterations):
+            self._report_loops(merged.iterations)
         if merged.claims and (broken := claims.first_broken(merged.claims)):
             self._report_claims(broken)
-        if len(merged.lines) > 1:
-            self._different_lines = merged.lines
+        self._lines = merged.lines
         return merged.payload
 
     def _merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
@@ -214,16 +206,17 @@ class Call(Wait):
             what = f"after {lanes.describe()}: {what}"
         status = RankStatus(1 << state.rank, state.host, what, self.line)
         status = activity.with_details(state, status, self)
-        every = self._merge_all(self.group.communicator.passes.current or Passes(), Passes.merged)
-        advice = claims.UNEVEN_PASS_ADVICE if every.are_uneven else self._advice
+        every = self._merge_all(self.group.communicator.passes.current, frozenset.union)
+        advice = claims.UNEVEN_LOOP_ADVICE if claims.are_uneven(every) else self._advice
         self._fail(f"ranks disagree on collective {self.number}", [status], advice)
 
-    def _report_loops(self, merged: Passes) -> NoReturn:
-        state, own = self.group.state, self.group.communicator.passes.current or Passes()
-        where = "past the loop" if set(own.ended) & set(merged.running) else "still in the loop"
+    def _report_loops(self, every: Iterations) -> NoReturn:
+        state, own = self.group.state, self.group.communicator.passes.current
+        is_past = any(has_ended and (identity, False) in every for identity, has_ended in own)
+        where = "past the loop" if is_past else "still in the loop"
         status = RankStatus(1 << state.rank, state.host, f"{self.what}, {where}", self.line)
         title = f"ranks are in different loops at collective {self.number}"
-        self._fail(title, [status], claims.UNEVEN_PASS_ADVICE)
+        self._fail(title, [status], claims.UNEVEN_LOOP_ADVICE)
 
     def _report_claims(self, rule: claims.Rule) -> NoReturn:
         state, own = self.group.state, self.group.communicator.claims.taken(rule)
@@ -241,8 +234,11 @@ class Call(Wait):
         failure.throw()
 
     def _warn_of_lines(self) -> None:
-        (line, rank), (other_line, other_rank) = self._different_lines
-        if self.group.communicator.is_new_pair_of_lines(line, other_line):
+        by_rank = sorted(self._lines.items(), key=lambda item: item[1])
+        (line, rank), (other_line, other_rank) = by_rank[:2]
+        pair, warned_of = frozenset((line, other_line)), self.group.communicator.warned_of_lines
+        if pair not in warned_of:
+            warned_of.add(pair)
             frames.warn(
                 f"{self.what[:80]} met from different lines: {line} on rank {rank}, {other_line} "
                 f"on rank {other_rank}. If a rank skipped a call, the result mixes different "

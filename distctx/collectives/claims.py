@@ -50,15 +50,15 @@ class Claim(NamedTuple):
     is_binding: bool = False
 
 
-class Said(NamedTuple):
+class ClaimSets(NamedTuple):
     """The different sets of claims that some ranks have made, and a bit for each that made any."""
 
     sets: frozenset[frozenset[Claim]]
     ranks: int
 
 
-ClaimsByRule = dict[Rule, Said]
-_NOTHING = Said(frozenset([frozenset()]), 0)
+ClaimsByRule = dict[Rule, ClaimSets]
+_NOTHING = ClaimSets(frozenset([frozenset()]), 0)
 
 
 class PendingClaims:
@@ -91,7 +91,9 @@ class PendingClaims:
         by_rule: dict[Rule, set[Claim]] = {}
         for (rule, _), (claim, _) in list(self._taken.items()):
             by_rule.setdefault(rule, set()).add(claim)
-        return {rule: Said(frozenset([frozenset(own)]), 1 << rank) for rule, own in by_rule.items()}
+        return {
+            rule: ClaimSets(frozenset([frozenset(own)]), 1 << rank) for rule, own in by_rule.items()
+        }
 
     def taken(self, rule: Rule) -> list[tuple[Claim, str]]:
         """The claims under `rule` that the last exchange took, each with its line."""
@@ -103,7 +105,7 @@ def merge(low: ClaimsByRule, high: ClaimsByRule) -> ClaimsByRule:
     merged = {}
     for rule in {**low, **high}:
         first, second = low.get(rule, _NOTHING), high.get(rule, _NOTHING)
-        merged[rule] = Said(first.sets | second.sets, first.ranks | second.ranks)
+        merged[rule] = ClaimSets(first.sets | second.sets, first.ranks | second.ranks)
     return merged
 
 
@@ -112,7 +114,7 @@ def first_broken(merged: ClaimsByRule) -> Rule | None:
     return next((rule for rule, said in merged.items() if not _holds(rule.must, said)), None)
 
 
-def _holds(must: Must, said: Said) -> bool:
+def _holds(must: Must, said: ClaimSets) -> bool:
     texts = [{claim.text for claim in claims} for claims in said.sets]
     if must is Must.AGREE:
         return set().union(*texts) in texts
@@ -131,64 +133,55 @@ def _holds(must: Must, said: Said) -> bool:
 # in, and which it has run out of.
 
 
-#: The number of collective calls that were made before the pass, which is alike on all ranks.
-PassId = int
+#: Iterations of one or more ranks, each as its identity and whether it has run out of batches.
+Iterations = frozenset[tuple[int, bool]]
 _REMEMBERED = 4
 
-UNEVEN_PASS_ADVICE = (
+UNEVEN_LOOP_ADVICE = (
     "Ranks had different numbers of batches, so a call inside the loop has no partner on some.\n"
     "Iterate over ctx.padded(loader), or gather once after the loop. If a rank that has run out\n"
     "goes on calling on purpose, give the calls the same tag=."
 )
 
 
-class Passes(NamedTuple):
-    """The passes that some ranks are in, and those that some have run out of."""
-
-    running: tuple[PassId, ...] = ()
-    ended: tuple[PassId, ...] = ()
-
-    def merged(self, other: Passes) -> Passes:
-        """Those of both sets of ranks."""
-        if self == other:
-            return self
-        return Passes(tuple({*self.running, *other.running}), tuple({*self.ended, *other.ended}))
-
-    @property
-    def are_uneven(self) -> bool:
-        """Whether one rank has run out of a pass that another is still in."""
-        return any(each in self.ended for each in self.running)
+def are_uneven(iterations: Iterations) -> bool:
+    """Whether one rank has finished an iteration that another rank is still in."""
+    return len(dict(iterations)) < len(iterations)
 
 
-class PassLog:
-    """One rank's passes over loaders that may be uneven.
+class IterationLog:
+    """One rank's latest iterations over loaders whose length may differ from rank to rank.
+
+    An iteration is identified by the number of collective calls that were made before it began,
+    which is the same on all ranks.
 
     Attributes:
-        current: What its next call will say, or None if it has made no such pass.
+        current: What this rank's next collective call will report about its iterations.
     """
 
     def __init__(self) -> None:
-        self.current: Passes | None = None
-        self._has_ended: dict[PassId, bool] = {}
+        self.current: Iterations = frozenset()
+        self._has_ended: dict[int, bool] = {}
 
-    def begin(self, identity: PassId, may_be_a_peek: bool) -> None:
-        """Note that a pass has begun, or has been asked for its second batch."""
+    def begin(self, identity: int, may_be_a_peek: bool) -> None:
+        """Note that an iteration has begun, or has been asked for its second batch.
+
+        Args:
+            identity: The number of collective calls that were made before the iteration.
+            may_be_a_peek: Whether it may still stop after one batch, as `next(iter(loader))` does.
+        """
         if may_be_a_peek and identity in self._has_ended:
-            return  # one rank's peek must not be taken for the pass that all have just finished
+            return  # one rank's single read must not reopen an iteration that all have finished
         self._has_ended.pop(identity, None)
         self._has_ended[identity] = False
         for old in list(self._has_ended)[:-_REMEMBERED]:
             del self._has_ended[old]
-        self._publish()
+        self.current = frozenset(self._has_ended.items())
 
-    def end(self, identity: PassId, ran_out: bool) -> None:
-        """Note its end. One that was left by `break` says nothing about its length."""
+    def end(self, identity: int, ran_out: bool) -> None:
+        """Note the end of an iteration. A loop left by `break` says nothing about its length."""
         if ran_out:
             self._has_ended[identity] = True
         elif not self._has_ended.get(identity, True):
             del self._has_ended[identity]
-        self._publish()
-
-    def _publish(self) -> None:
-        running = tuple(each for each, ended in self._has_ended.items() if not ended)
-        self.current = Passes(running, tuple(filter(self._has_ended.get, self._has_ended)))
+        self.current = frozenset(self._has_ended.items())

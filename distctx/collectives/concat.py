@@ -33,7 +33,7 @@ def all_concat(group: Group, value: Any, grad: bool, tag: object, pad: Any = Non
     what = f"all_concat({', '.join(options)}) of "
     tracked = grad and torch.is_grad_enabled()
     tracked = tracked and any(getattr(v, "requires_grad", False) for _, v in nested.leaves(value))
-    call = Call(group, what + _describe(value), tag, one_line=True, one_pass=True)
+    call = Call(group, what + _describe(value), tag, same_line=True, same_loop=True)
     values, needs_grad = zip(*gather_objects(call, (value, tracked)), strict=True)
     if not _fit(values, pad is not None):
         with Call(group, what + _describe(value, rows=True), tag, advice=_SAME_ROWS) as call:

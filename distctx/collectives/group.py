@@ -9,17 +9,18 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 
 from distctx._internal.ranks import name_ranks
-from distctx.collectives.claims import PassLog, PendingClaims
+from distctx.collectives.claims import IterationLog, PendingClaims
 from distctx.collectives.stragglers import StragglerDetector
 from distctx.errors import UsageError
 from distctx.health.rank.state import Guard, Progress, RankState
+from distctx.health.rank.stopwatch import Seconds
 from distctx.transport.exchange import Links
 
 # Which model syncs its gradients in which lane. `lane` explains what lanes are for.
 
 
 # With this many lanes in use, it is worth a garbage collection to find one that is free.
-_FEW = 4
+_LANES_BEFORE_COLLECTING = 4
 
 
 class LaneTable:
@@ -42,7 +43,9 @@ class LaneTable:
 
     def free(self) -> set[int]:
         """The lanes that this rank could give a new model: any that was let go, and a new one."""
-        if len(self._holders) >= _FEW and all(holder() for holder in self._holders):
+        if len(self._holders) >= _LANES_BEFORE_COLLECTING and all(
+            holder() for holder in self._holders
+        ):
             gc.collect()  # a dropped model is usually part of a reference cycle
         let_go = {lane for lane, holder in enumerate(self._holders) if holder() is None}
         return let_go | {len(self._holders)}
@@ -100,31 +103,20 @@ class Communicator:
         self.lanes = LaneTable(self.channel, members, progress)
         self.claims = PendingClaims()
         self.pace = StragglerDetector()
-        self.passes = PassLog()
-        self._users: weakref.WeakSet[object] = weakref.WeakSet()
-        self._pinned = False
-        self._pairs_of_lines: set[frozenset[str]] = set()
+        self.passes = IterationLog()
+        self.last_timings = Seconds()
+        self.warned_of_lines: set[frozenset[str]] = set()
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
         progress.open_channel(self.channel, members)
 
     @property
     def is_dropped(self) -> bool:
         """Whether nothing on this rank can use these connections any more."""
-        return not (self._pinned or self._users)
-
-    def keep_for(self, user: object) -> None:
-        """Stay connected for as long as `user` lives."""
-        self._users.add(user)
+        return not self.users
 
     def pin(self) -> None:
         """Stay connected until the block ends, for a user that cannot be followed."""
-        self._pinned = True
-
-    def is_new_pair_of_lines(self, one: str, other: str) -> bool:
-        """Whether calls from these two lines meet for the first time, which earns a warning."""
-        pair = frozenset((one, other))
-        is_new = pair not in self._pairs_of_lines
-        self._pairs_of_lines.add(pair)
-        return is_new
+        self.users.add(self)
 
     def close(self) -> None:
         """Let the connections go, even though models and loaders still refer to this object."""
@@ -155,7 +147,7 @@ class Group:
         self.rank = self.links.rank
         self.size = self.links.size
         self.device = self.links.device
-        communicator.keep_for(self)
+        communicator.users.add(self)
 
     @property
     def is_open(self) -> bool:
@@ -204,15 +196,19 @@ class Group:
                 return rank != lone_member and rank in members
             return rank == lone_member
 
-        return self.state.guards.inside(Guard(name, self, excludes, is_exclusive))
+        return self.state.inside_guard(Guard(name, self, excludes, is_exclusive))
 
     def blocking_guard(self) -> Guard | None:
         """A guard that this rank is inside, and that keeps a member of this group out."""
-        return self.state.guards.blocking(self, self.members)
+        for guard in self.state.guards:
+            if guard.owner is self or any(map(guard.excludes, self.members)):
+                return guard
+        return None
 
     def is_alone(self) -> bool:
         """Whether this rank is in code that other members of this group never run."""
-        return self.state.guards.keeps_out_for_good(self.members)
+        exclusive = [guard for guard in self.state.guards if guard.is_exclusive]
+        return any(guard.excludes(rank) for guard in exclusive for rank in self.members)
 
     def refuse_in_guard(self, what: str) -> None:
         """Raise `UsageError` if `what`, which needs every member, could only hang here."""

@@ -72,9 +72,14 @@ class Lane:
         self._table.note_sync(self._number)
         channel = self._table.channel(self._number)
         line = frames.user_line_of(self.group.state.thread)
-        wait = Wait(channel, self.group.label + what, line)
-        wait.is_transfer, wait.includes_work = True, self.includes_work
-        wait.model_advice = self.advice
+        wait = Wait(
+            channel,
+            self.group.label + what,
+            line,
+            model_advice=self.advice,
+            is_transfer=True,
+            includes_work=self.includes_work,
+        )
         self.group.state.progress.begin(wait)
 
     def end_sync(self) -> None:
@@ -101,7 +106,7 @@ class Lane:
         their steps. If only some do, they never join the others' sync, and the counts prove it.
         """
         if not self._table.was_expected((self._number, what)):
-            self._meet(what)
+            self._compare_step(what)
         return self.syncing(what)
 
     def check_within_sync(self, what: str) -> None:
@@ -109,7 +114,7 @@ class Lane:
         progress = self.group.state.progress
         if not self._table.was_expected((self._number, what)):
             outer = progress.wait
-            self._meet(what)
+            self._compare_step(what)
             if outer:
                 progress.begin(outer)
         progress.counts[self._table.channel(self._number)] += 1
@@ -121,7 +126,7 @@ class Lane:
         return call
 
     @collective
-    def _meet(self, what: str) -> None:
+    def _compare_step(self, what: str) -> None:
         with self.call(what) as call:
             call.exchange()
 
@@ -142,6 +147,6 @@ def _compare_pace(group: Group) -> None:
     pace, state = group.communicator.pace, group.state
     own = pace.close_window(state.rank, state.host, by_mean=group.device.type != "cpu")
     with Call(group, "the end of a gradient sync") as call:
-        field = call.exchange(own, lambda low, high: low and low.merged(high))
-    if field and (warning := pace.judge(field)) and group.rank == 0:
+        summary = call.exchange(own, lambda low, high: low and low.merged(high))
+    if summary and (warning := pace.judge(summary)) and group.rank == 0:
         logger.warning(warning)

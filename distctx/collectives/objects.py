@@ -22,11 +22,11 @@ from distctx.errors import CollectiveMismatch, UsageError
 from distctx.health import reports
 from distctx.health.reports import RankStatus
 from distctx.timeouts import seconds
-from distctx.transport import bulk
+from distctx.transport import packing
 from distctx.transport.packing import (
     INLINE,
+    HoldsDTensor,
     Packet,
-    Sharded,
     dense,
     dtype_name,
     pack,
@@ -65,7 +65,7 @@ def vote(group: Group, what: str, flag: object, every: bool, tag: object = None)
         mine = bool(flag)
     except (RuntimeError, ValueError) as error:
         problem = f"the flag is neither true nor false ({error}). Reduce it to one value first."
-    with Call(group, what, tag, one_line=True) as call:
+    with Call(group, what, tag, same_line=True) as call:
         return bool(call.exchange(mine, operator.and_ if every else operator.or_, problem))
 
 
@@ -88,7 +88,7 @@ def broadcast_object(call: Call, value: Any, src: int) -> Any:
         (packet,) = call.exchange(packets, operator.or_, problem).values()
         tensors = parts[0] if sends else [spec.allocate(group.device) for spec in packet.specs]
         if tensors:
-            bulk.broadcast(group.links, tensors, src)
+            packing.broadcast(group.links, tensors, src)
         # Alone, the sender stands in for the receivers, so that it fails as they would.
         opens = not sends or (group.size == 1 and packet.foreign)
         copies = _unpack(call, [packet], [(packet, tensors)] if opens else [])
@@ -99,7 +99,7 @@ def broadcast_object(call: Call, value: Any, src: int) -> Any:
 def gather(group: Group, value: Any, dst: int | None, tag: object) -> list[Any] | None:
     """`ctx.gather`, or `ctx.all_gather` if `dst` is None."""
     what = "all_gather()" if dst is None else f"gather(dst={dst})"
-    values = gather_objects(Call(group, what, tag, one_line=True, one_pass=True), value, dst)
+    values = gather_objects(Call(group, what, tag, same_line=True, same_loop=True), value, dst)
     return values if dst in (None, group.rank) else None
 
 
@@ -111,7 +111,7 @@ def gather_objects(call: Call, value: Any, dst: int | None = None) -> list[Any]:
     with call:
         packets = call.exchange(list(mine.values()), operator.add, problem)
         specs = [packet.specs for packet in packets]
-        tensors = bulk.gather(group.links, parts[0], specs, dst) if any(specs) else specs
+        tensors = packing.gather(group.links, parts[0], specs, dst) if any(specs) else specs
         receives = dst in (None, group.rank)
         return _unpack(call, packets, zip(packets, tensors, strict=True) if receives else ())
 
@@ -137,7 +137,7 @@ def scatter_objects(call: Call, values: Any, src: int) -> Any:
     with call:
         packets = list(call.exchange(mine, operator.or_, problem or unpicklable).values())
         specs = [packet.specs for packet in packets]
-        tensors = bulk.scatter(group.links, parts, specs, src) if any(specs) else []
+        tensors = packing.scatter(group.links, parts, specs, src) if any(specs) else []
         return _unpack(call, packets, [(packets[group.rank], tensors)])[0]
 
 
@@ -155,7 +155,7 @@ def sync_params(group: Group, source: Any, src: int, tag: object) -> None:
         call.exchange()
         for tensor in (piece for each in named.values() for piece in opaque.pieces(each)):
             staged = dense(tensor)
-            bulk.broadcast(group.links, [staged], src)
+            packing.broadcast(group.links, [staged], src)
             if staged.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(staged)
 
@@ -202,14 +202,14 @@ def _limit(call: Call) -> int:
 
 def _pack(
     group: Group, values: Iterable[Any], limit: int
-) -> tuple[dict[int, Packet], list[bulk.Tensors], str | None]:
+) -> tuple[dict[int, Packet], list[packing.Tensors], str | None]:
     """Each value's packet by index, its tensors, and the problem if any cannot be pickled."""
     packets, parts = {}, []
     try:
         for index, value in enumerate(values):
             packets[index], tensors = pack(value, group.device, limit)
             parts.append(tensors)
-    except Sharded:
+    except HoldsDTensor:
         return {}, [], _HOLDS_A_DTENSOR
     except Exception as error:
         return {}, [], _cannot("pickled", error)
@@ -252,12 +252,12 @@ def assert_same(group: Group, value: Any, tag: object) -> None:
     mine, problem = {}, None
     try:
         mine = dict(_parts(value, "value"))
-    except Sharded:
-        problem = f"the value holds a DTensor. {dtensors.ADVICE}"
+    except HoldsDTensor:
+        problem = _HOLDS_A_DTENSOR
     except Exception as error:
         problem = f"the value cannot be compared ({error!r}). Pass plain data or tensors."
     digest = digest_of(repr(sorted(mine.items())).encode())
-    with Call(group, "assert_same()", tag, one_line=True) as call:
+    with Call(group, "assert_same()", tag, same_line=True) as call:
         if call.exchange(digest, lambda low, high: low if low == high else None, problem):
             return
         agreed = call.exchange(mine, _agreement)
@@ -313,7 +313,7 @@ def _is_plain_object(value: Any) -> bool:
 
 def _text(leaf: Any) -> str:
     if dtensors.is_dtensor(leaf):
-        raise Sharded
+        raise HoldsDTensor
     if opaque.is_wrapper(leaf):
         return f"{type(leaf).__name__} of {', '.join(map(_text, opaque.pieces(leaf)))}"
     if isinstance(leaf, torch.Tensor):

@@ -48,7 +48,7 @@ class CoreTime(NamedTuple):
         return cls(time.thread_time(), nanoseconds / 1e9)
 
 
-class Step(NamedTuple):
+class TypicalStep(NamedTuple):
     """One rank's typical step. Steps sort by how busy they are."""
 
     busy: float
@@ -58,18 +58,18 @@ class Step(NamedTuple):
     core: CoreTime = CoreTime()
 
 
-class Field(NamedTuple):
+class StepSummary(NamedTuple):
     """The typical steps of some ranks: the slowest one, and the sums over all of them."""
 
-    slowest: Step
+    slowest: TypicalStep
     ranks: int
     busy: float
     data: float
     running: float = 0.0
 
-    def merged(self, other: Field) -> Field:
+    def merged(self, other: StepSummary) -> StepSummary:
         """The field of both sets of ranks."""
-        return Field(
+        return StepSummary(
             slowest=max(self.slowest, other.slowest),
             ranks=self.ranks + other.ranks,
             busy=self.busy + other.busy,
@@ -78,31 +78,18 @@ class Field(NamedTuple):
         )
 
 
-class _Lead(NamedTuple):
-    """The slowest rank's step in one window, beside the others' mean.
+def _is_clearly_slower(step: TypicalStep, usual: float, usual_running: float) -> bool:
+    """Whether `step` is slower than those of the other ranks by more than noise would explain.
 
-    Attributes:
-        busy: How long it was busy.
-        usual: How long the others were.
-        core: Its processor time, and its time queued for a core.
-        usual_running: The others' processor time.
+    Args:
+        step: The slowest rank's step.
+        usual: How long the other ranks are busy in a step, on average.
+        usual_running: How much processor time they use in a step, on average.
     """
-
-    busy: float
-    usual: float
-    core: CoreTime
-    usual_running: float
-
-    @property
-    def is_clear(self) -> bool:
-        excess, least = self.busy - self.usual, max(_SLOWER_BY * self.usual, _NOTICEABLE)
-        if self.core.running - self.usual_running > least:
-            return excess > least / 2  # it has more work, and the clock need only bear that out
-        return excess > max(least, min(self.core.queued, _OVERLOADED * self.usual))
-
-    @property
-    def is_blatant(self) -> bool:
-        return self.is_clear and self.busy > _BLATANT * self.usual
+    excess, least = step.busy - usual, max(_SLOWER_BY * usual, _NOTICEABLE)
+    if step.core.running - usual_running > least:
+        return excess > least / 2  # the rank has more work, so wall time need only confirm that
+    return excess > max(least, min(step.core.queued, _OVERLOADED * usual))
 
 
 class StragglerDetector:
@@ -113,13 +100,14 @@ class StragglerDetector:
     """
 
     def __init__(self) -> None:
-        self.reported = Seconds()
         self._updates = 0
         self._at_last_update: Seconds | None = None
         self._steps: list[Seconds] = []
         self._core_at_last_window = CoreTime()
         self._suspect: int | None = None
-        self._leads: list[_Lead] = []
+        #: For each window in a row in which the suspect was the slowest: whether it clearly was,
+        #: and whether it took `_BLATANT` times as long as the others.
+        self._verdicts: list[tuple[bool, bool]] = []
         self._named: set[int] = set()
 
     def note_update(self, now: Seconds) -> bool:
@@ -135,7 +123,7 @@ class StragglerDetector:
         window = _SHORT_WINDOW if self._updates <= _SHORT_UNTIL else _LONG_WINDOW
         return self._updates % window == 0 or self._updates.bit_count() == 1
 
-    def close_window(self, rank: int, host: str, by_mean: bool) -> Field | None:
+    def close_window(self, rank: int, host: str, by_mean: bool) -> StepSummary | None:
         """This rank's part of the comparison, or None while there are too few steps.
 
         Args:
@@ -154,33 +142,34 @@ class StragglerDetector:
         steps = steps if by_mean else steps[: len(steps) // 2]
         data = statistics.fmean(each.data for each in steps)
         busy = data + statistics.fmean(each.compute for each in steps)
-        return Field(Step(busy, data, rank, host, core), 1, busy, data, core.running)
+        return StepSummary(TypicalStep(busy, data, rank, host, core), 1, busy, data, core.running)
 
-    def judge(self, field: Field) -> str | None:
+    def judge(self, summary: StepSummary) -> str | None:
         """The warning, if this window makes a rank a straggler for the first time."""
-        slowest, others = field.slowest, field.ranks - 1
+        slowest, others = summary.slowest, summary.ranks - 1
         if not others:
             return None
-        usual_running = (field.running - slowest.core.running) / others
-        lead = _Lead(
-            slowest.busy, (field.busy - slowest.busy) / others, slowest.core, usual_running
-        )
-        earlier = self._leads if slowest.rank == self._suspect else []
-        self._suspect, self._leads = slowest.rank, [*earlier, lead][-_WINDOWS:]
-        if not lead.is_clear or not _is_steady(self._leads) or slowest.rank in self._named:
+        usual = (summary.busy - slowest.busy) / others
+        usual_running = (summary.running - slowest.core.running) / others
+        is_clear = _is_clearly_slower(slowest, usual, usual_running)
+        verdict = (is_clear, is_clear and slowest.busy > _BLATANT * usual)
+        earlier = self._verdicts if slowest.rank == self._suspect else []
+        self._suspect, self._verdicts = slowest.rank, [*earlier, verdict][-_WINDOWS:]
+        if not is_clear or not _is_steady(self._verdicts) or slowest.rank in self._named:
             return None
         self._named.add(slowest.rank)
-        extra_data = slowest.data - (field.data - slowest.data) / others
-        cause = "loading data" if extra_data > (lead.busy - lead.usual) / 2 else "compute"
+        extra_data = slowest.data - (summary.data - slowest.data) / others
+        cause = "loading data" if extra_data > (slowest.busy - usual) / 2 else "compute"
         return (
             f"rank {slowest.rank} ({slowest.host}) is a straggler: it is busy for "
-            f"{lead.busy * 1e3:.1f} ms a step and the others for {lead.usual * 1e3:.1f} ms, so "
+            f"{slowest.busy * 1e3:.1f} ms a step and the others for {usual * 1e3:.1f} ms, so "
             f"they wait for it. The extra time goes to {cause}. `distctx status` shows where it is."
         )
 
 
-def _is_steady(leads: list[_Lead]) -> bool:
+def _is_steady(verdicts: list[tuple[bool, bool]]) -> bool:
     """Whether a rank that was the slowest in all of these windows is a straggler."""
-    if sum(lead.is_blatant for lead in leads[-_WINDOWS_IF_BLATANT:]) == _WINDOWS_IF_BLATANT:
+    clear, blatant = zip(*verdicts, strict=True)
+    if sum(blatant[-_WINDOWS_IF_BLATANT:]) == _WINDOWS_IF_BLATANT:
         return True
-    return len(leads) == _WINDOWS and sum(lead.is_clear for lead in leads) >= _CLEAR_WINDOWS
+    return len(verdicts) == _WINDOWS and sum(clear) >= _CLEAR_WINDOWS

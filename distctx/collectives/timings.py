@@ -32,8 +32,9 @@ class RankTimings:
 @collective
 def timings(group: Group) -> list[RankTimings]:
     """Every rank's, since the last call or else since the block began."""
-    pace, now = group.communicator.pace, group.state.progress.stopwatch.read()
-    own, pace.reported = (group.state.host, *now.since(pace.reported)), now
+    now = group.state.progress.stopwatch.read()
+    own = (group.state.host, *now.since(group.communicator.last_timings))
+    group.communicator.last_timings = now
     with Call(group, "timings()") as call:
         every = call.exchange([own], operator.add)
     return [RankTimings(rank, *each) for rank, each in enumerate(every)]

@@ -17,7 +17,7 @@ from distctx._internal.terminal import logger
 
 _STDERR = 2
 _WAIT_FOR_A_WARNING = 0.2
-_WAIT_FOR_LAST_WORDS = 2.0
+_WAIT_BEFORE_EXIT = 2.0
 
 
 def warn(text: str) -> None:
@@ -25,9 +25,9 @@ def warn(text: str) -> None:
     _on_a_thread(_log, text, _WAIT_FOR_A_WARNING)
 
 
-def last_words(text: str) -> None:
+def print_before_exit(text: str) -> None:
     """Write to stderr, past any logging, since the process may be about to end."""
-    _on_a_thread(_print, text, _WAIT_FOR_LAST_WORDS)
+    _on_a_thread(_print, text, _WAIT_BEFORE_EXIT)
 
 
 def _on_a_thread(write: Callable[[str], None], text: str, wait: float) -> None:

@@ -91,7 +91,7 @@ def format_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(error)).rstrip()[-30_000:]
 
 
-def format_whole(error: BaseException) -> str:
+def format_with_symptom(error: BaseException) -> str:
     """The traceback with the symptom that led to it, which Python would leave out."""
     hidden = error.__context__ if error.__suppress_context__ and not error.__cause__ else None
     return "\n\n".join(format_traceback(each) for each in (hidden, error) if each)

@@ -139,21 +139,18 @@ class GlooExchange:
 
     def merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
         """See `Exchange`."""
-        with c10d_private.Unrecorded():  # the receive that is posted early outlives any profile
-            return self._merge_in_rounds(message, merge)
-
-    def _merge_in_rounds(self, message: T, merge: Callable[[T, T], T]) -> T:
         rank, twin, pairs = self._rank, self._twin, self.pairs
-        if twin is not None:
-            if twin < rank:
-                return pairs[twin].swap(message)
-            message = merge(message, pairs[twin].receive())
-        for partner in self._partners:
-            theirs = pairs[partner].swap(message)
-            message = merge(message, theirs) if rank < partner else merge(theirs, message)
-        if twin is not None:
-            for work in pairs[twin].send(message):
-                work.wait()
+        with c10d_private.Unrecorded():  # the receive that is posted early outlives any profile
+            if twin is not None:
+                if twin < rank:
+                    return pairs[twin].swap(message)
+                message = merge(message, pairs[twin].receive())
+            for partner in self._partners:
+                theirs = pairs[partner].swap(message)
+                message = merge(message, theirs) if rank < partner else merge(theirs, message)
+            if twin is not None:
+                for work in pairs[twin].send(message):
+                    work.wait()
         return message
 
 

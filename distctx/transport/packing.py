@@ -6,12 +6,15 @@ import ctypes
 import io
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from distctx._adapters import dtensors
+from distctx._adapters.opaque import bytes_of
+from distctx.transport.exchange import Links
 
 
 class Spec(NamedTuple):
@@ -63,11 +66,6 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a dense tensor that every backend accepts, whatever its dtype."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
 def raw_view(tensor: torch.Tensor) -> memoryview:
     """The tensor's data in row-major order, with no copy if it is dense and on the CPU."""
     plain = dense(tensor).cpu()
@@ -96,7 +94,7 @@ def _outside(index: int) -> torch.Tensor:
     raise pickle.UnpicklingError("this pickle is incomplete without its tensors")
 
 
-class Sharded(Exception):
+class HoldsDTensor(Exception):
     """The value holds a DTensor, whose pickle would be one shard that claims to be the whole."""
 
 
@@ -124,7 +122,7 @@ class _Packer(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is not torch.Tensor:
             if dtensors.is_dtensor(obj):
-                raise Sharded
+                raise HoldsDTensor
             module = getattr(obj, "__module__", None) or type(obj).__module__
             self.foreign |= str(module).partition(".")[0] not in _EVERYWHERE
             return NotImplemented
@@ -136,9 +134,7 @@ class _Packer(pickle.Pickler):
         return _outside, (len(self.tensors) - 1,)
 
 
-def pack(
-    value: Any, device: torch.device, limit: int = INLINE
-) -> tuple[Packet, list[torch.Tensor]]:
+def pack(value: Any, device: torch.device, limit: int) -> tuple[Packet, list[torch.Tensor]]:
     """Split `value` into a packet and the tensors that must follow it."""
     file = io.BytesIO()
     packer = _Packer(file, device, limit)
@@ -172,3 +168,96 @@ def unpack(packet: Packet, tensors: Sequence[torch.Tensor]) -> Any:
     unpacker = _Unpacker(file, buffers=[tensors[index].numpy() for index in buffers])
     unpacker.tensors = tensors
     return unpacker.load()
+
+
+# Sending the tensors that were left outside a pickle. The exchange has told every rank their sizes
+# by then. They travel as bytes, which every backend accepts whatever the real dtype is.
+
+
+Tensors = list[torch.Tensor]
+
+
+def broadcast(links: Links, tensors: Sequence[torch.Tensor], src: int) -> None:
+    """Overwrite `tensors`, which must be dense, with those of `src`."""
+    options = dist.BroadcastOptions()
+    options.rootRank = src
+    moving = [
+        links.group_for(not tensor.is_cpu).broadcast([bytes_of(tensor)], options)
+        for tensor in tensors
+        if tensor.numel()
+    ]
+    for work in moving:
+        work.wait()
+
+
+def gather(
+    links: Links, mine: Tensors, specs: Sequence[list[Spec]], dst: int | None
+) -> list[Tensors]:
+    """Each rank's tensors, on `dst`, or on every rank if that is None."""
+    receives = dst in (None, links.rank)
+    rows = {}
+    for on_device, width, device in _row_layouts(links, specs):
+        row = _join(mine, on_device, width, device)
+        rows[on_device] = [torch.empty_like(row) for _ in specs] if receives else []
+        group = links.group_for(on_device)
+        if dst is None:
+            group.allgather([rows[on_device]], [row]).wait()
+        else:
+            options = dist.GatherOptions()
+            options.rootRank = dst
+            group.gather([rows[on_device]] if receives else [], [row], options).wait()
+    return [
+        _split(links, each, {on_device: found[rank] for on_device, found in rows.items()})
+        for rank, each in enumerate(specs if receives else ())
+    ]
+
+
+def scatter(
+    links: Links, parts: Sequence[Tensors], specs: Sequence[list[Spec]], src: int
+) -> Tensors:
+    """This rank's tensors. Only `src` has `parts`, a list for each rank; all have `specs`."""
+    options = dist.ScatterOptions()
+    options.rootRank = src
+    mine = {}
+    for on_device, width, device in _row_layouts(links, specs):
+        rows = [_join(part, on_device, width, device) for part in parts]
+        mine[on_device] = torch.empty(width, dtype=torch.uint8, device=device)
+        group = links.group_for(on_device)
+        group.scatter([mine[on_device]], [rows] if rows else [], options).wait()
+    return _split(links, specs[links.rank], mine)
+
+
+def _row_layouts(
+    links: Links, specs: Sequence[list[Spec]]
+) -> Iterator[tuple[bool, int, torch.device]]:
+    """CPU and device tensors travel apart, each rank's as one row as wide as the widest."""
+    for on_device in (False, True):
+        width = max(
+            sum(spec.nbytes for spec in each if spec.on_device == on_device) for each in specs
+        )
+        if width:
+            yield on_device, width, links.device if on_device else torch.device("cpu")
+
+
+def _join(tensors: Tensors, on_device: bool, width: int, device: torch.device) -> torch.Tensor:
+    """The bytes of the CPU tensors or of the device tensors, as one padded row."""
+    parts = [bytes_of(t) for t in tensors if t.is_cpu != on_device and t.numel()]
+    if padding := width - sum(map(len, parts)):
+        parts.append(torch.zeros(padding, dtype=torch.uint8, device=device))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _split(links: Links, specs: list[Spec], rows: dict[bool, torch.Tensor]) -> Tensors:
+    """The inverse of `_join`. `rows` has one rank's CPU row and device row."""
+    tensors, used = [], {False: 0, True: 0}
+    for spec in specs:
+        start, size = used[spec.on_device], spec.nbytes
+        if size and size == len(rows[spec.on_device]):  # the whole row, so no copy is needed
+            tensor = rows[spec.on_device].view(getattr(torch, spec.dtype)).view(spec.shape)
+        else:
+            tensor = spec.allocate(links.device)
+            if size:
+                bytes_of(tensor).copy_(rows[spec.on_device][start : start + size])
+        used[spec.on_device] += size
+        tensors.append(tensor)
+    return tensors

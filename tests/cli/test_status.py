@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from distctx.cli import status
-from distctx.health.watching import status_socket
+from distctx.health.watching import status_server
 from tests import jobs
 
 
@@ -86,7 +86,7 @@ def test_garbage_and_a_client_that_says_nothing_harm_no_job():
         job.wait_for("reading")
         for garbage in (b"", b"\xff" * 4096, b"status", b'{"failure": 1}\n'):
             with socket.socket(socket.AF_UNIX) as link:
-                link.connect(status_socket.address_of(job.processes[0].pid))
+                link.connect(status_server.address_of(job.processes[0].pid))
                 link.sendall(garbage)
                 ask_until(job, "Rank 1 ")
         job.announce("read")
@@ -97,7 +97,7 @@ def test_garbage_and_a_client_that_says_nothing_harm_no_job():
 def test_another_user_gets_nothing():
     with jobs.Job(jobs.in_block(last_rank_is_late), 1) as job:
         job.wait_for("reading")
-        address = status_socket.address_of(job.processes[0].pid)
+        address = status_server.address_of(job.processes[0].pid)
 
         def as_nobody():
             os.setresuid(65534, 65534, 0)

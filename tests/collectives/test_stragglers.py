@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 
-from distctx.collectives.stragglers import CoreTime, Field, Step, StragglerDetector
+from distctx.collectives.stragglers import CoreTime, StepSummary, StragglerDetector, TypicalStep
 from distctx.testing import fake_context, simulate
 from tests import jobs, training
 
@@ -54,7 +54,10 @@ def test_a_slow_rank_is_named_with_its_cause(kind, cause):
 def warnings_of(windows):
     pace, found = StragglerDetector(), []
     for busy in windows:
-        fields = [Field(Step(each, 0, rank, "a"), 1, each, 0) for rank, each in enumerate(busy)]
+        fields = [
+            StepSummary(TypicalStep(each, 0, rank, "a"), 1, each, 0)
+            for rank, each in enumerate(busy)
+        ]
         found.append(pace.judge(fields[0].merged(fields[1]).merged(fields[2])))
     return list(filter(None, found))
 
@@ -80,8 +83,8 @@ def test_only_a_steady_straggler_is_named_and_only_once():
     ],
 )
 def test_a_small_lead_that_queueing_for_a_core_explains_names_nobody(busy, core, is_named):
-    slow = Field(Step(busy, 0, 1, "a", core), 1, busy, 0, core.running)
-    usual = Field(Step(0.1, 0, 0, "a", CoreTime(0.05, 0.05)), 1, 0.1, 0, 0.05)
+    slow = StepSummary(TypicalStep(busy, 0, 1, "a", core), 1, busy, 0, core.running)
+    usual = StepSummary(TypicalStep(0.1, 0, 0, "a", CoreTime(0.05, 0.05)), 1, 0.1, 0, 0.05)
     pace = StragglerDetector()
     assert any(pace.judge(usual.merged(slow)) for _ in range(20)) == is_named
 

@@ -39,57 +39,10 @@ class Guard:
     is_exclusive: bool = False
 
 
-class GuardStack:
-    """The guards that the rank's own thread is inside. It is true while there is any."""
-
-    def __init__(self, thread: int) -> None:
-        self._thread = thread
-        self._guards: list[Guard] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._guards)
-
-    @property
-    def outermost(self) -> Guard | None:
-        """The guard that was entered first. Safe to read from another thread."""
-        return next(iter(self._guards[:1]), None)
-
-    @property
-    def innermost(self) -> Guard | None:
-        """The guard that was entered last. Safe to read from another thread."""
-        return next(iter(self._guards[-1:]), None)
-
-    @contextlib.contextmanager
-    def inside(self, guard: Guard) -> Iterator[None]:
-        """Hold `guard` for the length of the `with`."""
-        if threading.get_ident() != self._thread:
-            yield  # a background thread, such as a logger's, keeps no rank from a collective
-            return
-        self._guards.append(guard)
-        try:
-            yield
-        finally:
-            self._guards.pop()
-
-    def blocking(self, group: object, members: Sequence[int]) -> Guard | None:
-        """A guard that makes a collective call on `group` impossible.
-
-        A group's own guard counts even when the group has one rank, so that one process refuses
-        what several would.
-        """
-        for guard in self._guards:
-            if guard.owner is group or any(map(guard.excludes, members)):
-                return guard
-        return None
-
-    def keeps_out_for_good(self, members: Sequence[int]) -> bool:
-        """Whether some of `members` never run the code that this rank is in."""
-        return any(each.is_exclusive and any(map(each.excludes, members)) for each in self._guards)
-
-
 # How far a rank has come, and where it is waiting.
 
 
+@attrs.define(eq=False)
 class Wait:
     """An operation that a rank has begun, and cannot finish without other ranks.
 
@@ -104,18 +57,16 @@ class Wait:
         model_advice: What a report of a mismatch adds about the model that it is a step of.
     """
 
-    #: Whether it is a transfer of tensors, and whether computing goes on within it, as in ZeRO.
-    is_transfer = includes_work = False
-    number = 0
-    patient = False
+    channel: str
+    what: str
+    line: str
+    number: int = 0
+    patient: bool = False
     limit: float | None = None
     handling: BaseException | None = None
-    model_advice = ""
-
-    def __init__(self, channel: str, what: str, line: str) -> None:
-        self.channel = channel
-        self.what = what
-        self.line = line
+    model_advice: str = ""
+    is_transfer: bool = False
+    includes_work: bool = False
 
 
 class UpdateListener(Protocol):
@@ -257,7 +208,7 @@ class FirstFailure:
     def blame_self(self, exception: BaseException) -> None:
         """Record that this rank raised `exception`, which its own code has therefore seen."""
         self.mark_delivered()
-        self.trace = reports.format_whole(exception)
+        self.trace = reports.format_with_symptom(exception)
         self.record(reports.raised(self._rank, self._host, exception, self.is_transient(exception)))
 
     def mark_delivered(self) -> None:
@@ -308,7 +259,7 @@ class RankState:
         self.thread = threading.get_ident()
         self.progress = Progress()
         self.failure = FirstFailure(rank, host, self.progress)
-        self.guards = GuardStack(self.thread)
+        self.guards: tuple[Guard, ...] = ()
         self.timeouts = timeouts
         self.forked = False
         self._handled_before_the_block = sys.exc_info()[1]
@@ -321,6 +272,18 @@ class RankState:
             yield
         finally:
             self.timeouts = before
+
+    @contextlib.contextmanager
+    def inside_guard(self, guard: Guard) -> Iterator[None]:
+        """Add `guard` to `guards` for the length of the `with` statement."""
+        if threading.get_ident() != self.thread:
+            yield  # a guard on a background thread, such as a logger's, blocks no collective
+            return
+        self.guards += (guard,)
+        try:
+            yield
+        finally:
+            self.guards = self.guards[:-1]
 
     def mark_forked(self) -> None:
         """Note that this process is a child of the rank, and so no rank itself."""

@@ -134,7 +134,7 @@ def end_process(state: RankState, problem: str) -> None:
     if activity.in_debugger(stack):
         return
     report = f"{type(error).__name__}: {error}\n" if error else ""
-    output.last_words(
+    output.print_before_exit(
         f"{report}Rank {state.rank} {problem} after {state.timeouts.grace:g} s, so distctx ends "
         f"its process. It was at:\n{frames.user_stack(stack)}"
     )

@@ -32,7 +32,7 @@ _NONE = -1
 
 
 @contextlib.contextmanager
-def whenever_free(ours: int) -> Iterator[None]:
+def _sharing_wakeup_fd(ours: int) -> Iterator[None]:
     """Have signal numbers written to `ours` while nobody else wants them. Main thread only."""
     plain, owner = signal.set_wakeup_fd, os.getpid()
 
@@ -97,7 +97,7 @@ def exposed(fn: F) -> F:
     return fn
 
 
-def _due(state: RankState, stack: Iterable[FrameType]) -> bool:
+def _may_interrupt(state: RankState, stack: Iterable[FrameType]) -> bool:
     """Whether the rank may be interrupted now, given its frames, innermost first."""
     if state.failure.error is None or state.failure.delivered or state.forked:
         return False
@@ -135,7 +135,7 @@ def send(state: RankState) -> None:
         return
     if state.thread == threading.main_thread().ident:
         signal.pthread_kill(state.thread, _SIGNAL)  # only a signal also ends a sleep
-    elif _due(state, stack_of(state.thread)):
+    elif _may_interrupt(state, stack_of(state.thread)):
         state.failure.mark_delivered()
         thread = ctypes.c_ulong(state.thread)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupt))
@@ -167,14 +167,14 @@ def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Itera
         return
 
     def raise_interrupt(number: int, frame: FrameType | None) -> None:
-        is_due = _due(state, frames.outwards(frame))
+        is_due = _may_interrupt(state, frames.outwards(frame))
         if is_due and not _unwinding(frame) and not _handling_a_symptom():
             state.failure.mark_delivered()
             raise Interrupt(str(state.failure.error))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(handling(_SIGNAL, raise_interrupt))
-        stack.enter_context(whenever_free(wake_descriptor))
+        stack.enter_context(_sharing_wakeup_fd(wake_descriptor))
         if supervised and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             stack.enter_context(_reporting_before_sigterm(state))
         yield

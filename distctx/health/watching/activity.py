@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import linecache
@@ -9,7 +10,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,15 @@ from distctx._internal import frames
 from distctx._internal.frames import Stack, locals_of, stack_of
 from distctx.health import reports
 from distctx.health.rank.state import RankState, Wait
+from distctx.health.rank.stopwatch import Seconds
 from distctx.health.reports import RankStatus
+from distctx.health.watching.messages import (
+    ANY_OPERATION,
+    NOT_STUCK,
+    RAW_OPERATION,
+    Heartbeat,
+    Question,
+)
 
 # Looking at a rank's thread from outside.
 #
@@ -33,8 +42,8 @@ _C10D = dist.distributed_c10d.__file__
 _DEBUGGERS = ("bdb.py", "pdb.py", "pydevd.py")
 _PROMPTS = ("code.py", "interactiveshell.py", "kernelapp.py", "simple_interact.py")
 _RUNNING_INPUT = ("runcode", "run_code")
-RAW_CALL = "a torch.distributed call"
-DEVICE_WORK = "a collective on the device"
+_RAW_CALL = "a torch.distributed call"
+_DEVICE_WORK = "a collective on the device"
 
 
 class RawWait(NamedTuple):
@@ -43,7 +52,7 @@ class RawWait(NamedTuple):
     place: tuple[str, int]
     operations: int
     members: Sequence[int] | None
-    what: str = RAW_CALL
+    what: str = _RAW_CALL
     #: The name of the process group, if FSDP made the call. All members must then join it.
     fsdp_group: str | None = None
 
@@ -53,21 +62,18 @@ def in_debugger(stack: Stack) -> bool:
     return any(os.path.basename(frame.f_code.co_filename) in _DEBUGGERS for frame in stack)
 
 
-def at_a_prompt(stack: Stack) -> bool:
-    """Whether the thread is a notebook's or an interpreter's, and runs no input just now."""
+def _idle_reason(stack: Stack) -> str:
+    """Why the thread waits for a person, in the words of `distctx status`, or "" if it does not."""
+    if in_debugger(stack):
+        return "in a debugger"
     codes = [frame.f_code for frame in stack]
     prompts = [code for code in codes if os.path.basename(code.co_filename) in _PROMPTS]
-    if not prompts:
-        return not stack  # the classic prompt is written in C
-    return not any(code.co_name in _RUNNING_INPUT for code in prompts)
+    runs_input = any(code.co_name in _RUNNING_INPUT for code in prompts)
+    # The classic prompt is written in C, so it has no frames at all.
+    return "at a prompt" if not stack or (prompts and not runs_input) else ""
 
 
-def device_wait(probe: int | None) -> RawWait | None:
-    """The wait of a rank whose device holds up the probe of this number, if it holds up any."""
-    return None if probe is None else RawWait(("device", probe), 0, None, DEVICE_WORK)
-
-
-def operations() -> dict[str, int]:
+def count_operations() -> dict[str, int]:
     """How many operations this rank has begun on the default group, and on each of ours, by name.
 
     The user's own groups are left out. They keep torch's timeout, and often carry sends and
@@ -80,7 +86,7 @@ def operations() -> dict[str, int]:
     }
 
 
-def raw_wait(stack: Stack, ahead: bool, on_gpu: bool) -> RawWait | None:
+def _raw_wait(stack: Stack, ahead: bool, on_gpu: bool) -> RawWait | None:
     """The raw call that the rank is waiting in, if it looks like one.
 
     Args:
@@ -104,7 +110,7 @@ def raw_wait(stack: Stack, ahead: bool, on_gpu: bool) -> RawWait | None:
     elif not (ahead and on_gpu) and not _waits_on_work(frame, ahead):
         return None
     started = sum(c10d_private.operations(group) or 0 for group in c10d_private.all_groups())
-    return RawWait((filename, frame.f_lasti), started, members, RAW_CALL, fsdp_group)
+    return RawWait((filename, frame.f_lasti), started, members, _RAW_CALL, fsdp_group)
 
 
 def _members(group: dist.ProcessGroup) -> list[int] | None:
@@ -131,8 +137,8 @@ def own_status(state: RankState, arrived: bool, otherwise: str | None) -> RankSt
     if wait is not None:
         status = RankStatus(mask, state.host, wait.what, wait.line, arrived, trace)
         return with_details(state, status, wait)
-    guard = state.guards.innermost
-    doing = otherwise or (f"running in {guard.name}" if guard else "running")
+    guards = state.guards
+    doing = otherwise or (f"running in {guards[-1].name}" if guards else "running")
     line = frames.user_line_in(stack) if stack else ""
     return RankStatus(mask, state.host, doing, line, arrived, trace)
 
@@ -214,3 +220,141 @@ class DeviceProbe:
                     pass
         except RuntimeError:  # the device has an error, which the rank's next use of it raises
             self._number = None
+
+
+# What a watchdog sees of its own rank from one tick to the next, and what it answers when asked.
+
+
+# A status covers this many seconds, or this many updates if they take longer, up to a limit.
+_RECENT_SECONDS, _RECENT_UPDATES, _MOST_READINGS = 10.0, 3, 600
+
+
+class Observer:
+    """Looks at one rank.
+
+    Args:
+        state: The rank.
+        diameter: Enough hops for news to reach every rank.
+
+    Attributes:
+        probe: Watches its GPU, if it has one.
+        wait: What it was waiting in at the last look.
+        stuck_detector: How long it has not moved.
+        is_newly_stuck: Whether the last look found it stuck, for the first time in this spell.
+    """
+
+    def __init__(self, state: RankState, diameter: int) -> None:
+        self._state, self._diameter = state, diameter
+        self.probe: DeviceProbe | None = None
+        self.wait: Wait | RawWait | None = None
+        self.still_for = self._moved_at = 0.0
+        self.is_newly_stuck = False
+        self._snapshot: object = None
+        self._guard: object = None
+        #: The stopwatch and the count of updates, once a second.
+        self._readings = collections.deque([(0.0, Seconds(), 0)], maxlen=_MOST_READINGS)
+
+    @property
+    def raw_wait(self) -> RawWait | None:
+        """`wait`, if it is none of our own calls."""
+        return self.wait if isinstance(self.wait, RawWait) else None
+
+    def look(self, now: float, neighbours: Sequence[Heartbeat]) -> Heartbeat:
+        """Return this rank's heartbeat, from what it is doing and its neighbours' latest."""
+        state, stack = self._state, stack_of(self._state.thread)
+        counts, operations = dict(state.progress.counts), count_operations()
+        ahead = any(self._is_ahead_of(each, counts, operations) for each in neighbours)
+        self.wait = self._current_wait(stack, ahead)
+        self._note_movement(stack, (state.progress.total(), operations), now)
+        if now - self._readings[-1][0] >= 1:
+            self._readings.append((now, state.progress.stopwatch.read(), state.progress.updates))
+
+        # Only a guard that spans two ticks counts, or a short one in every step would excuse all.
+        previous_guard, self._guard = self._guard, next(iter(state.guards), None)
+        in_long_guard = self._guard is not None and self._guard is previous_guard
+        if (in_long_guard and not self.wait) or in_debugger(stack):
+            busy = self._diameter
+        else:
+            busy = max([0, *(each.busy - 1 for each in neighbours)])
+        return Heartbeat(counts, operations, busy, frames.user_line_in(stack) if stack else "")
+
+    def answer(self, question: Question) -> RankStatus:
+        """This rank's answer to a census."""
+        state, raw = self._state, self.raw_wait
+        if question.operation == ANY_OPERATION:
+            arrived = state.progress.wait is not None or raw is not None
+        elif question.operation == RAW_OPERATION:
+            arrived = raw is not None
+        elif question.operation == NOT_STUCK:  # ranks do not all stop at the same moment
+            arrived = self.still_for < state.timeouts.stuck / 2
+        else:
+            arrived = state.progress.counts[question.channel] >= question.operation
+        return own_status(state, arrived, raw.what if raw else None)
+
+    def row(self, stacks: bool, waited: float) -> dict[str, Any]:
+        """This rank's row for `distctx status`. `waited` is how long it has been in `wait`."""
+        state, progress = self._state, self._state.progress
+        wait, raw, stack = progress.wait, self.raw_wait, stack_of(state.thread)
+        status = own_status(state, True, raw.what if raw else None)
+        recent, updates = self._recent()
+        idle = _idle_reason(stack)
+        return {
+            "rank": state.rank,
+            "host": state.host,
+            "pid": os.getpid(),
+            "doing": idle or status.call[:200],
+            "line": status.line,
+            "updates": progress.updates,
+            "updates_a_second": updates / (sum(recent) or 1),
+            **{name: value / (sum(recent) or 1) for name, value in recent._asdict().items()},
+            "timed_for": sum(recent),
+            "waited": waited if (wait or raw) is self.wait else 0.0,
+            "still_for": self.still_for,
+            "stack": status.stack if stacks else None,
+            "is_waiting": bool(wait or raw) and not idle,
+            "operation": (wait.channel, wait.number) if wait else None,
+            "counts": dict(progress.counts),
+        }
+
+    def _note_movement(self, stack: Stack, counters: object, now: float) -> None:
+        """Time how long the stack and `counters` have stayed the same, outside of any wait.
+
+        When every rank hangs on a dead file system, no rank is late and no wait is timed. From
+        outside, that looks just like a long download or compilation. So such a rank is reported
+        as stuck, but its job is never ended.
+        """
+        snapshot = ([(frame.f_code, frame.f_lasti) for frame in stack], counters)
+        if self.wait is not None or snapshot != self._snapshot:
+            self._snapshot, self._moved_at = snapshot, now
+        before, self.still_for = self.still_for, now - self._moved_at
+        has_just_passed = before < self._state.timeouts.stuck <= self.still_for
+        self.is_newly_stuck = has_just_passed and not _idle_reason(stack)
+
+    def _recent(self) -> tuple[Seconds, int]:
+        """Where the recent past has gone, and how many updates it has had."""
+        progress = self._state.progress
+        now, count = progress.stopwatch.read(), progress.updates
+        spans = [(now.since(then), count - earlier) for _, then, earlier in list(self._readings)]
+        # What came before the first update is no part of the job's pace.
+        spans = [span for span in spans if span[1] < count] or spans
+        enough = [span for span in spans if sum(span[0]) >= _RECENT_SECONDS]
+        busy = [span for span in enough if span[1] >= _RECENT_UPDATES]
+        return (busy or enough or spans[:1])[-1]
+
+    def _current_wait(self, stack: Stack, ahead: bool) -> Wait | RawWait | None:
+        """A wait of the device comes first: it began earlier, and holds up all that follows."""
+        own = self._state.progress.wait
+        overdue = self.probe.overdue if self.probe else None
+        if overdue is not None and not (own and own.limit):
+            return RawWait(("device", overdue), 0, None, _DEVICE_WORK)
+        return own or _raw_wait(stack, ahead, on_gpu=self.probe is not None)
+
+    def _is_ahead_of(
+        self, theirs: Heartbeat, counts: dict[str, int], operations: dict[str, int]
+    ) -> bool:
+        """Whether this rank has begun an operation that the neighbour has not."""
+        if any(count < operations.get(name, 0) for name, count in theirs.operations.items()):
+            return True
+        return self.probe is not None and any(
+            count < counts.get(channel, 0) for channel, count in theirs.counts.items()
+        )

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import collections
-import itertools
-import queue
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import attrs
 
+from distctx.health import output, reports
+from distctx.health.rank.state import RankState, Wait
 from distctx.health.reports import RankStatus, merge_statuses
-from distctx.health.watching.messages import CensusAnswers, Question, SurveyQuestion, SurveyRow
+from distctx.health.watching.activity import RawWait
+from distctx.health.watching.messages import RAW_OPERATION, CensusAnswers, Question
 from distctx.health.watching.network import Network
 
 # Proving a mismatch by counting, never by the clock.
@@ -59,10 +59,7 @@ class _Tally:
     @property
     def heard(self) -> int:
         """A bit for each rank that has answered."""
-        mask = 0
-        for status in self.statuses:
-            mask |= status.mask
-        return mask
+        return sum(status.mask for status in self.statuses)  # no rank is in two of them
 
 
 class Census:
@@ -123,96 +120,78 @@ class Census:
         return self._open[question]
 
 
-# Collecting a row from every rank, for `distctx status`.
-#
-# A census merges its answers, so all ranks can afford to hear them. These rows do not merge. So
-# only the question is flooded, and each rank sends rows back to the neighbour that it first heard
-# it from. That path avoids a frozen rank, since such a rank has passed the question to nobody.
+# Timing this rank's wait for other ranks. It gets one warning after `Timeouts.stall`, and the job
+# fails after `Timeouts.collective`.
 
 
-Row = dict[str, Any]
-# Closed this long after the last row, so that a frozen rank cannot hold it open.
-_SURVEY_QUIET = 0.4
-_LONGEST_SURVEY = 5.0
-_REMEMBERED = 16
-
-
-@attrs.define
-class _Request:
-    """A survey that this rank has started, for a client that waits."""
-
-    stacks: bool
-    done: queue.SimpleQueue[list[Row]] = attrs.Factory(queue.SimpleQueue)
-    rows: list[Row] = attrs.Factory(list)
-    heard_at: float = 0.0
-
-
-class Survey:
-    """One watchdog's part in surveys. Only `ask` is for another thread.
+class Deadlines:
+    """Times the wait that a rank is in, and asks a census who it is waiting for.
 
     Args:
-        network: Carries the messages.
-        rank: This rank.
-        size: The number of ranks in the job.
-        own_row: Is told whether stacks are wanted, and returns this rank's row.
+        state: The rank.
+        census: Finds out where the other ranks are.
+        world: The channel of the whole job, whose members are asked about a raw call.
     """
 
-    def __init__(self, network: Network, rank: int, size: int, own_row: Callable[[bool], Row]):
-        self._network, self._rank, self._size, self._own_row = network, rank, size, own_row
-        self._numbers = itertools.count()
-        self._new: collections.deque[_Request] = collections.deque()
-        self._open: dict[str, _Request] = {}
-        #: For each recent survey, the neighbour that its rows go to.
-        self._way_back: dict[str, int] = {}
+    def __init__(self, state: RankState, census: Census, world: str) -> None:
+        self._state, self._census, self._world = state, census, world
+        self._wait: Wait | RawWait | None = None
+        self._since = self._last = self._excused = 0.0
+        self._asked: set[str] = set()
 
-    @property
-    def is_open(self) -> bool:
-        """Whether a client is waiting, so that `advance` should be called soon."""
-        return bool(self._open)
+    def waited(self, now: float) -> float:
+        """Seconds that the rank has been in its current wait, or 0 if it is in none."""
+        return now - self._since if self._wait else 0.0
 
-    def ask(self, stacks: bool) -> dict[str, Any]:
-        """Run a survey, and wait for its rows."""
-        request = _Request(stacks)
-        self._new.append(request)
-        self._network.wake()
-        try:
-            rows = request.done.get(timeout=_LONGEST_SURVEY)
-        except queue.Empty:
-            rows = list(request.rows)
-        return {"world_size": self._size, "rows": rows}
+    def observe(self, wait: Wait | RawWait | None, now: float, excused: bool) -> None:
+        """Take note of what the rank is waiting in at this tick, and act if that is overdue.
 
-    def hear(self, sender: int, message: SurveyQuestion | SurveyRow, now: float) -> None:
-        """Answer a question and pass it on, or take a row one step back."""
-        if isinstance(message, SurveyQuestion):
-            if message.name not in self._way_back:
-                self._pass_on(message, sender)
-                self._network.publish(
-                    SurveyRow(message.name, self._own_row(message.stacks)), {sender}
-                )
-        elif request := self._open.get(message.name):
-            request.rows.append(message.row)
-            request.heard_at = now
-        elif message.name in self._way_back:
-            self._network.publish(message, {self._way_back[message.name]})
+        Args:
+            wait: What it is waiting in, if anything.
+            now: The watchdog's clock.
+            excused: Whether some rank is at work in a guard or a debugger, which has no deadline.
+        """
+        if wait != self._wait:
+            self._wait, self._since, self._excused, self._asked = wait, now, 0.0, set()
+        elif excused:
+            self._excused += now - self._last
+        self._last = now
+        if wait is None:
+            return
+        timeouts, waited = self._state.timeouts, now - self._since
+        limit = timeouts.collective + self._excused
+        if isinstance(wait, Wait):
+            limit = math.inf if wait.patient else wait.limit or limit
+        if waited >= limit:
+            self._ask(wait, "timeout", now, self._give_up)
+        elif waited >= timeouts.stall:
+            note = "\nThis wait has no deadline, so the job goes on." if limit == math.inf else ""
+            self._ask(wait, "stall", now, lambda text, missing: output.warn(text + note))
 
-    def advance(self, now: float) -> None:
-        """Start what was asked for, and finish what is complete or has gone quiet."""
-        while self._new:
-            request, name = self._new.popleft(), f"{self._rank}/{next(self._numbers)}"
-            request.rows, request.heard_at = [self._own_row(request.stacks)], now
-            self._open[name] = request
-            self._pass_on(SurveyQuestion(name, request.stacks), self._rank)
-        for name, request in list(self._open.items()):
-            if len(request.rows) == self._size or now - request.heard_at > _SURVEY_QUIET:
-                self._open.pop(name).done.put(request.rows)
+    def _ask(
+        self,
+        wait: Wait | RawWait,
+        occasion: str,
+        now: float,
+        act: Callable[[str, list[int]], None],
+    ) -> None:
+        if occasion in self._asked:
+            return
+        self._asked.add(occasion)
+        if isinstance(wait, Wait):
+            channel, number, what = wait.channel, wait.number, wait.what[:60]
+            members = self._state.progress.members[channel]
+        else:
+            channel, number, what = self._world, RAW_OPERATION, wait.what
+            members = wait.members or self._state.progress.members[channel]
 
-    def close(self) -> None:
-        """Let any client go, with the rows that there are."""
-        for request in (*self._new, *self._open.values()):
-            request.done.put(request.rows)
+        def conclude(statuses: list[RankStatus]) -> None:
+            if wait == self._wait and self._state.failure.error is None:
+                arrived = (status.ranks for status in statuses if status.arrived)
+                missing = sorted(set(members).difference(*arrived))
+                act(reports.late(what, now - self._since, statuses, missing), missing)
 
-    def _pass_on(self, question: SurveyQuestion, back_to: int) -> None:
-        self._way_back[question.name] = back_to
-        for old in list(self._way_back)[:-_REMEMBERED]:
-            del self._way_back[old]
-        self._network.publish(question, droppable=True)
+        self._census.ask(Question(channel, occasion, number), now, conclude)
+
+    def _give_up(self, text: str, missing: list[int]) -> None:
+        self._state.failure.record(reports.timed_out(text, missing))

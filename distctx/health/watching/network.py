@@ -20,6 +20,9 @@ from distctx.rendezvous.meeting import Peer, greeting
 # What a watchdog remembers about one rank that it follows.
 
 
+NO_HEARTBEAT = Heartbeat({}, {}, 0, "")
+
+
 @attrs.define
 class Neighbour:
     """A rank whose heartbeats this rank listens to.
@@ -34,19 +37,9 @@ class Neighbour:
 
     peer: Peer
     heard_at: float
-    heartbeat: Heartbeat | None = None
+    heartbeat: Heartbeat = NO_HEARTBEAT
     dead_at: float = math.inf
     host_gone: bool = False
-
-    @property
-    def line(self) -> str:
-        """The user's line at which it was last seen."""
-        return self.heartbeat.line if self.heartbeat else ""
-
-    @property
-    def progress(self) -> int:
-        """How many operations it had begun when it was last seen."""
-        return sum(self.heartbeat.counts.values()) if self.heartbeat else 0
 
 
 # The watchdogs' connections: a few for each rank, however large the job.
@@ -103,13 +96,10 @@ class Network:
         for each in filter(None, (listener, self._wake_reader)):
             each.setblocking(False)
             self._selector.register(each, selectors.EVENT_READ)
-        #: Only the benchmark of scale reads this.
+        #: A byte written here ends a `poll`. Python writes the number of each signal to it.
+        self.wake_descriptor = self._wake_writer.fileno()
+        #: Only `benchmarks/scale.py` reads this.
         self.bytes_sent = 0
-
-    @property
-    def wake_descriptor(self) -> int:
-        """Writing here ends a `poll`. Python writes the number of each signal that arrives."""
-        return self._wake_writer.fileno()
 
     @property
     def audience(self) -> set[int]:

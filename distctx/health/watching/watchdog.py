@@ -40,9 +40,9 @@ from distctx.health.rank.state import RankState
 from distctx.health.recovery import ending, interrupt
 from distctx.health.recovery.ending import release_in_background
 from distctx.health.reports import RankStatus
-from distctx.health.watching import activity, status_socket
-from distctx.health.watching.activity import DeviceProbe
-from distctx.health.watching.census import Census, Survey, disputed_channel
+from distctx.health.watching import activity, status_server
+from distctx.health.watching.activity import DeviceProbe, Observer
+from distctx.health.watching.census import Census, Deadlines, disputed_channel
 from distctx.health.watching.messages import (
     ANY_OPERATION,
     NOT_STUCK,
@@ -57,8 +57,8 @@ from distctx.health.watching.messages import (
     SurveyQuestion,
     SurveyRow,
 )
-from distctx.health.watching.network import Neighbour, Network, neighbours
-from distctx.health.watching.observer import Deadlines, Observer
+from distctx.health.watching.network import NO_HEARTBEAT, Neighbour, Network, neighbours
+from distctx.health.watching.status_server import Survey
 from distctx.rendezvous.meeting import Meeting, Peer
 
 TICK = 0.25
@@ -130,7 +130,7 @@ class Watchdog:
             if self._meeting:
                 wake = self.network.wake_descriptor
                 stack.enter_context(interrupt.receiving(self._state, wake, supervised))
-            stack.enter_context(status_socket.serving(self._job, self._survey.ask))
+            stack.enter_context(status_server.serving(self._job, self._survey.ask))
             thread.start()
             try:
                 yield
@@ -174,8 +174,7 @@ class Watchdog:
         try:
             next_tick = 0.0
             while state.failure.error is None and not self._stopping:
-                until_tick = max(next_tick - self._clock.now(), 0)
-                self._listen(min(until_tick, _FAST_TICK) if self._survey.is_open else until_tick)
+                self._listen(max(next_tick - self._clock.now(), 0))
                 now = self._clock.now()
                 if now >= next_tick or self.network.audience != self._greeted:
                     self._tick(now)
@@ -224,9 +223,9 @@ class Watchdog:
     def _lose(self, neighbour: Neighbour, host_gone: bool, now: float) -> None:
         peer = neighbour.peer
         self._gone.add(peer.rank)
-        if neighbour.heartbeat:
+        if neighbour.heartbeat is not NO_HEARTBEAT:
             self._state.failure.record(
-                reports.died(peer.rank, peer.host, neighbour.line, host_gone)
+                reports.died(peer.rank, peer.host, neighbour.heartbeat.line, host_gone)
             )
         else:
             # It may have left because of another rank, whose name is still on its way.
@@ -240,7 +239,7 @@ class Watchdog:
 
     def _tick(self, now: float) -> None:
         observer = self._observer
-        heartbeats = [each.heartbeat for each in self._neighbours.values() if each.heartbeat]
+        heartbeats = [each.heartbeat for each in self._neighbours.values()]
         own = observer.look(now, heartbeats)
         self._beat(own, now)
         if self._meeting:
@@ -264,20 +263,23 @@ class Watchdog:
 
     def _own_row(self, stacks: bool) -> dict[str, Any]:
         """A frozen rank gives no row, so each also says what it knows of its neighbours."""
-        known = [(n.peer.rank, n.peer.host, n.peer.pid, n.line) for n in self._neighbours.values()]
+        known = [
+            (each.peer.rank, each.peer.host, each.peer.pid, each.heartbeat.line)
+            for each in self._neighbours.values()
+        ]
         waited = self._deadlines.waited(self._clock.now())
         return {**self._observer.row(stacks, waited), "neighbours": known}
 
     def _check_alive(self, neighbour: Neighbour, now: float) -> None:
-        peer, silence = neighbour.peer, now - neighbour.heard_at
+        peer, last, silence = neighbour.peer, neighbour.heartbeat, now - neighbour.heard_at
         failure, limit = self._state.failure, self._state.timeouts.unresponsive
         if now >= neighbour.dead_at:
             failure.record(reports.died(peer.rank, peer.host, "", neighbour.host_gone))
         elif silence >= max(limit, 3 * TICK):
-            failure.record(reports.unresponsive(peer.rank, peer.host, neighbour.line, silence))
+            failure.record(reports.unresponsive(peer.rank, peer.host, last.line, silence))
         elif silence >= min(_SILENCE_WARNING - TICK, max(limit / 2, 2 * TICK)):
-            text = reports.silent(peer.rank, peer.host, neighbour.line, silence)
-            self._warn_of_silence(SilenceWarning(peer.rank, neighbour.progress, text))
+            text = reports.silent(peer.rank, peer.host, last.line, silence)
+            self._warn_of_silence(SilenceWarning(peer.rank, sum(last.counts.values()), text))
 
     def _warn_of_silence(self, warning: SilenceWarning) -> None:
         spell = (warning.rank, warning.progress)
@@ -289,7 +291,7 @@ class Watchdog:
     def _warn_of_stuck(self, statuses: list[RankStatus]) -> None:
         """Of the ranks that are stuck at one line, only the lowest speaks."""
         if any(not each.arrived and each.lowest_rank == self._state.rank for each in statuses):
-            output.warn(reports.stuck(self._observer.stuck_detector.seconds, statuses))
+            output.warn(reports.stuck(self._observer.still_for, statuses))
 
     def _compare_counts(self, heartbeat: Heartbeat, now: float) -> None:
         mine, theirs = dict(self._state.progress.counts), heartbeat.counts
@@ -297,7 +299,7 @@ class Watchdog:
         # A model that was never given to `prepare` has no channel, but its group's count will do.
         raw = self._observer.raw_wait
         if channel is None and raw and raw.fsdp_group and self._deadlines.waited(now) > 2 * _LINGER:
-            mine[raw.fsdp_group] = activity.operations().get(raw.fsdp_group, 0)
+            mine[raw.fsdp_group] = activity.count_operations().get(raw.fsdp_group, 0)
             if disputed_channel(mine, {**theirs, **heartbeat.operations}):
                 channel = self._world
         if channel is None or now < self._next_dispute:
@@ -338,7 +340,7 @@ class Watchdog:
         told = self.network.audience
         self.network.publish(report)
         if self._observer.probe:  # torch's NCCL watchdog may end the process as the groups break
-            output.last_words(f"Rank {state.rank} is stopping. {report.kind}: {report.text}")
+            output.print_before_exit(f"Rank {state.rank} is stopping. {report.kind}: {report.text}")
         # The interrupt goes first: an aborted NCCL call returns, with a wrong value.
         interrupt.send(state)
         releasing = release_in_background(release, self.network.wake)
