@@ -1,4 +1,4 @@
-"""Everything that distctx raises or warns with."""
+"""The exceptions that distctx raises, and the warning that it gives."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -7,23 +7,29 @@ FailureKind = Literal["exception", "died", "unresponsive"]
 
 
 class DistctxError(Exception):
-    """The base of all distctx errors. Each survives pickling."""
+    """The base class of all distctx errors. All of them can be pickled."""
 
 
 class LaunchError(DistctxError):
-    """The job could not start: a broken environment, a missing rank, a port in use."""
+    """The job could not start, for example because a rank is missing or a port is in use."""
 
 
 class UsageError(DistctxError):
-    """A call that cannot be right, such as a collective outside the block."""
+    """distctx was used incorrectly, such as by calling a collective outside the `with` block."""
 
 
 class CollectiveMismatch(DistctxError):
-    """Ranks made different calls, or passed values that do not go together."""
+    """Ranks made different collective calls, or passed values that do not match."""
 
 
 class CollectiveTimeout(DistctxError):
-    """Live ranks did not arrive in time. `missing` lists them, by rank in the whole job."""
+    """Some ranks are alive, but did not reach a collective call in time.
+
+    Args:
+        message: The report, which shows where each rank is.
+        missing: The ranks that did not arrive, numbered as in the whole job. They are kept as a
+            list in the attribute of the same name.
+    """
 
     def __init__(self, message: str = "", missing: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -31,16 +37,19 @@ class CollectiveTimeout(DistctxError):
 
 
 class RankFailure(DistctxError):
-    """Another rank raised, died or stopped answering.
+    """Another rank raised an exception, died or stopped answering.
 
-    Attributes:
-        rank: That rank, in the whole job.
-        host: Its host.
-        kind: "exception", "died" or "unresponsive".
-        remote_traceback: The traceback of its exception, or None.
+    All arguments but `message` are kept as attributes of the same name.
+
+    Args:
+        message: The report.
+        rank: The rank that failed, numbered as in the whole job.
+        host: The name of that rank's host.
+        kind: How the rank failed: "exception", "died" or "unresponsive".
+        remote_traceback: The traceback of that rank's exception as text, or None if it raised none.
     """
 
-    #: Whether that rank has found its exception to be one that `distctx.run` retries.
+    #: Whether the failed rank's exception is of a type that `distctx.run` retries.
     _is_transient = False
 
     def __init__(
@@ -59,8 +68,8 @@ class RankFailure(DistctxError):
 
 
 class CheckpointError(DistctxError):
-    """A checkpoint could not be written, read or fitted to the state."""
+    """A checkpoint could not be written or read, or does not match the state being restored."""
 
 
 class DivergenceWarning(UserWarning):
-    """Ranks saved different state, or met in one reduction or gather from different lines."""
+    """Ranks saved different state, or called one reduction or gather from different lines."""

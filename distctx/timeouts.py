@@ -10,12 +10,12 @@ import attrs
 
 from distctx.errors import UsageError
 
-# Stands in for "never" where torch wants a finite timeout.
+# Used for "no limit" where torch needs a finite timeout.
 FOREVER = timedelta(days=365)
 
 
 def seconds(value: float | timedelta, name: str = "a timeout") -> float:
-    """`value` as seconds, if it is a valid limit. `name` is what an error calls it."""
+    """Convert a timeout to seconds, or raise a `UsageError` that calls it `name`."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(number, bool) or not isinstance(number, Real) or not number > 0:
         raise UsageError(
@@ -25,11 +25,13 @@ def seconds(value: float | timedelta, name: str = "a timeout") -> float:
 
 
 def backstop(timeouts: "Timeouts") -> timedelta:
-    """torch's own timeout. The watchdog keeps the deadline; this is for waits it cannot see."""
+    """The timeout to give torch. It only ends waits that the watchdog cannot see and time."""
     return timedelta(days=1, seconds=min(timeouts.collective, FOREVER.total_seconds()))
 
 
 def _default(field: str, fallback: float) -> Any:
+    """A default that reads the field's environment variable whenever a `Timeouts` is created."""
+
     def read() -> float:
         name = f"DISTCTX_TIMEOUT_{field.upper()}"
         text = os.environ.get(name, "").strip().strip("'\"")
@@ -46,16 +48,23 @@ def _default(field: str, fallback: float) -> Any:
 
 @attrs.frozen
 class Timeouts:
-    """Limits in seconds. `DISTCTX_TIMEOUT_<FIELD>` replaces a default; `math.inf` is never.
+    """How long distctx waits before it warns about a rank or ends the job.
+
+    Give each limit in seconds or as a `timedelta`, or pass `math.inf` for no limit. An environment
+    variable such as `DISTCTX_TIMEOUT_COLLECTIVE` replaces the default of its field.
 
     Attributes:
-        startup: for every rank to start.
-        collective: for a live rank to reach a collective that others wait in.
-        stall: before such a rank is reported as late.
-        unresponsive: for a connected rank to say anything at all.
-        unreachable: for a host that has dropped off the network.
-        grace: for a rank to leave a failed block, before its process is ended.
-        stuck: before a rank whose stack and counters stand still is reported. It is never ended.
+        startup: How long to wait for all ranks to start, before raising `LaunchError`.
+        collective: How long ranks wait in a collective for a rank that is alive but late, before
+            raising `CollectiveTimeout`.
+        stall: How long they wait for such a rank before logging one warning with its stack.
+        unresponsive: How long a connected rank may send no heartbeat, as when it is frozen, before
+            the others raise `RankFailure`.
+        unreachable: How long a host may be off the network before its ranks count as dead.
+        grace: How long a rank may take to leave the `with` block after the job has failed, before
+            its process is ended.
+        stuck: How long a rank's stack and counters may stay unchanged before a warning is logged.
+            The job is never ended for this.
     """
 
     startup: float = attrs.field(default=_default("startup", 600), converter=seconds)
@@ -68,7 +77,7 @@ class Timeouts:
 
 
 def check_timeouts(timeouts: object) -> Timeouts | None:
-    """The user's `timeouts=`, if it is a `Timeouts` or None."""
+    """Return the user's `timeouts=` argument, after checking that it is a `Timeouts` or None."""
     if timeouts is None or isinstance(timeouts, Timeouts):
         return timeouts
     raise UsageError(f"timeouts={timeouts!r} is not a Timeouts. Use Timeouts(stall=...).")

@@ -1,4 +1,4 @@
-"""`distctx status`. This module must not load torch."""
+"""`distctx status`: show what the ranks of a running job are doing. This must not import torch."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from distctx.cli.tables import table
 from distctx.errors import UsageError
 from distctx.health.watching import status_server
 
-# Making sense of the rows that a job's ranks have sent. Pure functions of data.
+# Interpreting the rows that a job's ranks have sent. These are pure functions.
 
 
 Rank = dict[str, Any]
 _SHARES = ("compute", "data", "waiting")
 _MOST_ROWS, _MOST_STACKS = 12, 4
-#: Seconds from which a wait, or standing still, is more than part of a step.
+#: Seconds from which a wait, or a lack of progress, is too long to be a normal part of a step.
 _LONG_WAIT, _LONG_STILL = 1.0, 10.0
-#: Seconds that the shares must cover. In less, whichever rank began last would look slow.
+#: Seconds that the percentages must cover. Over less, the rank that began last would look slow.
 _ENOUGH_TIME = 3.0
-#: Shares of the time from which waiting for one rank, loading, or waiting at all is worth a word.
+#: The fractions of time from which the summary blames one rank, data loading, or communication.
 _UNEVEN, _MUCH_DATA, _MUCH_WAITING = 0.10, 0.25, 0.50
 #: The fields of a row that only the rank itself can fill in.
 _OWN_FIELDS = ("updates", "updates_a_second", *_SHARES, "timed_for", "waited", "still_for", "stack")
@@ -34,7 +34,7 @@ _FIELDS = ("rank", "host", "pid", "doing", "line", *_OWN_FIELDS)
 
 
 def describe_job(name: str, answer: dict[str, Any]) -> dict[str, Any]:
-    """A job as `--json` prints it, from what one of its ranks has answered."""
+    """Build the description that `--json` prints, from the rows that one rank has collected."""
     rows = {row["rank"]: row for row in answer["rows"]}
     # A frozen rank sends no row, but its neighbours know its host, its pid and its last line.
     from_neighbours = {known[0]: known for row in rows.values() for known in row["neighbours"]}
@@ -42,7 +42,7 @@ def describe_job(name: str, answer: dict[str, Any]) -> dict[str, Any]:
 
     @functools.cache
     def behind(channel: str | None, number: int) -> list[int]:
-        if channel is None:  # a call that is not ours, which has no count
+        if channel is None:  # a raw torch.distributed call, which has no count
             return sorted([*frozen, *(r for r, row in rows.items() if not row["is_waiting"])])
         late = (r for r, row in rows.items() if row["counts"].get(channel, number) < number)
         return sorted([*frozen, *late])
@@ -61,14 +61,14 @@ def describe_job(name: str, answer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _frozen_process(pid: int) -> dict[str, Any]:
-    """All that can be said of a job whose only rank on this host does not answer."""
+    """Describe a process that does not answer, and whose job is therefore unknown."""
     summary = f"Process {pid} does not answer: it is frozen, or in a long call that holds the GIL."
     ranks = [_frozen_rank(None, socket.gethostname(), pid, "")]
     return {"job": None, "ranks": ranks, "culprit": None, "summary": summary}
 
 
 def report_text(job: dict[str, Any]) -> str:
-    """The job as a table, in which ranks in the same state share a row, and one sentence."""
+    """Format a job as a table and a one-sentence summary. Ranks in the same state share a row."""
     if job["job"] is None:
         return str(job["summary"])
     groups: dict[object, list[Rank]] = {}
@@ -111,14 +111,14 @@ def _row(group: list[Rank]) -> tuple[str, ...]:
 
 
 def _diagnose(ranks: list[Rank]) -> tuple[int | None, str]:
-    """The rank that holds the job up, if one does, and the sentence that says what does."""
+    """Return the rank that holds the job up, or None, and a sentence that gives the cause."""
     if frozen := [rank for rank in ranks if rank["frozen"]]:
         more = f", nor do {len(frozen) - 1} more" if len(frozen) > 1 else ""
         return frozen[0]["rank"], (
             f"{_named(frozen[0])} does not answer{more}: it is frozen, or in a long call that "
             "holds the GIL."
         )
-    # Ranks that are all short of data take turns to wait for each other, and none is to blame.
+    # If all ranks are short of data, they take turns to wait for each other, and none is to blame.
     data = [rank["data"] for rank in ranks]
     is_known = min(rank["timed_for"] for rank in ranks) >= _ENOUGH_TIME
     if is_known and min(data) >= max(_MUCH_DATA, max(data) / 2):
@@ -135,11 +135,12 @@ def _diagnose(ranks: list[Rank]) -> tuple[int | None, str]:
     if len(waiting) == len(ranks):
         return None, f"Every rank has waited {longest:.0f} s, in a slow transfer or for each other."
     if (still := min(rank["still_for"] for rank in ranks)) >= _LONG_STILL:
-        return None, f"No rank has moved for {still:.0f} s, and none waits for another."
+        return None, f"No rank has made progress for {still:.0f} s, and none waits for another."
     return _diagnose_pace(ranks)
 
 
 def _diagnose_pace(ranks: list[Rank]) -> tuple[int | None, str]:
+    """Like `_diagnose`, for a job whose ranks are all making progress."""
     if min(rank["timed_for"] for rank in ranks) < _ENOUGH_TIME:
         return None, "The job has only just begun, so its pace is not known yet."
     slowest = min(ranks, key=lambda rank: rank["waiting"])
@@ -162,7 +163,7 @@ def _named(rank: Rank) -> str:
     return f"Rank {rank['rank']}" + (f" ({rank['host']})" if rank["host"] else "")
 
 
-# `distctx status`: asking the jobs on this host what their ranks are doing. It loads no torch.
+# Asking the jobs on this host what their ranks are doing.
 
 
 #: Seconds to wait for a rank to name its job, before it counts as frozen.
@@ -172,9 +173,13 @@ _ROWS_TIMEOUT = 10.0
 
 
 def run(pid: int | None, as_json: bool, stacks: bool) -> int:
-    """Print the status of each job, or of that which `pid` is a rank of. 1 if there is none."""
+    """Print the status of each job, or only of the job that has the rank `pid`.
+
+    Returns:
+        The exit status, which is 1 if there is no such job.
+    """
     if sys.platform != "linux":
-        raise UsageError("distctx status needs Linux.")
+        raise UsageError("distctx status only works on Linux.")
     jobs = find_jobs(stacks)
     if pid is not None:
         here = socket.gethostname()
@@ -185,7 +190,10 @@ def run(pid: int | None, as_json: bool, stacks: bool) -> int:
         print("\n\n".join(report_text(job) for job in jobs))
     if not jobs:
         which = "" if pid is None else f" with pid {pid}"
-        print(f"no rank of yours{which} is inside a block on this host", file=sys.stderr)
+        print(
+            f"none of your processes{which} on this host has an open distctx context",
+            file=sys.stderr,
+        )
     return 0 if jobs else 1
 
 

@@ -1,1 +1,1 @@
-"""Groups of ranks, the checked call, and the operations that are built on it."""
+"""Groups of ranks, and collective operations that check that all ranks make the same call."""

@@ -1,4 +1,9 @@
-"""One collective call, and the message that checks it."""
+"""One collective call: counted, watched, and checked against the call of every other rank.
+
+torch pairs collectives by their order alone, so ranks that make different calls hang or get wrong
+values. Here, every call begins with an *exchange* of one small message that describes the call.
+Small values travel in the same message, so most calls need no communication beyond the check.
+"""
 
 from __future__ import annotations
 
@@ -21,22 +26,19 @@ from distctx.health.recovery.interrupt import shielded
 from distctx.health.reports import RankStatus
 from distctx.health.watching import activity
 
-# What each rank puts into an exchange, and how two such messages merge.
-#
-# This is the whole decision "do these calls go together?", as a function of data.
-
 
 class Envelope(NamedTuple):
-    """The message of one rank, or of a run of ranks after merging.
+    """What one rank puts into an exchange, or the merged messages of several consecutive ranks.
 
     Attributes:
-        signature: The call's description, and the order of gradient syncs before it. None once
-            ranks are known to differ.
-        lines: The user's line and the rank of the first caller, and then of one that called from
-            another line, if any did. Empty where lines are not compared.
-        claims: What samplers want compared.
-        passes: Which uneven loaders' passes the callers are in, where those are compared.
-        problem: Why some rank cannot take part, such as a value that does not pickle.
+        signature: The call's description, and a digest of the order of gradient syncs before it. It
+            is None once the ranks are known to differ.
+        lines: Each line of the user's code that made the call, with the lowest rank that called
+            from there. It is empty for calls whose lines are not compared.
+        claims: What samplers and loaders want the ranks to compare.
+        iterations: The callers' iterations over loaders of uneven length, for calls that compare
+            them.
+        problem: Why some rank cannot take part, such as a value that cannot be pickled.
         payload: The operation's own data.
     """
 
@@ -51,7 +53,7 @@ class Envelope(NamedTuple):
 def merge_envelopes(
     merge_payloads: Callable[[Any, Any], Any], low: Envelope, high: Envelope
 ) -> Envelope:
-    """The message of two neighbouring runs of ranks. Payloads merge only if the calls agree."""
+    """Merge the messages of two adjacent ranges of ranks, and their payloads if the calls agree."""
     problem = low.problem or high.problem
     if problem or low.signature is None or low.signature != high.signature:
         return Envelope(None, {}, {}, frozenset(), problem, None)
@@ -62,19 +64,12 @@ def merge_envelopes(
     return Envelope(low.signature, lines, all_claims, iterations, None, payload)
 
 
-# One collective call: counted, watched, and checked against every other rank's.
-#
-# torch pairs collectives by their order alone, so ranks that make different calls hang, or get
-# wrong values. Here every call begins with an exchange that carries its description. Small values
-# ride in the same message, so for most calls the check is all the communication there is.
-
-
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def eager(fn: F) -> F:
-    """Make `fn` one graph break under `torch.compile`, without loading the compiler for it."""
+    """Make `fn` a single graph break under `torch.compile`, without importing the compiler."""
     disabled: list[Callable[..., Any]] = []
 
     @functools.wraps(fn)
@@ -94,22 +89,23 @@ def collective(fn: F) -> F:
 
 
 def _first_given(low: Any, high: Any) -> Any:
-    """The merge that keeps the payload of the lowest rank that has one."""
+    """A merge that keeps the payload of the lowest rank whose payload is not None."""
     return high if low is None else low
 
 
 class Call(Wait):
-    """`with Call(...) as call:` holds one or more exchanges, and any bulk transfers between.
+    """One collective call. Its `with` statement holds the exchanges and any tensor transfers.
 
     Args:
         group: The ranks that must all make this call.
-        what: Both the text that reports show and the signature that ranks must agree on.
-        tag: The user's addition to the signature.
-        same_line: Warn if ranks come from different lines, unless there is a tag.
-        same_loop: Refuse ranks that are in different loops over a loader, unless there is a tag.
+        what: A description of the call. Reports show it, and it must be the same on all ranks.
+        tag: The user's addition to that description.
+        same_line: Warn if ranks call from different lines, unless there is a tag.
+        same_loop: Fail if some ranks are in a loop over a loader that others have finished, unless
+            there is a tag.
         patient: Wait for a live rank with no deadline.
-        limit: Seconds that replace `Timeouts.collective`.
-        advice: What a report of a mismatch ends with.
+        limit: A deadline in seconds that replaces `Timeouts.collective`.
+        advice: The advice at the end of a mismatch report.
     """
 
     def __init__(
@@ -167,13 +163,13 @@ class Call(Wait):
         merge: Callable[[Any, Any], Any] = _first_given,
         problem: str | None = None,
     ) -> Any:
-        """Check that all ranks are in this call, and return their payloads merged.
+        """Check that all ranks are in this call, and return their merged payloads.
 
         Args:
-            payload: This rank's data, which must pickle.
-            merge: Joins the payloads of two neighbouring runs of ranks, the lower first.
-            problem: Why this rank cannot take part. It becomes a `UsageError` on all of them,
-                so that none is left waiting.
+            payload: This rank's data, which must be picklable.
+            merge: Joins the payloads of two adjacent ranges of ranks. The lower ranks come first.
+            problem: Why this rank cannot take part. It is raised as a `UsageError` on all ranks, so
+                that no rank is left waiting.
         """
         communicator, rank = self.group.communicator, self.group.state.rank
         mine = Envelope(
@@ -223,11 +219,13 @@ class Call(Wait):
         line = own[-1][1] if own else self.line
         if not rule.is_mismatch:
             raise UsageError(f"{rule.problem} (the loader of {line}). {rule.advice}")
-        said = "; ".join(dict.fromkeys(claim.text for claim, _ in own)) or "no such pass"
-        self._fail(rule.problem, [RankStatus(1 << state.rank, state.host, said, line)], rule.advice)
+        claimed = "; ".join(dict.fromkeys(claim.text for claim, _ in own)) or "no such iteration"
+        self._fail(
+            rule.problem, [RankStatus(1 << state.rank, state.host, claimed, line)], rule.advice
+        )
 
     def _fail(self, title: str, own: list[RankStatus], advice: str) -> NoReturn:
-        """Every rank has seen the disagreement, so one more exchange can say who is where."""
+        """Raise the mismatch. All ranks have seen it, so one more exchange collects their rows."""
         statuses = self._merge_all(own, reports.merge_statuses)
         failure = self.group.state.failure
         failure.record(reports.mismatch(title, statuses, advice))
@@ -240,8 +238,8 @@ class Call(Wait):
         if pair not in warned_of:
             warned_of.add(pair)
             frames.warn(
-                f"{self.what[:80]} met from different lines: {line} on rank {rank}, {other_line} "
-                f"on rank {other_rank}. If a rank skipped a call, the result mixes different "
-                "values. If this is meant, give both calls the same tag=.",
+                f"{self.what[:80]} was called from different lines: {line} on rank {rank}, "
+                f"{other_line} on rank {other_rank}. If a rank skipped a call, the result mixes "
+                "unrelated values. If this is intended, give both calls the same tag=.",
                 DivergenceWarning,
             )

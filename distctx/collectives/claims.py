@@ -1,4 +1,4 @@
-"""Checks on the ranks' data that travel with other collective calls."""
+"""Checks on the ranks' data loading, which travel with other collective calls."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
-# Things about the data that ranks must compare, without a round trip of their own.
+# Comparing facts about the ranks' data, without a round trip of their own.
 #
-# Every rank must give a sampler the same dataset, seed and epoch. Comparing them on the spot would
-# make iterating a sampler a collective call, which would hang a leader that peeks at a batch. So a
-# pass only leaves a *claim*, and the next exchange carries it along.
+# Every rank must give a sampler the same dataset, seed and epoch. Comparing those at once would
+# make iterating over a sampler a collective call, which would hang a leader that reads one batch by
+# itself. So an iteration only leaves a *claim*, and the next exchange carries that along.
 #
-# Nothing names a loader alike on all ranks, since one rank may make a loader that the others do
-# not. So what is compared is the set of claims that each rank has made since the last exchange.
+# A loader has no name that is the same on all ranks, because one rank may create a loader that the
+# others do not. So the ranks compare the whole set of claims that each has made since the last
+# exchange.
 
 
 class Must(enum.Enum):
-    """What a rule asks of the ranks' claims."""
+    """What a rule requires of the ranks' claims."""
 
     AGREE = "no two ranks say different things, though some may say more than others"
     DIFFER = "nothing is said by all ranks"
@@ -25,15 +26,15 @@ class Must(enum.Enum):
 
 
 class Rule(NamedTuple):
-    """What some claims are about.
+    """A requirement on one kind of claim, and the error for when it is not met.
 
     Attributes:
-        must: What is asked of them.
-        problem: What it means if that fails.
-        advice: What to do then.
-        is_mismatch: Whether the ranks have then gone different ways, rather than been given an
-            argument that does not fit.
-        part: Keeps apart claims that are compared separately, as those of each worker are.
+        must: What is required of the claims.
+        problem: What it means if the requirement is not met.
+        advice: What the user should do then.
+        is_mismatch: Whether the error is a `CollectiveMismatch`, because the ranks have diverged,
+            rather than a `UsageError` about an unsuitable argument.
+        part: Separates claims that are compared independently, such as those of each loader worker.
     """
 
     must: Must
@@ -51,7 +52,12 @@ class Claim(NamedTuple):
 
 
 class ClaimSets(NamedTuple):
-    """The different sets of claims that some ranks have made, and a bit for each that made any."""
+    """The claims that several ranks have made under one rule.
+
+    Attributes:
+        sets: Each distinct set of claims that a rank has made.
+        ranks: One bit for each rank that has made any claim.
+    """
 
     sets: frozenset[frozenset[Claim]]
     ranks: int
@@ -69,10 +75,10 @@ class PendingClaims:
         self._taken: dict[tuple[Rule, object], tuple[Claim, str]] = {}
 
     def put(self, rule: Rule, claim: Claim, line: str, owner: object = None) -> Callable[[], None]:
-        """Make a claim about what the user's `line` made, in place of any by the same `owner`.
+        """Add a claim about the loader made at `line`, replacing any by the same `owner`.
 
         Returns:
-            A function that takes it back, if no exchange has taken it by then.
+            A function that withdraws the claim, if no exchange has taken it by then.
         """
         key, entry, pending = (rule, owner or claim), (claim, line), self._pending
         earlier, pending[key] = pending.get(key), entry
@@ -86,7 +92,7 @@ class PendingClaims:
         return withdraw
 
     def take(self, rank: int) -> ClaimsByRule:
-        """All pending claims, which are then pending no more."""
+        """Remove all pending claims, and return them for an exchange."""
         self._taken, self._pending = self._pending, {}
         by_rule: dict[Rule, set[Claim]] = {}
         for (rule, _), (claim, _) in list(self._taken.items()):
@@ -101,7 +107,7 @@ class PendingClaims:
 
 
 def merge(low: ClaimsByRule, high: ClaimsByRule) -> ClaimsByRule:
-    """The claims of two sets of ranks."""
+    """Merge the claims of two sets of ranks."""
     merged = {}
     for rule in {**low, **high}:
         first, second = low.get(rule, _NOTHING), high.get(rule, _NOTHING)
@@ -110,7 +116,7 @@ def merge(low: ClaimsByRule, high: ClaimsByRule) -> ClaimsByRule:
 
 
 def first_broken(merged: ClaimsByRule) -> Rule | None:
-    """A rule that the claims of all ranks together break. Every rank finds the same one."""
+    """The first rule that the ranks' merged claims break. Every rank finds the same rule."""
     return next((rule for rule, said in merged.items() if not _holds(rule.must, said)), None)
 
 
@@ -125,12 +131,12 @@ def _holds(must: Must, said: ClaimSets) -> bool:
     return binding <= said_by_all
 
 
-# Noticing a collective call in a loop whose length differs from rank to rank.
+# Detecting a collective call in a loop whose length differs from rank to rank.
 #
 # An evaluation loader gives some ranks one batch more than others. If the loop gathers after each
-# batch, the last gather of those ranks meets the first of whatever the others do next, and the
-# calls may well look alike. So an untagged gather or reduction also says which passes the rank is
-# in, and which it has run out of.
+# batch, the last gather of those ranks is paired with whatever the other ranks call next, and the
+# two calls may well look alike. So an untagged gather or reduction also says which iterations over
+# a loader the rank is in, and which of them have run out of batches.
 
 
 #: Iterations of one or more ranks, each as its identity and whether it has run out of batches.
@@ -138,9 +144,9 @@ Iterations = frozenset[tuple[int, bool]]
 _REMEMBERED = 4
 
 UNEVEN_LOOP_ADVICE = (
-    "Ranks had different numbers of batches, so a call inside the loop has no partner on some.\n"
+    "Ranks had different numbers of batches, so only some of them made this call in the loop.\n"
     "Iterate over ctx.padded(loader), or gather once after the loop. If a rank that has run out\n"
-    "goes on calling on purpose, give the calls the same tag=."
+    "of batches keeps making the call on purpose, give the calls the same tag=."
 )
 
 

@@ -1,4 +1,4 @@
-"""Joining every rank's rows."""
+"""`ctx.all_concat`: concatenate the rows of all ranks."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from distctx.errors import UsageError
 from distctx.transport.packing import dtype_name
 
 _SAME_ROWS = (
-    "Every rank's rows must have the same dtype, and differ in no dimension but the first.\n"
-    "To pad those dimensions to the longest, pass pad=0 or another value."
+    "Every rank's rows must have the same dtype, and may differ only in the first dimension.\n"
+    "To pad the other dimensions to the longest, pass pad=0 or another value."
 )
 
 
 @collective
 def all_concat(group: Group, value: Any, grad: bool, tag: object, pad: Any = None) -> Any:
-    """`ctx.all_concat`."""
+    """Implement `ctx.all_concat`."""
     if pad is not None and not isinstance(pad, numbers.Number):
         raise UsageError(f"pad={pad!r} is not a number. Give the value to fill with, such as 0.")
     options = ["grad"] if grad else []
@@ -37,7 +37,7 @@ def all_concat(group: Group, value: Any, grad: bool, tag: object, pad: Any = Non
     values, needs_grad = zip(*gather_objects(call, (value, tracked)), strict=True)
     if not _fit(values, pad is not None):
         with Call(group, what + _describe(value, rows=True), tag, advice=_SAME_ROWS) as call:
-            call.exchange()  # every rank saw the misfit, and this reports it
+            call.exchange()  # every rank saw that the rows differ, and this reports how
     return _join(group, value, values, any(needs_grad), pad)
 
 
@@ -47,7 +47,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _fields(value: Any) -> dict[Any, Any] | None:
-    """The parts of a dict, tuple or dataclass, which are joined one by one. A list is rows."""
+    """The fields of a dict, tuple or dataclass, which are joined separately. A list holds rows."""
     children = None if isinstance(value, list) else nested.children(value)
     return None if children is None else dict(children)
 
@@ -67,7 +67,7 @@ def _describe(value: Any, rows: bool = False) -> str:
 
 
 def _filled(parts: Any) -> list[Any]:
-    """A rank with no rows often cannot know their dtype and shape, so `torch.empty(0)` fits all."""
+    """Leave out parts like `torch.empty(0)`: a rank with no rows may not know their shape."""
     return [part for part in parts if tuple(part.shape) != (0,)] or [parts[0]]
 
 
@@ -85,7 +85,7 @@ def _fit(values: Any, padded: bool) -> bool:
 
 
 def _join(group: Group, mine: Any, values: Any, grad: bool, pad: Any) -> Any:
-    """The joined value. `mine` is this rank's, and `values` has every rank's."""
+    """Concatenate `values`, which holds every rank's value. `mine` is this rank's original."""
     if (fields := _fields(mine)) is not None:
         done = {
             key: None if fields[key] is None else _join(group, fields[key], parts, grad, pad)
@@ -97,7 +97,7 @@ def _join(group: Group, mine: Any, values: Any, grad: bool, pad: Any) -> Any:
     if not _is_array(mine):
         raise UsageError(
             f"all_concat cannot join {type(mine).__name__}. Pass tensors, arrays or lists, or "
-            "dicts or dataclasses of them; ctx.all_gather takes anything."
+            "dicts or dataclasses of them. For other values, use ctx.all_gather."
         )
     parts = [part if part.ndim else part.reshape(1) for part in _filled(values)]
     if pad is not None:
@@ -128,7 +128,7 @@ def _padded(part: Any, row: list[int], pad: Any) -> Any:
 
 
 class _KeepGradient(torch.autograd.Function):
-    """Ties the joined rows to this rank's own, which get the sum of all ranks' gradients."""
+    """Connects the joined rows to this rank's own, which get the sum of all ranks' gradients."""
 
     @staticmethod
     def forward(ctx: Any, mine: torch.Tensor, rest: tuple[torch.Tensor, int, Group]) -> Any:

@@ -1,4 +1,4 @@
-"""A set of ranks, and the state that all groups with those members share."""
+"""A set of ranks, and the state that all groups with the same members share."""
 
 from __future__ import annotations
 
@@ -16,18 +16,15 @@ from distctx.health.rank.state import Guard, Progress, RankState
 from distctx.health.rank.stopwatch import Seconds
 from distctx.transport.exchange import Links
 
-# Which model syncs its gradients in which lane. `lane` explains what lanes are for.
-
-
-# With this many lanes in use, it is worth a garbage collection to find one that is free.
+# Once this many lanes are in use, a garbage collection is run to try to free one.
 _LANES_BEFORE_COLLECTING = 4
 
 
 class LaneTable:
-    """The lanes of one set of ranks.
+    """Records which model of a set of ranks syncs its gradients in which lane. See `lane`.
 
     Attributes:
-        order: A digest of which lanes have synced, in order. Every exchange compares it.
+        order: A digest of the order in which the lanes have synced. Every exchange compares it.
     """
 
     def __init__(self, channel: str, members: Sequence[int], progress: Progress) -> None:
@@ -42,7 +39,7 @@ class LaneTable:
         return f"{self._channel}/{lane}"
 
     def free(self) -> set[int]:
-        """The lanes that this rank could give a new model: any that was let go, and a new one."""
+        """The lanes that a new model could take: those of dropped models, and one new lane."""
         if len(self._holders) >= _LANES_BEFORE_COLLECTING and all(
             holder() for holder in self._holders
         ):
@@ -51,7 +48,7 @@ class LaneTable:
         return let_go | {len(self._holders)}
 
     def assign(self, lane: int, holder: object) -> None:
-        """Give a lane that `free` named to `holder`, for as long as that object lives."""
+        """Give one of the `free` lanes to `holder`, for as long as that object lives."""
         self._holders[lane : lane + 1] = [weakref.ref(holder)]
         self._progress.open_channel(self.channel(lane), self._members)
 
@@ -60,7 +57,7 @@ class LaneTable:
         self.order = (self.order * 31 + lane + 1) % (2**61 - 1)
 
     def was_expected(self, step: Hashable) -> bool:
-        """Note a step, and say whether it also followed the step before it last time."""
+        """Record a step, and say whether it also followed the previous step last time."""
         expected, self._next_step[self._last_step] = self._next_step.get(self._last_step), step
         self._last_step = step
         return step == expected
@@ -72,28 +69,28 @@ class LaneTable:
         return f"{each or 0} gradient syncs (order {self.order % 0x10000:04x})"
 
 
-# What all groups with the same members have in common.
-
-
 def channel_name(members: Sequence[int]) -> str:
-    """The name, equal on every rank, of the channel of these ranks' collective calls."""
+    """The name of the channel of these ranks' collective calls. It is the same on every rank."""
     return hashlib.sha256(repr(list(members)).encode()).hexdigest()[:10]
 
 
 class Communicator:
-    """One set of ranks, with its connections and its one sequence of calls.
+    """One set of ranks, with its connections and its single sequence of collective calls.
 
-    On a single node, `ctx` and `ctx.node` are two groups over one communicator. That is how a
-    call on one that meets a call on the other is found to be a mismatch, and not a hang.
+    On a single node, `ctx` and `ctx.node` are two groups over the same communicator. So if one rank
+    calls `ctx` while another calls `ctx.node`, they get a mismatch error instead of hanging.
 
     Attributes:
-        members: Their ranks in the whole job, in order.
+        members: The ranks, numbered as in the whole job, in order.
         channel: The channel on which their calls are counted.
-        links: Their connections, or None once the block has ended.
+        links: Their connections, or None once the `with` block has ended.
         lanes: Which of their models syncs in which lane.
         claims: What the next exchange will compare.
-        pace: How fast each of them is.
-        passes: This rank's passes over loaders that may be uneven.
+        pace: Compares their speeds, to find a straggler.
+        passes: This rank's iterations over loaders whose length may differ from rank to rank.
+        last_timings: This rank's stopwatch at the last `ctx.timings()`.
+        warned_of_lines: The pairs of lines for which a `DivergenceWarning` has been given.
+        users: The objects that need the connections. They stay open while any of these lives.
     """
 
     def __init__(self, members: Sequence[int], links: Links, progress: Progress) -> None:
@@ -115,19 +112,16 @@ class Communicator:
         return not self.users
 
     def pin(self) -> None:
-        """Stay connected until the block ends, for a user that cannot be followed."""
+        """Stay connected until the `with` block ends, for a user whose lifetime is unknown."""
         self.users.add(self)
 
     def close(self) -> None:
-        """Let the connections go, even though models and loaders still refer to this object."""
+        """Drop the connections, even though models and loaders still refer to this object."""
         self.links = None
 
 
-# A set of ranks, as one of them sees it.
-
-
 class Group:
-    """The ranks behind one context: the whole job, a node or a split. It never changes.
+    """The ranks behind one context, as one of them sees them: the whole job, a node or a split.
 
     Attributes:
         label: How a report tells this group's calls from the whole job's: "", "node." or "split.".
@@ -151,7 +145,7 @@ class Group:
 
     @property
     def is_open(self) -> bool:
-        """Whether the block is still open, and this process is the one that opened it."""
+        """Whether the `with` block is still open, and this process is the one that opened it."""
         return self.communicator.links is not None and not self.state.forked
 
     @property
@@ -162,18 +156,18 @@ class Group:
         return links
 
     def check_open(self, what: str) -> None:
-        """Raise the job's failure if there is one, or else refuse `what` outside the block."""
+        """Raise the job's failure if there is one, or a `UsageError` if the group is not open."""
         self.state.failure.check()
         if self.state.forked:
             raise UsageError(
                 f"{what} was called in a forked child, such as a loader worker. Only the process "
-                "that opened the block is a rank; make the call there."
+                "that opened the context is a rank, so make the call there."
             )
         if not self.is_open:
             raise outside_block(what)
 
     def check_rank(self, name: str, rank: int) -> int:
-        """`rank` as an int, if it is one of this group's. `name` is the argument that gave it."""
+        """Return `rank` as an int, if it is in this group. `name` is the argument's name."""
         if not hasattr(rank, "__index__") or not 0 <= rank < self.size:
             raise UsageError(
                 f"{name}={rank!r} is not a rank of this context, which has {self.size}. Give a "
@@ -184,10 +178,11 @@ class Group:
     def guarding(
         self, name: str, alone: int = 0, is_exclusive: bool = False
     ) -> AbstractContextManager[None]:
-        """Mark code that rank `alone` runs without the rest, or the rest without it.
+        """Mark code that rank `alone` runs without the others, or the others without that rank.
 
-        Neither side is late while it lasts, and a collective call that needs both is refused.
-        `is_exclusive` says that the other side does not run the same code at another time.
+        While a rank is inside, the ranks that wait for it have no deadline, and a collective call
+        that needs both sides raises an error. `is_exclusive` says that the other side never runs
+        the same code, not even at another time.
         """
         members, lone_member = self.members, self.members[alone]
 
@@ -199,7 +194,11 @@ class Group:
         return self.state.inside_guard(Guard(name, self, excludes, is_exclusive))
 
     def blocking_guard(self) -> Guard | None:
-        """A guard that this rank is inside, and that keeps a member of this group out."""
+        """A guard that this rank is inside, and that makes a collective on this group impossible.
+
+        The group's own guard counts even if the group has only one rank, so that a single process
+        refuses the same calls that several would.
+        """
         for guard in self.state.guards:
             if guard.owner is self or any(map(guard.excludes, self.members)):
                 return guard
@@ -222,7 +221,7 @@ class Group:
 
 
 def outside_block(what: str) -> UsageError:
-    """The error for `what` being used while no block is open."""
+    """The error for using `what` while no context is open."""
     return UsageError(
         f"{what} needs an open context. Use it inside `with DistributedContext.auto() as ctx:`, "
         "or after ctx.open(), in the process that opened it."

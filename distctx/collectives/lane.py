@@ -1,14 +1,14 @@
-"""Watching the traffic that DDP and DeepSpeed make by themselves.
+"""Watch the gradient syncs that DDP, FSDP and DeepSpeed make by themselves.
 
-Their all-reduces carry no description, so nothing checks that they belong together. If rank 0
-syncs a generator while rank 1 syncs a discriminator of the same size, Gloo averages the two
-without complaint; with unequal sizes it ends the process.
+Their all-reduces carry no description, so nothing checks that they belong together. If rank 0 syncs
+a generator while rank 1 syncs a discriminator of the same size, Gloo averages the two without
+complaint. If the sizes differ, it ends the process.
 
-So each model gets a *lane*: a channel on which its syncs are counted, and on Gloo a process group
-that no other live model uses. Ranks that sync different models then wait for each other in vain,
-and the watchdog proves the mismatch from their counts. Lanes belong to a set of ranks, not to a
-context, because `ctx` and `ctx.node` may be the same ranks. A NCCL communicator takes GPU memory,
-so there all lanes share one, and the counts alone expose the mismatch.
+So each model gets a *lane*: a channel on which its syncs are counted and, on Gloo, a process group
+that no other live model uses. Ranks that sync different models then block instead of mixing their
+gradients, and the watchdog proves the mismatch from their counts. Lanes belong to a set of ranks
+and not to a context, because `ctx` and `ctx.node` may be the same ranks. A NCCL communicator takes
+GPU memory, so under NCCL all lanes share one, and only the counts expose the mismatch.
 """
 
 from __future__ import annotations
@@ -28,12 +28,13 @@ GRADIENT_SYNC = "gradient sync"
 
 
 class Lane:
-    """One model's lane. It is free for another once every rank has dropped this object.
+    """One model's lane. Another model can take it once every rank has dropped this object.
 
     Attributes:
         group: The ranks that sync.
-        includes_work: Set if its syncs span computing, so that they do not count as waiting.
-        advice: What a report of a mismatch adds, if it finds a rank in a step of this model.
+        includes_work: Whether the model also computes during its syncs. Their time then does not
+            count as waiting.
+        advice: What a mismatch report adds if it finds a rank in a step of this model.
     """
 
     includes_work = False
@@ -59,14 +60,14 @@ class Lane:
             return cls.agree_on(call)
 
     def process_group(self) -> Any:
-        """The group for this model's gradients. It may have to connect, so use it in a call."""
+        """The process group for this model's gradients. It may connect, so use it in a `Call`."""
         links = self.group.links
         if self._number and links.lane_group:
             return links.lane_group(self._number)
         return links.process_group
 
     def begin_sync(self, what: str) -> None:
-        """Say that this rank now waits for the others, until `end_sync`."""
+        """Count a sync, and mark this rank as waiting for the others until `end_sync`."""
         if self._number:
             what += f" of model {self._number + 1}"
         self._table.note_sync(self._number)
@@ -83,12 +84,12 @@ class Lane:
         self.group.state.progress.begin(wait)
 
     def end_sync(self) -> None:
-        """Say that the sync is over."""
+        """Mark the sync as over."""
         self.group.state.progress.end()
 
     @contextlib.contextmanager
     def syncing(self, what: str) -> Iterator[None]:
-        """Count the body as one sync, after refusing it where it could only hang."""
+        """Count the body as one sync. Raise an error first if the sync could only hang."""
         self.group.check_open(what)
         self.group.refuse_in_guard(what)
         self.begin_sync(what)
@@ -98,12 +99,13 @@ class Lane:
             self.end_sync()
 
     def syncing_checked(self, what: str) -> contextlib.AbstractContextManager[None]:
-        """Like `syncing`, for a model that has many different syncs, which must not be mixed up.
+        """Like `syncing`, for a model with many different syncs that must not be mixed up.
 
-        An exchange before each would cost too much. But up to the first step at which they part,
-        the ranks have the same past, and so expect the same step: the one that came next last
-        time. A rank only makes an exchange before an unexpected step. If all do, that compares
-        their steps. If only some do, they never join the others' sync, and the counts prove it.
+        An exchange before each sync would cost too much. But until the first step at which they
+        diverge, the ranks have the same history, and so they all expect the same step: the one that
+        came next last time. A rank makes an exchange only before a step that it did not expect. If
+        all ranks do, the exchange compares their steps. If only some do, those never join the sync
+        of the others, and the counts prove the mismatch.
         """
         if not self._table.was_expected((self._number, what)):
             self._compare_step(what)
@@ -132,9 +134,10 @@ class Lane:
 
 
 def after_update(group: Group, number: int | None = None) -> None:
-    """Count an update, whose `number` an engine knows, and now and then compare the ranks' pace.
+    """Count an update, and every few updates compare the ranks' speeds to find a straggler.
 
-    That exchange also compares claims, in a loop that has no other.
+    That exchange also compares pending claims, which matters in a loop with no other collective
+    call. `number` is the update's number, if an engine counts the updates.
     """
     progress, pace = group.state.progress, group.communicator.pace
     progress.updates = progress.updates + 1 if number is None else number

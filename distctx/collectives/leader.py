@@ -1,4 +1,4 @@
-"""Work that one rank does while the rest wait, for as long as it takes."""
+"""Work that one rank does while the others wait for it with no deadline."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from distctx.errors import DistctxError
 
 
 def from_rank(group: Group, src: int, name: str, work: Callable[[], Any]) -> Any:
-    """Run `work` on `src`, and give every rank its result or raise its exception.
+    """Run `work` on `src`, and return its result or raise its exception on every rank.
 
-    Inside a guard, where the others cannot be reached, it just runs here.
+    Inside a guard, where the other ranks cannot be reached, `work` simply runs on this rank.
     """
     group.check_open(name)
     if group.blocking_guard():
@@ -39,7 +39,7 @@ def from_rank(group: Group, src: int, name: str, work: Callable[[], Any]) -> Any
 
 @contextlib.contextmanager
 def leader_first(group: Group) -> Iterator[None]:
-    """`ctx.leader_first`."""
+    """Implement `ctx.leader_first`."""
     name = "leader_first()"
     group.check_open(name)
     if group.blocking_guard():
@@ -63,10 +63,17 @@ def leader_first(group: Group) -> Iterator[None]:
 def on_every_rank(
     group: Group, name: str, work: Callable[[], Any], alone: bool = True, alike: bool = False
 ) -> Any:
-    """Each rank's own result, once all have one. If any raised, all raise.
+    """Run `work` on every rank, and return this rank's result once all have finished.
 
-    Work that is not done `alone` may make collective calls of its own. A rank that raised keeps
-    its own error, unless the errors must be `alike`: all then get that of the lowest rank.
+    If `work` raises on any rank, all ranks raise.
+
+    Args:
+        group: The ranks.
+        name: What reports call the work.
+        work: The function to run.
+        alone: Run `work` inside a guard. Pass False if it makes collective calls of its own.
+        alike: Raise the error of the lowest failed rank everywhere. Otherwise a rank that failed
+            raises its own error.
     """
     result, error, captured = None, None, None
     try:
@@ -83,7 +90,7 @@ def on_every_rank(
 
 
 def _is_news(group: Group, error: Exception) -> bool:
-    """False for the job's own failure, which every rank hears of by itself."""
+    """Whether the other ranks must be sent `error`. The watchdog reports the job's own failure."""
     return not (isinstance(error, DistctxError) and group.state.failure.error)
 
 

@@ -1,4 +1,4 @@
-"""The collectives on picklable values: moving them, and comparing them."""
+"""Collectives that send picklable values between ranks, or compare them."""
 
 from __future__ import annotations
 
@@ -34,17 +34,14 @@ from distctx.transport.packing import (
     unpack,
 )
 
-# The collectives that move any picklable value.
-
-
-# What all ranks' values together may add to a message, before they travel as bulk instead.
+# How many bytes all ranks' values together may add to a message. Larger ones are sent separately.
 _GATHERED_INLINE = 256 * 1024
 _HOLDS_A_DTENSOR = f"the value holds a DTensor. {dtensors.ADVICE}"
 
 
 @collective
 def barrier(group: Group, timeout: float | timedelta | None, tag: object) -> None:
-    """`ctx.barrier`."""
+    """Implement `ctx.barrier`."""
     limit = None if timeout is None else seconds(timeout, "timeout")
     with Call(group, "barrier()", tag, limit=limit) as call:
         call.exchange()
@@ -52,14 +49,14 @@ def barrier(group: Group, timeout: float | timedelta | None, tag: object) -> Non
 
 @collective
 def meet(group: Group, what: str, patient: bool = False) -> None:
-    """Check that every rank has come to `what`. See `Call` for `patient`."""
+    """A barrier that checks that every rank has reached `what`. See `Call` for `patient`."""
     with Call(group, what, patient=patient) as call:
         call.exchange()
 
 
 @collective
 def vote(group: Group, what: str, flag: object, every: bool, tag: object = None) -> bool:
-    """Whether `flag` is true on `every` rank, or else on any. `what` names the call."""
+    """Whether `flag` is true on all ranks if `every` is set, or else on any rank."""
     problem, mine = None, False
     try:
         mine = bool(flag)
@@ -71,7 +68,7 @@ def vote(group: Group, what: str, flag: object, every: bool, tag: object = None)
 
 @collective
 def broadcast(group: Group, value: Any, src: int, tag: object) -> Any:
-    """`ctx.broadcast`."""
+    """Implement `ctx.broadcast`."""
     src = group.check_rank("src", src)
     return broadcast_object(Call(group, f"broadcast(src={src})", tag), value, src)
 
@@ -89,7 +86,8 @@ def broadcast_object(call: Call, value: Any, src: int) -> Any:
         tensors = parts[0] if sends else [spec.allocate(group.device) for spec in packet.specs]
         if tensors:
             packing.broadcast(group.links, tensors, src)
-        # Alone, the sender stands in for the receivers, so that it fails as they would.
+        # With one rank, the sender also unpickles the value, so that it fails where receivers
+        # would.
         opens = not sends or (group.size == 1 and packet.foreign)
         copies = _unpack(call, [packet], [(packet, tensors)] if opens else [])
     return value if sends else copies[0]
@@ -97,7 +95,7 @@ def broadcast_object(call: Call, value: Any, src: int) -> Any:
 
 @collective
 def gather(group: Group, value: Any, dst: int | None, tag: object) -> list[Any] | None:
-    """`ctx.gather`, or `ctx.all_gather` if `dst` is None."""
+    """Implement `ctx.gather`, or `ctx.all_gather` if `dst` is None."""
     what = "all_gather()" if dst is None else f"gather(dst={dst})"
     values = gather_objects(Call(group, what, tag, same_line=True, same_loop=True), value, dst)
     return values if dst in (None, group.rank) else None
@@ -118,7 +116,7 @@ def gather_objects(call: Call, value: Any, dst: int | None = None) -> list[Any]:
 
 @collective
 def scatter(group: Group, values: Iterable[Any] | None, src: int, tag: object) -> Any:
-    """`ctx.scatter`."""
+    """Implement `ctx.scatter`."""
     src = group.check_rank("src", src)
     return scatter_objects(Call(group, f"scatter(src={src})", tag), values, src)
 
@@ -130,10 +128,10 @@ def scatter_objects(call: Call, values: Any, src: int) -> Any:
     if group.rank != src:
         values = []
     elif isinstance(values, (str, Mapping)) or not hasattr(values, "__len__"):
-        values, problem = [], f"it was given {type(values).__name__}. Pass a list, a value a rank."
+        problem = f"it was given {type(values).__name__}. Pass a list with one value per rank."
     elif len(values) != group.size:
-        values, problem = [], f"it has {len(values)} values for {group.size} ranks. Pass one each."
-    mine, parts, unpicklable = _pack(group, values, _limit(call))
+        problem = f"it has {len(values)} values for {group.size} ranks. Pass one value per rank."
+    mine, parts, unpicklable = _pack(group, [] if problem else values, _limit(call))
     with call:
         packets = list(call.exchange(mine, operator.or_, problem or unpicklable).values())
         specs = [packet.specs for packet in packets]
@@ -143,7 +141,7 @@ def scatter_objects(call: Call, values: Any, src: int) -> Any:
 
 @collective
 def sync_params(group: Group, source: Any, src: int, tag: object) -> None:
-    """`ctx.sync_params`."""
+    """Implement `ctx.sync_params`."""
     src = group.check_rank("src", src)
     named = named_tensors(source)
     if any(map(dtensors.is_dtensor, named.values())):
@@ -179,7 +177,7 @@ def named_tensors(source: Any) -> dict[Any, torch.Tensor]:
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:
-    """Such as "float32[2, 3] on cuda": what ranks must agree on."""
+    """Describe what ranks must agree on about a tensor, as in "float32[2, 3] on cuda"."""
     place = "" if tensor.is_cpu else f" on {tensor.device.type}"
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{place}"
 
@@ -190,10 +188,11 @@ def describe_tensors(named: Mapping[Any, torch.Tensor]) -> str:
 
 
 def _limit(call: Call) -> int:
-    """How many bytes of one rank's value may ride in a message that holds every rank's.
+    """How many bytes of one rank's value may travel in a message that holds every rank's.
 
-    The patient calls of a checkpoint are rare, and carry each rank's random state. A long message
-    costs them less than bulk would, for which a job on GPUs must first connect all pairs of ranks.
+    Checkpoints make patient calls, which are rare and carry each rank's random state. A long
+    message costs them less than a bulk transfer would, because a job on GPUs must first connect all
+    pairs of ranks for that.
     """
     if call.patient:
         return 2 * INLINE
@@ -203,7 +202,7 @@ def _limit(call: Call) -> int:
 def _pack(
     group: Group, values: Iterable[Any], limit: int
 ) -> tuple[dict[int, Packet], list[packing.Tensors], str | None]:
-    """Each value's packet by index, its tensors, and the problem if any cannot be pickled."""
+    """Return the packets by index, each value's tensors, and the problem if pickling fails."""
     packets, parts = {}, []
     try:
         for index, value in enumerate(values):
@@ -219,7 +218,7 @@ def _pack(
 def _unpack(
     call: Call, every: Sequence[Packet], mine: Iterable[tuple[Packet, Sequence[Any]]]
 ) -> list[Any]:
-    """The values of `mine`. If any rank cannot unpickle its own, all of them raise."""
+    """Unpickle the values in `mine`. If that fails on any rank, all ranks raise."""
     values, problem = [], None
     try:
         values = [unpack(packet, tensors) for packet, tensors in mine]
@@ -248,7 +247,7 @@ _SHOWN = 3
 
 @collective
 def assert_same(group: Group, value: Any, tag: object) -> None:
-    """`ctx.assert_same`. Ranks compare one digest, and the details only if that differs."""
+    """Implement `ctx.assert_same`. Ranks compare a digest, and the details only if it differs."""
     mine, problem = {}, None
     try:
         mine = dict(_parts(value, "value"))
@@ -267,7 +266,7 @@ def assert_same(group: Group, value: Any, tag: object) -> None:
         for place in places[:_SHOWN]:
             status = RankStatus(1 << state.rank, state.host, mine.get(place, "missing"), call.line)
             lines += [f"{place}:", reports.table(call.exchange([status], reports.merge_statuses))]
-    lines.append("Make the value on one rank and share it with ctx.broadcast or ctx.from_leader.")
+    lines.append("Compute the value on one rank and send it with ctx.broadcast or ctx.from_leader.")
     raise CollectiveMismatch("\n".join(lines))
 
 
@@ -281,12 +280,12 @@ def _agreement(low: dict[str, Any], high: dict[str, Any]) -> dict[str, Any]:
 
 
 def digest_of(data: bytes | memoryview) -> str:
-    """A short text that stands for these bytes."""
+    """A short hash of `data`."""
     return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _parts(value: Any, place: str) -> Iterator[tuple[str, str]]:
-    """(where, what) for each leaf. Equal values give equal text, however they were built."""
+    """Yield each leaf's path and description. Equal values give equal text, however built."""
     if isinstance(value, torch.nn.Module):
         value = value.state_dict()
     elif isinstance(value, collections.deque):
@@ -302,7 +301,7 @@ def _parts(value: Any, place: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_plain_object(value: Any) -> bool:
-    """One that pickles as its attributes, which equal objects need not do in the same bytes."""
+    """Whether `value` pickles as its attributes. Equal objects may then pickle differently."""
     kind: Any = type(value)
     usual = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
     customised = getattr(kind, "__getstate__", None) is not getattr(object, "__getstate__", None)

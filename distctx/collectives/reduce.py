@@ -1,7 +1,8 @@
 """Reductions over nested values.
 
-Numbers and small CPU tensors ride in the check as Python numbers, so they are summed in double
-precision or as exact integers. Everything else follows in `transport.bulk`.
+Numbers and small CPU tensors travel as Python numbers, in the same message that checks the call. So
+they are summed in double precision, or as exact integers. All other tensors follow in a bulk
+all-reduce on a process group.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ _SCALARS = {
 
 
 class _Unreducible(Exception):
-    """Why this rank's value cannot be reduced. Every rank is told, as a `UsageError`."""
+    """Says why this rank's value cannot be reduced. Every rank raises that as a `UsageError`."""
 
 
 def _parse_op(op: Any) -> str:
@@ -61,7 +62,7 @@ def _parse_op(op: Any) -> str:
 def reduce(
     group: Group, value: Any, op: Any, weight: Any, dst: int | None, inplace: bool, tag: object
 ) -> Any:
-    """`ctx.reduce`, or `ctx.all_reduce` if `dst` is None."""
+    """Implement `ctx.reduce`, or `ctx.all_reduce` if `dst` is None."""
     op = op if type(op) is str and op in _PAIRWISE else _parse_op(op)
     if weight is not None and op != "mean":
         raise UsageError(f"weight= makes a weighted mean, but op is {op!r}. Pass op='mean'.")
@@ -107,7 +108,7 @@ def _rebuild(value: Any, results: Iterator[Any], inplace: bool) -> Any:
 
 
 class _Reduction:
-    """The leaves of one value, sorted into numbers for the exchange and tensors for bulk."""
+    """The leaves of one value, split into numbers for the exchange and tensors for the bulk."""
 
     def __init__(self, op: str, inplace: bool) -> None:
         self._op, self._inplace = op, inplace
@@ -117,7 +118,7 @@ class _Reduction:
         self._weight: Any = None
 
     def add(self, value: Any) -> str:
-        """Take in the leaves of `value`, and describe its structure."""
+        """Collect the leaves of `value`, and return a description of its structure."""
         kind = type(value)
         if kind is float or kind is int or kind is bool:
             self._leaves.append((len(self.numbers), None, None))
@@ -152,8 +153,8 @@ class _Reduction:
             return "number"
         raise _Unreducible(
             f"it cannot take the {self._op} of {kind.__name__} ({value!r:.60}). Pass tensors, "
-            "NumPy values and numbers, or dicts, lists and tuples of them; ctx.all_gather takes "
-            "anything."
+            "NumPy values and numbers, or dicts, lists and tuples of them. For other values, use "
+            "ctx.all_gather."
         )
 
     def _add_tensor(self, tensor: torch.Tensor, mean_of_integers: torch.dtype) -> str:
@@ -161,7 +162,7 @@ class _Reduction:
         if dtensors.is_dtensor(tensor):
             raise _Unreducible(f"{text} is a DTensor. {dtensors.ADVICE}")
         if tensor.layout != torch.strided or tensor.is_quantized:
-            raise _Unreducible(f"{text} is not a plain dense tensor. Make it one first.")
+            raise _Unreducible(f"{text} is not a plain dense tensor. Convert it first.")
         if dtype.is_complex and self._op in ("min", "max"):
             raise _Unreducible(f"{text} has no {self._op}. Reduce its abs() or its parts.")
         if self._op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
@@ -188,12 +189,14 @@ class _Reduction:
         except (TypeError, ValueError, RuntimeError):
             number = math.nan
         if not 0 <= number < math.inf:
-            raise _Unreducible(f"weight={weight!r} is not a weight. Give one number from 0.")
+            raise _Unreducible(
+                f"weight={weight!r} is not a weight. Give one finite number, 0 or more."
+            )
         self._weight = number
         self.numbers = [*(each * number if number else 0.0 for each in self.numbers), number]
 
     def finish(self, group: Group, numbers: list[Any]) -> list[Any]:
-        """The result for each leaf, given the merged numbers. This reduces the bulk tensors."""
+        """All-reduce the bulk tensors, and return each leaf's result, given the merged numbers."""
         if self._op == "mean":
             weighted = isinstance(self._weight, float) and numbers
             total = numbers[-1] if weighted else group.size
@@ -270,10 +273,10 @@ def _reduce_bulk(
     weight: Any,
     inplace: bool,
 ) -> list[torch.Tensor]:
-    """Each tensor reduced over all ranks.
+    """All-reduce each of `tensors`, and return the results.
 
     Args:
-        links: The ranks.
+        links: The connections among the ranks.
         tensors: This rank's values.
         dtypes: The dtype of each result.
         op: "sum", "mean", "prod", "min" or "max".
@@ -288,7 +291,7 @@ def _reduce_bulk(
         for tensor, owner in zip(tensors, owners, strict=True)
     ]
     count, extras = len(staged), []
-    if op in ("min", "max"):  # the backends drop a NaN or keep it, by the order it is met in
+    if op in ("min", "max"):  # whether a backend keeps a NaN depends on the order of the values
         extras = [_nan_marks(each, op) for each in staged if each.is_floating_point()]
     elif weight is not None:
         precise = torch.float64 if staged[0].is_cpu else torch.float32
@@ -313,7 +316,7 @@ def _nan_marks(tensor: torch.Tensor, op: str) -> torch.Tensor:
 
 
 def _stage(links: Links, tensor: torch.Tensor, op: str, weight: Any, inplace: bool) -> torch.Tensor:
-    """A dense tensor that may be overwritten, of a dtype wide enough to add up in."""
+    """Return a dense tensor that may be overwritten, in a dtype that is wide enough for sums."""
     dtype = tensor.dtype
     if not (dtype.is_floating_point or dtype.is_complex):
         dtype = torch.float64 if op == "mean" else torch.int64

@@ -1,15 +1,16 @@
-"""Finding a *straggler*: a rank that is steadily slower than the rest.
+"""Find a *straggler*: a rank that is steadily slower than the rest.
 
-All ranks take equally long for a step, since the fast ones wait for the slow one. What differs is
-how long each is *busy*, with computing or loading. Every few updates the ranks compare that, in a
-message whose size does not grow with the job. On a busy machine any rank may be slow for a while,
-so a window counts by its quicker steps. A rank is named only once it has been the slowest in many
-windows in a row, and clearly so in most of them. Not in all, since the same noise now and then
-makes a slow rank look nearly as quick as the rest.
+A step takes equally long on all ranks, because the fast ranks wait for the slow one. What differs
+is how long each rank is *busy* computing or loading data. The ranks compare that after each
+*window* of a few updates, in a message whose size does not grow with the job. On a busy machine any
+rank may be slow for a while, so only the quicker half of a window's steps count. A rank is reported
+only once it has been the slowest in many windows in a row, and clearly so in most of them. It need
+not be clearly so in all, because the same noise sometimes makes a slow rank look nearly as quick as
+the rest.
 
-Where processes outnumber cores, the kernel can also favour one even rank over another for seconds
-on end. So a small lead does not count if queueing for a core would explain it. One in processor
-time does, which is also much steadier than the clock.
+Where there are more processes than cores, the kernel can also favour one of two equally fast ranks
+for seconds on end. So a small difference does not count if waiting for a core would explain it. A
+difference in processor time does count, and is much steadier than one in wall time.
 """
 
 from __future__ import annotations
@@ -22,13 +23,15 @@ from typing import NamedTuple
 from distctx.health.rank.stopwatch import Seconds
 
 _SHORT_WINDOW, _LONG_WINDOW, _SHORT_UNTIL = 8, 32, 256
-#: How much busier than the others a rank must be: by this share, and by this many seconds a step.
+#: How much busier than the others a rank must be: by this fraction, and by this many seconds a
+#: step.
 _SLOWER_BY, _NOTICEABLE = 0.10, 0.001
-#: A lead of this share counts even if queueing explains it: the rank's host is overloaded.
+#: A difference of this fraction counts even if queueing explains it, because the host is then
+#: overloaded.
 _OVERLOADED = 0.5
 #: In how many windows in a row a rank must be the slowest, and in how many of those by that much.
 _WINDOWS, _CLEAR_WINDOWS = 10, 8
-#: Fewer windows name a rank that takes this many times as long.
+#: A rank that takes this many times as long as the others is reported after fewer windows.
 _BLATANT, _WINDOWS_IF_BLATANT = 4.0, 3
 
 
@@ -40,7 +43,7 @@ class CoreTime(NamedTuple):
 
     @classmethod
     def of_this_thread(cls) -> CoreTime:
-        """The totals so far. Only Linux tells of the queueing."""
+        """The totals so far. The time spent queued is only known on Linux."""
         try:
             nanoseconds = int(Path("/proc/thread-self/schedstat").read_text().split()[1])
         except OSError:
@@ -59,7 +62,7 @@ class TypicalStep(NamedTuple):
 
 
 class StepSummary(NamedTuple):
-    """The typical steps of some ranks: the slowest one, and the sums over all of them."""
+    """The typical steps of several ranks: the slowest step, and the sums over all of them."""
 
     slowest: TypicalStep
     ranks: int
@@ -68,7 +71,7 @@ class StepSummary(NamedTuple):
     running: float = 0.0
 
     def merged(self, other: StepSummary) -> StepSummary:
-        """The field of both sets of ranks."""
+        """The summary of both sets of ranks."""
         return StepSummary(
             slowest=max(self.slowest, other.slowest),
             ranks=self.ranks + other.ranks,
@@ -93,11 +96,7 @@ def _is_clearly_slower(step: TypicalStep, usual: float, usual_running: float) ->
 
 
 class StragglerDetector:
-    """What one rank knows of the pace of a set of ranks.
-
-    Attributes:
-        reported: Its stopwatch at the last `ctx.timings()`.
-    """
+    """Times one rank's steps, and compares the speeds of a set of ranks."""
 
     def __init__(self) -> None:
         self._updates = 0
@@ -111,9 +110,9 @@ class StragglerDetector:
         self._named: set[int] = set()
 
     def note_update(self, now: Seconds) -> bool:
-        """Note the stopwatch at an update, and say whether the ranks exchange after it.
+        """Record the stopwatch at an update, and say whether the ranks now compare speeds.
 
-        They must agree on that without talking, so it goes by the count.
+        The ranks must agree on that without communicating, so it depends only on the count.
         """
         if self._at_last_update is not None:
             self._steps.append(now.since(self._at_last_update))
@@ -124,12 +123,13 @@ class StragglerDetector:
         return self._updates % window == 0 or self._updates.bit_count() == 1
 
     def close_window(self, rank: int, host: str, by_mean: bool) -> StepSummary | None:
-        """This rank's part of the comparison, or None while there are too few steps.
+        """Summarise this rank's steps in the window, or return None if there are too few.
 
         Args:
-            rank: Its rank in the whole job.
-            host: Its host.
-            by_mean: Take the mean step, for a GPU, whose waits are booked some steps late.
+            rank: This rank's number in the whole job.
+            host: The name of its host.
+            by_mean: Average all steps, not just the quicker half. A GPU needs this, because its
+                waits are measured some steps late.
         """
         if self._updates < _SHORT_WINDOW:
             return None
@@ -145,7 +145,7 @@ class StragglerDetector:
         return StepSummary(TypicalStep(busy, data, rank, host, core), 1, busy, data, core.running)
 
     def judge(self, summary: StepSummary) -> str | None:
-        """The warning, if this window makes a rank a straggler for the first time."""
+        """Return the warning, if this window shows a rank to be a straggler for the first time."""
         slowest, others = summary.slowest, summary.ranks - 1
         if not others:
             return None

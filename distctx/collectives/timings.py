@@ -1,4 +1,4 @@
-"""`ctx.timings`."""
+"""`ctx.timings`: how each rank has spent its time."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from distctx.collectives.group import Group
 
 @attrs.frozen
 class RankTimings:
-    """Where one rank's time has gone. The three add up to the time that has passed.
+    """How one rank has spent its time. The three durations add up to the time that has passed.
 
     Attributes:
-        rank: Its rank in the context that was asked.
-        host: The name of its host.
-        compute: Seconds in which it neither loaded data nor waited for other ranks.
-        data: Seconds in which it waited for a `DataLoader`'s next batch.
-        waiting: Seconds in collective calls and gradient syncs, their transfers included.
+        rank: The rank's number in the context whose `timings` was called.
+        host: The name of the rank's host.
+        compute: Seconds in which the rank neither loaded data nor waited for other ranks.
+        data: Seconds in which it waited for the next batch of a `DataLoader`.
+        waiting: Seconds that it spent in collective calls and gradient syncs, including their
+            transfers.
     """
 
     rank: int
@@ -31,7 +32,7 @@ class RankTimings:
 
 @collective
 def timings(group: Group) -> list[RankTimings]:
-    """Every rank's, since the last call or else since the block began."""
+    """Every rank's timings since the last call, or else since the `with` block began."""
     now = group.state.progress.stopwatch.read()
     own = (group.state.host, *now.since(group.communicator.last_timings))
     group.communicator.last_timings = now

@@ -1,1 +1,1 @@
-"""Noticing that a job has failed, saying who and where, and freeing the ranks that wait."""
+"""Detect that a job has failed, report which rank caused it, and free the ranks that wait."""

@@ -1,8 +1,8 @@
-"""Writing from the watchdog, which must outlast whatever the user's streams and logging do.
+"""Print and log from the watchdog, without letting the user's streams or logging block it.
 
-stderr may be closed, or a pipe that is broken or full. A log filter may raise on a thread that it
-does not know, and a handler's lock may be held by a rank that is stuck. So every message is written
-by a thread of its own, which is given a moment and is then left behind.
+stderr may be closed, or be a pipe that is broken or full. A log filter may raise on a thread that
+it does not know, and a stuck rank may hold a handler's lock. So each message is written by a thread
+of its own. The caller waits briefly for that thread and then goes on without it.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ _WAIT_BEFORE_EXIT = 2.0
 
 
 def warn(text: str) -> None:
-    """Log a warning. If logging raises, it goes to stderr."""
+    """Log a warning, or print it to stderr if logging raises."""
     _on_a_thread(_log, text, _WAIT_FOR_A_WARNING)
 
 
 def print_before_exit(text: str) -> None:
-    """Write to stderr, past any logging, since the process may be about to end."""
+    """Write straight to stderr and not to a logger, because the process may be about to end."""
     _on_a_thread(_print, text, _WAIT_BEFORE_EXIT)
 
 

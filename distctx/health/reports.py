@@ -1,4 +1,4 @@
-"""The words of every failure report. Pure functions of data."""
+"""Build the text of every failure report. These are pure functions."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _BROKEN_LINK = re.compile(
     r"gloo[/.]|NCCL|Connection (closed|reset)|Broken pipe|pair closure|Socket (closed|unexpected)"
 )
 
-#: The call in which a rank that exits with a status waits for the others.
+#: The name of the call in which a rank that exits with a nonzero status waits for the others.
 EXITING = "sys.exit()"
 SAME_ORDER = (
     "Every rank must make the same collective calls in the same order. If a branch depends on\n"
@@ -33,23 +33,23 @@ SAME_ORDER = (
 )
 GATHER_TO_EVALUATE = (
     "To run a sharded model on some ranks, or on any number of batches, enter\n"
-    "evaluating() of each engine that you call, a frozen one's too."
+    "the evaluating() block of each engine that you call, including those of frozen models."
 )
 
 
 class RankStatus(NamedTuple):
-    """One row of a report: ranks that are doing the same thing at the same line.
+    """One row of a report, for the ranks that are doing the same thing at the same line.
 
     Attributes:
-        mask: A bit for each rank, so that merging the same news twice changes nothing.
+        mask: One bit for each rank, so that merging the same status twice changes nothing.
         host: The host of the lowest of these ranks.
-        call: What they are doing.
-        line: The user's line.
+        call: What the ranks are doing.
+        line: The line of the user's code that they are at.
         arrived: Whether they have reached the operation that the report is about.
         stack: The user's frames on the lowest rank.
-        handling: The traceback of an exception that they are handling.
-        is_transient: Whether that exception is worth a restart.
-        model_advice: How to avoid a mismatch with the model that they are running.
+        handling: The traceback of the exception that they are handling, if any.
+        is_transient: Whether `distctx.run` would retry after that exception.
+        model_advice: How to avoid a mismatch with the model or the sampler that they use.
     """
 
     mask: int
@@ -74,7 +74,11 @@ class RankStatus(NamedTuple):
 
 
 def merge_statuses(*views: Iterable[RankStatus]) -> list[RankStatus]:
-    """One status for each thing that ranks are doing. Past a limit, the rest share one."""
+    """Merge the statuses of ranks that do the same thing.
+
+    Once there are `_MOST_STATUSES` different ones, the remaining ranks count as doing "something
+    else".
+    """
     merged: dict[tuple[object, ...], RankStatus] = {}
     for status in sorted((s for view in views for s in view), key=lambda s: s.lowest_rank):
         key = (status.call, status.line, status.arrived, bool(status.handling))
@@ -87,18 +91,18 @@ def merge_statuses(*views: Iterable[RankStatus]) -> list[RankStatus]:
 
 
 def format_traceback(error: BaseException) -> str:
-    """The traceback as Python prints it, cut to a size that is fit to send."""
+    """The traceback as Python prints it, cut to a size that can be sent to other ranks."""
     return "".join(traceback.format_exception(error)).rstrip()[-30_000:]
 
 
 def format_with_symptom(error: BaseException) -> str:
-    """The traceback with the symptom that led to it, which Python would leave out."""
+    """The traceback, preceded by that of any context which `raise ... from None` has hidden."""
     hidden = error.__context__ if error.__suppress_context__ and not error.__cause__ else None
     return "\n\n".join(format_traceback(each) for each in (hidden, error) if each)
 
 
 def is_symptom(error: BaseException) -> bool:
-    """Whether this is what torch raises when a peer's connection breaks."""
+    """Whether `error` is what torch raises when the connection to another rank breaks."""
     kinds = {kind.__name__ for kind in type(error).__mro__}
     return "DistError" in kinds or (
         isinstance(error, RuntimeError) and bool(_BROKEN_LINK.search(str(error)))
@@ -106,7 +110,7 @@ def is_symptom(error: BaseException) -> bool:
 
 
 def raised(rank: int, host: str, error: BaseException, is_transient: bool = False) -> DistctxError:
-    """What the other ranks are told when `rank` raises `error`."""
+    """The error that the other ranks get when `rank` raises `error`."""
     if isinstance(error, LaunchError):
         return LaunchError(f"rank {rank} ({host}) could not start: {error}")
     return _exception(
@@ -132,13 +136,14 @@ def _exception(rank: int, host: str, what: str, trace: str, is_transient: bool) 
 
 
 def died(rank: int, host: str, line: str, unreachable: bool) -> RankFailure:
-    """The failure for a rank whose connection ended. `unreachable` says that its host is gone."""
+    """The error for a rank whose connection closed. `unreachable` says that its host is gone."""
     how, advice = (
         ("its host stopped answering", "Check that host and its network.")
         if unreachable
         else (
             "its process ended without leaving the block",
-            "Look at its output and its host's log for a signal, a crash or an out-of-memory kill.",
+            "Look in that rank's output and in its host's system log for a signal, a crash "
+            "or an out-of-memory kill.",
         )
     )
     seen = f"\n  last seen at {line}" if line else ""
@@ -146,11 +151,12 @@ def died(rank: int, host: str, line: str, unreachable: bool) -> RankFailure:
 
 
 def broken_group(rank: int, host: str, group: str, error: str) -> DistctxError:
-    """The failure for a process group that torch has marked with `error` on this rank."""
+    """The error for a process group that torch has marked with `error` on this rank."""
     if error == "TIMEOUT":
         return CollectiveTimeout(
-            f"a collective of process group {group!r} on rank {rank} ({host}) has outlasted that "
-            "group's own timeout. Look for a late rank, or give the group a longer timeout=."
+            f"a collective of process group {group!r} on rank {rank} ({host}) has taken longer "
+            "than that group's own timeout. Look for a late rank, or give the group a longer "
+            "timeout=."
         )
     text = (
         f"rank {rank} ({host}) has lost a connection of process group {group!r}: NCCL reports "
@@ -169,16 +175,16 @@ def silent(rank: int, host: str, line: str, seconds: float) -> str:
 
 
 def unresponsive(rank: int, host: str, line: str, seconds: float) -> RankFailure:
-    """The failure for a rank that stayed silent past the limit."""
-    advice = "If that is expected, raise Timeouts(unresponsive=...)."
+    """The error for a rank that has been silent for longer than `Timeouts.unresponsive`."""
+    advice = "If such a long pause is expected, increase Timeouts(unresponsive=...)."
     return RankFailure(f"{silent(rank, host, line, seconds)}\n{advice}", rank, host, "unresponsive")
 
 
 def mismatch(title: str, statuses: Sequence[RankStatus], advice: str = SAME_ORDER) -> DistctxError:
-    """The failure for ranks that disagree.
+    """The error for ranks that made different calls.
 
-    If only some of them got here by handling an exception, as through `finally`, that exception
-    is the real cause, and is reported instead.
+    If some of the ranks, but not all, made their call while handling an exception, as in a
+    `finally` clause, then that exception is the real cause and is reported instead.
     """
     handling = [status for status in statuses if status.handling]
     if handling and len(handling) < len(statuses):
@@ -194,7 +200,7 @@ def mismatch(title: str, statuses: Sequence[RankStatus], advice: str = SAME_ORDE
 
 
 def different_paths(statuses: Sequence[RankStatus]) -> DistctxError:
-    """The failure for ranks that wait for each other in different operations."""
+    """The error for ranks that wait for each other in different operations."""
     uneven = "If ranks have different numbers of batches, use ctx.lockstep(...) or ctx.padded(...)."
     return mismatch(
         "ranks wait for each other in different places", statuses, f"{SAME_ORDER}\n{uneven}"
@@ -202,7 +208,7 @@ def different_paths(statuses: Sequence[RankStatus]) -> DistctxError:
 
 
 def late(what: str, seconds: float, statuses: Sequence[RankStatus], missing: Sequence[int]) -> str:
-    """The text that says who `what` is waiting for, and where those ranks are."""
+    """The text that says which ranks the operation `what` is waiting for, and where they are."""
     who = f"for {name_ranks(missing)}" if missing else "although every rank is communicating"
     lines = [f"{what} has waited {seconds:.0f} s {who}", table(statuses)]
     if mute := set(missing).difference(*(status.ranks for status in statuses)):
@@ -211,14 +217,14 @@ def late(what: str, seconds: float, statuses: Sequence[RankStatus], missing: Seq
 
 
 def stuck(seconds: float, statuses: Sequence[RankStatus]) -> str:
-    """The warning about ranks that stand still: those of `statuses` that have not `arrived`."""
+    """The warning about ranks that make no progress, whose statuses have `arrived` unset."""
     ranks = [rank for status in statuses if not status.arrived for rank in status.ranks]
     return "\n".join(
         [
-            f"{name_ranks(ranks)} may be stuck: nothing has moved for {seconds:.0f} s",
+            f"{name_ranks(ranks)} may be stuck: no progress for {seconds:.0f} s",
             table(statuses),
             *_stacks(statuses),
-            "The job goes on. If this is expected, raise Timeouts(stuck=...).",
+            "The job goes on. If such a long pause is expected, increase Timeouts(stuck=...).",
         ]
     )
 
@@ -229,21 +235,26 @@ def _stacks(statuses: Sequence[RankStatus]) -> list[str]:
 
 
 def timed_out(text: str, missing: Sequence[int]) -> CollectiveTimeout:
-    """The failure for a wait that passed its limit. `text` is from `late`."""
+    """The error for a wait that has passed its limit. `text` comes from `late`."""
     advice = (
         "If the wait is expected, do the slow work in ctx.leader_first() or ctx.from_leader(...),\n"
-        "which have no deadline, or raise Timeouts(collective=...)."
+        "which have no deadline, or increase Timeouts(collective=...)."
     )
     if not missing:
         advice = (
-            "The ranks wait in different calls, or a link or a device has stopped. On GPUs,\n"
-            "NCCL_DEBUG=INFO shows more. For a transfer this slow, raise Timeouts(collective=...)."
+            "Either the ranks are waiting in different calls, or a link or a device has stopped\n"
+            "working. On GPUs, set NCCL_DEBUG=INFO to see more. If the transfer really is this\n"
+            "slow, increase Timeouts(collective=...)."
         )
     return CollectiveTimeout(f"{text}\n{advice}", missing)
 
 
 def table(statuses: Sequence[RankStatus]) -> str:
-    """One row for each status, the largest first. Past a screenful, the smallest matter most."""
+    """Format one row for each status, starting with the one that has the most ranks.
+
+    If there are too many, the largest and the smallest are shown, because a rank that is alone in
+    what it does is the likeliest cause.
+    """
     ordered = sorted(statuses, key=lambda status: (-status.mask.bit_count(), status.lowest_rank))
     hidden = ordered[1 : 1 - _SHOWN_STATUSES] if len(ordered) > _SHOWN_STATUSES else []
     shown = [status for status in ordered if status not in hidden]

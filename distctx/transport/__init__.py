@@ -1,1 +1,1 @@
-"""Moving bytes and tensors between ranks. Nothing here checks that the ranks agree."""
+"""Send bytes and tensors between ranks. Nothing here checks that the ranks make the same call."""

@@ -1,4 +1,4 @@
-"""The connections among a set of ranks, and the exchange over them."""
+"""The connections among a set of ranks, and the exchange of small messages over them."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ import torch
 
 from distctx._adapters import c10d_private
 
-# The exchange: every rank's message, merged, on every rank, in log N rounds over Gloo.
+# An *exchange* gives every rank the merged messages of all ranks, in log N rounds over Gloo.
 #
 # A small collective is slow because of its rounds, not its bytes: torch's `all_gather_object` makes
-# two ring collectives, one for sizes and one for data. Here each round is a single send and receive
-# of one fixed frame, and a longer message adds a tail. In round k a rank swaps all that it has
-# merged so far with the rank whose number differs in bit k, which is *recursive doubling*.
+# two ring collectives, one for sizes and one for data. Here each round sends and receives one frame
+# of fixed size, and a longer message adds a tail. In round k, a rank swaps all that it has merged
+# so far with the rank whose number differs in bit k. This is known as *recursive doubling*.
 #
-# Each link is a Gloo group of two. A larger group would connect all of its pairs, and one that
-# connects lazily can hang or end the process when it is broken.
+# Each link is a Gloo group of two ranks. A larger group would connect all of its pairs, and a group
+# that connects lazily can hang or end the process when it is aborted.
 
 
 T = TypeVar("T")
@@ -38,13 +38,14 @@ class Exchange(Protocol):
     """Merges one message from each rank, and gives every rank the result."""
 
     def merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
-        """`merge(low, high)` always gets neighbouring runs of ranks, in rank order."""
+        """Return all ranks' messages merged. `merge(low, high)` gets adjacent ranges of ranks."""
 
 
 def route(rank: int, size: int) -> tuple[int | None, list[int]]:
-    """Recursive doubling: (the rank's twin, its partner in each round).
+    """Return the rank's twin, if it has one, and its partner in each round of recursive doubling.
 
-    The rounds need a power of two, so the first ranks pair up, and the odd twin sits them out.
+    The rounds need a number of ranks that is a power of two. So the first ranks pair up as twins,
+    and the odd twin of each pair skips the rounds.
     """
     doubled = 1 << (size.bit_length() - 1)
     pairs = size - doubled
@@ -57,9 +58,10 @@ def route(rank: int, size: int) -> tuple[int | None, list[int]]:
 
 
 def new_device(interface: str | None) -> Any:
-    """A Gloo device, whose network thread does not preempt the thread that wakes it.
+    """Create a Gloo device whose network thread does not preempt the thread that wakes it.
 
-    Otherwise it finds that thread's lock taken, and spins for milliseconds on a busy machine.
+    Otherwise the network thread finds the other thread's lock taken, and spins for milliseconds on
+    a busy machine.
     """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(AttributeError, OSError):  # Linux only
@@ -71,7 +73,7 @@ def new_device(interface: str | None) -> Any:
 
 
 class _Pair:
-    """The link to one peer, with buffers that are used again for every message."""
+    """The link to one peer, with buffers that are reused for every message."""
 
     def __init__(self, gloo: Any) -> None:
         self.gloo, self._peer = gloo, 1 - gloo.rank()
@@ -80,7 +82,7 @@ class _Pair:
         self._arrival: Any = None
 
     def send(self, message: object) -> list[Any]:
-        """Start sending. The caller must wait for the works that this returns."""
+        """Start sending. The caller must wait for the `Work` objects that this returns."""
         data = pickle.dumps(message, 5)
         head = _LENGTH.pack(len(data)) + data[:_ROOM]
         self._outbox[: len(head)] = head
@@ -123,8 +125,8 @@ class GlooExchange:
     """The exchange of real and simulated ranks. All of them must construct it together.
 
     Args:
-        rank: This rank's index among them.
-        size: How many they are.
+        rank: This rank's index among the ranks.
+        size: The number of ranks.
         connect: `connect(name, rank, size)` makes a Gloo group, together with its other ranks.
     """
 
@@ -154,22 +156,19 @@ class GlooExchange:
         return message
 
 
-# The connections among one set of ranks.
-
-
 @attrs.frozen(eq=False)
 class Links:
-    """Everything that can carry data among a set of ranks, as one of them holds it.
+    """The connections that can carry data among a set of ranks, as one of the ranks holds them.
 
     Attributes:
-        rank: This rank's index among them.
-        size: How many they are.
-        device: Where device tensors arrive.
+        rank: This rank's index in the set.
+        size: The number of ranks in the set.
+        device: The device on which device tensors arrive.
         exchange: Carries small messages.
-        process_group: Carries tensors. None only while a block is being entered.
-        cpu_group: Gives a group for CPU tensors, where `process_group` takes none. Its first
-            call connects, so all ranks must make it together.
-        lane_group: Gives the process group of a lane above 0, where lanes have their own. Its
+        process_group: Carries tensors. It is None only while the `with` block is being entered.
+        cpu_group: Returns a group for CPU tensors, if `process_group` does not take them. Its first
+            call connects the group, so all ranks must make that call together.
+        lane_group: Returns the process group of a lane above 0, if lanes have their own groups. Its
             first call for each lane connects too.
     """
 

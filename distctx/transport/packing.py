@@ -1,4 +1,4 @@
-"""Pickling a value with its large tensors left outside, for Gloo or NCCL to move as they are."""
+"""Pickle a value with its large tensors left out, and send those tensors with Gloo or NCCL."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from distctx.transport.exchange import Links
 
 
 class Spec(NamedTuple):
-    """What a receiver must know to make room for a tensor."""
+    """What a receiver must know to allocate a tensor."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class Spec(NamedTuple):
 
 
 class Packet(NamedTuple):
-    """The part of a value that is small enough to ride in an exchange.
+    """The part of a value that is small enough to travel in an exchange.
 
     Attributes:
         pickled: The pickle, or None if it is so large that it travels as the last tensor.
@@ -62,7 +62,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values, laid out plainly in memory. Gloo reads a strided tensor wrongly."""
+    """The same values, contiguous in memory. Gloo reads a strided tensor wrongly."""
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
@@ -90,12 +90,12 @@ def _inline(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _outside(index: int) -> torch.Tensor:
-    """Stands in the pickle for a tensor that travels apart. `_Unpacker` replaces it."""
+    """Stands in the pickle for a tensor that is sent separately. `_Unpacker` replaces it."""
     raise pickle.UnpicklingError("this pickle is incomplete without its tensors")
 
 
 class HoldsDTensor(Exception):
-    """The value holds a DTensor, whose pickle would be one shard that claims to be the whole."""
+    """The value holds a DTensor, whose pickle would be one shard posing as the full tensor."""
 
 
 class _Packer(pickle.Pickler):
@@ -149,7 +149,7 @@ def pack(value: Any, device: torch.device, limit: int) -> tuple[Packet, list[tor
 
 
 class _Unpacker(pickle.Unpickler):
-    """Unpickles a value, with the tensors that travelled apart put back in."""
+    """Unpickles a value, and puts back the tensors that were sent separately."""
 
     tensors: Sequence[torch.Tensor]
 
@@ -193,7 +193,7 @@ def broadcast(links: Links, tensors: Sequence[torch.Tensor], src: int) -> None:
 def gather(
     links: Links, mine: Tensors, specs: Sequence[list[Spec]], dst: int | None
 ) -> list[Tensors]:
-    """Each rank's tensors, on `dst`, or on every rank if that is None."""
+    """Return each rank's tensors on `dst`, or on every rank if `dst` is None."""
     receives = dst in (None, links.rank)
     rows = {}
     for on_device, width, device in _row_layouts(links, specs):
@@ -215,7 +215,7 @@ def gather(
 def scatter(
     links: Links, parts: Sequence[Tensors], specs: Sequence[list[Spec]], src: int
 ) -> Tensors:
-    """This rank's tensors. Only `src` has `parts`, a list for each rank; all have `specs`."""
+    """Return this rank's tensors. Only `src` has `parts`, a list per rank; all have `specs`."""
     options = dist.ScatterOptions()
     options.rootRank = src
     mine = {}
@@ -230,7 +230,11 @@ def scatter(
 def _row_layouts(
     links: Links, specs: Sequence[list[Spec]]
 ) -> Iterator[tuple[bool, int, torch.device]]:
-    """CPU and device tensors travel apart, each rank's as one row as wide as the widest."""
+    """Yield whether each transfer is on the device, its width in bytes, and its device.
+
+    CPU tensors and device tensors are sent separately. Each rank's tensors form one row of bytes,
+    padded to the width of the widest row.
+    """
     for on_device in (False, True):
         width = max(
             sum(spec.nbytes for spec in each if spec.on_device == on_device) for each in specs

@@ -1,1 +1,1 @@
-"""What a rank's own thread writes, and its watchdog reads."""
+"""The state that a rank's own thread writes and its watchdog reads."""

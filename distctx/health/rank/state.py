@@ -1,4 +1,4 @@
-"""What a rank notes of itself for its watchdog."""
+"""The state that a rank records about itself, for its watchdog to read."""
 
 from __future__ import annotations
 
@@ -19,18 +19,17 @@ from distctx.health import reports
 from distctx.health.rank.stopwatch import COMPUTE, WAITING, Stopwatch
 from distctx.timeouts import Timeouts
 
-# The leader guards that a rank is inside.
-
 
 @attrs.frozen(eq=False)
 class Guard:
-    """A stretch of code that some ranks stay out of.
+    """A section of code that only some ranks run at a time, such as a leader-only function.
 
     Attributes:
-        name: What an error calls it, such as "leader_first()".
-        owner: The group whose guard it is.
-        excludes: Says whether a rank of the job stays out.
-        is_exclusive: Whether those ranks never run the code, rather than at another time.
+        name: What an error calls the guard, such as "leader_first()".
+        owner: The group that the guard belongs to.
+        excludes: Says whether a given rank of the job stays outside while this rank is inside.
+        is_exclusive: Whether the ranks outside never run the code, rather than running it earlier
+            or later.
     """
 
     name: str
@@ -39,22 +38,21 @@ class Guard:
     is_exclusive: bool = False
 
 
-# How far a rank has come, and where it is waiting.
-
-
 @attrs.define(eq=False)
 class Wait:
     """An operation that a rank has begun, and cannot finish without other ranks.
 
     Attributes:
-        channel: The sequence of operations that it belongs to.
+        channel: The sequence of operations that this one belongs to. See `Progress`.
         what: The call, as a report shows it.
-        line: The user's line that made the call.
-        number: Its place in the channel, counted from 1. `Progress.begin` sets it.
-        patient: Whether it waits for a live rank with no deadline.
-        limit: Seconds that replace `Timeouts.collective`.
-        handling: The exception that the rank was handling when it began.
-        model_advice: What a report of a mismatch adds about the model that it is a step of.
+        line: The line of the user's code that made the call.
+        number: The operation's position in its channel, counted from 1. `Progress.begin` sets it.
+        patient: Whether to wait for a live rank with no deadline.
+        limit: A deadline in seconds that replaces `Timeouts.collective`.
+        handling: The exception that the rank was handling when it began the operation.
+        model_advice: What a mismatch report adds about the model that the operation belongs to.
+        is_transfer: Whether the operation transfers tensors, as a gradient sync does.
+        includes_work: Whether the rank also computes during the transfer, as it does under ZeRO.
     """
 
     channel: str
@@ -70,30 +68,32 @@ class Wait:
 
 
 class UpdateListener(Protocol):
-    """Something that follows the rank's updates, as a loader does to tell training from a peek."""
+    """An object that is told of optimizer updates. A loader learns from them that it trains."""
 
     def before_update(self, peers: frozenset[int]) -> None:
-        """Take note of an update, or refuse it. See `Progress.announce_update` for `peers`."""
+        """Record the coming update, or raise to refuse it. See `Progress.announce_update`."""
 
     def note_window(self, is_open: bool) -> None:
-        """Note that `accumulate` is about to hand out a window's batches, or has no more."""
+        """Note that `accumulate` begins an accumulation window, or has no more batches."""
 
 
 class Progress:
     """Counts a rank's operations. The rank's thread writes this, and its watchdog reads it.
 
-    A *channel* is one sequence of operations that a set of ranks must go through alike: the
+    A *channel* is a sequence of operations that a set of ranks must all make in the same order: the
     collective calls of a group, or the gradient syncs of one model.
 
     Attributes:
         members: The ranks of each channel.
         counts: How many operations this rank has begun on each channel.
-        wait: The operation that it is in now, if any.
-        updates: The number of the latest optimizer update, or gradient sync where no engine counts.
-        update_listeners: Those that hear of each such update before it is made.
-        stopwatch: Where its time goes.
-        advice: What a report of a mismatch adds about the way that this rank loads its data.
-        own_random_state: While `accumulate` seeds each batch, the generators' state from before.
+        wait: The operation that the rank is in now, if any.
+        updates: The number of the latest optimizer update. Without an engine, gradient syncs are
+            counted instead.
+        update_listeners: The objects that are told of each update before it is made.
+        stopwatch: Measures how the rank spends its time.
+        advice: What a mismatch report adds about the way in which this rank loads its data.
+        own_random_state: While `accumulate` seeds each batch, the state that the random number
+            generators had before.
     """
 
     def __init__(self) -> None:
@@ -110,12 +110,12 @@ class Progress:
         self._range: AbstractContextManager[object] = nullcontext()
 
     def open_channel(self, channel: str, members: Sequence[int]) -> None:
-        """Start counting on `channel`. Opening it again keeps its count."""
+        """Start counting on `channel`. A channel that is opened again keeps its count."""
         self.members[channel] = members
         self.counts.setdefault(channel, 0)
 
     def begin(self, wait: Wait) -> None:
-        """Say "I am waiting here", until `end`. A profile shows that as a named range."""
+        """Count `wait` and mark the rank as waiting in it, until `end`. Profiles show a range."""
         wait.number = self.counts[wait.channel] = self.counts[wait.channel] + 1
         if self.wait is not None:
             self.end()
@@ -128,7 +128,7 @@ class Progress:
             self._before_wait = self.stopwatch.begin_transfer()
 
     def end(self) -> None:
-        """Say that the wait is over."""
+        """Mark the current wait as over."""
         wait, self.wait = self.wait, None
         if wait is None:
             return
@@ -155,24 +155,21 @@ class Progress:
         return sum(self.counts.values())
 
 
-# The first failure of the job that a rank has heard of.
-
-
-# How long a broken connection may wait for the report that explains it.
+# Seconds to wait, after a connection breaks, for the report that explains why.
 _EXPLANATION_WAIT = 2.0
 
 
 class FirstFailure:
     """Keeps the cause of a failure, so that the symptoms which follow never replace it.
 
-    One rank's error soon breaks connections on all the others. Whichever report arrives first is
-    the closest to the cause, and later ones are dropped. Any thread may record one.
+    An error on one rank soon breaks connections on all the others. The report that arrives first is
+    the closest to the cause, so later reports are dropped. Any thread may record a report.
 
     Attributes:
         error: The failure, or None while the job is healthy.
-        delivered: Whether the user's code has been given it, as an error or as an interrupt.
-        trace: All that this rank knows of the exception that it has left its block with.
-        is_transient: Says whether an exception of this rank's is worth a restart.
+        delivered: Whether the failure has reached the user's code, as an error or as an interrupt.
+        trace: The full traceback of the exception with which this rank left the `with` block.
+        is_transient: Says whether `distctx.run` would retry after a given exception of this rank.
     """
 
     def __init__(self, rank: int, host: str, progress: Progress) -> None:
@@ -191,7 +188,7 @@ class FirstFailure:
         self._listeners.append(listener)
 
     def record(self, error: DistctxError) -> None:
-        """Keep `error`, unless there is a failure already."""
+        """Keep `error` as the job's failure, unless one has been recorded already."""
         with self._lock:
             if self.error is not None:
                 return
@@ -206,7 +203,7 @@ class FirstFailure:
             listener(error)
 
     def blame_self(self, exception: BaseException) -> None:
-        """Record that this rank raised `exception`, which its own code has therefore seen."""
+        """Record that this rank raised `exception`. Its own code then needs no interrupt."""
         self.mark_delivered()
         self.trace = reports.format_with_symptom(exception)
         self.record(reports.raised(self._rank, self._host, exception, self.is_transient(exception)))
@@ -230,26 +227,24 @@ class FirstFailure:
         raise copy.copy(self.error) from None
 
     def explains(self, exception: BaseException) -> bool:
-        """Whether `exception` is only what a failure elsewhere looks like from here."""
+        """Whether `exception` is only a symptom of a recorded failure. This may wait for one."""
         return reports.is_symptom(exception) and self._recorded.wait(_EXPLANATION_WAIT)
 
 
-# What a rank's own thread and its watchdog both see.
-
-
 class RankState:
-    """Who a rank is, with the three parts that say how it is doing. Make it on the rank's thread.
+    """What a rank's own thread and its watchdog share. Create it on the rank's thread.
 
     None of this is global, so that the ranks of a test can be threads of one process.
 
     Attributes:
-        rank: Its rank in the whole job.
+        rank: The rank's number in the whole job.
         host: The name of its host.
-        thread: The thread that opened the block.
+        thread: The identifier of the thread that opened the `with` block.
         failure: The first failure of the job.
-        progress: Its counts of operations, and where it waits.
-        guards: The leader guards that it is inside.
-        timeouts: Those of the innermost block that has any.
+        progress: The rank's counts of operations, and the operation that it waits in.
+        guards: The guards that `thread` is inside, outermost first. The tuple is replaced on each
+            change, so another thread may read it.
+        timeouts: The timeouts of the innermost `with` block that was given any.
         forked: Whether this is the copy in a forked child, such as a loader worker.
     """
 
@@ -266,7 +261,7 @@ class RankState:
 
     @contextlib.contextmanager
     def using_timeouts(self, timeouts: Timeouts) -> Iterator[None]:
-        """Replace the timeouts for the length of a block."""
+        """Replace the timeouts for the length of the `with` statement."""
         before, self.timeouts = self.timeouts, timeouts
         try:
             yield
@@ -286,14 +281,14 @@ class RankState:
             self.guards = self.guards[:-1]
 
     def mark_forked(self) -> None:
-        """Note that this process is a child of the rank, and so no rank itself."""
+        """Note that this process is a forked child of the rank, and not a rank itself."""
         self.forked = True
 
     def passing_exception(self) -> BaseException | None:
-        """The exception being handled now, unless the block was opened while handling it."""
+        """The exception being handled now, unless the `with` block was opened while handling it."""
         exception = sys.exc_info()[1]
         return None if exception is self._handled_before_the_block else exception
 
     def check_while_waiting(self, waited: float) -> None:
-        """The `check` for a wait with no limit of its own, which only the job's failure ends."""
+        """Raise the job's failure, if any. This is a `Check` for a wait with no time limit."""
         self.failure.check()

@@ -1,8 +1,9 @@
-"""Dividing a rank's time into computing, loading data, and waiting for other ranks.
+"""Divide a rank's time into computing, loading data, and waiting for other ranks.
 
-The rank says when it begins and ends to load or to wait, and all the rest counts as computing. On a
-GPU the host does not wait in a gradient sync: the device does, later. There a pair of events around
-each sync measures it, and is read once the device has passed both, so that nothing waits for that.
+The rank marks the start and the end of each load and each wait, and all other time counts as
+computing. On a GPU, the host does not wait in a gradient sync; the device waits, some time later.
+So there a pair of events is recorded around each sync. The pair is read only once the device has
+passed both events, so measuring never blocks the host.
 """
 
 from __future__ import annotations
@@ -20,19 +21,19 @@ COMPUTE, DATA, WAITING = range(3)
 
 
 class Seconds(NamedTuple):
-    """How long a rank has spent on each."""
+    """The seconds that a rank has spent on each activity."""
 
     compute: float = 0.0
     data: float = 0.0
     waiting: float = 0.0
 
     def since(self, earlier: Seconds) -> Seconds:
-        """What was added after `earlier`."""
+        """The time that was added to each activity after the reading `earlier`."""
         return Seconds(*(max(now - then, 0.0) for now, then in zip(self, earlier, strict=True)))
 
 
 class Stopwatch:
-    """One rank's. Its own thread and autograd's write it, and any thread may read it."""
+    """Times one rank. Its own thread and autograd's write this, and any thread may read it."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -50,7 +51,7 @@ class Stopwatch:
         self._is_started = True
 
     def switch(self, activity: int) -> int:
-        """Count from now on as `activity`, and return the one before."""
+        """Count the time from now on as `activity`, and return the previous activity."""
         now, before = perf_counter(), self._activity
         self._totals[before] += now - self._since
         self._since, self._activity = now, activity
@@ -65,7 +66,7 @@ class Stopwatch:
         return Seconds(*totals)
 
     def begin_transfer(self) -> int:
-        """Begin to wait for tensors, on the host or else on the device. See `end_transfer`."""
+        """Start timing a tensor transfer, on the device if there is one. See `end_transfer`."""
         device = self._device
         if device is None:
             return self.switch(WAITING)
@@ -74,7 +75,7 @@ class Stopwatch:
         return self._activity
 
     def end_transfer(self, before: int) -> None:
-        """End the wait, given what `begin_transfer` returned."""
+        """Stop timing a wait. `before` is what `begin_transfer` or `switch` returned."""
         self.switch(before)
         if self._begun is None:
             return
@@ -89,7 +90,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def transferring(self) -> Iterator[None]:
-        """Count the body as a wait for tensors."""
+        """Time the body of the `with` statement as a tensor transfer."""
         before = self.begin_transfer()
         try:
             yield
@@ -97,7 +98,7 @@ class Stopwatch:
             self.end_transfer(before)
 
     def load(self, fetch: Any, *args: Any) -> Any:
-        """Return `fetch(*args)`, counted as data unless some other thread calls it."""
+        """Return `fetch(*args)`. On the rank's own thread, the time counts as loading data."""
         if threading.get_ident() != self._thread:
             return fetch(*args)
         before = self.switch(DATA)

@@ -1,1 +1,1 @@
-"""Getting a rank out of a job that has failed."""
+"""Interrupt a rank whose job has failed, and abort the collectives that block it."""

@@ -1,4 +1,4 @@
-"""Ending a failed job: its blocked collectives first, and at last the process."""
+"""End a failed job: abort its blocked collectives and, as a last resort, end the process."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _UNUSED_TAGS = range(1 << 30, (1 << 30) + 8)
 
 
 def close_gloo(gloo: Any) -> None:
-    """Gloo's `abort` frees nothing, but a wait that times out closes all of its connections."""
+    """Close all connections of a Gloo group, so that the calls which are blocked in it raise.
+
+    Gloo's own `abort` frees no call. But a wait that times out closes all of the connections.
+    """
     if gloo.size() == 1:
         return
     for tag in _UNUSED_TAGS[: len(c10d_private.gloo_devices(gloo))]:
@@ -37,7 +40,7 @@ def close_gloo(gloo: Any) -> None:
 
 
 def abort_groups() -> None:
-    """Break every group that torch knows, the user's own included."""
+    """Abort every process group that torch knows of, including the user's own."""
     for group in c10d_private.all_groups():
         if gloo := c10d_private.gloo_behind(group):
             close_gloo(gloo)
@@ -46,7 +49,8 @@ def abort_groups() -> None:
     if is_nccl and not any(map(c10d_private.is_second_nccl, backends)):
         c10d_private.abort_in_one_step()
         return
-    # One abort may wait for a kernel that only another group's abort ends, so none goes first.
+    # One abort may wait for a kernel that only another group's abort can end, so all of them run at
+    # once.
     aborts = [backend.abort for backend in backends if hasattr(backend, "abort")]
     threads = [_start_or_call(abort, "distctx-abort") for abort in aborts]
     for thread in filter(None, threads):
@@ -54,9 +58,9 @@ def abort_groups() -> None:
 
 
 def release_in_background(release: Callable[[], None], then: Callable[[], None]) -> threading.Event:
-    """Call `release` on a thread of its own, since NCCL's abort can block for good.
+    """Call `release` on a thread of its own, since NCCL's abort can block forever.
 
-    The result is set once it has ended, and `then` is called after that.
+    The returned event is set once `release` has ended, and `then` is called after that.
     """
     done = threading.Event()
 
@@ -74,7 +78,7 @@ def release_in_background(release: Callable[[], None], then: Callable[[], None])
 
 
 def _start_or_call(call: Callable[[], None], name: str) -> threading.Thread | None:
-    """Make `call` on a thread, which is returned, or here and now if none can be started."""
+    """Run `call` on a new thread and return that, or run it here if no thread can start."""
     thread = threading.Thread(target=call, name=name, daemon=True)
     try:
         thread.start()
@@ -86,10 +90,11 @@ def _start_or_call(call: Callable[[], None], name: str) -> threading.Thread | No
 
 @contextlib.contextmanager
 def dropping_backends_last() -> Iterator[None]:
-    """Destroy groups inside this, and drop every reference to them there.
+    """Keep the Gloo backends alive while the body destroys groups and drops its references.
 
-    On torch 2.6 a group's destructor keeps the GIL while it joins a Gloo thread that may need it.
-    That of the Gloo backend lets the GIL go, so the backends are kept until the groups are gone.
+    On torch 2.6, a group's destructor holds the GIL while it joins a Gloo thread that may need the
+    GIL. The destructor of the Gloo backend releases the GIL, so the backends must outlive their
+    groups.
     """
     gloos = list(map(c10d_private.gloo_behind, c10d_private.all_groups()))
     try:
@@ -100,7 +105,10 @@ def dropping_backends_last() -> Iterator[None]:
 
 @contextlib.contextmanager
 def dropping_meanwhile(gloos: list[Any]) -> Iterator[None]:
-    """Empty `gloos` during the body, each on a thread, as closing waits for Gloo's 10 ms tick."""
+    """Drop each group in `gloos` on a thread of its own while the body runs.
+
+    Closing a Gloo group waits for Gloo's 10 ms tick, so closing them one by one would be slow.
+    """
     with contextlib.ExitStack() as threads:
         while gloos:
             only_reference = [gloos.pop()]
@@ -110,25 +118,25 @@ def dropping_meanwhile(gloos: list[Any]) -> Iterator[None]:
 
 
 def destroy(group: dist.ProcessGroup | None = None) -> None:
-    """Destroy `group` if it still exists, or with None every group."""
+    """Destroy `group` if it still exists. With None, destroy every group."""
     with dropping_backends_last():
         if dist.is_initialized() and (group is None or group in c10d_private.all_groups()):
             dist.destroy_process_group(group)
         del group
 
 
-# Ending a process that cannot leave its block within `Timeouts.grace`.
+# Ending a process that cannot leave its `with` block within `Timeouts.grace`.
 
 
 _TICK = 0.25
 
 
 def end_process(state: RankState, problem: str) -> None:
-    """Print the job's failure and end the process, unless its rank sits in a debugger.
+    """Print the job's failure and end the process, unless the rank is paused in a debugger.
 
     Args:
         state: The rank.
-        problem: What it is still doing, such as "is still inside the block".
+        problem: What the rank is still doing, such as "is still inside the block".
     """
     stack, error = stack_of(state.thread), state.failure.error
     if activity.in_debugger(stack):

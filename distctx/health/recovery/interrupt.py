@@ -1,4 +1,4 @@
-"""Passing signals and failures between a rank's thread and its watchdog."""
+"""Interrupt a rank's thread when the job has failed, and let its watchdog hear of signals."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ from distctx.health.rank.state import RankState
 #
 # Python runs a signal's handler only once the main thread is back in Python code. But it writes the
 # signal's number at once to the *wake-up descriptor*, of which a process has just one. An event
-# loop takes that for itself, and asyncio then leaves -1 behind, not what it found. Only the main
-# thread can set it again, and that may go straight into a blocking call. So for the length of the
-# block `signal.set_wakeup_fd` is wrapped: others get the descriptor whenever they ask, and when
-# they give it up it returns to the watchdog.
+# loop sets that descriptor for itself, and asyncio afterwards resets it to -1 rather than to what
+# it was. Only the main thread can set it again, and that thread may go straight into a blocking
+# call. So `signal.set_wakeup_fd` is wrapped for the length of the `with` block. Other code gets the
+# descriptor whenever it asks, and when that code gives it up, it returns to the watchdog.
 
 
 _NONE = -1
@@ -33,7 +33,10 @@ _NONE = -1
 
 @contextlib.contextmanager
 def _sharing_wakeup_fd(ours: int) -> Iterator[None]:
-    """Have signal numbers written to `ours` while nobody else wants them. Main thread only."""
+    """Have Python write signal numbers to `ours`, except while other code wants them.
+
+    Only the main thread may enter this.
+    """
     plain, owner = signal.set_wakeup_fd, os.getpid()
 
     def set_wakeup_fd(descriptor: int, /, **options: Any) -> int:
@@ -56,43 +59,47 @@ def _sharing_wakeup_fd(ours: int) -> Iterator[None]:
         ours = _NONE  # a module that was imported meanwhile may keep the wrapper
 
 
-# Getting a failure to a thread that is not in one of our calls.
+# Raising the job's failure in a thread that is not in a distctx call.
 #
 # When another rank fails, this one may be anywhere: computing, asleep, or waiting for a loader. If
-# it heard only at its next collective call, it could hold its GPU for hours. Ending the process
+# it found out only at its next collective call, it could hold its GPU for hours. Ending the process
 # would skip the user's `finally` clauses. So the watchdog raises an exception in the rank's thread,
 # much as Ctrl-C does.
 #
-# For the main thread it sends a signal whose handler raises, since only a signal also ends a sleep
-# or a blocking read. Any other thread gets an asynchronous exception from the interpreter.
+# For the main thread, the watchdog sends a signal whose handler raises, because only a signal also
+# ends a sleep or a blocking read. Any other thread gets an asynchronous exception from the
+# interpreter.
 #
-# An exception that can appear between any two bytecodes would wreck our own bookkeeping, such as
-# half of an exit or half of a saved file. A flag that says "not now" does not help, because the
-# exception can land between entering a function and setting the flag. So functions are marked
-# instead, with `shielded` and `exposed`, and the handler walks the stack outwards: the nearest
-# marked frame decides. While the answer is no, the watchdog keeps asking.
+# An exception that can appear between any two bytecodes could leave distctx's own work half done,
+# such as leaving the `with` block or saving a file. A flag that says "not now" does not help,
+# because the exception can arrive between entering a function and setting the flag. So functions
+# are marked instead, with `shielded` and `exposed`. The handler walks the stack outwards, and the
+# nearest marked frame decides. While the rank is shielded, the watchdog keeps trying.
 
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Ignored by default, so one that arrives after the block does no harm.
+# This signal is ignored by default, so it does no harm if it arrives after the `with` block.
 _SIGNAL = signal.SIGURG
 _TERM_WAIT = 0.3
 _shields: dict[CodeType, bool] = {}
 
 
 class Interrupt(BaseException):
-    """The job has failed. `except Exception` cannot swallow this; the exit turns it into why."""
+    """Raised in a rank's thread when the job has failed.
+
+    `except Exception` cannot swallow it. Leaving the `with` block replaces it with the real error.
+    """
 
 
 def shielded(fn: F) -> F:
-    """Never interrupt `fn` or what it calls. It finds out about a failure by itself."""
+    """Mark `fn` and all that it calls as never to be interrupted. It must check for failures."""
     _shields[fn.__code__] = True
     return fn
 
 
 def exposed(fn: F) -> F:
-    """`fn` runs the user's code, which may be interrupted even below a shield."""
+    """Mark `fn` as running the user's code, which may be interrupted even in `shielded` code."""
     _shields[fn.__code__] = False
     return fn
 
@@ -110,15 +117,19 @@ def _may_interrupt(state: RankState, stack: Iterable[FrameType]) -> bool:
 
 
 def _unwinding(frame: FrameType | None) -> bool:
-    """Python 3.10 runs handlers between an exception and the `__exit__` that it is about to get."""
+    """Whether `frame` has raised and is about to call an `__exit__`, which must not be skipped.
+
+    Python 3.10 can run a signal handler at that point.
+    """
     trace = sys.exc_info()[2]
     return trace is not None and trace.tb_frame is frame and trace.tb_lasti == frame.f_lasti
 
 
 def _handling_a_symptom() -> bool:
-    """Whether a broken connection has got there first. Its `finally` clauses must run too.
+    """Whether the rank is handling a broken connection, whose `finally` clauses must finish.
 
-    What such a clause calls may be handling an error of its own, so earlier ones count as well.
+    Code that such a clause calls may be handling an error of its own, so the whole chain of
+    contexts is searched.
     """
     error, seen = sys.exc_info()[1], set()
     while error is not None and id(error) not in seen:
@@ -130,7 +141,7 @@ def _handling_a_symptom() -> bool:
 
 
 def send(state: RankState) -> None:
-    """Interrupt the rank's thread, unless it is shielded just now or already knows."""
+    """Interrupt the rank's thread, unless it is in shielded code or already has the failure."""
     if state.failure.delivered:
         return
     if state.thread == threading.main_thread().ident:
@@ -143,7 +154,7 @@ def send(state: RankState) -> None:
 
 @contextlib.contextmanager
 def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Install a signal handler, and take it out again unless it has been replaced."""
+    """Install a signal handler, and remove it afterwards unless it has been replaced."""
     previous = signal.signal(number, handler)
     try:
         yield
@@ -160,7 +171,7 @@ def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Itera
     Args:
         state: The rank.
         wake_descriptor: Where Python should write the number of each signal.
-        supervised: Whether the launcher answers one rank's death with SIGTERM to the rest.
+        supervised: Whether the launcher sends SIGTERM to the other ranks when one rank dies.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -182,7 +193,10 @@ def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Itera
 
 @contextlib.contextmanager
 def _reporting_before_sigterm(state: RankState) -> Iterator[None]:
-    """torchrun answers a death with SIGTERM to the rest, sooner than they can say who died."""
+    """Hold back torchrun's SIGTERM, so that this rank can report which rank died.
+
+    When a rank dies, torchrun sends SIGTERM to the others sooner than they could print the cause.
+    """
     absorbed = []
 
     def on_term(number: int, frame: FrameType | None) -> None:

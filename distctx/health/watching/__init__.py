@@ -1,1 +1,1 @@
-"""The watchdog's thread: its network, and what it finds out about the ranks."""
+"""The watchdog thread, its connections to other watchdogs, and what it observes."""

@@ -1,4 +1,4 @@
-"""Looking at a rank's thread and its GPU from outside."""
+"""Observe a rank's thread and its GPU from the watchdog's thread."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ from distctx.health.watching.messages import (
     Question,
 )
 
-# Looking at a rank's thread from outside.
+# Recognising what a rank's thread is waiting in.
 #
-# The context's own calls say when they wait. A raw `torch.distributed` call does not, so it is
-# recognised by the thread's innermost frame, and by whether the rank is ahead of a neighbour.
+# The context's own calls record that they are waiting. A raw `torch.distributed` call does not, so
+# it is recognised by the thread's innermost frame, and by whether the rank is ahead of a neighbour.
 
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -47,13 +47,22 @@ _DEVICE_WORK = "a collective on the device"
 
 
 class RawWait(NamedTuple):
-    """A call that is not ours, but waits for other ranks. Equal values mean the same call."""
+    """A wait for other ranks that does not go through distctx. Equal values are the same wait.
+
+    Attributes:
+        place: The file and bytecode offset of the waiting frame, or the number of a device probe.
+        operations: How many operations the rank has begun on all process groups together. This
+            tells two calls from the same place apart.
+        members: The ranks of the call's process group, if they are known.
+        what: What a report calls the wait.
+        fsdp_group: The name of the process group, if FSDP made the call. All of its members must
+            then make the call too.
+    """
 
     place: tuple[str, int]
     operations: int
     members: Sequence[int] | None
     what: str = _RAW_CALL
-    #: The name of the process group, if FSDP made the call. All members must then join it.
     fsdp_group: str | None = None
 
 
@@ -74,7 +83,7 @@ def _idle_reason(stack: Stack) -> str:
 
 
 def count_operations() -> dict[str, int]:
-    """How many operations this rank has begun on the default group, and on each of ours, by name.
+    """Count this rank's operations on the default group and on distctx's groups, by group name.
 
     The user's own groups are left out. They keep torch's timeout, and often carry sends and
     receives, which ranks count differently.
@@ -87,12 +96,12 @@ def count_operations() -> dict[str, int]:
 
 
 def _raw_wait(stack: Stack, ahead: bool, on_gpu: bool) -> RawWait | None:
-    """The raw call that the rank is waiting in, if it looks like one.
+    """Return the `torch.distributed` call that the rank appears to be waiting in, if any.
 
     Args:
-        stack: That of the rank's thread.
-        ahead: Whether this rank has started an operation which a neighbour has not.
-        on_gpu: Whether any line might be the one that waits, by reading a device tensor.
+        stack: The stack of the rank's thread.
+        ahead: Whether this rank has started an operation that a neighbour has not.
+        on_gpu: Whether the rank uses a GPU. Any line that reads a device tensor may then wait.
     """
     theirs = (f for f in stack if not frames.is_ours(f.f_code.co_filename))
     frame = next(theirs, None)
@@ -131,7 +140,7 @@ def _waits_on_work(frame: FrameType, ahead: bool) -> bool:
 
 
 def own_status(state: RankState, arrived: bool, otherwise: str | None) -> RankStatus:
-    """This rank's row of a report. `otherwise` is what it does, if it is in none of our calls."""
+    """This rank's row of a report. `otherwise` says what it does if it is in no distctx call."""
     wait, stack = state.progress.wait, stack_of(state.thread)
     mask, trace = 1 << state.rank, frames.user_stack(stack)
     if wait is not None:
@@ -144,7 +153,7 @@ def own_status(state: RankState, arrived: bool, otherwise: str | None) -> RankSt
 
 
 def with_details(state: RankState, status: RankStatus, wait: Wait) -> RankStatus:
-    """`status`, with the advice of `wait`, and any exception that was being handled as it began."""
+    """Add to `status` the advice for `wait`, and any exception that was being handled in it."""
     advice = wait.model_advice, state.progress.advice
     status = status._replace(model_advice="\n".join(filter(None, advice)))
     if wait.handling is None:
@@ -153,16 +162,17 @@ def with_details(state: RankState, status: RankStatus, wait: Wait) -> RankStatus
     return status._replace(handling=trace, is_transient=state.failure.is_transient(wait.handling))
 
 
-# Noticing that a GPU has stopped, without ever making the rank wait for it.
+# Detecting that a GPU has stopped, without ever making the rank wait for the GPU.
 #
 # A NCCL call only queues work and returns. If that work never ends, because of a bad link or a late
-# rank, the host blocks later, at whichever line next reads a value. No stack shows that.
+# rank, the host blocks later, at whichever line next reads a value. The stack does not show why.
 #
-# So once a second a thread queues a copy of one byte from the device into pinned host memory. It
-# lands when everything that was queued before it is done, and the watchdog only looks at that byte.
-# The usual means is an event after each collective. But that would miss the user's own collectives,
-# and asking an event from a second thread breaks the capture of a CUDA graph. It can also block in
-# the driver with the GIL held, which would silence the watchdog just when it is needed.
+# So once a second, a thread queues a *probe*: a copy of one byte from the device into pinned host
+# memory. The byte arrives when everything that was queued before it is done, and the watchdog only
+# reads that byte. The usual method is to record an event after each collective. But that would miss
+# the user's own collectives, and querying an event from a second thread breaks the capture of a
+# CUDA graph. The query can also block in the driver with the GIL held, which would silence the
+# watchdog just when it is needed.
 
 
 _INTERVAL = 1.0
@@ -182,13 +192,13 @@ class DeviceProbe:
 
     @property
     def overdue(self) -> int | None:
-        """The number of a probe that the device is holding up, or None if it keeps pace."""
+        """The number of the probe that the device has not run yet, or None if there is none."""
         return None if self._landed.item() else self._number
 
     def marked_group(self) -> tuple[str, str] | None:
         """The name of a process group that torch has marked with an error, and that error.
 
-        We keep torch from ending the process over a NCCL error, so all it does is to mark it.
+        distctx keeps torch from ending the process on a NCCL error, so torch only marks the group.
         """
         for name, backend in c10d_private.device_backends().items():
             if error := c10d_private.error_of(backend):
@@ -197,7 +207,7 @@ class DeviceProbe:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Run the thread."""
+        """Run the thread that queues the probes, for the length of the `with` statement."""
         thread = threading.Thread(target=self._run, name="distctx-device", daemon=True)
         thread.start()
         try:
@@ -225,22 +235,23 @@ class DeviceProbe:
 # What a watchdog sees of its own rank from one tick to the next, and what it answers when asked.
 
 
-# A status covers this many seconds, or this many updates if they take longer, up to a limit.
+# The figures of `distctx status` cover this many seconds, or this many updates if those take
+# longer, but no more than this many readings.
 _RECENT_SECONDS, _RECENT_UPDATES, _MOST_READINGS = 10.0, 3, 600
 
 
 class Observer:
-    """Looks at one rank.
+    """Observes one rank at each tick of its watchdog.
 
     Args:
-        state: The rank.
-        diameter: Enough hops for news to reach every rank.
+        state: The rank to observe.
+        diameter: A number of hops between watchdogs that is enough to reach every rank.
 
     Attributes:
-        probe: Watches its GPU, if it has one.
-        wait: What it was waiting in at the last look.
-        stuck_detector: How long it has not moved.
-        is_newly_stuck: Whether the last look found it stuck, for the first time in this spell.
+        probe: Watches the rank's GPU, if it has one.
+        wait: What the rank was waiting in at the last tick.
+        still_for: For how many seconds its stack and counters had stayed the same at the last tick.
+        is_newly_stuck: Whether `still_for` passed `Timeouts.stuck` at the last tick.
     """
 
     def __init__(self, state: RankState, diameter: int) -> None:
@@ -251,16 +262,16 @@ class Observer:
         self.is_newly_stuck = False
         self._snapshot: object = None
         self._guard: object = None
-        #: The stopwatch and the count of updates, once a second.
+        #: The time, the stopwatch's totals and the number of updates, read once a second.
         self._readings = collections.deque([(0.0, Seconds(), 0)], maxlen=_MOST_READINGS)
 
     @property
     def raw_wait(self) -> RawWait | None:
-        """`wait`, if it is none of our own calls."""
+        """`wait`, if it is not one of distctx's own calls."""
         return self.wait if isinstance(self.wait, RawWait) else None
 
     def look(self, now: float, neighbours: Sequence[Heartbeat]) -> Heartbeat:
-        """Return this rank's heartbeat, from what it is doing and its neighbours' latest."""
+        """Observe the rank and return its heartbeat, given the neighbours' latest ones."""
         state, stack = self._state, stack_of(self._state.thread)
         counts, operations = dict(state.progress.counts), count_operations()
         ahead = any(self._is_ahead_of(each, counts, operations) for each in neighbours)
@@ -269,7 +280,8 @@ class Observer:
         if now - self._readings[-1][0] >= 1:
             self._readings.append((now, state.progress.stopwatch.read(), state.progress.updates))
 
-        # Only a guard that spans two ticks counts, or a short one in every step would excuse all.
+        # A guard counts only if it spans two ticks. Otherwise a short guard in every step would
+        # keep stopping the other ranks' deadlines.
         previous_guard, self._guard = self._guard, next(iter(state.guards), None)
         in_long_guard = self._guard is not None and self._guard is previous_guard
         if (in_long_guard and not self.wait) or in_debugger(stack):
@@ -331,18 +343,18 @@ class Observer:
         self.is_newly_stuck = has_just_passed and not _idle_reason(stack)
 
     def _recent(self) -> tuple[Seconds, int]:
-        """Where the recent past has gone, and how many updates it has had."""
+        """How the rank has spent its recent time, and how many updates it made in that time."""
         progress = self._state.progress
         now, count = progress.stopwatch.read(), progress.updates
         spans = [(now.since(then), count - earlier) for _, then, earlier in list(self._readings)]
-        # What came before the first update is no part of the job's pace.
+        # The time before the first update says nothing about the speed of training.
         spans = [span for span in spans if span[1] < count] or spans
         enough = [span for span in spans if sum(span[0]) >= _RECENT_SECONDS]
         busy = [span for span in enough if span[1] >= _RECENT_UPDATES]
         return (busy or enough or spans[:1])[-1]
 
     def _current_wait(self, stack: Stack, ahead: bool) -> Wait | RawWait | None:
-        """A wait of the device comes first: it began earlier, and holds up all that follows."""
+        """What the rank waits in. The device's wait began earlier, so it takes precedence."""
         own = self._state.progress.wait
         overdue = self.probe.overdue if self.probe else None
         if overdue is not None and not (own and own.limit):

@@ -1,4 +1,4 @@
-"""Asking all ranks a question through their watchdogs."""
+"""Find out where the other ranks are, when this rank waits too long or has diverged from them."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from distctx.health.watching.activity import RawWait
 from distctx.health.watching.messages import RAW_OPERATION, CensusAnswers, Question
 from distctx.health.watching.network import Network
 
-# Proving a mismatch by counting, never by the clock.
+# Proving a mismatch from counts of operations, rather than from a timeout.
 #
-# When two ranks meet in one exchange, it compares their calls. But a rank that waits in a gradient
-# sync while another waits in `barrier()` never meets it. A timeout cannot tell that from a rank
-# that is only slow, so it would have to be long.
+# When two ranks take part in the same exchange, it compares their calls. But if one rank waits in a
+# gradient sync while another waits in `barrier()`, no exchange includes both. A timeout cannot tell
+# that from a rank that is only slow, so the timeout would have to be long.
 #
-# Counts can tell. Ranks that make the same calls in the same order pass through the same counts, so
-# one is level with or ahead of the other on every channel that they share, whenever each was looked
-# at. Being ahead on one channel and behind on another cannot be a matter of speed. The proof takes
-# one heartbeat, and can never accuse a healthy job.
+# Counts can tell the two apart. Ranks that make the same calls in the same order go through the
+# same counts. So one of any two ranks is level with or ahead of the other on every channel that
+# they share, no matter when each was observed. Being ahead on one channel and behind on another
+# cannot be a matter of speed. The proof takes one heartbeat, and never accuses a healthy job.
 
 
 def disputed_channel(mine: Mapping[str, int], theirs: Mapping[str, int]) -> str | None:
@@ -33,14 +33,16 @@ def disputed_channel(mine: Mapping[str, int], theirs: Mapping[str, int]) -> str 
     return min(ahead) if ahead and any(mine[c] < theirs[c] for c in shared) else None
 
 
-# Asking a group what each of its ranks is doing, with no rank hearing from all the others.
+# A *census* asks a group what each of its ranks is doing, with each rank talking only to its
+# neighbours.
 #
-# Each rank adds its own answer, and passes the merged answers on whenever they grow.
+# Each rank adds its own answer, and sends the merged answers on whenever they grow.
 
 
-# Closed this long after the last news, so that a frozen rank cannot hold it open.
+# A census ends this many seconds after its last new answer, so that a frozen rank cannot hold it
+# open.
 _QUIET = 0.75
-# Remembered this long, so that a late answer does not start it again.
+# It is remembered for this many seconds, so that a late answer does not start it again.
 _KEPT = 2.0
 
 Conclusion = Callable[[list[RankStatus]], None]
@@ -48,7 +50,7 @@ Conclusion = Callable[[list[RankStatus]], None]
 
 @attrs.define
 class _Tally:
-    """The answers to one question so far, and who on this rank is waiting for them."""
+    """The answers to one question so far, and the callbacks on this rank that wait for them."""
 
     members: Sequence[int]
     statuses: list[RankStatus]
@@ -100,7 +102,7 @@ class Census:
             tally.changed_at, tally.unsent = now, True
 
     def advance(self, now: float) -> None:
-        """Pass on what is new, and close the questions that are settled."""
+        """Send on the answers that are new, and conclude the questions that are settled."""
         for question, tally in list(self._open.items()):
             if tally.unsent:
                 tally.unsent = False
@@ -125,12 +127,12 @@ class Census:
 
 
 class Deadlines:
-    """Times the wait that a rank is in, and asks a census who it is waiting for.
+    """Times the wait that a rank is in, and starts a census to find out who is late.
 
     Args:
         state: The rank.
         census: Finds out where the other ranks are.
-        world: The channel of the whole job, whose members are asked about a raw call.
+        world: The channel of the whole job. Its members are asked about a raw call.
     """
 
     def __init__(self, state: RankState, census: Census, world: str) -> None:
@@ -144,12 +146,13 @@ class Deadlines:
         return now - self._since if self._wait else 0.0
 
     def observe(self, wait: Wait | RawWait | None, now: float, excused: bool) -> None:
-        """Take note of what the rank is waiting in at this tick, and act if that is overdue.
+        """Note what the rank is waiting in at this tick, and act if that wait is overdue.
 
         Args:
-            wait: What it is waiting in, if anything.
+            wait: What the rank is waiting in, if anything.
             now: The watchdog's clock.
-            excused: Whether some rank is at work in a guard or a debugger, which has no deadline.
+            excused: Whether some rank is working in a guard or paused in a debugger. Such time does
+                not count towards `Timeouts.collective`.
         """
         if wait != self._wait:
             self._wait, self._since, self._excused, self._asked = wait, now, 0.0, set()

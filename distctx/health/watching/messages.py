@@ -1,7 +1,7 @@
-"""What watchdogs say to each other.
+"""The messages that watchdogs send to each other.
 
-Each message is one line of JSON, `{"<class name>": [its fields]}`. It is not a pickle, since
-reading one of those runs code.
+Each message is one line of JSON, `{"<class name>": [its fields]}`. Messages are not pickled,
+because loading a pickle can run code.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ _ERRORS = {
 
 
 class Heartbeat(NamedTuple):
-    """A rank is alive, and has come this far.
+    """Says that a rank is alive, and how far it has come.
 
     Attributes:
-        counts: How many operations it has begun on each channel.
-        operations: How many it has begun on each process group, the user's own included.
-        busy: Above zero while some rank works in a guard or sits in a debugger. Each rank passes
-            it on one lower, so the news fades away once nobody renews it.
-        line: The user's line that it is at.
+        counts: How many operations the rank has begun on each channel.
+        operations: How many it has begun on the default process group and on those of distctx.
+        busy: Above zero while some rank works in a guard or is paused in a debugger. Each rank
+            passes the number on one lower, so it falls to zero once no rank renews it.
+        line: The line of the user's code that the rank is at.
     """
 
     counts: dict[str, int]
@@ -46,7 +46,7 @@ class Question(NamedTuple):
 
     Attributes:
         channel: The channel whose members should answer.
-        occasion: Why it is asked. Equal questions share one census.
+        occasion: Why the question is asked. Equal questions share one census.
         operation: The number of the operation on the channel, or one of the values below.
     """
 
@@ -59,7 +59,7 @@ class Question(NamedTuple):
 RAW_OPERATION = 0
 #: As `Question.operation`: whichever operation a rank waits in.
 ANY_OPERATION = -1
-#: As `Question.operation`: anything but standing still.
+#: As `Question.operation`: anything at all, as long as the rank is not stuck.
 NOT_STUCK = -2
 
 
@@ -71,25 +71,26 @@ class CensusAnswers(NamedTuple):
 
 
 class SurveyQuestion(NamedTuple):
-    """`distctx status` wants a row from every rank, perhaps with `stacks`."""
+    """Asks every rank for its row of `distctx status`. `name` identifies the survey."""
 
     name: str
     stacks: bool
 
 
 class SurveyRow(NamedTuple):
-    """One rank's answer to the survey of this `name`, on its way back."""
+    """One rank's answer to the survey called `name`, on its way back to the rank that asked."""
 
     name: str
     row: dict[str, Any]
 
 
 class SilenceWarning(NamedTuple):
-    """A rank has stopped sending heartbeats.
+    """Says that a rank has stopped sending heartbeats.
 
     Attributes:
         rank: The silent rank.
-        progress: Its count of operations when it fell silent, which tells one spell from the next.
+        progress: Its count of operations when it fell silent, which tells one silence from the
+            next.
         text: The warning to log.
     """
 
@@ -118,11 +119,14 @@ class FailureReport(NamedTuple):
 
 
 class Goodbye(NamedTuple):
-    """The sender is leaving the block cleanly, so its connection is about to close."""
+    """Says that the sender is leaving the `with` block normally, and will close its connection."""
 
 
 class ConnectionLost(NamedTuple):
-    """Never sent: a connection ended. `host_gone` is true if not even the kernel answered."""
+    """Stands for a connection that ended, and is never sent.
+
+    `host_gone` is true if not even the kernel of the other host answered.
+    """
 
     host_gone: bool
 
@@ -140,7 +144,7 @@ _FLAT = {kind.__name__: kind for kind in get_args(Message)}
 
 
 def encode(message: Message) -> bytes:
-    """One line, with its end."""
+    """Encode `message` as one line, including the newline."""
     fields: Any = message
     if isinstance(message, CensusAnswers):
         # In hexadecimal, because Python refuses to read a decimal number of 15,000 bits.

@@ -1,4 +1,9 @@
-"""A watchdog's neighbours, and its connections to them."""
+"""A watchdog's connections to its neighbours, of which it has only a few however large the job is.
+
+A rank connects to (*dials*) each neighbour, and from then on only the neighbour sends on that
+connection. So a failure report always arrives before the close that follows it, and the only thing
+that a rank ever reads from a caller is its greeting.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +22,6 @@ from distctx.health.watching.messages import ConnectionLost, Heartbeat, Message
 from distctx.rendezvous import endpoint
 from distctx.rendezvous.meeting import Peer, greeting
 
-# What a watchdog remembers about one rank that it follows.
-
-
 NO_HEARTBEAT = Heartbeat({}, {}, 0, "")
 
 
@@ -28,11 +30,12 @@ class Neighbour:
     """A rank whose heartbeats this rank listens to.
 
     Attributes:
-        peer: Who it is, and where it listens.
-        heard_at: When it last said anything.
-        heartbeat: Its latest, or None before the first.
-        dead_at: When a dial that it never answered comes to count as its death.
-        host_gone: Whether that dial failed because its host did not answer.
+        peer: Which rank it is, and where it listens.
+        heard_at: When its last message arrived.
+        heartbeat: Its latest heartbeat, or `NO_HEARTBEAT` before the first.
+        dead_at: If the connection failed before the first heartbeat, the time from which the rank
+            counts as dead.
+        host_gone: Whether that connection failed because the host did not answer.
     """
 
     peer: Peer
@@ -42,20 +45,16 @@ class Neighbour:
     host_gone: bool = False
 
 
-# The watchdogs' connections: a few for each rank, however large the job.
-#
-# A rank dials each neighbour, and the neighbour does all the talking on that connection. So a
-# report always arrives before the close that follows it, and all that we ever read from a caller is
-# a greeting.
-
-
 _LONGEST_GREETING = 64
 _MOST_CALLERS = 64
 _MOST_BACKLOG = 1 << 16
 
 
 def neighbours(members: Sequence[int], rank: int) -> set[int]:
-    """A binary tree spreads news in log N hops; a ring carries it round any one frozen rank."""
+    """The ranks that `rank` watches: its neighbours in a binary tree and in a ring.
+
+    The tree spreads a message in log N hops, and the ring carries it around any one frozen rank.
+    """
     index, size = members.index(rank), len(members)
     tree = (max(index - 1, 0) // 2, 2 * index + 1, 2 * index + 2)
     ring = ((index - 1) % size, (index + 1) % size)
@@ -78,8 +77,8 @@ class Network:
     """One watchdog's sockets, none of which ever blocks. Only `wake` is for other threads.
 
     Args:
-        listener: Where the neighbours dial, or None in a job of one rank.
-        token: The meeting's secret, which a caller must know.
+        listener: The socket that neighbours connect to, or None in a job of one rank.
+        token: The secret from the rendezvous, which a caller must know.
         rank: This rank.
         unreachable: Seconds after which a host that does not answer counts as gone.
     """
@@ -107,7 +106,7 @@ class Network:
         return {link.rank for link in self._links if not link.dialled and link.rank is not None}
 
     def wake(self) -> None:
-        """End the current `poll`, or the next."""
+        """Make the current `poll` return at once, or else the next one."""
         with contextlib.suppress(OSError):
             self._wake_writer.send(b"\0")
 
@@ -125,7 +124,7 @@ class Network:
         """Send `message` to the audience.
 
         Args:
-            message: What to say.
+            message: What to send.
             to: Only these ranks get it, if given.
             droppable: Leave out a rank that has stopped reading, so that no backlog grows.
         """
@@ -140,7 +139,7 @@ class Network:
     def poll(
         self, timeout: float, on_signal: Callable[[int], None]
     ) -> Iterator[tuple[int, Message | ConnectionLost]]:
-        """Wait up to `timeout` seconds, and yield each message that came with its sender's rank."""
+        """Wait up to `timeout` seconds, and yield the sender and content of each message."""
         for key, events in self._selector.select(timeout):
             if key.fileobj is self._wake_reader:
                 for number in filter(None, self._wake_reader.recv(4096)):
@@ -185,7 +184,7 @@ class Network:
         except BlockingIOError:
             sent = 0
         except OSError:
-            sent = len(link.unsent)  # reading will tell what became of it
+            sent = len(link.unsent)  # the next read reports the broken connection
         self.bytes_sent += sent
         link.unsent = link.unsent[sent:]
         self._selector.modify(link.socket, _interest(link), link)

@@ -1,8 +1,9 @@
-"""The socket through which `distctx status` reaches a rank. This module must not load torch.
+"""Answer `distctx status` from inside a rank. This module must not import torch.
 
-It is a Unix socket in Linux's abstract namespace, so it opens no port, and nothing is left of it
-when a process is killed. Such a socket has no permissions, so both ends ask the kernel whose the
-other is. A rank first says which job it belongs to, and then answers one request.
+The command reaches a rank through a Unix socket in Linux's abstract namespace. That opens no port,
+and leaves nothing behind when a process is killed. Such a socket has no permissions, so each end
+asks the kernel which user owns the other end. A rank first sends the name of its job, and then
+answers one request with a row from every rank of that job.
 """
 
 from __future__ import annotations
@@ -34,18 +35,18 @@ _CLIENT_TIMEOUT = 1.0
 
 
 def address_of(pid: int) -> str:
-    """Where this user's process `pid` listens."""
+    """The address at which this user's process `pid` listens."""
     return f"\0distctx/{os.getuid()}/{pid}"
 
 
 def listening_pids() -> list[int]:
-    """This user's processes on this host that are ranks."""
+    """The process ids of this user's ranks on this host."""
     table = Path("/proc/net/unix").read_text(errors="replace")
     return sorted(set(map(int, re.findall(rf" @distctx/{os.getuid()}/(\d+)$", table, re.M))))
 
 
 def is_own(link: socket.socket) -> bool:
-    """Whether the other end belongs to this user."""
+    """Whether the process at the other end of `link` belongs to this user."""
     raw = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     _, user, _ = _CREDENTIALS.unpack(raw)
     return bool(user == os.getuid())
@@ -53,11 +54,11 @@ def is_own(link: socket.socket) -> bool:
 
 @contextlib.contextmanager
 def serving(job: str, answer: Callable[[bool], Any]) -> Iterator[None]:
-    """Answer requests on a thread. Where the socket cannot be made, the job runs without it.
+    """Answer requests on a thread. If the socket cannot be created, the job runs without it.
 
     Args:
-        job: Equal on all ranks of the job, and on no other.
-        answer: Is told whether stacks are wanted, and returns what to send as JSON.
+        job: A name that is the same on all ranks of the job, and that no other job has.
+        answer: Returns what to send as JSON. Its argument says whether to include stacks.
     """
     with socket.socket(socket.AF_UNIX) as listener:
         if not _start_listening(listener):
@@ -79,7 +80,7 @@ def serving(job: str, answer: Callable[[bool], Any]) -> Iterator[None]:
 
 
 def _start_listening(listener: socket.socket) -> bool:
-    """False where there are no abstract sockets, as on macOS, or the name is taken."""
+    """Return False if there are no abstract sockets, as on macOS, or the name is taken."""
     try:
         listener.bind(address_of(os.getpid()))
         listener.listen()

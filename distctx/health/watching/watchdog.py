@@ -1,21 +1,22 @@
-"""The thread that watches a rank's neighbours, and ends its waits when the job has failed.
+"""The thread that watches a rank's neighbours, and ends the rank's waits when the job has failed.
 
-A rank that is blocked in Gloo or NCCL can notice nothing, so each has a second thread with
-connections of its own. Four times a second it looks at its rank, and at the heartbeats of a few
-neighbours. It finds five kinds of failure:
+A rank that is blocked in Gloo or NCCL cannot notice anything, so each rank has a second thread with
+connections of its own. Four times a second, this watchdog looks at its rank and at the heartbeats
+of a few neighbours. It detects five kinds of failure:
 
-- A connection that closes without a goodbye is a death.
-- No heartbeat for `Timeouts.unresponsive` is a frozen rank.
-- Counts that prove that two ranks took different paths are a mismatch (see `census`).
-- A wait of this rank that outlasts `Timeouts.collective` is a timeout (see `observer`). That
-  includes its GPU's wait in a collective (see `activity`).
-- A NCCL group that torch has marked with an error is a broken network, or that group's timeout.
+- A connection that closes without a goodbye means that a rank has died.
+- No heartbeat for `Timeouts.unresponsive` means that a rank is frozen.
+- Counts which prove that two ranks made different calls are a mismatch (see `census`).
+- A wait of this rank that lasts longer than `Timeouts.collective` is a timeout (see `census`). That
+  includes the wait of its GPU in a collective (see `activity`).
+- A NCCL group that torch has marked with an error means that the network is broken, or that the
+  group's own timeout has run out.
 
-It also warns of ranks that are late, silent or stuck (see `observer`), and answers
-`distctx status` (see `census`).
+It also warns about ranks that are late, silent or stuck, and collects the rows for `distctx status`
+(see `status_server`).
 
-Once there is a failure, its own or a neighbour's, the thread passes the report on, interrupts the
-rank (see `interrupt`), and breaks the groups that it may be blocked in (see `ending`).
+After a failure on any rank, the watchdog passes the report on, interrupts its own rank (see
+`interrupt`), and aborts the groups that the rank may be blocked in (see `ending`).
 """
 
 from __future__ import annotations
@@ -65,9 +66,9 @@ TICK = 0.25
 _SILENCE_WARNING = 10.0
 _FAST_TICK = 0.02
 _IDLE_BEAT = 0.9
-# How long news that is probably on its way is waited for.
+# Seconds to wait for a message that is probably on its way.
 _LINGER = 0.5
-# How often a proven mismatch is looked at again, in the hope of a clearer report.
+# How many censuses may be taken of a proven mismatch, to get a report that shows all ranks waiting.
 _MOST_DISPUTES = 4
 
 
@@ -76,8 +77,8 @@ class Watchdog:
 
     Args:
         state: The rank to watch.
-        meeting: Says where the other ranks' watchdogs listen. None in a job of one rank, whose
-            watchdog only reports.
+        meeting: The result of the rendezvous, which says where the other ranks' watchdogs listen.
+            It is None in a job of one rank, whose watchdog only warns and answers `distctx status`.
         world: The channel of the whole job's collective calls.
     """
 
@@ -96,17 +97,18 @@ class Watchdog:
         self._clock = Clock()
         self._stopping = False
 
-        #: The ranks that it should follow, those not yet dialled, and those being followed.
+        #: The ranks to watch, those of them that are not yet dialled, and those that are.
         self._wanted: set[int] = set()
         self._to_dial: collections.deque[Peer] = collections.deque()
         self._neighbours: dict[int, Neighbour] = {}
-        #: Who has had a heartbeat, and so will take a closed connection for a death at once.
+        #: The ranks that have had a heartbeat from here, and so take a closed connection for a
+        #: death at once.
         self._greeted: set[int] = set()
-        #: Who needs no report of a failure, having sent one or died.
+        #: The ranks that need no failure report, because they have sent one or have died.
         self._gone: set[int] = set()
         self._warned_of: set[tuple[int, int]] = set()
 
-        #: The last heartbeat that it sent, and when.
+        #: The last heartbeat that was sent, and when.
         self._sent: tuple[Heartbeat | None, float] = (None, 0.0)
         self._disputes = 0
         self._next_dispute = 0.0
@@ -115,11 +117,11 @@ class Watchdog:
 
     @contextlib.contextmanager
     def running(self, release: Callable[[], None], supervised: bool) -> Iterator[None]:
-        """Run the thread. Leaving waits until its last word is out and blocked calls are freed.
+        """Run the thread. Leaving waits until it has sent its last message and freed the rank.
 
         Args:
-            release: Makes the rank's blocked calls return. Called once, after a failure.
-            supervised: Whether the launcher answers one rank's death with SIGTERM to the rest.
+            release: Makes the rank's blocked calls return. It is called once, after a failure.
+            supervised: Whether the launcher sends SIGTERM to the other ranks when one rank dies.
         """
         thread = threading.Thread(
             target=self._run, args=(release,), name="distctx-watchdog", daemon=True
@@ -140,7 +142,7 @@ class Watchdog:
                 thread.join()
 
     def watch(self, members: Sequence[int]) -> None:
-        """Connect to this rank's neighbours in a group, and wait until they listen to us too."""
+        """Connect to this rank's neighbours in a group, and wait until they connect back."""
         state, meeting = self._state, self._meeting
         if meeting is None:
             return
@@ -158,12 +160,12 @@ class Watchdog:
                 return
 
     def watching_device(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
-        """While the result is entered, waits on the GPU `device` are timed too."""
+        """Return a context manager inside which the waits of the GPU `device` are timed too."""
         self._observer.probe = DeviceProbe(device)
         return self._observer.probe.running()
 
     def _close_in_child(self) -> None:
-        """A child that kept these sockets open would hide its parent's death."""
+        """Close the sockets in a forked child. Left open, they would hide the parent's death."""
         if self._meeting:
             with contextlib.suppress(ValueError):
                 signal.set_wakeup_fd(-1)
@@ -228,14 +230,15 @@ class Watchdog:
                 reports.died(peer.rank, peer.host, neighbour.heartbeat.line, host_gone)
             )
         else:
-            # It may have left because of another rank, whose name is still on its way.
+            # The neighbour may have left because another rank failed. Give that report time to
+            # arrive.
             neighbour.dead_at, neighbour.host_gone = now + _LINGER, host_gone
 
     def _note_signal(self, number: int) -> None:
         if number == signal.SIGINT and signal.getsignal(number) is signal.default_int_handler:
             self._ctrl_c_at = self._clock.now()
 
-    # Looking
+    # Checking at each tick
 
     def _tick(self, now: float) -> None:
         observer = self._observer
@@ -254,7 +257,7 @@ class Watchdog:
         self._check_ctrl_c(now)
 
     def _beat(self, heartbeat: Heartbeat, now: float) -> None:
-        """One that says nothing new is sent less often, since each wakes every neighbour."""
+        """Send the heartbeat. An unchanged one is sent less often, as each wakes the neighbours."""
         (last, sent_at), audience = self._sent, self.network.audience
         interval = min(_IDLE_BEAT, self._state.timeouts.unresponsive / 16)
         if heartbeat != last or now - sent_at >= interval or audience != self._greeted:
@@ -262,7 +265,7 @@ class Watchdog:
             self._sent, self._greeted = (heartbeat, now), audience
 
     def _own_row(self, stacks: bool) -> dict[str, Any]:
-        """A frozen rank gives no row, so each also says what it knows of its neighbours."""
+        """This rank's row for `distctx status`, with its neighbours in case one is frozen."""
         known = [
             (each.peer.rank, each.peer.host, each.peer.pid, each.heartbeat.line)
             for each in self._neighbours.values()
@@ -289,11 +292,12 @@ class Watchdog:
             output.warn(warning.text)
 
     def _warn_of_stuck(self, statuses: list[RankStatus]) -> None:
-        """Of the ranks that are stuck at one line, only the lowest speaks."""
+        """Log the warning, if this is the lowest of the ranks that are stuck at its line."""
         if any(not each.arrived and each.lowest_rank == self._state.rank for each in statuses):
             output.warn(reports.stuck(self._observer.still_for, statuses))
 
     def _compare_counts(self, heartbeat: Heartbeat, now: float) -> None:
+        """Fail the job if a neighbour's counts prove that it has made different calls."""
         mine, theirs = dict(self._state.progress.counts), heartbeat.counts
         channel = disputed_channel(mine, theirs)
         # A model that was never given to `prepare` has no channel, but its group's count will do.
@@ -308,7 +312,8 @@ class Watchdog:
         self._disputes += 1
 
         def conclude(statuses: list[RankStatus]) -> None:
-            # The proof stands, but a rank still on its way makes a poorer report: ask again.
+            # The mismatch is certain, but the report is clearer once every rank is waiting, so ask
+            # again.
             if self._disputes < _MOST_DISPUTES and not all(each.arrived for each in statuses):
                 self._next_dispute = now + TICK
             else:
@@ -318,7 +323,11 @@ class Watchdog:
         self._census.ask(question, now, conclude)
 
     def _check_device_groups(self, now: float) -> None:
-        """A rank that dies breaks NCCL's connections too, so the news of that gets a head start."""
+        """Fail the job if NCCL has marked a group with an error.
+
+        A rank that dies also breaks NCCL's connections. So this waits a moment first, to let the
+        more useful report of that death arrive.
+        """
         probe, state = self._observer.probe, self._state
         if marked := probe and probe.marked_group():
             self._group_marked_at = min(self._group_marked_at, now)
@@ -326,7 +335,7 @@ class Watchdog:
                 state.failure.record(reports.broken_group(state.rank, state.host, *marked))
 
     def _check_ctrl_c(self, now: float) -> None:
-        """Python cannot raise KeyboardInterrupt in a blocked rank until its call is freed."""
+        """Fail the job after Ctrl-C if the rank is blocked, where Python cannot raise in it."""
         since = now - self._ctrl_c_at
         if since >= 2 * TICK:
             self._ctrl_c_at = math.inf
@@ -336,12 +345,14 @@ class Watchdog:
     # After a failure
 
     def _wind_down(self, report: FailureReport, release: Callable[[], None]) -> None:
+        """Send the report, free the rank, and end the process if that takes beyond `grace`."""
         state, began = self._state, self._clock.now()
         told = self.network.audience
         self.network.publish(report)
         if self._observer.probe:  # torch's NCCL watchdog may end the process as the groups break
             output.print_before_exit(f"Rank {state.rank} is stopping. {report.kind}: {report.text}")
-        # The interrupt goes first: an aborted NCCL call returns, with a wrong value.
+        # Interrupt before aborting, because an aborted NCCL call returns a wrong value without an
+        # error.
         interrupt.send(state)
         releasing = release_in_background(release, self.network.wake)
         while True:
