@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -91,6 +92,13 @@ def test_garbage_and_a_client_that_says_nothing_harm_no_job():
                 ask_until(job, "Rank 1 ")
         job.announce("read")
         assert jobs.values(job.finish()) == [2, 2]
+
+
+def test_a_client_that_comes_as_the_watchdog_stops_does_not_hold_up_the_exit(monkeypatch):
+    monkeypatch.setattr(status_server, "_LONGEST_SURVEY", None)  # so that any wait would hang
+    survey = status_server.Survey(SimpleNamespace(wake=lambda: None), 0, 2, own_row=None)
+    survey.close()
+    assert survey.ask(stacks=False) == {"world_size": 2, "rows": []}
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")

@@ -100,6 +100,10 @@ class Census:
         if news:
             tally.statuses = merge_statuses(tally.statuses, news)
             tally.changed_at, tally.unsent = now, True
+        elif now - tally.changed_at > _QUIET:
+            # Ranks forget a census at slightly different times. A sender that has forgotten this
+            # one and asks again needs the answers once more, or it would call their ranks frozen.
+            tally.unsent |= sum(status.mask for status in answers.statuses) != tally.heard
 
     def advance(self, now: float) -> None:
         """Send on the answers that are new, and conclude the questions that are settled."""
