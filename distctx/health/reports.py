@@ -33,7 +33,7 @@ SAME_ORDER = (
 )
 GATHER_TO_EVALUATE = (
     "To run a sharded model on some ranks, or on any number of batches, enter\n"
-    "the evaluating() block of each engine that you call, including those of frozen models."
+    "evaluating() of each engine that you call, including those of frozen models."
 )
 
 
