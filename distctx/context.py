@@ -43,9 +43,9 @@ from distctx.launch.chain import AutoResolver, check_resolver
 from distctx.launch.info import LaunchInfo, check_init_method
 from distctx.launch.resolver import EnvResolver, clean
 from distctx.rendezvous.hardware import parse_device
-from distctx.runtime import meshes, open_contexts, process
+from distctx.runtime import open_contexts, process
 from distctx.runtime.placement import RankInfo
-from distctx.runtime.session import Session
+from distctx.runtime.session import Session, mesh_layout
 from distctx.timeouts import Timeouts, check_timeouts
 from distctx.training.engine import Engine
 from distctx.training.model import wrappers
@@ -137,10 +137,8 @@ class DistributedContext:
             check_init_method(init_method)
         resolver = AutoResolver(tuple(map(check_resolver, resolvers or ())), init_method)
 
-        more = {} if log_dir is None else {"log_dir": log_dir}  # a subclass may not know of it
-
         def build(chosen: Backend) -> DistributedContext:
-            return cls(resolver, chosen, device=device, timeouts=timeouts, **more)
+            return cls(resolver, chosen, device=device, timeouts=timeouts, log_dir=log_dir)
 
         outer = cls.current(None)
         return outer._auto_inside(build, backend) if outer else build(choose_backend(backend))
@@ -301,13 +299,8 @@ class DistributedContext:
     def __getstate__(self) -> dict[str, Any]:
         if self._rank_info is None:
             return vars(self)
-        detached: dict[str, Any] = {
-            "_session": None,
-            "_group": None,
-            "_blocks": [],
-            "_derived": True,
-        }
-        return {**vars(self), **detached, "_resolver": None, "_mesh": None}
+        dropped = dict.fromkeys(("_session", "_group", "_resolver", "_mesh"))
+        return {**vars(self), **dropped, "_blocks": [], "_derived": True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -429,7 +422,7 @@ class DistributedContext:
                 left. The last axis has neighbouring ranks, and so usually the fastest links.
         """
         session, group = self._open_session("mesh"), self._open("mesh")
-        return cast("DeviceMesh", session.mesh(group, meshes.lay_out(group, axes), tuple(axes)))
+        return cast("DeviceMesh", session.mesh(group, mesh_layout(group, axes), tuple(axes)))
 
     def subgroup(self, ranks: DeviceMesh | dist.ProcessGroup) -> DistributedContext:
         """A context over part of the ranks, as in `ctx.subgroup(mesh["dp"])`. Collective.
@@ -474,10 +467,8 @@ class DistributedContext:
         Raises:
             CollectiveMismatch: The ranks' keys, dtypes or shapes differ.
         """
-        result: T = reductions.reduce(
-            self._open("all_reduce"), value, op, weight, None, inplace, tag
-        )
-        return result
+        group = self._open("all_reduce")
+        return cast(T, reductions.reduce(group, value, op, weight, None, inplace, tag))
 
     def reduce(
         self,
@@ -509,8 +500,7 @@ class DistributedContext:
             src: The rank whose value it is.
             tag: A label that all ranks must agree on.
         """
-        result: T = objects.broadcast(self._open("broadcast"), value, src, tag)
-        return result
+        return cast(T, objects.broadcast(self._open("broadcast"), value, src, tag))
 
     def all_gather(self, value: T, *, tag: object = None) -> list[T]:
         """Give every rank a list of all ranks' values, in rank order. Collective.
@@ -748,13 +738,23 @@ class DistributedContext:
             **options: The backend's own: `comm_hook` and DDP's options, or DeepSpeed's `config`.
         """
         is_first = self._open_session("prepare").state.rank == 0
-        options.update(scheduler=scheduler, clip_norm=clip_norm, precision=precision)
         if init is not None and not callable(init):
             raise UsageError(f"init={init!r:.80} is not a function. Give one that takes a module.")
-        options.update(nonfinite=nonfinite or "skip", init=init, compare_weights=compare_weights)
-        options.update(outside_gradients=outside_gradients, dtype=dtype)
         with terminal.progress("preparing the model", is_shown=is_first):
-            return self._backend.prepare(self, model, optimizer, **options)
+            return self._backend.prepare(
+                self,
+                model,
+                optimizer,
+                scheduler=scheduler,
+                clip_norm=clip_norm,
+                precision=precision,
+                dtype=dtype,
+                nonfinite=nonfinite or "skip",
+                init=init,
+                compare_weights=compare_weights,
+                outside_gradients=outside_gradients,
+                **options,
+            )
 
     # Data
 
@@ -778,7 +778,8 @@ class DistributedContext:
                 keeps the order of torch's `DistributedSampler` and repeats nothing, so that metrics
                 are exact.
         """
-        group, tail = self._open("sampler"), tail or ("pad" if shuffle else None)
+        group = self._open("sampler")
+        tail = tail or ("pad" if shuffle else None)
         return ShardSampler(group, dataset, shuffle, self._data_defaults.seed_or(seed), tail)
 
     def loader(
@@ -814,11 +815,9 @@ class DistributedContext:
                 itself, unless this is given.
             **dataloader_options: Passed to `DataLoader`.
         """
-        group = self._open("loader")
-        defaults, options = self._data_defaults, dataloader_options
         return Loader(
-            group,
-            defaults,
+            self._open("loader"),
+            self._data_defaults,
             dataset,
             train,
             batch_size,
@@ -826,7 +825,7 @@ class DistributedContext:
             shard,
             tail,
             global_batch_size,
-            options,
+            dataloader_options,
         )
 
     def shard(self, iterable: Iterable[T]) -> Iterator[T]:
@@ -947,5 +946,6 @@ class DistributedContext:
             signals: The signals that count as a warning.
         """
         session = self._open_session("watch_preemption")
-        session.notices.append(notice := Notice(session.was_told_to_stop))
+        notice = Notice(session.was_told_to_stop)
+        session.notices.append(notice)
         return Preemption(self._open("watch_preemption"), signals, session.catch_signals, notice)

@@ -57,11 +57,10 @@ def decorate(
 
     @functools.wraps(fn)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        ctx = find_context()
-        if ctx is None and (ctx := open_contexts.unentered_near([*args, *kwargs.values()])):
-            ctx = ctx.node if local else ctx
+        ctx = find_context() or open_contexts.unentered_near([*args, *kwargs.values()])
         if ctx is None:
             return fn(*args, **kwargs) if _leads_outside_a_block(fn, share, local) else default
+        ctx = ctx.node if local else ctx
         if share:
             return ctx.from_leader(fn, *args, **kwargs)
         if not ctx.is_leader:
@@ -106,11 +105,6 @@ def _leads_outside_a_block(fn: Any, share: bool, local: bool) -> bool:
     return not (info.local_rank if local else info.rank)
 
 
-def _current_node() -> OpenContext | None:
-    ctx = open_contexts.innermost()
-    return None if ctx is None else ctx.node
-
-
 @overload
 def leader_only(fn: Callable[P, R], /) -> Callable[P, R | None]: ...
 @overload
@@ -146,7 +140,7 @@ def local_leader_only(fn: Any = None, /, *, default: Any = None, share: bool = F
         default: What the other ranks get, at once, in place of a result.
         share: Make each call collective: all of the node's ranks must make it, and get the result.
     """
-    return decorate(fn, default, share, _current_node, local=True)
+    return decorate(fn, default, share, open_contexts.innermost, local=True)
 
 
 class RankFilter(logging.Filter):

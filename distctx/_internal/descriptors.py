@@ -1,6 +1,5 @@
 """Having enough file descriptors. Many systems allow 1,024 until a process asks for more."""
 
-import contextlib
 import resource
 
 import psutil
@@ -13,8 +12,8 @@ def make_room(count: int) -> bool:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = psutil.Process().num_fds() + count + _SPARE
     if 0 <= soft < needed:
-        with contextlib.suppress(ValueError, OSError):
+        try:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(hard, needed), hard))
-            return True
-        return False
+        except (ValueError, OSError):
+            return False
     return True

@@ -105,7 +105,12 @@ def is_called_by(function: Callable[..., object]) -> bool:
 
 def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """Those of `outwards` that are neither ours nor torch's nor DeepSpeed's."""
-    return (each for each in outwards(frame) if _user_file(each.f_code.co_filename))
+    return filter(is_users, outwards(frame))
+
+
+def is_users(frame: FrameType) -> bool:
+    """Return whether `frame` runs the user's code, as opposed to distctx, torch or DeepSpeed."""
+    return _user_file(frame.f_code.co_filename) is not None
 
 
 def user_line(frame: FrameType | None = None) -> str:
@@ -121,8 +126,7 @@ def user_line(frame: FrameType | None = None) -> str:
 
 def user_line_in(stack: Stack) -> str:
     """`user_line` for another thread's stack."""
-    users = (frame for frame in stack if _user_file(frame.f_code.co_filename))
-    return next(map(user_line, users), _NO_LINE)
+    return next(map(user_line, filter(is_users, stack)), _NO_LINE)
 
 
 def user_line_of(thread: int) -> str:
@@ -133,7 +137,7 @@ def user_line_of(thread: int) -> str:
 
 def user_stack(stack: Stack, depth: int = 6) -> str:
     """The innermost `depth` user frames, as a traceback shows them."""
-    frames = [(each, each.f_lineno) for each in stack if _user_file(each.f_code.co_filename)]
+    frames = [(each, each.f_lineno) for each in stack if is_users(each)]
     return "".join(traceback.StackSummary.extract(reversed(frames[:depth])).format()).rstrip()
 
 
@@ -152,6 +156,6 @@ def without_ours(trace: str) -> str:
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Give a warning that points at the user's line, however deep in our code it arises."""
     frames = enumerate(outwards(sys._getframe()), 1)
-    depth = next((depth for depth, frame in frames if _user_file(frame.f_code.co_filename)), 2)
+    depth = next((depth for depth, frame in frames if is_users(frame)), 2)
     terminal.clear_line()
     warnings.warn(message, category, stacklevel=depth)

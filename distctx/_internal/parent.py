@@ -12,10 +12,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
 from typing import Any
-
-from distctx._internal import forks
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _lines: list[socket.socket] = []
@@ -60,21 +57,9 @@ def is_connected() -> bool:
     return bool(_lines)
 
 
-@contextlib.contextmanager
-def in_a_block(outcome: Callable[[], tuple[int, bool]]) -> Iterator[None]:
-    """Tell the parent for how long this rank would hear of a failure, and then leave by itself.
-
-    Args:
-        outcome: Returns the number of updates, and whether the block has succeeded.
-    """
-    tell("entered")
-    try:
-        yield
-    finally:
-        tell("left", *outcome())
-
-
-@forks.in_every_child
 def _disconnect() -> None:
     while _lines:
         os.close(_lines.pop().detach())
+
+
+os.register_at_fork(after_in_child=_disconnect)

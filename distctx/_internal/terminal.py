@@ -18,14 +18,33 @@ _REDRAW = 0.5
 _bars: list[Any] = []
 
 
-def write_whole_lines(stream: io.TextIOWrapper) -> None:
+def write_whole_lines() -> contextlib.ExitStack:
     """Make `stream` write each line at once, and in one piece.
 
     Buffered, a rank that is killed takes its last 8 KiB of prints with it. Unbuffered, as under
     torchrun or PYTHONUNBUFFERED, `print` writes each word and the newline apart, and another rank
     or stream can get in between.
     """
-    stream.reconfigure(line_buffering=True, write_through=False)
+    undo = contextlib.ExitStack()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            undo.callback(_set_buffering, stream, stream.line_buffering, stream.write_through)
+            _set_buffering(stream, line_buffering=True, write_through=False)
+    return undo
+
+
+def _set_buffering(stream: io.TextIOWrapper, line_buffering: bool, write_through: bool) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the stream is broken or closed
+        stream.reconfigure(line_buffering=line_buffering, write_through=write_through)
+
+
+def write_to_stderr(text: str) -> None:
+    """Write `text` in one piece, after any pending output. A broken stderr is not an error."""
+    clear_line()
+    flush_output()
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
 
 
 def flush_output() -> None:

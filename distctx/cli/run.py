@@ -68,7 +68,7 @@ def _supervise(count: int | None, max_restarts: int, preload: Sequence[str]) -> 
         from distctx.supervision import ranks, supervisor, tasks  # these need torch
 
         if count is None:
-            count = max(ranks.count_devices(), 1) if info.launcher == "single" else 1
+            count = max(script.count_gpus(), 1) if info.launcher == "single" else 1
         if info.launcher == "single" and (hint := unused_allocation(os.environ, count)):
             logger.warning(hint)
         with contextlib.closing(tasks.join(info, count, timeouts)) as task:

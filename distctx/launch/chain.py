@@ -7,8 +7,7 @@ import attrs
 
 from distctx.errors import LaunchError, UsageError
 from distctx.launch.info import LaunchInfo
-from distctx.launch.leader import require_leader
-from distctx.launch.resolver import EnvResolver, clean
+from distctx.launch.resolver import EnvResolver, clean, require_leader
 from distctx.launch.resolvers.clouds import (
     AwsBatchResolver,
     AzureMLResolver,

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import attrs
 
@@ -28,43 +27,12 @@ def find_leader(info: LaunchInfo, environ: Mapping[str, str], timeout: float) ->
     descriptor = environ.get("PMI_FD", "").strip()
     if not (needs_no_handshake and same_ranks and descriptor.isdecimal()):
         return info
-    with _connect(int(descriptor), timeout) as server:
-        host = info.master_addr or server.broadcast_host(info.rank, socket.gethostname())
-        return attrs.evolve(info, master_addr=host, job_id=info.job_id or server.job)
-
-
-class _Server:
-    """The launcher's end of the socket, which keeps a table that all ranks can read."""
-
-    def __init__(self, link: socket.socket) -> None:
-        self._link = link
-        self.job = self._ask("get_my_kvsname")["kvsname"]
-
-    def broadcast_host(self, rank: int, host: str) -> str:
-        """Rank 0's `host`. Every rank must call it."""
-        entry = f"kvsname={self.job} key=distctx-leader"
-        if rank == 0 and self._ask(f"get {entry}").get("rc") != "0":  # an earlier block put it
-            self._ask(f"put {entry} value={host}")
-        self._ask("barrier_in")
-        return self._ask(f"get {entry}")["value"]
-
-    def _ask(self, command: str) -> dict[str, str]:
-        self._link.sendall(f"cmd={command}\n".encode())
-        line = b""
-        while not line.endswith(b"\n"):
-            if not (byte := self._link.recv(1)):
-                raise ConnectionError("the launcher closed it")
-            line += byte
-        return dict(word.split("=", 1) for word in line.decode().split() if "=" in word)
-
-
-@contextlib.contextmanager
-def _connect(descriptor: int, timeout: float) -> Iterator[_Server]:
     try:
-        with socket.socket(fileno=os.dup(descriptor)) as link:
+        with socket.socket(fileno=os.dup(int(descriptor))) as link:
             link.settimeout(min(timeout, 1e6))
             try:
-                yield _Server(link)
+                job = _request(link, "get_my_kvsname")["kvsname"]
+                host = info.master_addr or _broadcast_host(link, job, info.rank)
             finally:
                 link.setblocking(True)  # the mode is shared with MPI's own descriptor
     except (OSError, KeyError) as error:
@@ -72,6 +40,28 @@ def _connect(descriptor: int, timeout: float) -> Iterator[_Server]:
             f"could not find rank 0 through PMI_FD={descriptor} ({error!r}). Check that every rank "
             "started, or export MASTER_ADDR and MASTER_PORT to all of them."
         ) from None
+    return attrs.evolve(info, master_addr=host, job_id=info.job_id or job)
+
+
+def _broadcast_host(link: socket.socket, job: str, rank: int) -> str:
+    """Return rank 0's host name, through the server's key-value table. All ranks must call this."""
+    entry = f"kvsname={job} key=distctx-leader"
+    # The entry exists already if this process has entered a context before.
+    if rank == 0 and _request(link, f"get {entry}").get("rc") != "0":
+        _request(link, f"put {entry} value={socket.gethostname()}")
+    _request(link, "barrier_in")
+    return _request(link, f"get {entry}")["value"]
+
+
+def _request(link: socket.socket, command: str) -> dict[str, str]:
+    """Send one command to the PMI server, and return the fields of its answer."""
+    link.sendall(f"cmd={command}\n".encode())
+    line = b""
+    while not line.endswith(b"\n"):
+        if not (byte := link.recv(1)):
+            raise ConnectionError("the launcher closed the connection")
+        line += byte
+    return dict(word.split("=", 1) for word in line.decode().split() if "=" in word)
 
 
 # Asking Open MPI's PMIx server for the leader's host.

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any, ClassVar
 
+from distctx._internal.terminal import logger
 from distctx.errors import LaunchError
 from distctx.launch.info import LaunchInfo, check_numbers
-from distctx.launch.leader import port_for_job
-
-# Turning variables, as people really set them, into a checked `LaunchInfo`.
-
 
 _NUMBER = re.compile(r"\+?[0-9]{1,18}")
 _HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+# Derived ports lie above the usual services, and below torch's 29400 and 29500 and the kernel's
+# ephemeral ports.
+_FIRST_PORT, _PORT_COUNT = 15000, 14000
 
 
 def clean(value: str) -> str:
@@ -218,3 +220,40 @@ class TableResolver(EnvResolver):
 
     def refine(self, env: Reading) -> None:
         """Work out whatever a table cannot say."""
+
+
+# Finding rank 0's host and port, when the launcher's variables do not give them.
+
+
+def port_for_job(job_id: str, attempt: int = 0) -> int:
+    """The same port on every rank of a job, and probably another for any other job."""
+    digest = hashlib.sha256(f"{job_id}/{attempt}".encode(errors="replace")).digest()
+    return _FIRST_PORT + int.from_bytes(digest[:4], "big") % _PORT_COUNT
+
+
+def require_leader(info: LaunchInfo, example: str | None = None) -> LaunchInfo:
+    """`info`, if it says where the ranks meet. `example` shows how to set a variable on all."""
+    if info.master_addr and (info.master_port or info.job_id):
+        return info
+    if info.master_addr:
+        name, what = "MASTER_PORT", "a free port on"
+    else:
+        name, what = "MASTER_ADDR", "the name of"
+    raise LaunchError(
+        f"{name} is not set, and the {info.launcher!r} launch does not tell rank {info.rank} "
+        f"where to find rank 0. Set {name} on every rank to {what} rank 0's host: "
+        f"{example or f'export {name}=...'}"
+    )
+
+
+def hosts_in_file(path: str | None) -> list[str]:
+    """The hosts in a scheduler's node file, or none if it cannot be read.
+
+    That is only a warning, since the resolver may have another way to find the leader.
+    """
+    try:
+        text = Path(path.strip()).read_text(encoding="utf-8-sig") if path else ""
+    except (OSError, UnicodeError) as error:
+        logger.warning("cannot read the scheduler's node file %s: %s", path, error)
+        return []
+    return [words[0] for line in text.splitlines() if (words := line.partition("#")[0].split())]

@@ -13,8 +13,7 @@ import psutil
 
 from distctx.launch.chain import find_leader
 from distctx.launch.info import LaunchInfo
-from distctx.launch.leader import port_for_job
-from distctx.launch.resolver import EnvResolver
+from distctx.launch.resolver import EnvResolver, port_for_job
 from distctx.launch.resolvers.general import agent_listens_on
 
 # Which address and interface of this host its peers can reach.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import socket
 from collections.abc import Callable
 from datetime import timedelta
@@ -29,14 +30,20 @@ from distctx.rendezvous.keys import Key
 
 _REQUEST_TIMEOUT = timedelta(minutes=5)
 
-# Servers outlive their block, so that the next block cannot race with their shutdown.
-_servers: dict[tuple[str | None, int], dist.Store] = {}
+# A server outlives its `with` block, so that the next block cannot race with its shutdown. Each is
+# listed by its address and port, together with the descriptor on which it listens.
+_servers: dict[tuple[str | None, int], tuple[dist.Store, int]] = {}
 
 
-@forks.in_every_child
 def _forget_servers() -> None:
-    forks.abandon(*_servers.values())
+    """In a forked child, let go of the ports, but leave the parent's servers running."""
+    for server, descriptor in _servers.values():
+        forks.abandon(server)
+        os.close(descriptor)
     _servers.clear()
+
+
+os.register_at_fork(after_in_child=_forget_servers)
 
 
 @attrs.frozen
@@ -73,16 +80,14 @@ def serve(endpoint: Endpoint) -> Connection:
                 raise LaunchError(
                     f"rank 0 cannot listen on {endpoint}: {error}. Choose another MASTER_PORT."
                 ) from None
-            forks.close_in_children(descriptor)
-            _servers[bind, port] = _server(bind or LOOPBACK, port, descriptor)
-        return Connection(_servers[bind, port], ip, port)
+            _servers[bind, port] = (_server(bind or LOOPBACK, port, descriptor), descriptor)
+        return Connection(_servers[bind, port][0], ip, port)
     raise port_taken(endpoint)
 
 
 def stop_serving() -> None:
     """End this process's stores and their threads, once nothing else refers to them."""
     _servers.clear()
-    forks.forget_descriptors()
 
 
 def _server(host: str, port: int, descriptor: int) -> dist.Store:

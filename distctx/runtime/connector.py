@@ -64,16 +64,19 @@ class Connector:
 
     def default_group(self, info: LaunchInfo, device: torch.device) -> dist.ProcessGroup:
         """Start the backend, or adopt the group that exists."""
+        timeout = backstop(self._state.timeouts)
         if self._adopting:
             assert dist.group.WORLD
-            self._lengthen_timeout(dist.group.WORLD)
+            # At the group's own timeout torch would end the process, so lengthen it until `close`.
+            if "nccl" in dist.get_backend_config(dist.group.WORLD):
+                nccl = c10d_private.device_backend(dist.group.WORLD)
+                self._undo.enter_context(c10d_private.timeout_replaced(nccl, timeout))
             return dist.group.WORLD
         self._undo.callback(c10d_private.forget_failed_start)
         self._undo.callback(self._backend.stop)
         store = dist.PrefixStore("backend", self._store_for(device))
         hook = sys.excepthook
         try:
-            timeout = backstop(self._state.timeouts)
             return self._backend.start(info, store=store, device=device, timeout=timeout)
         finally:
             sys.excepthook = hook  # torch wraps it, once more at each start
@@ -127,11 +130,6 @@ class Connector:
             ending.close_gloo(gloo)
         self._backend.abort()
 
-    def abort_before_closing(self) -> None:
-        """Abort on this thread, within `grace`, when other ranks may have aborted already."""
-        with ending.limited_to_grace(self._state, "is still aborting its groups"):
-            self.abort()
-
     def close(self) -> None:
         """Destroy every group, and stop the backend if this block started it."""
         self._own_gloos.clear()
@@ -144,13 +142,6 @@ class Connector:
                 self.disconnect(name)
             self._own_groups.clear()  # stopping the backend destroys them all at once
             self._undo.close()
-
-    def _lengthen_timeout(self, adopted: dist.ProcessGroup) -> None:
-        """Keep torch from ending the process at an adopted NCCL group's timeout, until `close`."""
-        if "nccl" in dist.get_backend_config(adopted):
-            backend = c10d_private.device_backend(adopted)
-            timeout = backstop(self._state.timeouts)
-            self._undo.enter_context(c10d_private.timeout_replaced(backend, timeout))
 
     def _store_for(self, device: torch.device) -> dist.Store:
         # NCCL's threads use their store to the end, when Python may no longer run.

@@ -10,15 +10,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import io
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
 
 from distctx._internal.terminal import flush_output, write_whole_lines
 from distctx.errors import LaunchError
@@ -52,10 +49,12 @@ def redirected(directory: str | os.PathLike[str], state: RankState) -> Iterator[
             else:
                 targets = [stack.enter_context(_tee(path, subprocess.DEVNULL))] * 2
             for descriptor, target in zip((_STDOUT, _STDERR), targets, strict=True):
-                stack.enter_context(_pointing(descriptor, target))
+                original = os.dup(descriptor)
+                stack.callback(os.close, original)
+                stack.callback(os.dup2, original, descriptor)
+                os.dup2(target, descriptor)
             stack.callback(flush_output)
-            for stream in (sys.stdout, sys.stderr):
-                stack.enter_context(_line_by_line(stream))
+            stack.enter_context(write_whole_lines())
             yield
     finally:
         if failure := state.failure.error:
@@ -66,17 +65,6 @@ def redirected(directory: str | os.PathLike[str], state: RankState) -> Iterator[
 def _append(path: Path, line: str) -> None:
     with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(f"{line}\n")
-
-
-@contextlib.contextmanager
-def _pointing(descriptor: int, target: int) -> Iterator[None]:
-    before = os.dup(descriptor)
-    os.dup2(target, descriptor)
-    try:
-        yield
-    finally:
-        os.dup2(before, descriptor)
-        os.close(before)
 
 
 @contextlib.contextmanager
@@ -97,18 +85,3 @@ def _tee(path: Path, descriptor: int) -> Iterator[int]:
             process.wait(_WAIT_FOR_TEE)
         except subprocess.TimeoutExpired:  # a loader's workers still have the pipe
             threading.Thread(target=process.wait, name="distctx-tee", daemon=True).start()
-
-
-@contextlib.contextmanager
-def _line_by_line(stream: TextIO) -> Iterator[None]:
-    """Have `stream` write whole lines, and afterwards as it did before."""
-    if not isinstance(stream, io.TextIOWrapper):
-        yield
-        return
-    line_buffering, write_through = stream.line_buffering, stream.write_through
-    write_whole_lines(stream)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError, ValueError):
-            stream.reconfigure(line_buffering=line_buffering, write_through=write_through)

@@ -25,12 +25,12 @@ from distctx.collectives.call import Call
 from distctx.collectives.group import Communicator, Group, channel_name
 from distctx.errors import LaunchError, UsageError
 from distctx.health.rank.state import RankState
-from distctx.health.recovery import interrupt
+from distctx.health.recovery import ending, interrupt
 from distctx.health.watching.watchdog import Watchdog
 from distctx.launch.chain import ask
 from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import EnvResolver
-from distctx.launch.resolvers.general import unused_allocation
+from distctx.launch.resolvers.general import NCCL_ERROR_HANDLING, unused_allocation
 from distctx.rendezvous.endpoint import LOOPBACK, at_open_store, find_endpoint, gloo_interface
 from distctx.rendezvous.meeting import Meeting, meet
 from distctx.rendezvous.store import Connection
@@ -46,8 +46,6 @@ from distctx.runtime.session import (
 )
 from distctx.timeouts import Timeouts
 from distctx.transport.exchange import Links
-
-# The session of a rank that is a process of its own.
 
 
 class ProcessSession(Session):
@@ -84,7 +82,8 @@ class ProcessSession(Session):
     def note_unfinished_exit(self) -> None:
         """Abort, as that rank has: destroying a NCCL group that another has aborted can hang."""
         if self.world.device.type != "cpu":
-            self._connector.abort_before_closing()
+            with ending.limited_to_grace(self.state, "is still aborting its groups"):
+                self._connector.abort()
 
     def catch_signals(self, numbers: Collection[int], note: Callable[[], None]) -> None:
         """Install a handler for each, which only the main thread may do."""
@@ -114,7 +113,6 @@ class ProcessSession(Session):
 
 # Set for the length of the block, in capitals, so that other libraries find the job.
 _EXPORTED = ("rank", "world_size", "local_rank", "local_world_size", "master_addr", "master_port")
-_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 def enter(
@@ -164,9 +162,9 @@ def _start(
     else:
         meeting, info = _meet(info, resolver, adopting, state.timeouts.startup)
         store, own_ip = meeting.store, meeting.ip
-    resources.enter_context(
-        parent.in_a_block(lambda: (state.progress.updates, state.failure.error is None))
-    )
+    # Between these two messages, this rank would learn of a failure and leave by itself.
+    parent.tell("entered")
+    resources.callback(lambda: parent.tell("left", state.progress.updates, not state.failure.error))
     connector = Connector(state, store, meeting.key if meeting else None, backend, adopting)
     resources.callback(connector.close)
     watchdog = Watchdog(state, meeting, world)
@@ -242,7 +240,7 @@ def _meet(
 def _nccl_settings(info: LaunchInfo, timeouts: Timeouts) -> dict[str, str]:
     """What torch should read as it makes NCCL groups, where the user has not said otherwise."""
     # Or torch's watchdog would race ours, and end the process before it can name the cause.
-    settings = {_ERROR_HANDLING: "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+    settings = {NCCL_ERROR_HANDLING: "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
     # After an error that watchdog sleeps for four times this, and destroying the group joins it.
     pause = min(timeouts.grace / 8, 15.0)
     settings["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = str(round(1000 * pause))
@@ -250,8 +248,8 @@ def _nccl_settings(info: LaunchInfo, timeouts: Timeouts) -> dict[str, str]:
     if TORCH_VERSION < "2.7.1":
         settings["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "0"
     users = {name for name in settings if os.environ.get(name)}
-    if info.launcher == "torchrun" and os.environ.get(_ERROR_HANDLING) == "1":  # its own default
-        users.remove(_ERROR_HANDLING)
+    if info.launcher == "torchrun" and os.environ.get(NCCL_ERROR_HANDLING) == "1":
+        users.remove(NCCL_ERROR_HANDLING)  # torchrun has set it, not the user
     return {name: value for name, value in settings.items() if name not in users}
 
 

@@ -33,13 +33,8 @@ def report(error: BaseException, hook: Callable[..., Any], is_shown: bool = True
     is_meant = isinstance(error, (DistctxError, FloatingPointError, KeyboardInterrupt))
     is_a_bug = any(map(frames.is_ours, files[-1:])) and not is_meant
     if is_shown:
-        terminal.clear_line()
-        terminal.flush_output()
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            sys.stderr.write(
-                printed.getvalue() if is_a_bug else frames.without_ours(printed.getvalue())
-            )
-            sys.stderr.flush()
+        text = printed.getvalue()
+        terminal.write_to_stderr(text if is_a_bug else frames.without_ours(text))
 
 
 def _report_uncaught(kind: object, error: BaseException, trace: object) -> None:
@@ -123,6 +118,5 @@ class ProgramEnd:
         except BaseException:
             # An exception out of an atexit function would leave the exit status at 0.
             traceback.print_exc()
-            sys.stdout.flush()
-            sys.stderr.flush()
+            terminal.flush_output()
             os._exit(1)

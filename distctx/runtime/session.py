@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import math
 import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from distctx._adapters import dtensors
+from distctx._adapters import c10d_private, dtensors
 from distctx._internal import accelerator, frames
 from distctx._internal.patches import ExitHooks
 from distctx.checkpoint.background import InFlight
@@ -29,68 +31,17 @@ from distctx.export.collective import export
 from distctx.health import reports
 from distctx.health.rank.state import RankState
 from distctx.health.recovery.interrupt import Interrupt, exposed, shielded
-from distctx.runtime import meshes
 from distctx.runtime.placement import Placement, RankInfo
 from distctx.training.loop.user_calls import Engines
 from distctx.training.model.replicas import WrappedAtExit
 from distctx.training.strategy import Scope
 from distctx.transport.exchange import Links
 
-# Leaving a block because of an exception.
-
-
 _ABOUT_DTENSORS = (
     "The parameters and gradients of a sharded model are DTensors, which cannot meet plain tensors."
     "\nShard a copy of the model too, by ctx.prepare(copy). Or get whole weights from "
     "engine.full_weights(),\nor inside `with engine.evaluating():`."
 )
-
-
-def is_clean_exit(error: BaseException | None) -> bool:
-    """Whether a block that ends with `error` has succeeded. `sys.exit(0)` counts as success."""
-    return error is None or (isinstance(error, SystemExit) and error.code in (0, None))
-
-
-def raise_real_cause(state: RankState, error: BaseException) -> None:
-    """If `error` is only how the job's failure reached this rank, raise that failure instead."""
-    if isinstance(error, Interrupt) or state.failure.explains(error):
-        state.failure.check()
-
-
-def _add_advice(error: BaseException) -> None:
-    """Say what to do about an error of torch's that sharding a model has brought about."""
-    text = error.args[0] if type(error) is RuntimeError and len(error.args) == 1 else ""
-    if "mixed torch.Tensor and DTensor" in str(text) and _ABOUT_DTENSORS not in text:
-        error.args = (f"{text}\n{_ABOUT_DTENSORS}",)
-
-
-def give_back(
-    state: RankState, resources: contextlib.ExitStack, error: BaseException | None
-) -> None:
-    """Unwind `resources`. An `error` is recorded first, so that the watchdog can report it."""
-    state.failure.mark_delivered()
-    if error is not None:
-        state.failure.blame_self(error)
-        _release_frames(error)
-    resources.close()
-
-
-def _release_frames(error: BaseException | None) -> None:
-    """A traceback through torch holds process groups, and with them threads and ports."""
-    seen = set()
-    while error and id(error) not in seen:
-        seen.add(id(error))
-        trace = error.__traceback__
-        while trace:
-            if next(frames.user_frames(trace.tb_frame), None) is not trace.tb_frame:
-                with contextlib.suppress(RuntimeError):  # still running
-                    trace.tb_frame.clear()
-                    trace.tb_frame.f_locals  # noqa: B018  (refreshes a cached copy)
-            trace = trace.tb_next
-        error = error.__context__
-
-
-# One rank's share of an open block.
 
 
 #: Leaves the block, with the exception that ended the program or with None.
@@ -236,16 +187,13 @@ class Session(ABC):
         with Call(parent, "split()", tag) as call:
             dropped_on = dict(zip(parent.members, (names for _, names in gathered), strict=True))
             self._disconnect_dropped(dropped_on, spared=members)
-            group = self._group("split.", members)
-            self.node_of(group)
-            wait_until_all_are_connected(call)
-        return group
+            return self._connect_part(call, members)
 
     @collective
     def subgroup(self, parent: Group, ranks: Any) -> Group:
         """The group of a mesh or a process group. Each member of `parent` passes its own."""
-        meshes.need_real_groups(parent, "ctx.subgroup")
-        members = meshes.members_of(ranks, self.state.rank)
+        _need_real_groups(parent, "ctx.subgroup")
+        members = _members_of(ranks, self.state.rank)
         with Call(parent, "subgroup()") as call:
             call.exchange(problem=members if isinstance(members, str) else None)
             assert isinstance(members, list)
@@ -256,17 +204,14 @@ class Session(ABC):
                 "context's ranks. Have every rank pass its own line of the same axis."
             )
         with Call(parent, "subgroup()") as call:
-            group = self._group("split.", members)
-            self.node_of(group)
-            wait_until_all_are_connected(call)
-        return group
+            return self._connect_part(call, members)
 
     @collective
     def mesh(self, parent: Group, layout: torch.Tensor, names: tuple[str, ...]) -> Any:
         """A `DeviceMesh` of `parent`'s ranks as they lie in `layout`, on groups of this session."""
         from torch.distributed.device_mesh import DeviceMesh
 
-        meshes.need_real_groups(parent, "a mesh, and so FSDP,")
+        _need_real_groups(parent, "a mesh, and so FSDP,")
         here = (layout == self.state.rank).nonzero()[0].tolist()
         process_groups = []
         with Call(parent, f"mesh({dict(zip(names, layout.shape, strict=True))})") as call:
@@ -325,6 +270,13 @@ class Session(ABC):
         return self._groups.setdefault(
             (label, name), Group(label, self._communicators[name], self.state)
         )
+
+    def _connect_part(self, call: Call, members: Sequence[int]) -> Group:
+        """Connect `members` and their node's group, as the last step of a split or subgroup."""
+        group = self._group("split.", members)
+        self.node_of(group)
+        wait_until_all_are_connected(call)
+        return group
 
     def _lasting_group(self, own: Group, ranks: Iterable[int]) -> Group:
         """`own` if it has just these ranks, and else a group that stays until the block ends."""
@@ -393,3 +345,92 @@ class Session(ABC):
     def _disconnect(self) -> None:
         for communicator in self._communicators.values():
             communicator.close()
+
+
+# Leaving the `with` block because of an exception.
+
+
+def is_clean_exit(error: BaseException | None) -> bool:
+    """Whether a block that ends with `error` has succeeded. `sys.exit(0)` counts as success."""
+    return error is None or (isinstance(error, SystemExit) and error.code in (0, None))
+
+
+def raise_real_cause(state: RankState, error: BaseException) -> None:
+    """If `error` is only how the job's failure reached this rank, raise that failure instead."""
+    if isinstance(error, Interrupt) or state.failure.explains(error):
+        state.failure.check()
+
+
+def _add_advice(error: BaseException) -> None:
+    """Say what to do about an error of torch's that sharding a model has brought about."""
+    text = error.args[0] if type(error) is RuntimeError and len(error.args) == 1 else ""
+    if "mixed torch.Tensor and DTensor" in str(text) and _ABOUT_DTENSORS not in text:
+        error.args = (f"{text}\n{_ABOUT_DTENSORS}",)
+
+
+def give_back(
+    state: RankState, resources: contextlib.ExitStack, error: BaseException | None
+) -> None:
+    """Unwind `resources`. An `error` is recorded first, so that the watchdog can report it."""
+    state.failure.mark_delivered()
+    if error is not None:
+        state.failure.blame_self(error)
+        _release_frames(error)
+    resources.close()
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """A traceback through torch holds process groups, and with them threads and ports."""
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        trace = error.__traceback__
+        while trace:
+            if not frames.is_users(trace.tb_frame):
+                with contextlib.suppress(RuntimeError):  # still running
+                    trace.tb_frame.clear()
+                    trace.tb_frame.f_locals  # noqa: B018  (refreshes a cached copy)
+            trace = trace.tb_next
+        error = error.__context__
+
+
+# Checking the arguments of `ctx.mesh` and `ctx.subgroup`.
+
+
+def _need_real_groups(group: Group, what: str) -> None:
+    """torch looks a mesh's groups up in a table, of which a process has only one."""
+    if group.links.process_group not in c10d_private.all_groups():
+        raise UsageError(
+            f"{what} needs real processes. Use @pytest.mark.ranks(..., processes=True) or "
+            "distctx.spawn."
+        )
+
+
+def mesh_layout(group: Group, axes: Mapping[str, Any]) -> torch.Tensor:
+    """The group's ranks, in the shape that `axes` gives."""
+    sizes = list(axes.values())
+    given = ", ".join(f"{name}={size!r}" for name, size in axes.items())
+    are_sizes = all(type(size) is int and (size > 0 or size == -1) for size in sizes)
+    if not sizes or not are_sizes or sizes.count(-1) > 1:
+        raise UsageError(
+            f"mesh({given}) is no mesh. Give each axis a name and a size, of which one may be -1 "
+            "for the rest, as in ctx.mesh(dp=-1, tp=2)."
+        )
+    fixed = abs(math.prod(sizes))
+    if group.size % fixed or (-1 not in sizes and fixed != group.size):
+        wanted = f"a multiple of {fixed}" if -1 in sizes else fixed
+        raise UsageError(f"mesh({given}) needs {wanted} ranks, and there are {group.size}.")
+    return torch.tensor(group.members, device="cpu").view(sizes)
+
+
+def _members_of(ranks: Any, own_rank: int) -> list[int] | str:
+    """The ranks of a mesh or a process group that has `own_rank`, or else what is wrong with it."""
+    if isinstance(ranks, dist.ProcessGroup):
+        members = dist.get_process_group_ranks(ranks)
+    elif hasattr(ranks, "mesh_dim_names"):
+        members = ranks.mesh.flatten().tolist()
+    else:
+        return (
+            f"it was given {ranks!r:.60}. Pass a DeviceMesh or a ProcessGroup that has this rank."
+        )
+    return members if own_rank in members else "that mesh does not have this rank."

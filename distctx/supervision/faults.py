@@ -203,16 +203,15 @@ def classify(error: BaseException) -> Fault:
         said = f": {error.code!s:.300}" if isinstance(error.code, str) else ""
         return Fault("cause", False, status, f"it has exited with status {status}{said}")
     if failure := next((each for each in chain if isinstance(each, RankFailure)), None):
-        text = str(failure).partition("\n")[0]
+        text, _, details = str(failure).partition("\n")
         if failure.kind == "unresponsive":
             return Fault("cause", True, status, text, failure.rank)
         is_of_network = failure.remote_traceback is None  # a death, or an error that NCCL reports
-        about_a_death = str(failure).partition("\n")[2] if failure.kind == "died" else ""
-        return Fault("symptom", is_of_network, status, text, advice=about_a_death)
+        advice = details if failure.kind == "died" else ""
+        return Fault("symptom", is_of_network, status, text, advice=advice)
     text = f"it raised {reports.summary_of(error)}"
-    if walked := list(traceback.walk_tb(error.__traceback__)):
-        users = [(f, line) for f, line in walked if next(frames.user_frames(f), None) is f]
-        text += "".join(f", at {f.f_code.co_filename}:{line}" for f, line in users[-1:])
+    users = [each for each in traceback.walk_tb(error.__traceback__) if frames.is_users(each[0])]
+    text += "".join(f", at {frame.f_code.co_filename}:{line}" for frame, line in users[-1:])
     if isinstance(error, Interrupt) or reports.is_symptom(error):
         return Fault("symptom", not isinstance(error, Interrupt), status, text)
     may_pass = any(isinstance(each, TRANSIENT) or is_of_device(each) for each in chain)

@@ -50,10 +50,11 @@ def usable_cores(root: Path = Path("/")) -> float:
 
 def too_few_cores(ranks: int) -> str | None:
     """A warning if so many ranks are confined to fewer cores, on a machine that has enough."""
-    if not usable_cores() < ranks <= (os.cpu_count() or 1):
+    cores = usable_cores()
+    if not cores < ranks <= (os.cpu_count() or 1):
         return None
     return (
-        f"{ranks} ranks and their loader workers share {usable_cores():g} of this machine's "
+        f"{ranks} ranks and their loader workers share {cores:g} of this machine's "
         f"{os.cpu_count()} cores, which will slow them down. Ask for more: --cpus-per-task for "
         "sbatch and srun, --bind-to none for mpirun, or a higher CPU limit for a container."
     )

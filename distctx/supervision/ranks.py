@@ -148,18 +148,6 @@ def reap_orphans(ranks: Iterable[Rank]) -> None:
             os.waitpid(child.si_pid, 0)
 
 
-def count_devices() -> int:
-    """How many GPUs this task sees. A child counts them, since asking may spoil CUDA for forks."""
-    if (pid := os.fork()) == 0:
-        count = 0
-        with contextlib.suppress(BaseException):
-            from distctx.rendezvous import hardware
-
-            count = hardware.count_gpus(hardware.gpu_type(None))
-        os._exit(count)
-    return max(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), 0)
-
-
 def _fault_of_stuck(failure: list[str] | None) -> Fault:
     """The fault of a rank that could not leave its block in time, after the job's `failure`."""
     if failure is None:

@@ -173,7 +173,8 @@ class _Attempt:
 
     def _is_transient(self, error: BaseException) -> bool:
         chain = list(faults.with_causes(error))
-        if self._has_returned or not isinstance(error, Exception) or any(map(_is_final, chain)):
+        is_final = any(faults.would_come_again(each) or faults.is_of_device(each) for each in chain)
+        if self._has_returned or not isinstance(error, Exception) or is_final:
             return False
         return any(isinstance(each, self.kinds) for each in chain)
 
@@ -181,10 +182,6 @@ class _Attempt:
 def _was_found_passing(report: DistctxError | None) -> bool:
     """Whether the rank that raised has decided for a restart."""
     return isinstance(report, RankFailure) and report._is_transient
-
-
-def _is_final(error: BaseException) -> bool:
-    return faults.would_come_again(error) or faults.is_of_device(error)
 
 
 def _free_the_last_attempt() -> None:

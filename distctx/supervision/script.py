@@ -7,7 +7,6 @@ import gc
 import importlib
 import importlib.machinery
 import importlib.util
-import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -30,18 +29,6 @@ class Script:
     target: str
     is_module: bool
     arguments: Sequence[str]
-
-    def set_path(self) -> None:
-        """Begin `sys.path` as `python` would for this script, and refuse one that is not there."""
-        first = os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.target))
-        if not getattr(sys.flags, "safe_path", False):
-            sys.path[0] = first
-        if self.is_module and not _exists(self.target):
-            raise UsageError(f"there is no module {self.target!r}.")
-        if not self.is_module and not (
-            os.path.isfile(self.target) and os.access(self.target, os.R_OK)
-        ):
-            raise UsageError(f"there is no script {self.target!r} that can be read.")
 
     def run(self, before: Callable[[], None] = lambda: None) -> int:
         """Run it in a rank that has just been forked, and return the exit status.
@@ -90,12 +77,19 @@ def from_command_line(words: Sequence[str], is_module: bool, preload: Sequence[s
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise UsageError("there is nothing to run. Give a script, or -m and a module.")
-    script = Script(words[0], is_module, words[1:])
-    script.set_path()
+    target = words[0]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
+    if is_module and not _exists(target):
+        raise UsageError(
+            f"there is no module {target!r}. Check its name, and that it is installed."
+        )
+    if not is_module and not (os.path.isfile(target) and os.access(target, os.R_OK)):
+        raise UsageError(f"there is no script {target!r} that can be read. Check its path.")
     for name in preload:
         if not _exists(name):
             raise UsageError(f"--preload {name}: there is no such module.")
-    return script
+    return Script(target, is_module, words[1:])
 
 
 def import_ahead(modules: Sequence[str]) -> None:
@@ -103,6 +97,8 @@ def import_ahead(modules: Sequence[str]) -> None:
     # With this, a library that asks whether there is a GPU does not start CUDA to find out.
     with exported({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
         import torch
+
+        from distctx._adapters import c10d_private
 
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and a child would hang
         importlib.import_module("distctx.context")
@@ -112,19 +108,32 @@ def import_ahead(modules: Sequence[str]) -> None:
                 importlib.import_module(name)
             except Exception as error:
                 raise UsageError(f"--preload {name} does not import: {error!r}.") from error
-            if _spoils_forks():
+            # Only a forked child can always tell whether CUDA's driver has been started. Asking
+            # here first also raises the usual error if this release of torch cannot be asked.
+            if c10d_private.is_in_bad_fork() or _call_in_fork(c10d_private.is_in_bad_fork):
                 raise UsageError(f"--preload {name} starts CUDA, which no fork can use. Drop it.")
     gc.freeze()  # or each child's first collection would visit, and so copy, all of it
     atexit.register(gc.unfreeze)  # or Triton, which CUDA's torch imports, reports it all as leaked
 
 
-def _spoils_forks() -> bool:
-    """Whether CUDA's driver has been started, which only a forked child can always tell."""
-    from distctx._adapters import c10d_private
+def count_gpus() -> int:
+    """Return how many GPUs this process sees, without initializing CUDA in it."""
+    from distctx.rendezvous import hardware
 
+    return max(_call_in_fork(lambda: hardware.count_gpus(hardware.gpu_type(None))), 0)
+
+
+def _call_in_fork(function: Callable[[], int]) -> int:
+    """Call `function` in a forked child, and return its result, which must fit an exit status.
+
+    The result is 0 if the function raises, and negative if a signal ends the child.
+    """
     if (pid := os.fork()) == 0:
-        os._exit(c10d_private.is_in_bad_fork())
-    return bool(os.waitpid(pid, 0)[1])
+        try:
+            os._exit(function())
+        finally:
+            os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def _exists(module: str) -> bool:
@@ -146,9 +155,7 @@ def _become_fresh() -> None:
         numpy.random.seed()
     threads = os.environ["OMP_NUM_THREADS"].partition(",")[0].strip()
     torch.set_num_threads(max(int(threads), 1) if threads.isdecimal() else 1)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            write_whole_lines(stream)
+    write_whole_lines()
 
 
 def _fail(error: BaseException) -> int:

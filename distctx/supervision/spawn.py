@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 import os
 import pickle
 import signal
@@ -15,13 +16,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, TypeVar
 
-from distctx._internal import frames
+from distctx._internal import frames, parent
 from distctx._internal.ranks import spread
 from distctx._internal.remote_error import RemoteError
 from distctx.errors import LaunchError, RankFailure, UsageError
 from distctx.launch.chain import resolve
-from distctx.supervision import child
-from distctx.supervision.faults import Verdict
+from distctx.launch.resolvers.general import ExplicitResolver
+from distctx.supervision import faults
 from distctx.supervision.local import threads_for
 from distctx.supervision.signals import PASSED_ON
 from distctx.timeouts import Timeouts, check_timeouts
@@ -29,7 +30,9 @@ from distctx.timeouts import Timeouts, check_timeouts
 T = TypeVar("T")
 
 _OPTIONS = ("backend", "device", "init_method", "log_dir", "timeouts")
-_CHILD = "import sys; sys.path[:] = {!r}; import distctx.supervision.child as c; c.main(*{!r})"
+_CHILD = "import sys; sys.path[:] = {!r}; import distctx.supervision.spawn as s; s.run_rank(*{!r})"
+#: Set while a new rank imports its function's module, which must not call `spawn` again.
+_is_importing = threading.Event()
 
 
 def spawn(
@@ -58,7 +61,7 @@ def spawn(
 
 
 def _check_caller() -> None:
-    if child.is_importing.is_set():
+    if _is_importing.is_set():
         raise UsageError(
             f"importing the function for a new rank called spawn again, at {frames.user_line()}, "
             'and would never end. Put that call under `if __name__ == "__main__":`.'
@@ -96,16 +99,17 @@ def spawn_on_nodes(
         raise UsageError(f"spawn has no option {min(unknown)}=. It takes {', '.join(_OPTIONS)}.")
     timeouts = check_timeouts(auto_options.get("timeouts")) or Timeouts()
     job = (fn, tuple(args), dict(kwargs or {}), auto_options)
-    from distctx.supervision import supervisor, tasks  # these need torch
+    from distctx.supervision import tasks  # these need torch
+    from distctx.supervision.supervisor import Supervisor
 
     with contextlib.ExitStack() as stack:
         job_file, *files = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(nproc + 1))
         pickle.dump((spread(nproc, nodes), sys.argv, _dumps_for_children(job)), job_file)
         job_file.flush()
         start, task = functools.partial(_start, job_file, files), tasks.alone("spawn", nproc)
-        parent = supervisor.Supervisor(task, start, _unhandled_signals(), None, 0, timeouts)
-        verdict = parent.run()
-        if parent.stop_signal == signal.SIGINT:
+        supervisor = Supervisor(task, start, _unhandled_signals(), None, 0, timeouts)
+        verdict = supervisor.run()
+        if supervisor.stop_signal == signal.SIGINT:
             raise KeyboardInterrupt
         outcomes = list(map(_read_outcome, files))
     if not all(isinstance(outcome, bytes) for outcome in outcomes):
@@ -155,7 +159,7 @@ def _read_outcome(file: IO[bytes]) -> Any:
         return pickle.load(file)
 
 
-def _first_cause(verdict: Verdict, outcomes: list[Any]) -> BaseException:
+def _first_cause(verdict: faults.Verdict, outcomes: list[Any]) -> BaseException:
     rank = outcomes.index(None) if verdict.rank is None else verdict.rank
     if isinstance(outcomes[rank], RemoteError):
         error: BaseException = outcomes[rank].rebuild()
@@ -166,3 +170,72 @@ def _first_cause(verdict: Verdict, outcomes: list[Any]) -> BaseException:
     report = next((f"{each.message}\n" for each in outcomes if isinstance(each, RemoteError)), "")
     seen = verdict.text or f"rank {rank}: it exited before the function had returned"
     return RankFailure(f"{report}Seen from spawn, {seen}.", rank, socket.gethostname(), "died")
+
+
+# The code below runs in the processes that `spawn` starts.
+
+
+def run_rank(parents_pid: int, rank: int, port: int, line: int, job: int, outcome: int) -> None:
+    """Run one rank.
+
+    Args:
+        parents_pid: The process that has called `spawn`.
+        rank: The rank that this one is.
+        port: Where the ranks have their rendezvous.
+        line: The descriptor of the connection to the parent.
+        job: That of a file with each rank's node, the parent's `sys.argv` and the pickled job. All
+            ranks share its position, so it is mapped and not read.
+        outcome: That of a file for the pickled result, or else the error.
+    """
+    os.set_inheritable(line, False)
+    parent.connect(socket.socket(fileno=line), parents_pid)
+    nodes, sys.argv, shipped = pickle.loads(mmap.mmap(job, 0, access=mmap.ACCESS_READ))
+    import cloudpickle
+
+    from distctx.context import DistributedContext
+
+    failure, fault, result = None, None, cloudpickle.dumps(None)
+    try:
+        fn, args, kwargs, options = _load_job(shipped)
+        resolver = ExplicitResolver(
+            rank,
+            len(nodes),
+            init_method=options.pop("init_method", None),
+            launcher="spawn",
+            node_rank=nodes[rank],
+            master_addr="127.0.0.1",
+            master_port=port,
+        )
+        with (
+            faults.without_late_worker_errors(),
+            DistributedContext(resolver, options.pop("backend", None), **options) as ctx,
+        ):
+            failure = ctx._open("spawn").state.failure
+            returned = fn(ctx, *args, **kwargs)
+        result = cloudpickle.dumps(returned)  # the end of the block has made a sharded model whole
+    except BaseException as error:
+        if not parent.is_connected():  # a child that the function forked
+            raise
+        if faults.status_of(error):
+            # The function may have turned another rank's failure into an error of its own.
+            first = failure and failure.error
+            cause = first if isinstance(first, RankFailure) and first.rank != rank else error
+            fault = faults.classify(cause)
+            result = RemoteError.capture(cause, rank, cloudpickle.dumps)
+    if parent.is_connected():
+        with open(outcome, "wb") as file:
+            pickle.dump(result, file)
+    if fault:
+        parent.tell("failed", *fault)
+        sys.exit(1)
+
+
+def _load_job(job: bytes) -> Any:
+    """Unpickle the job, which imports the function's module."""
+    from distctx.supervision import shipping
+
+    _is_importing.set()
+    try:
+        return shipping.loads(job)
+    finally:
+        _is_importing.clear()

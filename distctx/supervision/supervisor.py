@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import wait
 from typing import Any
@@ -255,7 +254,4 @@ class Supervisor:
 
 def say(text: str) -> None:
     """Print a line of `distctx run`'s own."""
-    terminal.clear_line()
-    with contextlib.suppress(AttributeError, OSError):
-        sys.stderr.write(f"distctx run: {text}\n")
-        sys.stderr.flush()
+    terminal.write_to_stderr(f"distctx run: {text}\n")

@@ -20,7 +20,7 @@ from distctx._internal.clock import Clock
 from distctx.errors import LaunchError
 from distctx.launch.chain import AutoResolver
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolvers.general import RUN_ID, RUN_MARKER
+from distctx.launch.resolvers.general import NCCL_ERROR_HANDLING, RUN_ID, RUN_MARKER
 from distctx.rendezvous import store
 from distctx.rendezvous.endpoint import LOOPBACK, find_endpoint, keep_alive
 from distctx.rendezvous.meeting import Meeting, greeting, meet
@@ -30,7 +30,6 @@ from distctx.timeouts import Timeouts
 
 #: The outer launcher's, which would make a rank, or torch, take itself for one of its tasks.
 _OUTER = ("TORCHELASTIC_", "DISTCTX_LAUNCHER")
-_NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _GREETING_WAIT, _LONGEST_GREETING = 10.0, 64
 
 
@@ -104,8 +103,8 @@ def join(info: LaunchInfo, count: int, timeouts: Timeouts) -> Task:
         store.stop_serving()  # so that the parent has no thread when it forks
     for name in [name for name in os.environ if name.startswith(_OUTER)]:
         del os.environ[name]
-    if info.launcher == "torchrun" and os.environ.get(_NCCL_ERRORS) == "1":
-        del os.environ[_NCCL_ERRORS]  # torchrun's default, which a rank would take for the user's
+    if info.launcher == "torchrun" and os.environ.get(NCCL_ERROR_HANDLING) == "1":
+        del os.environ[NCCL_ERROR_HANDLING]  # or the ranks would assume that the user has set it
     return task
 
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from distctx import DistributedContext, LaunchError, RankFailure, Timeouts
-from distctx.launch.leader import port_for_job
+from distctx.launch.resolver import port_for_job
 from distctx.rendezvous import endpoint, meeting
 from tests import faults, hosts, jobs
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 import attrs
 
 from distctx.errors import LaunchError
-from distctx.launch import leader
 from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import Reading, TableResolver, split_port
 from distctx.launch.resolvers.mpi import OpenMpiResolver
@@ -21,7 +20,9 @@ class _OnOwnHosts(TableResolver):
         self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
     ) -> LaunchInfo:
         """Only the port can be missing."""
-        return leader.with_torchs_port(info)
+        if info.master_port or info.job_id:
+            return info
+        return attrs.evolve(info, master_port=29500)
 
 
 # AWS Batch's multi-node parallel jobs.
@@ -31,7 +32,7 @@ _MAIN = "AWS_BATCH_JOB_MAIN_NODE_INDEX"
 _MAIN_ADDRESS = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"
 
 
-class AwsBatchResolver(TableResolver):
+class AwsBatchResolver(_OnOwnHosts):
     """One process on each node of a multi-node parallel job."""
 
     name = "aws-batch"
@@ -65,7 +66,7 @@ class AwsBatchResolver(TableResolver):
                 "set MASTER_ADDR to the main node's address."
             )
         host = info.master_addr or socket.gethostname()
-        return leader.with_torchs_port(attrs.evolve(info, master_addr=host))
+        return super().find_leader(attrs.evolve(info, master_addr=host), environ, timeout)
 
 
 # Azure ML's MPI jobs. Its PyTorch jobs set RANK and WORLD_SIZE.

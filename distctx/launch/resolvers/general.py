@@ -36,11 +36,6 @@ class PlainResolver(TableResolver):
 
     def refine(self, env: Reading) -> None:
         """Add what Kubeflow, or a scheduler around a wrapper script, knows."""
-        self._kubeflow(env)
-        if not (env.text("MASTER_ADDR") and env.text("MASTER_PORT")):
-            self._ask_the_scheduler(env)
-
-    def _kubeflow(self, env: Reading) -> None:
         pods = env.text("PET_NNODES")
         if pods and ":" not in pods:  # "1:4" is an elastic range, not a count
             env.take("num_nodes", "PET_NNODES")
@@ -51,6 +46,8 @@ class PlainResolver(TableResolver):
                 "asks for several processes in each pod, but only one was started. Start the "
                 "script with torchrun.",
             )
+        if not (env.text("MASTER_ADDR") and env.text("MASTER_PORT")):
+            self._ask_the_scheduler(env)
 
     def _ask_the_scheduler(self, env: Reading) -> None:
         # Its tasks may be whole nodes, so their number need not be WORLD_SIZE.
@@ -75,6 +72,10 @@ class PlainResolver(TableResolver):
 
 
 # torchrun, and what goes through it: `accelerate launch`, `fabric run`, Determined.
+
+
+#: torchrun sets this to "1" unless the user has set it.
+NCCL_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class TorchrunResolver(TableResolver):
@@ -206,9 +207,10 @@ def _refuse_half_a_launch(env: Reading) -> None:
     for name in ("PET_NNODES", "PET_NPROC_PER_NODE"):
         most = (env.text(name) or "").rpartition(":")[2]
         if most.isdecimal() and int(most) > 1:
-            raise LaunchError(
-                f"{name}={env.text(name)!r} asks for several processes, but RANK is not set. "
-                "Start the script with torchrun, which reads the PET_ variables."
+            raise env.refuse(
+                name,
+                "asks for several processes, but RANK is not set. Start the script with torchrun, "
+                "which reads the PET_ variables.",
             )
 
 

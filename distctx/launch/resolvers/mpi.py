@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import attrs
 
-from distctx.launch import leader, pmi
+from distctx.launch import pmi
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolver import Reading, TableResolver
+from distctx.launch.resolver import Reading, TableResolver, hosts_in_file, require_leader
 
 # Open MPI's mpirun. OMPI_COMM_WORLD_NODE_RANK counts within a node, so it is not used.
 
@@ -39,7 +39,7 @@ class OpenMpiResolver(TableResolver):
     ) -> LaunchInfo:
         """Ask mpirun's PMIx server for rank 0's host."""
         host = info.master_addr or pmi.leaders_host_from_pmix(environ)
-        return leader.require_leader(
+        return require_leader(
             attrs.evolve(info, master_addr=host),
             "mpirun -x MASTER_ADDR=<host> -x MASTER_PORT=<port> ...",
         )
@@ -65,7 +65,7 @@ class BarePmiResolver(TableResolver):
         self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
     ) -> LaunchInfo:
         """Have rank 0 publish its host through the launcher's PMI socket."""
-        return leader.require_leader(
+        return require_leader(
             pmi.find_leader(info, environ, timeout),
             "mpiexec -genv MASTER_ADDR <host> -genv MASTER_PORT <port> ...",
         )
@@ -100,5 +100,5 @@ class PalsResolver(TableResolver):
         """Rank 0 runs on the first host of PBS's node file."""
         if info.master_addr:
             return info
-        first = next(iter(leader.hosts_in_file(environ.get("PBS_NODEFILE"))), None)
+        first = next(iter(hosts_in_file(environ.get("PBS_NODEFILE"))), None)
         return attrs.evolve(info, master_addr=first)

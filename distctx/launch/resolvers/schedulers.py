@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 import attrs
 
-from distctx.launch import leader, pmi
+from distctx.launch import pmi
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolver import Reading, TableResolver
+from distctx.launch.resolver import Reading, TableResolver, hosts_in_file
 
 # Slurm's node lists, such as 'gpu[08-10,12],a[1-2]b[3-4]'.
 
@@ -177,7 +177,7 @@ class LsfResolver(TableResolver):
 
 
 def _first_compute_host(info: LaunchInfo, environ: Mapping[str, str]) -> str | None:
-    hosts = leader.hosts_in_file(environ.get("LSB_DJOB_RANKFILE"))
+    hosts = hosts_in_file(environ.get("LSB_DJOB_RANKFILE"))
     hosts = hosts or environ.get("LSB_HOSTS", "").split()
     # jsrun's launch node comes first, with one slot, and runs no rank.
     if len(hosts) > info.world_size and hosts.count(hosts[0]) == 1:
