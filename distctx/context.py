@@ -1,4 +1,4 @@
-"""`DistributedContext`: the `with` block and the public methods."""
+"""`DistributedContext`, the entry point to distctx: its `with` block and its public methods."""
 
 from __future__ import annotations
 
@@ -62,28 +62,43 @@ _REQUIRED: Any = attrs.NOTHING
 
 @attrs.frozen
 class _Block:
-    """One `with` on a context. `undo` has what it changed, such as the timeouts."""
+    """One open `with` block of a context.
+
+    Attributes:
+        outermost: Whether this block joined the job, and so must leave it.
+        undo: Reverts what the block has changed, such as the timeouts.
+    """
 
     outermost: bool
     undo: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
 
 
 class DistributedContext:
-    """One rank's handle on a job. Building it does nothing; entering it joins the job.
+    """This process's handle on a distributed job. Enter it in a `with` block to join the job.
 
-    Most programs build it with `DistributedContext.auto()`. A method that says "Collective" must
-    be called by every rank, in the same order; ranks that disagree get `CollectiveMismatch`.
+    Most programs create it with `DistributedContext.auto()`. Creating it has no side effects.
+    Entering it waits for the other ranks, picks this rank's device and initializes the default
+    process group. Leaving it waits for every rank, unless there is an exception, and then undoes
+    all that.
+
+    A method that is marked "Collective" must be called by every rank, in the same order. If the
+    ranks make different calls, they raise `CollectiveMismatch` instead of hanging. Rank 0 of a
+    context is called its *leader*.
 
     Args:
-        resolver: Reads this process's rank from the environment.
-        backend: Starts the process group, and decides how `prepare` trains.
-        device: This rank's device. The default is its own GPU, or the CPU if there is none.
-        timeouts: How long each kind of wait may last. A nested block keeps the outer one's.
-        log_dir: Where each rank's output and failure report go, as `rank-<n>.log`. The leader's
-            also reach the terminal. The default is `DISTCTX_LOG_DIR`, and else no files.
+        resolver: Reads this process's rank and the world size from the environment.
+        backend: Initializes the process group, and decides how `prepare` trains a model.
+        device: The device for this rank. By default each rank gets its own GPU, or the CPU if there
+            is none.
+        timeouts: How long each kind of wait may last. By default, a context that is entered inside
+            another one keeps the outer context's timeouts.
+        log_dir: A directory in which each rank appends its output and any failure report to
+            `rank-<n>.log`. Only the leader's output then also reaches the terminal. The default is
+            the variable `DISTCTX_LOG_DIR`; if that is not set, no files are written.
     """
 
-    #: The mesh that `subgroup` has taken this context from, whose "pp" axis would hold stages.
+    #: The mesh that `subgroup` took this context from. Its "pp" axis, if any, holds pipeline
+    #: stages.
     _mesh: DeviceMesh | None = None
 
     def __init__(
@@ -104,9 +119,10 @@ class DistributedContext:
         self._session: Session | None = None
         self._group: Group | None = None
         self._rank_info: RankInfo | None = None
-        #: None if this is itself a node's context. A cycle would keep a dropped split connected.
+        #: The context of this node, or None if that is this context itself. Referring to itself
+        #: would make a cycle, which would keep a dropped split connected.
         self._node: DistributedContext | None = None
-        #: A node, a split or a copy, which cannot be entered.
+        #: Whether this is `ctx.node`, a split or a pickled copy, none of which can be entered.
         self._derived = False
 
     @classmethod
@@ -120,18 +136,26 @@ class DistributedContext:
         timeouts: Timeouts | None = None,
         log_dir: str | os.PathLike[str] | None = None,
     ) -> DistributedContext:
-        """A context for whichever launcher started this process, or for one rank if none did.
+        """Create a context for whichever launcher started this process.
+
+        It recognises torchrun, `distctx run`, Slurm, MPI and several cloud platforms. Without a
+        launcher the job has a single rank, so the same script also runs under plain `python`.
 
         Args:
-            backend: "torch", "fsdp", "deepspeed" or a `Backend`. The default is the enclosing
-                block's, else that of `DISTCTX_BACKEND`, else "torch".
-            resolvers: Your own launchers, tried before the built-in ones.
-            init_method: Where the ranks meet, in place of what the launcher says:
-                "tcp://host:port" or "file:///path".
-            device: This rank's device. The default is its own GPU, or the CPU if there is none.
-            timeouts: How long each kind of wait may last. A nested block keeps the outer one's.
-            log_dir: Where each rank's output and failure report go, as `rank-<n>.log`. The
-                leader's also reach the terminal. The default is `DISTCTX_LOG_DIR`, or no files.
+            backend: How `prepare` trains: "torch" for DDP, "fsdp", "deepspeed", or a `Backend`
+                instance. The default is the backend of the enclosing context if there is one, then
+                the variable `DISTCTX_BACKEND`, and then "torch".
+            resolvers: `EnvResolver` instances for launchers of your own. They are tried before the
+                built-in ones.
+            init_method: The address of the rendezvous, as "tcp://host:port" or "file:///path". It
+                overrides the address that the launcher gives.
+            device: The device for this rank. By default each rank gets its own GPU, or the CPU if
+                there is none.
+            timeouts: How long each kind of wait may last. By default, a context that is entered
+                inside another one keeps the outer context's timeouts.
+            log_dir: A directory in which each rank appends its output and any failure report to
+                `rank-<n>.log`. Only the leader's output then also reaches the terminal. The default
+                is the variable `DISTCTX_LOG_DIR`; if that is not set, no files are written.
         """
         if init_method is not None:
             check_init_method(init_method)
@@ -151,28 +175,34 @@ class DistributedContext:
     def current(cls, default: D) -> DistributedContext | D: ...
     @classmethod
     def current(cls, default: Any = _REQUIRED) -> Any:
-        """The innermost open context.
+        """Return the innermost open context, for code that was not handed one.
 
         Args:
-            default: What to return if none is open. Without it, that is a `UsageError`.
+            default: What to return if no context is open.
+
+        Raises:
+            UsageError: No context is open, and no `default` was given.
         """
         ctx = open_contexts.innermost()
         if ctx is None and default is _REQUIRED:
             raise outside_block("DistributedContext.current()")
         return default if ctx is None else ctx
 
-    # The block
+    # Entering and leaving
 
     @shielded
     def __enter__(self) -> DistributedContext:
         if self._derived:
             raise UsageError(
-                "ctx.node, a split and a pickled copy cannot be entered. Use them as they are; "
-                "they end with the context that they came from."
+                "ctx.node, a split and a pickled copy cannot be entered. Use them without `with`; "
+                "they are closed along with the context that they came from."
             )
         outer = self if self._blocks else self.current(None)
         if outer and self._log_dir not in (None, outer._log_dir):
-            raise UsageError("a nested block shares the outer one's output. Give that the log_dir.")
+            raise UsageError(
+                "a nested context cannot have its own log_dir, because it shares the output of "
+                "the outer one. Pass log_dir to the outermost context instead."
+            )
         self._push(outer._open_session("a nested block") if outer else self._begin(), not outer)
         open_contexts.stack().append(self)
         return self
@@ -196,7 +226,11 @@ class DistributedContext:
 
     @shielded
     def open(self) -> DistributedContext:
-        """Enter the block until `close()` or the end of the program. Collective."""
+        """Join the job without a `with` block, and return the context. Collective.
+
+        Use this in a notebook or a flat script. The context stays open until you call `close()` or
+        the program ends.
+        """
         self.__enter__()
         session = cast(Session, self._session)
         hooks = session.until_program_end(lambda error: self.__exit__(None, error, None))
@@ -205,11 +239,16 @@ class DistributedContext:
 
     @shielded
     def close(self) -> None:
-        """Leave the block. Collective. In a `finally` or `except`, it reports the exception."""
+        """Close a context that was opened with `open()`. Collective.
+
+        If you call this in a `finally` or `except` clause, the exception that is being handled is
+        reported to the other ranks, as it would be at the end of a `with` block.
+        """
         if self._session is not None:
             self.__exit__(None, self._session.state.passing_exception(), None)
 
     def _begin(self) -> Session:
+        """Join the job. The test doubles override this."""
         timeouts = self._timeouts or Timeouts()
         log_dir = self._log_dir or clean(os.environ.get("DISTCTX_LOG_DIR", ""))
         log_dir = log_dir and observer.current.location(log_dir)
@@ -218,7 +257,7 @@ class DistributedContext:
     def _auto_inside(
         self, build: Callable[[Backend], DistributedContext], backend: Backend | str | None
     ) -> DistributedContext:
-        """What `auto(backend=backend)` gives while this context is the innermost open one."""
+        """Return the result of `auto(backend=backend)` when it is called inside this context."""
         return build(self._backend if backend is None else choose_backend(backend))
 
     def _push(self, session: Session, outermost: bool) -> None:
@@ -242,19 +281,20 @@ class DistributedContext:
             self._node = None if node is group else self._derive(node)
 
     def _twin(self, **changes: Any) -> DistributedContext:
-        """A shallow copy with some attributes changed. `copy.copy` would give this very object."""
+        """Return a shallow copy with some attributes changed. `copy.copy` would return `self`."""
         twin = type(self).__new__(type(self))
         vars(twin).update(vars(self), **changes)
         return twin
 
     def _derive(self, group: Group) -> DistributedContext:
+        """Return a context over `group` that shares this context's session."""
         assert self._session
         child = self._twin(_blocks=[], _derived=True, _group=None, _mesh=None)
         child._bind(self._session, group)
         return child
 
     def _open(self, what: str) -> Group:
-        """This context's group, for a call of `what` that is refused outside the block."""
+        """Return this context's group, or raise an error that names `what` if it is not open."""
         if self._group is None or not (self._blocks or self._derived):
             if self._group is not None:
                 self._group.state.failure.check()
@@ -262,13 +302,13 @@ class DistributedContext:
         return self._group
 
     def _open_session(self, what: str) -> Session:
-        """The session, for a call of `what` that is also refused after a failure or a fork."""
+        """Like `_open`, but return the session, and also raise after a failure or in a fork."""
         self._open(what).check_open(what)
         assert self._session
         return self._session
 
     def _scope(self, what: str) -> Scope:
-        """All that models and strategies need of the block, for a call of `what`."""
+        """Return what engines and strategies need from the session. `what` names the caller."""
         return self._open_session(what).scope_of(self._open(what))
 
     @property
@@ -278,12 +318,12 @@ class DistributedContext:
 
     @property
     def _can_start_over_alone(self) -> bool:
-        """Whether work in this open block can begin again, with no other rank to tell."""
+        """Whether `distctx.run` can restart inside this context, as no other rank is involved."""
         return self.world_size == 1
 
     @property
     def _storage_rank(self) -> int:
-        """The rank that reads and writes files for all."""
+        """The rank that reads and writes files on behalf of all ranks."""
         return 0
 
     def _guarding(self, name: str) -> AbstractContextManager[None]:
@@ -322,7 +362,7 @@ class DistributedContext:
 
     @property
     def rank(self) -> int:
-        """This process's number among the context's ranks, from 0."""
+        """This process's rank within this context, from 0 to `world_size - 1`."""
         return self._where.rank
 
     @property
@@ -332,63 +372,63 @@ class DistributedContext:
 
     @property
     def local_rank(self) -> int:
-        """This process's number on its node."""
+        """This process's rank on its node, counted from 0."""
         return self._where.local_rank
 
     @property
     def local_world_size(self) -> int:
-        """The number of ranks on this node."""
+        """The number of this context's ranks that run on this node."""
         return self._where.local_world_size
 
     @property
     def node_rank(self) -> int:
-        """The number of this process's node."""
+        """The index of this process's node, from 0 to `num_nodes - 1`."""
         return self._where.node_rank
 
     @property
     def num_nodes(self) -> int:
-        """The number of nodes that have ranks of this context."""
+        """The number of nodes that this context's ranks run on."""
         return self._where.num_nodes
 
     @property
     def device(self) -> torch.device:
-        """Where this rank's model and batches belong."""
+        """The device on which this rank should put its model and its batches."""
         return self._where.device
 
     @property
     def is_leader(self) -> bool:
-        """Whether this is rank 0."""
+        """Whether this process is the leader, which is rank 0 of this context."""
         return self.rank == 0
 
     @property
     def is_local_leader(self) -> bool:
-        """Whether this is the first rank of its node."""
+        """Whether this process is the first of this context's ranks on its node."""
         return self.node.rank == 0
 
     @property
     def is_distributed(self) -> bool:
-        """Whether there is more than one rank."""
+        """Whether this context has more than one rank."""
         return self.world_size > 1
 
     @property
     def is_active(self) -> bool:
-        """Whether collective calls are possible: the block is open, and in this process."""
+        """Whether the context is open in this process, so that you can make collective calls."""
         group = self._group
         return group is not None and group.is_open and bool(self._blocks or self._derived)
 
     @property
     def launch_info(self) -> LaunchInfo:
-        """This process's place in the whole job, with every number filled in."""
+        """This process's launcher, ranks and world size in the whole job, even for a split."""
         return self._where.launch_info
 
     @property
     def backend(self) -> Backend:
-        """What started the process group, and what `prepare` trains with."""
+        """The backend that initialized the process group, and that `prepare` trains with."""
         return self._backend
 
     @property
     def process_group(self) -> dist.ProcessGroup:
-        """This context's ranks, for raw `torch.distributed` calls and other libraries."""
+        """This context's process group, for raw `torch.distributed` calls and other libraries."""
         group = self._open("process_group")
         group.check_open("process_group")
         group.communicator.pin()
@@ -396,39 +436,43 @@ class DistributedContext:
 
     @property
     def node(self) -> DistributedContext:
-        """A context over this node's ranks."""
+        """A context over only the ranks on this node, as in `ctx.node.barrier()`."""
         if self._rank_info is None:
             raise outside_block("ctx.node")
         return self._node or self
 
     def split(self, color: object, *, tag: object = None) -> DistributedContext:
-        """Divide the ranks into smaller contexts. Collective.
+        """Divide the ranks into groups, and return a context over this rank's group. Collective.
 
         Args:
-            color: A number or a string. Ranks that pass equal ones end up together.
-            tag: A label that all ranks must agree on.
+            color: A number or a string. Ranks that pass equal values end up in the same group.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
 
         Returns:
-            A context over this rank's part, which lasts until the block ends. One that all of
-            its ranks have dropped is freed by a later `split`.
+            A context with the same methods, whose ranks count from 0 within the group. Use it
+            without `with`; it stays open until the outermost `with` block ends. Once all of its
+            ranks have dropped it, a later `split` frees its connections.
         """
         return self._derive(self._open_session("split").split(self._open("split"), color, tag))
 
     def mesh(self, **axes: int) -> DeviceMesh:
-        """Arrange the ranks as torch's `DeviceMesh`, as in `ctx.mesh(dp=-1, tp=2)`. Collective.
+        """Arrange the ranks in a `DeviceMesh`, as in `ctx.mesh(dp=-1, tp=2)`. Collective.
 
         Args:
-            **axes: The name and size of each axis. One size may be -1, for the ranks that are
-                left. The last axis has neighbouring ranks, and so usually the fastest links.
+            **axes: The name and size of each axis. One size may be -1, and is then inferred from
+                the world size. The last axis groups consecutive ranks, so it usually has the
+                fastest links.
         """
         session, group = self._open_session("mesh"), self._open("mesh")
         return cast("DeviceMesh", session.mesh(group, mesh_layout(group, axes), tuple(axes)))
 
     def subgroup(self, ranks: DeviceMesh | dist.ProcessGroup) -> DistributedContext:
-        """A context over part of the ranks, as in `ctx.subgroup(mesh["dp"])`. Collective.
+        """Return a context over one axis of a mesh, as in `ctx.subgroup(mesh["dp"])`. Collective.
 
         Args:
-            ranks: This rank's own line of any `DeviceMesh`, or a process group that has it.
+            ranks: A `DeviceMesh` or a process group that contains this rank. Every rank passes its
+                own, and together they must divide this context's ranks without overlap.
         """
         session = self._open_session("subgroup")
         part = self._derive(session.subgroup(self._open("subgroup"), ranks))
@@ -438,11 +482,13 @@ class DistributedContext:
     # Collectives
 
     def barrier(self, timeout: float | timedelta | None = None, *, tag: object = None) -> None:
-        """Wait for every rank. Collective.
+        """Wait until every rank has reached this call. Collective.
 
         Args:
-            timeout: Seconds to wait for a live rank, in place of `Timeouts.collective`.
-            tag: A label that all ranks must agree on.
+            timeout: How many seconds to wait for a rank that is alive but late, before raising
+                `CollectiveTimeout`. The default is `Timeouts.collective`.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
         """
         objects.barrier(self._open("barrier"), timeout, tag)
 
@@ -455,17 +501,25 @@ class DistributedContext:
         inplace: bool = False,
         tag: object = None,
     ) -> T:
-        """Combine every rank's value, and give all of them the result. Collective.
+        """Reduce a value across all ranks, and return the result on every rank. Collective.
+
+        Unlike `torch.distributed.all_reduce`, this leaves `value` unchanged by default.
 
         Args:
-            value: A number, tensor or NumPy value, or dicts, lists and tuples of them.
-            op: "sum", "mean", "min", "max" or "prod", or torch's `ReduceOp`.
-            weight: For "mean", how much this rank counts, such as its number of samples.
-            inplace: Overwrite tensors and arrays with the result, in place of making new ones.
-            tag: A label that all ranks must agree on.
+            value: A number, a tensor or a NumPy value, or nested dicts, lists and tuples of them.
+            op: "sum", "mean", "min", "max" or "prod", or a `torch.distributed.ReduceOp`.
+            weight: With "mean", the weight of this rank's value, such as its number of samples. A
+                rank with weight 0 is ignored.
+            inplace: Whether to write the result into the tensors and arrays of `value`, instead of
+                allocating new ones.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
+
+        Returns:
+            The reduced value, with the same structure as `value`.
 
         Raises:
-            CollectiveMismatch: The ranks' keys, dtypes or shapes differ.
+            CollectiveMismatch: The ranks passed different keys, dtypes or shapes.
         """
         group = self._open("all_reduce")
         return cast(T, reductions.reduce(group, value, op, weight, None, inplace, tag))
@@ -479,103 +533,124 @@ class DistributedContext:
         weight: float | torch.Tensor | None = None,
         tag: object = None,
     ) -> T | None:
-        """Like `all_reduce`, but only one rank gets the result, and the rest None. Collective.
+        """Reduce a value across all ranks, and return the result on rank `dst` only. Collective.
 
         Args:
-            value: A number, tensor or NumPy value, or dicts, lists and tuples of them.
-            op: "sum", "mean", "min", "max" or "prod", or torch's `ReduceOp`.
-            dst: The rank that gets the result.
-            weight: For "mean", how much this rank counts, such as its number of samples.
-            tag: A label that all ranks must agree on.
+            value: A number, a tensor or a NumPy value, or nested dicts, lists and tuples of them.
+            op: "sum", "mean", "min", "max" or "prod", or a `torch.distributed.ReduceOp`.
+            dst: The rank that gets the result. The other ranks get None.
+            weight: With "mean", the weight of this rank's value, such as its number of samples. A
+                rank with weight 0 is ignored.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
         """
         group = self._open("reduce")
         dst = group.check_rank("dst", dst)
         return cast("T | None", reductions.reduce(group, value, op, weight, dst, False, tag))
 
     def broadcast(self, value: T | None = None, *, src: int = 0, tag: object = None) -> T:
-        """Give every rank a copy of one rank's value. Collective.
+        """Send a value from rank `src` to all ranks, and return it on every rank. Collective.
 
         Args:
-            value: Anything that pickles. Only that of `src` is read.
-            src: The rank whose value it is.
-            tag: A label that all ranks must agree on.
+            value: Any picklable object. It is ignored on every rank except `src`.
+            src: The rank that sends its value.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
         """
         return cast(T, objects.broadcast(self._open("broadcast"), value, src, tag))
 
     def all_gather(self, value: T, *, tag: object = None) -> list[T]:
-        """Give every rank a list of all ranks' values, in rank order. Collective.
+        """Return a list of every rank's value, in rank order, on every rank. Collective.
 
         Args:
-            value: Anything that pickles. Ranks may pass different types and sizes.
-            tag: A label that all ranks must agree on.
+            value: Any picklable object. Its type and size may differ between ranks.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
         """
         return cast("list[T]", objects.gather(self._open("all_gather"), value, None, tag))
 
     def gather(self, value: T, *, dst: int = 0, tag: object = None) -> list[T] | None:
-        """Like `all_gather`, but only one rank gets the list, and the rest None. Collective.
+        """Return a list of every rank's value, in rank order, on rank `dst` only. Collective.
 
         Args:
-            value: Anything that pickles. Ranks may pass different types and sizes.
-            dst: The rank that gets the list.
-            tag: A label that all ranks must agree on.
+            value: Any picklable object. Its type and size may differ between ranks.
+            dst: The rank that gets the list. The other ranks get None.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
         """
         group = self._open("gather")
         return objects.gather(group, value, group.check_rank("dst", dst), tag)
 
     def scatter(self, values: Sequence[T] | None = None, *, src: int = 0, tag: object = None) -> T:
-        """Give each rank its own item of one rank's list. Collective.
+        """Send one item of a list to each rank, and return this rank's item. Collective.
 
         Args:
-            values: One item for each rank. Only the list of `src` is read.
-            src: The rank whose list it is.
-            tag: A label that all ranks must agree on.
+            values: One picklable item for each rank, in rank order. It is ignored on every rank
+                except `src`.
+            src: The rank that sends its list.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
         """
         return cast(T, objects.scatter(self._open("scatter"), values, src, tag))
 
     def all_concat(
         self, value: T, *, grad: bool = False, tag: object = None, pad: float | None = None
     ) -> T:
-        """Join every rank's rows in rank order. Collective.
+        """Concatenate all ranks' values along the first dimension, in rank order. Collective.
+
+        Use it to collect predictions for a metric, for example. Every rank gets the result.
 
         Args:
-            value: A tensor, array or list, or dicts, tuples and dataclasses of them. Ranks may have
-                different numbers of rows, or none.
-            grad: Keep the result differentiable, so that each rank's rows get their gradient.
-            tag: A label that all ranks must agree on.
-            pad: Fill with this value, so that the other dimensions may differ too.
+            value: A tensor, a NumPy array or a list, or nested dicts, tuples and dataclasses of
+                them. The first dimension may differ between ranks, and may be 0.
+            grad: Whether to keep the result differentiable, so that a backward pass sends gradients
+                to each rank's own rows.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
+            pad: If this is given, the other dimensions may differ between ranks too, and are padded
+                with this value to the largest size.
 
         Raises:
-            CollectiveMismatch: The ranks differ in keys or dtypes, or without `pad` in shape.
+            CollectiveMismatch: The ranks passed different keys or dtypes, or, without `pad`, shapes
+                that differ beyond the first dimension.
         """
         return cast(T, concat.all_concat(self._open("all_concat"), value, grad, tag, pad))
 
     def any(self, flag: object, *, tag: object = None) -> bool:
-        """Whether a flag is true on any rank, so that all can take the same branch. Collective.
+        """Return whether `flag` is true on at least one rank. Collective.
+
+        Every rank gets the same answer, so use this to decide a branch that all must take together.
 
         Args:
-            flag: Anything that is true or false.
-            tag: A label that all ranks must agree on.
+            flag: This rank's condition, as any value that is true or false.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
         """
         return objects.vote(self._open("any"), "any()", flag, False, tag)
 
     def all(self, flag: object, *, tag: object = None) -> bool:
-        """Whether a flag is true on every rank, so that all can take the same branch. Collective.
+        """Return whether `flag` is true on every rank. Collective.
+
+        Every rank gets the same answer, so use this to decide a branch that all must take together.
 
         Args:
-            flag: Anything that is true or false.
-            tag: A label that all ranks must agree on.
+            flag: This rank's condition, as any value that is true or false.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
         """
         return objects.vote(self._open("all"), "all()", flag, True, tag)
 
     def assert_same(self, value: object, *, tag: object = None) -> None:
-        """Check that every rank holds an equal value. Collective.
+        """Check that `value` is equal on all ranks. Collective.
 
         Args:
-            value: Plain data, tensors, a module, or an object made of those.
-            tag: A label that all ranks must agree on.
+            value: Plain data, tensors, a module, or an object that is made of those.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
 
         Raises:
-            CollectiveMismatch: They differ. It says where, and the context stays usable.
+            CollectiveMismatch: The values differ, and the message says where. This does not fail
+                the job, so you can catch the error and go on using the context.
         """
         objects.assert_same(self._open("assert_same"), value, tag)
 
@@ -586,17 +661,22 @@ class DistributedContext:
         src: int = 0,
         tag: object = None,
     ) -> None:
-        """Overwrite tensors, in place, with those of one rank. Collective.
+        """Broadcast tensors from rank `src`, overwriting them in place on the rest. Collective.
 
         Args:
-            module_or_tensors: A tensor, several, or a module for its parameters and buffers.
-            src: The rank whose values all get.
-            tag: A label that all ranks must agree on.
+            module_or_tensors: A tensor, an iterable or dict of tensors, or a module, which stands
+                for its parameters and buffers.
+            src: The rank whose values are copied.
+            tag: An optional label for this call. Ranks that pass different tags get a
+                `CollectiveMismatch`.
         """
         objects.sync_params(self._open("sync_params"), module_or_tensors, src, tag)
 
     def timings(self) -> list[RankTimings]:
-        """Each rank's seconds of compute, data and waiting since the last call. Collective."""
+        """Return how long each rank has spent computing, loading data and waiting. Collective.
+
+        The times are in seconds, since the last call or else since the context was entered.
+        """
         return timings(self._open("timings"))
 
     # Leader guards
@@ -610,41 +690,46 @@ class DistributedContext:
     @overload
     def leader_only(self, /, *, share: bool = False) -> Decorator[None]: ...
     def leader_only(self, fn: Any = None, /, *, default: Any = None, share: bool = False) -> Any:
-        """Decorate a function to run only on this context's leader.
+        """Decorate a function so that it runs only on this context's leader.
+
+        By default the other ranks skip the call without waiting. The function must not make a
+        collective call that needs them; that raises `UsageError`.
 
         Args:
-            fn: The function, when this is used as `@ctx.leader_only` with no options.
-            default: What the other ranks get, at once, in place of a result.
-            share: Make each call collective: all ranks must make it, and all get the result.
+            fn: The function, when you write `@ctx.leader_only` without arguments.
+            default: What the call returns on the other ranks.
+            share: Whether the other ranks wait, and get the leader's result or exception. Each call
+                is then collective.
         """
         return guards.decorate(fn, default, share, lambda: self)
 
     def from_leader(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call a function on the leader, and give every rank its result or exception. Collective.
+        """Call a function on the leader only, and return its result on every rank. Collective.
 
-        The others wait for as long as it takes.
+        The other ranks wait without a timeout. If `fn` raises, every rank raises that exception.
 
         Args:
-            fn: The function. Its result must pickle.
-            *args: Passed to `fn`.
-            **kwargs: Passed to `fn`.
+            fn: The function to call. Its result must be picklable.
+            *args: Positional arguments for `fn`.
+            **kwargs: Keyword arguments for `fn`.
         """
         work = functools.partial(fn, *args, **kwargs)
         return cast(T, leader.from_rank(self._open("from_leader"), 0, "from_leader()", work))
 
     def leader_first(self) -> AbstractContextManager[None]:
-        """The leader runs the body of the `with`, and then the rest do. Collective.
+        """Return a context manager whose body runs on the leader before the rest. Collective.
 
-        Use it to fill a cache once. The others wait for as long as it takes.
+        Use `with ctx.leader_first():` to download or preprocess data once, so that the other ranks
+        find it in the cache. They wait for the leader without a timeout.
         """
         return leader.leader_first(self._open("leader_first"))
 
     def print(self, *values: object, **print_options: Any) -> None:
-        """Print on the leader only.
+        """Call `print` on the leader, and do nothing on the other ranks.
 
         Args:
-            *values: What to print.
-            **print_options: Passed to `print`.
+            *values: The values to print.
+            **print_options: Keyword arguments for `print`, such as `flush=True`.
         """
         if self.is_leader:
             print(*values, **print_options)
@@ -654,13 +739,16 @@ class DistributedContext:
     def wrap_ddp(
         self, model: nn.Module, *, compare_weights: bool = True, **ddp_options: Any
     ) -> DistributedDataParallel:
-        """Move a model to the device and wrap it in DDP, at any world size. Collective.
+        """Move a model to this rank's device and wrap it in DDP. Collective.
+
+        This works with a single rank too. Use `prepare` instead if you also want gradient
+        accumulation, clipping, mixed precision or sharding.
 
         Args:
-            model: A plain module, with the same parameter names and shapes on every rank.
-            compare_weights: Whether to check, at each checkpoint and at the end of the block, that
-                the ranks' copies of the weights are equal. Pass False where they differ on purpose.
-            **ddp_options: Passed to `DistributedDataParallel`.
+            model: An unwrapped module, with the same parameter names and shapes on every rank.
+            compare_weights: Whether to check that all ranks have equal weights, at each checkpoint
+                and at the end of the `with` block. Pass False if they differ on purpose.
+            **ddp_options: Keyword arguments for `DistributedDataParallel`.
         """
         session = self._open_session("wrap_ddp")
         return wrapper.wrap(
@@ -668,27 +756,29 @@ class DistributedContext:
         )
 
     def unwrap(self, model: nn.Module | Engine) -> nn.Module:
-        """The plain module, whose state dict has the usual names.
+        """Return the module inside any wrappers, so that its state dict has the original keys.
 
         Args:
-            model: A module, perhaps wrapped by DDP or `torch.compile`, or an engine.
+            model: An engine, or a module that may be wrapped by DDP or `torch.compile`.
         """
         return wrappers.unwrap(model)
 
     def to_device(self, batch: T) -> T:
-        """A batch with every tensor on this rank's device.
+        """Return `batch` with every tensor in it moved to this rank's device.
 
         Args:
-            batch: A tensor, or dicts, lists, tuples and dataclasses with tensors in them.
+            batch: A tensor, or nested dicts, lists, tuples and dataclasses that contain tensors.
         """
         return wrappers.to_device(batch, self.device)
 
     def seed(self, seed: int, *, per_rank: bool = False) -> None:
-        """Seed `random`, NumPy and torch, and the samplers and loaders that are made from now on.
+        """Seed `random`, NumPy and torch, and set the default seed for new samplers and loaders.
 
         Args:
-            seed: A whole number from 0, the same on every rank.
-            per_rank: Add the rank to it, so that each has its own dropout. Samplers never do.
+            seed: A non-negative integer. Pass the same one on every rank.
+            per_rank: Whether to add the rank to the seed, so that each rank draws different dropout
+                masks and noise. Samplers still use `seed` itself, since all ranks must shuffle the
+                data in the same way.
         """
         seed = random_state.check_seed(seed)
         random_state.seed_all(seed + self.rank * per_rank)
@@ -710,36 +800,47 @@ class DistributedContext:
         outside_gradients: Literal["keep", "drop"] | None = None,
         **options: Any,
     ) -> Engine:
-        """Make an engine that trains a model with this context's backend. Collective.
+        """Set up a model for distributed training, and return its `Engine`. Collective.
 
-        The model moves to the device, and every rank starts from the leader's weights. If it is
-        tensor-parallel, or a stage of a pipeline, all ranks that hold a part of it must call this.
+        The context's backend decides whether it trains with DDP, FSDP or ZeRO. The model is moved
+        to this rank's device, and every rank starts from the leader's weights. If the model is
+        tensor-parallel or a pipeline stage, every rank that holds a part of it must call this.
 
         Args:
-            model: A plain module, or one that `fully_shard` or `parallelize_module` has sharded.
-                It may be on the `meta` device. If you use `torch.compile`, compile it first.
-            optimizer: One optimizer over the model's parameters, or a list of them. With none, the
-                model is frozen until the block ends, unless a DeepSpeed config defines one.
-            scheduler: Stepped at each update. It may be a list, and a function of the optimizer
-                may take a scheduler's place.
-            clip_norm: Scale the gradient of all optimizers together down to at most this norm.
-            precision: "fp32", or "bf16" or "fp16" for autocast. fp16 also scales the loss.
-            dtype: Cast the floating-point parameters to this, as they are sharded.
-            nonfinite: What all ranks do when an update's gradient is NaN or infinite. "skip" warns
-                and leaves the weights alone, and "raise" gives `FloatingPointError`. "apply" adds
-                no wait for a GPU, and lets DDP and FSDP ruin the weights. None means "skip".
-            init: Called on each submodule once it has memory, as by `Module.apply`. It gives a
-                model from the `meta` device its first values.
-            compare_weights: Whether to check now and then that the ranks' copies of the weights
-                are equal. Pass False where they differ on purpose, as in local SGD.
-            outside_gradients: Whether to "keep" or "drop" the gradient that another engine's
-                backward pass brings to this model. With None, a GAN's discriminator drops it, and
-                any other case is an error.
-            **options: The backend's own: `comm_hook` and DDP's options, or DeepSpeed's `config`.
+            model: An unwrapped module, or one that you have sharded with `fully_shard` or
+                `parallelize_module`. It may be on the `meta` device. If you use `torch.compile`,
+                compile the model before this call.
+            optimizer: An optimizer over the model's parameters, or a list of optimizers. Without
+                one, the model is frozen until the `with` block ends, unless a DeepSpeed config
+                defines an optimizer.
+            scheduler: A learning rate scheduler, which the engine steps after each optimizer
+                update. You can also pass a function that builds the scheduler from the optimizer,
+                or a list of either.
+            clip_norm: The maximum gradient norm. It is computed over the parameters of all
+                optimizers together. By default, gradients are not clipped.
+            precision: "fp32", or "bf16" or "fp16" for mixed precision with autocast. "fp16" also
+                scales the loss.
+            dtype: The dtype to cast the floating-point parameters to, as they are sharded.
+            nonfinite: What all ranks do if an update's gradient has NaN or infinity. "skip", or
+                None, warns and leaves the weights unchanged. "raise" raises `FloatingPointError`.
+                "apply" avoids waiting for the GPU to check, so DDP and FSDP apply the update, which
+                ruins the weights.
+            init: A function that initializes a model from the `meta` device. As with
+                `Module.apply`, it is called on each submodule, once that has been given memory.
+            compare_weights: Whether to check periodically that all ranks have equal weights. Pass
+                False if they differ on purpose, as in local SGD.
+            outside_gradients: Whether to "keep" or "drop" the gradients that reach this model from
+                another engine's backward pass. With None, they are dropped for a GAN's
+                discriminator, and are an error in any other case.
+            **options: Options for the backend, such as `comm_hook` and the keyword arguments of
+                DDP, or `config` for DeepSpeed.
         """
         is_first = self._open_session("prepare").state.rank == 0
         if init is not None and not callable(init):
-            raise UsageError(f"init={init!r:.80} is not a function. Give one that takes a module.")
+            raise UsageError(
+                f"init={init!r:.80} is not a function. Pass a function that takes a module and "
+                "initializes its weights."
+            )
         with terminal.progress("preparing the model", is_shown=is_first):
             return self._backend.prepare(
                 self,
@@ -766,17 +867,20 @@ class DistributedContext:
         seed: int | None = None,
         tail: Tail | None = None,
     ) -> DistributedSampler[Any]:
-        """A sampler of this rank's share of a dataset, in a new order on each pass.
+        """Return a `DistributedSampler` that reshuffles every epoch without `set_epoch`.
+
+        Use it with a `DataLoader` of your own. `loader` does the same, and can also resume in the
+        middle of an epoch.
 
         Args:
-            dataset: Anything with a length, the same on every rank.
-            shuffle: Whether to shuffle.
-            seed: Decides the order. The default is that of `ctx.seed`, or 0.
-            tail: What to do when the ranks do not divide the length. "pad" repeats a few samples
-                and "drop" leaves a few out; "exact" gives each rank one block, and some ranks
-                one more than others. By default a sampler that shuffles pads. One that does not
-                keeps the order of torch's `DistributedSampler` and repeats nothing, so that metrics
-                are exact.
+            dataset: Any object with a length, which must be the same on every rank.
+            shuffle: Whether to shuffle the samples.
+            seed: The seed for shuffling. The default is the one given to `ctx.seed`, or 0.
+            tail: What to do if the length is not divisible by the world size. "pad" repeats a few
+                samples, and "drop" leaves a few out. "exact" gives each rank a contiguous range, so
+                some ranks get one sample more than others. With `shuffle=True`, the default is
+                "pad". Otherwise the default keeps the order of torch's `DistributedSampler` but
+                repeats no sample, so that metrics are exact.
         """
         group = self._open("sampler")
         tail = tail or ("pad" if shuffle else None)
@@ -794,26 +898,33 @@ class DistributedContext:
         tail: Literal["pad", "drop"] | None = None,
         **dataloader_options: Any,
     ) -> Loader:
-        """A `DataLoader` over this rank's share of a dataset, which a checkpoint can resume.
+        """Return a `DataLoader` over this rank's shard of a dataset.
+
+        List the loader in the state of `checkpoints` to resume in the middle of an epoch.
 
         Args:
-            dataset: A map-style or iterable dataset, the same on every rank.
-            train: If true, it shuffles and gives all ranks the same number of batches. If false,
-                it keeps the order and yields each sample exactly once.
-            batch_size: The number of samples in each rank's batch.
-            global_batch_size: The number of samples in each update, on all ranks together. Each
-                update then has the same batches and the same noise on any number of ranks. It must
-                be a multiple of `batch_size`. Train on such a loader with `engine.accumulate`.
-            seed: Decides the order and the workers' noise. The default is that of `ctx.seed`, or 0.
-            shard: If false, the data is not shared out. A `sampler` or `batch_sampler` of your own
-                is taken to be this rank's already, unless this is "sampler". For a stream, "items"
-                slices it although its items differ by rank, as with private noise, and "ranks"
-                slices it only among ranks, since it splits itself among workers.
-            tail: How a pass for training ends if the ranks do not divide the data. With "pad",
-                the default, all of it is seen and the last step repeats some. With "drop", it ends
-                when the first rank runs out. A stream with `shard=False` ends on each rank by
-                itself, unless this is given.
-            **dataloader_options: Passed to `DataLoader`.
+            dataset: A map-style or iterable dataset, which must be the same on every rank.
+            train: If True, the loader shuffles each epoch, and gives all ranks the same number of
+                batches. If False, it keeps the order and yields each sample exactly once across the
+                ranks, as evaluation needs.
+            batch_size: The number of samples in one batch on one rank.
+            global_batch_size: The number of samples in one optimizer update, over all ranks. Each
+                update then has the same batches and the same random numbers at any world size. It
+                must be a multiple of `batch_size`, and you must iterate over the loader with
+                `engine.accumulate`.
+            seed: The seed for shuffling, and for the random generators of the loader's workers. The
+                default is the one given to `ctx.seed`, or 0.
+            shard: How to divide the data among the ranks. With False it is not divided, so this
+                rank gets all that the dataset yields. A `sampler` or `batch_sampler` of your own is
+                assumed to yield only this rank's samples; pass "sampler" to have its output
+                divided. For an iterable dataset, "items" divides the items even though they differ
+                between ranks, as they do with random augmentation. "ranks" divides them only among
+                ranks, for a dataset that splits itself among workers.
+            tail: How a training epoch ends if the data does not divide evenly among the ranks. With
+                "pad", the default, every sample is seen, and the last step repeats a few. With
+                "drop", the epoch ends when the first rank runs out. For an iterable dataset with
+                `shard=False`, each rank stops on its own unless you pass `tail`.
+            **dataloader_options: Keyword arguments for `DataLoader`, such as `num_workers`.
         """
         return Loader(
             self._open("loader"),
@@ -829,15 +940,20 @@ class DistributedContext:
         )
 
     def shard(self, iterable: Iterable[T]) -> Iterator[T]:
-        """This rank's share of a stream, or inside a loader worker that worker's share of it.
+        """Yield only this rank's share of the items of an iterable.
+
+        Inside a `DataLoader` worker, the items are also divided among the workers, so you can call
+        this in an `IterableDataset`'s `__iter__`.
 
         Args:
-            iterable: Must yield the same items in the same order on every rank.
+            iterable: The items. They must be the same, and in the same order, on every rank.
         """
         return shard_items(iterable, self.rank, self.world_size)
 
     def lockstep(self, iterable: Iterable[T]) -> Iterator[T]:
-        """Yield items until the first rank runs out, and then end on all. Collective at each item.
+        """Yield items until any rank runs out, and then stop on all. Collective at each item.
+
+        Use it when ranks have different numbers of batches, and it is fine to drop the extra ones.
 
         Args:
             iterable: This rank's own items, such as its batches.
@@ -845,13 +961,15 @@ class DistributedContext:
         return agreement.lockstep(self._open("lockstep"), iterable)
 
     def padded(self, batches: Iterable[T]) -> Iterator[tuple[T, bool]]:
-        """Yield `(batch, real)` until the last rank runs out. Collective at each item.
+        """Yield `(batch, real)` pairs until every rank has run out. Collective at each item.
 
-        A rank that has run out repeats its last batch with `real` false, so that it can take part
-        in the loop's collective calls. One that has no batch at all borrows another rank's.
+        Use it when ranks have different numbers of batches and none may be dropped, as in
+        evaluation. A rank that has run out repeats its last batch with `real` set to False, so that
+        it still takes part in the loop's collective calls. Leave such batches out of your metrics.
+        A rank that has no batch at all borrows one from another rank.
 
         Args:
-            batches: This rank's own.
+            batches: This rank's own batches.
         """
         return agreement.padded(self._open("padded"), batches)
 
@@ -864,12 +982,14 @@ class DistributedContext:
         *,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`torch.save` on the leader, whole or not at all. The rest do not wait.
+        """Write an object with `torch.save` on the leader. The other ranks do not wait for it.
+
+        The write is atomic: an existing file is replaced only once the new one is complete.
 
         Args:
-            obj: What to save.
-            path: The file, or a URL. Its directory is made if need be.
-            storage_options: Passed to fsspec's file system, for a URL.
+            obj: The object to save. Only the leader's is written.
+            path: The path or URL of the file. Its directory is created if necessary.
+            storage_options: Options for the fsspec file system, if `path` is a URL.
         """
         if self._group:
             self._group.state.failure.check()
@@ -886,12 +1006,13 @@ class DistributedContext:
         storage_options: Mapping[str, Any] | None = None,
         **torch_load_options: Any,
     ) -> Any:
-        """Have the leader read a file, and give every rank what it holds. Collective.
+        """Read a file with `torch.load` on the leader, and return it on every rank. Collective.
 
         Args:
-            path: The file, or a URL. Only the leader needs to see it.
-            storage_options: Passed to fsspec's file system, for a URL.
-            **torch_load_options: Passed to `torch.load`. By default only plain data is read.
+            path: The path or URL of the file. Only the leader needs access to it.
+            storage_options: Options for the fsspec file system, if `path` is a URL.
+            **torch_load_options: Keyword arguments for `torch.load`. By default, only tensors and
+                plain data are loaded.
         """
         path = observer.current.location(path, is_read=True)
         return files.load_everywhere(
@@ -908,19 +1029,22 @@ class DistributedContext:
         storage_options: Mapping[str, Any] | None = None,
         skip_frozen: bool = False,
     ) -> Checkpoints:
-        """An object that saves a run's state, and restores it in place.
+        """Return a `Checkpoints` object, which saves the training state and restores it in place.
 
         Args:
-            directory: Where the checkpoints go: a path, or a URL such as "s3://bucket/run". All
-                ranks must reach it only if state is sharded.
-            state: What to save, by name: engines, models, optimizers, loaders, dicts, or anything
-                with `state_dict` and `load_state_dict`. Each rank gets its own values back.
-            per_rank: The same for state that is of no use at another world size, where restoring
-                it is an error. Random generators are always saved, and need not be listed.
-            keep: How many of the run's last checkpoints to keep, or None for all.
-            storage_options: Passed to fsspec's file system, for a URL.
-            skip_frozen: Leave out the parameters that are frozen now, for as long as they keep
-                their values. `restore` then needs the same base model. True makes this collective.
+            directory: Where to keep the checkpoints: a path, or a URL such as "s3://bucket/run".
+                Only the leader needs access to it, unless the state is sharded.
+            state: The objects to save, by name. They can be engines, models, optimizers, loaders,
+                dicts, or anything with `state_dict` and `load_state_dict`. Where their state
+                differs between ranks, each rank gets its own back. The state of the random
+                generators is always saved, so you need not list it.
+            per_rank: More objects like those in `state`, whose state only makes sense at the same
+                world size. Restoring them at another world size is an error.
+            keep: How many of the most recent checkpoints to keep, or None to keep all.
+            storage_options: Options for the fsspec file system, if `directory` is a URL.
+            skip_frozen: Whether to leave out the parameters that are frozen now, such as the base
+                model under LoRA, for as long as their values do not change. `restore` then needs
+                the same base model. With True, this call is collective.
         """
         group = self._open("checkpoints")
         assert self._session
@@ -940,10 +1064,13 @@ class DistributedContext:
     def watch_preemption(
         self, signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1)
     ) -> Preemption:
-        """Until the block ends, take note of a scheduler's warning and do not die of it.
+        """Catch the signals that a scheduler sends before it ends the job.
+
+        Until the `with` block ends, these signals no longer end the process. Call `requested()` on
+        the returned object after each step, and when it is true, save a checkpoint and exit.
 
         Args:
-            signals: The signals that count as a warning.
+            signals: The signals to catch.
         """
         session = self._open_session("watch_preemption")
         notice = Notice(session.was_told_to_stop)

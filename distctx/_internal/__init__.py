@@ -1,1 +1,1 @@
-"""What every part may use and no user should: private names of other libraries, and small tools."""
+"""Small tools that every part of distctx may use. Nothing here is public."""

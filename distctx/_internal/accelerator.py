@@ -1,4 +1,4 @@
-"""The few things that distctx asks of a GPU, in the same way for CUDA, ROCm and XPU."""
+"""The few GPU operations that distctx needs, in one form for CUDA, ROCm and XPU."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ def count(device_type: str) -> int:
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait until `device` has done all that it was given."""
+    """Wait until `device` has finished all queued work."""
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
 
 
 def free_memory(device: torch.device) -> int:
-    """The bytes that this process can still allocate on a GPU, with those that torch has cached."""
+    """Return how many bytes this process can still allocate on a GPU, counting torch's cache."""
     module = torch.get_device_module(device)
     free, total = module.mem_get_info(device)
     # The limit that `set_per_process_memory_fraction` sets, where torch can be asked for it.
@@ -42,7 +42,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def mark_current_work(device: torch.device) -> Any:
-    """An event after all that the current stream has been given so far. None on the CPU."""
+    """Record an event after the work that is queued on the current stream. None on the CPU."""
     if device.type == "cpu":
         return None
     event = torch.get_device_module(device).Event()
@@ -51,5 +51,5 @@ def mark_current_work(device: torch.device) -> Any:
 
 
 def nccl_version() -> str:
-    """Such as "2.27.5". ROCm's RCCL answers under the same name."""
+    """Return NCCL's version, such as "2.27.5". On ROCm it is the version of RCCL."""
     return ".".join(map(str, torch.cuda.nccl.version()))

@@ -1,4 +1,4 @@
-"""Time that stands still while the process is stopped."""
+"""A clock that does not advance while the process is suspended."""
 
 import time
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ _LONGEST_STEP = 1.0
 
 
 class Clock:
-    """Counts only the time it watched pass, so a suspended job wakes with its deadlines intact."""
+    """Counts at most a second between readings, so a suspended job misses none of its deadlines."""
 
     def __init__(self) -> None:
         self._last = time.monotonic()

@@ -1,4 +1,4 @@
-"""Having enough file descriptors. Many systems allow 1,024 until a process asks for more."""
+"""Raising the limit on open files, which on many systems is 1,024 until a process asks for more."""
 
 import resource
 
@@ -8,7 +8,7 @@ _SPARE = 64
 
 
 def make_room(count: int) -> bool:
-    """Raise this process's limit if it cannot open `count` more, and say whether it now can."""
+    """Raise the limit if this process cannot open `count` more files. Return whether it now can."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = psutil.Process().num_fds() + count + _SPARE
     if 0 <= soft < needed:

@@ -1,4 +1,4 @@
-"""Changing environment variables for a while."""
+"""Setting environment variables temporarily."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 @contextlib.contextmanager
 def exported(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Set `values`, where None unsets, and put back what was there."""
+    """Set these variables while the `with` block runs. A value of None unsets the variable."""
     before = {name: os.environ.get(name) for name in values}
     _assign(values)
     try:

@@ -1,4 +1,4 @@
-"""Reading the stacks of threads."""
+"""Reading the stacks of threads, and finding the user's own lines in them."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def is_ours(filename: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _user_file(filename: str) -> str | None:
-    """The file's short name, or None if it is plumbing between the user and us."""
+    """Return the file's base name, or None if it belongs to distctx or a layer that calls it."""
     if is_ours(filename) or filename in (contextlib.__file__, threading.__file__):
         return None
     _, installed, inside = filename.rpartition("-packages")
@@ -98,13 +98,13 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def is_called_by(function: Callable[..., object]) -> bool:
-    """Whether `function` is running on this thread, and so has led to the caller."""
+    """Return whether `function` is on this thread's stack."""
     code = inspect.unwrap(function).__code__
     return any(frame.f_code is code for frame in outwards(sys._getframe()))
 
 
 def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """Those of `outwards` that are neither ours nor torch's nor DeepSpeed's."""
+    """Like `outwards`, but without the frames of distctx, torch and DeepSpeed."""
     return filter(is_users, outwards(frame))
 
 
@@ -114,7 +114,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def user_line(frame: FrameType | None = None) -> str:
-    """'train.py:88 in log_metrics', for the innermost user frame at or above `frame`."""
+    """Describe the innermost user frame at or above `frame`, as in 'train.py:88 in log_metrics'."""
     frame = frame or sys._getframe(1)
     while frame is not None:
         code = frame.f_code
@@ -130,7 +130,10 @@ def user_line_in(stack: Stack) -> str:
 
 
 def user_line_of(thread: int) -> str:
-    """`user_line`, or that of `thread` on one with no user frame, such as a GPU's autograd."""
+    """Like `user_line`, but fall back to `thread` if this thread has no user frame.
+
+    That is the case on the threads that run a GPU's backward pass.
+    """
     line = user_line()
     return user_line_in(stack_of(thread)) if line is _NO_LINE else line
 
@@ -147,14 +150,14 @@ def is_library(filename: str) -> bool:
 
 
 def without_ours(trace: str) -> str:
-    """A printed traceback less distctx's own frames, which are of no use to the script's author."""
+    """Remove distctx's own frames from a formatted traceback, as they do not help the user."""
     wrappers = f"{re.escape(contextlib.__file__)}|.*eval_frame.py.*in _fn"  # that we call through
     ours = f"(?:{re.escape(_PACKAGE)}(?!examples)|{wrappers})"
     return re.sub(rf'(?m)^(.*)  File "{ours}.*\n(?:\1    .*\n)*', "", trace)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Give a warning that points at the user's line, however deep in our code it arises."""
+    """Issue a warning that points at the user's line, however deep in distctx it arises."""
     frames = enumerate(outwards(sys._getframe()), 1)
     depth = next((depth for depth, frame in frames if is_users(frame)), 2)
     terminal.clear_line()

@@ -1,4 +1,4 @@
-"""How much more memory the processes of this host can take before one of them is killed."""
+"""How much more host memory can be allocated before the kernel kills a process."""
 
 from __future__ import annotations
 

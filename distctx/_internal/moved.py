@@ -1,7 +1,7 @@
-"""Where the classes are now that a pickle written by an earlier release may name.
+"""Keeps pickles from earlier releases loadable after their classes have moved.
 
-`torch.save(model)` stores the module path of every class in the model: of a `wrap_ddp` wrapper,
-and of the context if the model holds it. Such a file must keep opening after the class has moved.
+`torch.save(model)` stores the module path of every class in the model, including a `wrap_ddp`
+wrapper, and the context if the model holds one. The tables here map old paths to current ones.
 """
 
 import functools
@@ -35,7 +35,7 @@ _NOW_PACKAGES = {
 
 
 def find(former_module: str, name: str) -> Any:
-    """A class by its former place. It is imported only now, since most of them need torch."""
+    """Return a class by its former path. It is imported only now, since most of them need torch."""
     now = (_GONE | _NOW_PACKAGES)[former_module.removeprefix("distctx.")].get(name)
     if now is None:
         raise AttributeError(f"module {former_module!r} has no attribute {name!r}")

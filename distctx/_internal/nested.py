@@ -1,4 +1,4 @@
-"""Walking the containers that batches, metrics and states are made of."""
+"""Walking nested dicts, lists, tuples and dataclasses, such as batches, metrics and states."""
 
 import copy
 import dataclasses
@@ -41,7 +41,7 @@ def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def keys_in_order(mapping: Mapping[Any, Any]) -> list[Any]:
-    """The same order on every rank, whatever order the keys were added in."""
+    """Return the keys in an order that is the same on every rank, however they were inserted."""
     return sorted(mapping, key=repr)
 
 
@@ -58,9 +58,9 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def map_leaves(
     fn: Callable[[Path, Any], Any], value: Any, path: Path = (), whole: type | tuple[()] = ()
 ) -> Any:
-    """`value` with `fn(path, leaf)` in place of each leaf.
+    """Return `value` with each leaf replaced by `fn(path, leaf)`.
 
-    A container whose leaves all stay is itself kept. Instances of `whole` count as leaves.
+    A container is not copied if none of its leaves change. Instances of `whole` count as leaves.
     """
     inside = None if isinstance(value, whole) else children(value)
     if inside is None:

@@ -1,7 +1,7 @@
-"""The one seam through which `distctx check` watches a script, and bends it a little.
+"""The hooks through which `distctx check` observes a script and adjusts its behaviour.
 
-The engine, the loader and checkpoints each tell `current` what they do. In an ordinary job that is
-an `Observer`, which changes nothing.
+The engine, the loader and checkpoints report what they do to `current`. In an ordinary job that is
+a plain `Observer`, which changes nothing.
 """
 
 from __future__ import annotations
@@ -14,44 +14,44 @@ T = TypeVar("T")
 
 
 class Observer:
-    """Hears of one rank's training. Each method that returns something may replace its argument."""
+    """Is told about one rank's training. A method's return value replaces what it was given."""
 
     def prepared(self, engine: Any, steps: Any) -> None:
-        """`prepare` has made this `Engine`, which has these `Steps`."""
+        """Called when `prepare` has created `engine`, whose training loop `steps` runs."""
 
     def updating(self, steps: Any, has_closure: bool) -> contextlib.AbstractContextManager[Any]:
-        """An engine makes an update while the result is entered."""
+        """Return a context manager that is entered around each optimizer update."""
         return contextlib.nullcontext()
 
     def window_length(self, length: int) -> int:
-        """`accumulate` is about to make windows of this many batches."""
+        """Return how many batches `accumulate` should put in each accumulation window."""
         return length
 
     def made_loader(self, loader: Any, train: bool) -> None:
-        """`ctx.loader` has made this."""
+        """Called when `ctx.loader` has created a loader."""
 
     def limit(self, loader: Any) -> int | None:
-        """What the `batches` of this loader's `epochs` may be at most."""
+        """Return an upper limit for the `batches` argument of this loader's `epochs`, if any."""
         return None
 
     def batches(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        """An iteration over a loader is about to yield these."""
+        """Return the batches that an iteration over `loader` should yield."""
         return batches
 
     def location(self, location: T, is_read: bool = False) -> T | str:
-        """A file or folder is about to be written, or else read."""
+        """Return the path to use for a file or folder that is about to be written or read."""
         return location
 
     def answer(self, question: str, answer: bool) -> bool:
-        """The script has asked whether a save is "due", or whether a stop is "requested"."""
+        """Return the answer to `question`: whether a save is "due", or a stop is "requested"."""
         return answer
 
     def saving(self, step: int, background: bool) -> bool:
-        """A checkpoint is about to be saved, in the `background` or not."""
+        """Called before a checkpoint is saved. Return whether to save it in the background."""
         return background
 
     def restored(self, step: int | None) -> None:
-        """`restore` is about to return this."""
+        """Called with the step that `restore` is about to return."""
 
 
 current = Observer()

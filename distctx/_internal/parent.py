@@ -1,6 +1,6 @@
-"""A rank's line to the process of `distctx run` or `spawn` that has started it, if any.
+"""A rank's connection to its supervisor, if `distctx run` or `spawn` has started it.
 
-Each message is one line of JSON: a list of its name and its fields.
+Each message is one line of JSON: a list of the message's name and its fields.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ import sys
 from typing import Any
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_lines: list[socket.socket] = []
+_links: list[socket.socket] = []
 
 
-def connect(line: socket.socket, parents_pid: int) -> None:
-    """Make `line` this process's, and have the process end when its parent does."""
-    _lines[:] = [line]
+def connect(link: socket.socket, parents_pid: int) -> None:
+    """Talk to the supervisor through `link`, and have this process end when the supervisor does."""
+    _links[:] = [link]
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parents_pid:
@@ -28,38 +28,38 @@ def connect(line: socket.socket, parents_pid: int) -> None:
 
 
 def adopt_orphans() -> None:
-    """Become the parent of any descendant whose own parent ends, and so able to wait for it."""
+    """Become the parent of any descendant whose own parent ends, so that we can wait for it."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def tell(*message: Any) -> None:
-    """Send the parent a message. Without a parent this does nothing."""
-    for line in _lines:
+    """Send a message to the supervisor. Without a supervisor, this does nothing."""
+    for link in _links:
         with contextlib.suppress(OSError):
-            line.sendall(json.dumps(message).encode() + b"\n")
+            link.sendall(json.dumps(message).encode() + b"\n")
 
 
-def wait_for_leave() -> bool:
-    """Wait until the parent lets this rank go on to its exit. It may end the rank instead.
+def wait_for_permission_to_exit() -> bool:
+    """Wait until the supervisor lets this failed rank exit. For a restart, it kills it instead.
 
     Returns:
-        Whether the rank should print its error, which only the one at fault does.
+        Whether this rank should print its error. Only the rank at fault does.
     """
-    for line in _lines:
+    for link in _links:
         with contextlib.suppress(OSError):
-            return not line.recv(64).startswith(b"[false")
+            return not link.recv(64).startswith(b"[false")
     return True
 
 
 def is_connected() -> bool:
     """Whether this process is a supervised rank, and not a child of one."""
-    return bool(_lines)
+    return bool(_links)
 
 
 def _disconnect() -> None:
-    while _lines:
-        os.close(_lines.pop().detach())
+    while _links:
+        os.close(_links.pop().detach())
 
 
 os.register_at_fork(after_in_child=_disconnect)

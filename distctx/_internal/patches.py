@@ -1,4 +1,4 @@
-"""Undoing what a block has done to other people's objects."""
+"""Changing the user's and torch's objects temporarily, and undoing that when a context ends."""
 
 from __future__ import annotations
 
@@ -10,27 +10,25 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# One record of what distctx has changed in somebody else's objects, which can undo it all.
-#
-# A change is recorded as the function that takes it off. That function returns another, which puts
-# it back on, so the same record serves the end of the block and a pause such as
-# `engine.evaluating()`. The record refers to the changed objects only weakly, so it keeps no
-# dropped model alive.
+# Each change is recorded as the function that removes it. That function returns another one, which
+# applies the change again. So the same record serves both the end of the `with` block and a pause
+# such as `engine.evaluating()`. The record refers to the changed objects only weakly, so it never
+# keeps a dropped model alive.
 
 
 PutBack = Callable[[], object]
-#: Takes one change off. It returns None if there is nothing to put back.
+#: Removes one change. It returns a function that applies it again, or None if that is not needed.
 TakeOff = Callable[[], PutBack | None]
 
 
 class Patches:
-    """The changes that one engine, or one block, has made."""
+    """A record of the changes that one engine or one session has made to other objects."""
 
     def __init__(self) -> None:
         self._changes: list[TakeOff] = []
 
     def add(self, take_off: TakeOff) -> None:
-        """Record a change that has been made. A method's object is not kept alive for it."""
+        """Record how to remove a change. A bound method's object is not kept alive for this."""
         reference = _weakly(take_off)
         self._changes.append(lambda: (method := reference()) and method())
 
@@ -47,7 +45,7 @@ class Patches:
         self.add(lambda: None if reference() is None else take_out_of(vars(reference()), name))
 
     def remove_attribute(self, owner: object, name: str) -> None:
-        """Take one of its own attributes from `owner`. Taking that change off is for good."""
+        """Remove an instance attribute. Once it is restored, it is never removed again."""
         reference, value = weakref.ref(owner), vars(owner).pop(name)
         self.add(lambda: None if reference() is None else vars(reference()).update({name: value}))
 
@@ -57,7 +55,7 @@ class Patches:
         self.add_class(owner, before)
 
     def add_class(self, owner: object, before: type) -> None:
-        """Record that `owner` was of the class `before`, until it got its present one."""
+        """Record that the class of `owner` has been changed, and that it used to be `before`."""
         kind, reference = type(owner), weakref.ref(owner)
 
         def change_to(wanted: type) -> None:
@@ -77,11 +75,14 @@ class Patches:
         self.add(intercept.take_off)
 
     def keep_out_of_copies(self, owner: Any) -> None:
-        """Have a copy or a pickle of `owner` show no trace of its intercepts."""
+        """Leave the intercepts on `owner` out of its copies and pickles."""
         self.intercept(owner, "__getstate__", _plain_attributes)
 
     def take_off(self) -> PutBack:
-        """Take all changes off, the latest first. So one record can be a change in another."""
+        """Remove all changes, the latest first, and return a function that applies them again.
+
+        This method is itself a `TakeOff`, so one record can be added to another.
+        """
         stack = contextlib.ExitStack()
         for take_off in reversed(self._changes):
             if put_back := take_off():
@@ -90,7 +91,7 @@ class Patches:
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """Take all changes off for the length of the `with`."""
+        """Remove all changes while the `with` block runs."""
         put_back = self.take_off()
         try:
             yield
@@ -98,21 +99,21 @@ class Patches:
             put_back()
 
     def undo(self) -> None:
-        """Take all changes off for good, the latest first."""
+        """Remove all changes permanently, the latest first."""
         while self._changes:
             self._changes.pop()()
 
 
 class Intercept:
-    """Sits in the `__dict__` of an object or a class in place of a method.
+    """Replaces a method, by sitting in the `__dict__` of an object or a class.
 
-    An object keeps its class, and a copy or pickle of it gets the ordinary method.
+    An object keeps its class, and a copy or a pickle of it gets the ordinary method.
 
     Args:
         owner: The object or class.
         name: The method's name.
-        handler: Called with the owner, a function that does what the method did before, and the
-            call's arguments. If it is a method whose object has gone, calls go straight on.
+        handler: Called with the owner, the original method, and the call's arguments. If it is a
+            bound method whose object has been freed, calls go straight to the original method.
     """
 
     def __init__(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
@@ -133,14 +134,14 @@ class Intercept:
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        """What a scheduler that is made later wraps, taking this object for a bound method."""
+        """Lets an LR scheduler that is created later wrap this as if it were a bound method."""
         return lambda owner, *args, **kwargs: self(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (getattr(type(self._owner()), self._name), self._owner())
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
-        """Do what the method did before."""
+        """Call the method that this has replaced."""
         owner = self._owner()
         if self._earlier:
             method = self._earlier
@@ -151,7 +152,7 @@ class Intercept:
         return method(*args, **kwargs)
 
     def put_on(self) -> None:
-        """Take the method's place. On an object, that ends any earlier intercept of it."""
+        """Replace the method. On an object, this also replaces any earlier intercept of it."""
         owner = self._owner()
         self._is_on, self._earlier = True, vars(owner).get(self._name)
         if isinstance(self._earlier, Intercept) and not isinstance(owner, type):
@@ -161,7 +162,7 @@ class Intercept:
         self._install(self)
 
     def take_off(self) -> PutBack | None:
-        """Put the method back. If another tool has patched over this, just pass its calls on."""
+        """Restore the method. If another tool has patched over this one, only stop intercepting."""
         owner, self._is_on = self._owner(), False
         if owner is None or vars(owner).get(self._name) is not self:
             return functools.partial(setattr, self, "_is_on", True)
@@ -206,7 +207,7 @@ def take_out_of(table: dict[Any, Any], key: Any) -> PutBack | None:
 
 
 def _plain_attributes(owner: Any, getstate: Callable[[], Any]) -> Any:
-    """Its state, less its intercepts. Before Python 3.11, `object` has no `__getstate__`."""
+    """Return `owner`'s state without intercepts. Before 3.11, `object` has no `__getstate__`."""
     state = getstate() if hasattr(type(owner), "__getstate__") else vars(owner)
     if not isinstance(state, dict):
         return state
@@ -222,14 +223,14 @@ def _weakly(function: Callable[..., Any]) -> Callable[[], Callable[..., Any] | N
 
 
 class ExitHooks:
-    """Lets whatever changes a model or the process inside a block undo that at its end."""
+    """The cleanup to run when the outermost `with` block ends."""
 
     def __init__(self) -> None:
         self._collective: list[Callable[[], object]] = []
         self._local = contextlib.ExitStack()
 
     def on_clean_exit(self, hook: Callable[[], object]) -> None:
-        """Run `hook` on all ranks together, while they can still communicate."""
+        """If the block succeeds, run `hook` on all ranks, while they can still communicate."""
         self._collective.append(hook)
 
     def on_any_exit(self, hook: Callable[..., object], *args: Any) -> None:
@@ -247,7 +248,7 @@ class ExitHooks:
         self._local.enter_context(resource)
 
     def run_collective_hooks(self) -> None:
-        """Run what `on_clean_exit` was given, the latest first."""
+        """Run the hooks from `on_clean_exit`, the latest first."""
         while self._collective:
             self._collective.pop()()
 

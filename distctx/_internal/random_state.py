@@ -1,4 +1,4 @@
-"""The random generators of Python, NumPy and torch, as one."""
+"""Seeding, saving and restoring the random generators of Python, NumPy and torch together."""
 
 import contextlib
 import hashlib
@@ -17,20 +17,20 @@ _numpy = import_module("numpy") if find_spec("numpy") else None
 
 
 def check_seed(seed: int) -> int:
-    """`seed` as an int, if every generator can take it."""
+    """Return `seed` as an int, or raise `UsageError` if some generator would not accept it."""
     if not hasattr(seed, "__index__") or not 0 <= seed < 2**63:
-        raise UsageError(f"seed={seed!r} is not a seed. Give a whole number from 0 to 2**63 - 1.")
+        raise UsageError(f"seed={seed!r} is not a seed. Pass an integer from 0 to 2**63 - 1.")
     return operator.index(seed)
 
 
 def derive_seed(*parts: int) -> int:
-    """One seed from several numbers, unrelated to that from any others."""
+    """Hash several numbers into one seed, so that different numbers give unrelated seeds."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
 
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Put the CPU's generators back as they were, whatever the body draws or seeds."""
+    """Restore the CPU's generators after the `with` block, whatever it draws or seeds."""
     python, own = random.getstate(), torch.get_rng_state()
     numpy = _numpy and _numpy.random.get_state()
     try:
@@ -43,7 +43,7 @@ def preserved() -> Iterator[None]:
 
 
 def fingerprint() -> int:
-    """A seed from the next draw of each of the CPU's generators, none of which it uses up."""
+    """Return a seed that depends on the state of the CPU's generators, without advancing them."""
     with preserved():
         draws = [random.getrandbits(60), int(torch.randint(2**60, (), device="cpu"))]
         return derive_seed(*draws, int(_numpy.random.randint(2**31)) if _numpy else 0)
@@ -58,7 +58,7 @@ def seed_host(seed: int) -> None:
 
 
 def seed_all(seed: int) -> None:
-    """Seed those of the GPUs too."""
+    """Seed the generators of the CPU and of all GPUs."""
     seed_host(seed)
     torch.manual_seed(seed)
 
@@ -85,7 +85,7 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
 
 
 def seed_rank(seed: int, device: torch.device) -> None:
-    """Seed every generator that a rank on `device` draws from. None of them waits for a GPU."""
+    """Seed every generator that a rank on `device` draws from, without waiting for the GPU."""
     seed_host(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
@@ -93,7 +93,7 @@ def seed_rank(seed: int, device: torch.device) -> None:
 
 @contextlib.contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Run the body under a seed, if one is given, and then put the generators back."""
+    """Run the `with` block under `seed`, and then restore the generators. None changes nothing."""
     if seed is None:
         yield
         return

@@ -8,7 +8,7 @@ _MOST_RUNS = 8
 
 
 def spread(world_size: int, nodes: int) -> list[int]:
-    """Each rank's node, for a job that only pretends to have several: runs as even as can be."""
+    """Return each rank's node in a job that pretends to have several, in even, contiguous runs."""
     if type(world_size) is not int or world_size < 1:
         raise UsageError(f"world_size={world_size!r} is not a number of ranks. Give 1 or more.")
     if type(nodes) is not int or not 1 <= nodes <= world_size:
@@ -19,7 +19,7 @@ def spread(world_size: int, nodes: int) -> list[int]:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 3' or 'ranks 0, 2-7', cut short so that a thousand scattered ranks fit a line."""
+    """Format ranks as 'rank 3' or 'ranks 0, 2-7'. A long list is cut short to fit on a line."""
     runs: list[list[int]] = []
     ordered = sorted(ranks)
     for rank in ordered:

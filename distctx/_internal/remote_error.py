@@ -48,7 +48,10 @@ class RemoteError:
         return cls(rank, lineage, str(error), "".join(traceback.format_exception(error)), pickled)
 
     def rebuild(self) -> BaseException:
-        """The exception, or one of its nearest class, with the remote traceback as its cause."""
+        """Return the exception, with the remote traceback as its cause.
+
+        If it cannot be unpickled, the result is of the nearest base class that this process knows.
+        """
         error, trace = self._instance(), frames.without_ours(self.traceback)
         error.__cause__ = RemoteTraceback(f"raised on rank {self.rank}:\n{trace}")
         return error

@@ -1,4 +1,4 @@
-"""The one form in which anything offers its state to a checkpoint."""
+"""The interface through which an object gives its state to a checkpoint, and takes it back."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -17,19 +17,19 @@ INTERRUPTED = (
 class Stateful(NamedTuple):
     """How to save one object, and how to restore it in place.
 
-    Restoring has two steps, so that a checkpoint which does not fit changes nothing: every
-    object on every rank is checked before any is loaded.
+    Restoring has two steps, so that a checkpoint that does not fit changes nothing. Every object on
+    every rank is checked before any of them is loaded.
 
     Attributes:
         kind: Saved beside the state, so that it is never loaded into another kind of object.
         capture: Returns the state.
-        check: Raises `CheckpointError` for a saved state that `load` could not take.
-        load: Takes a saved state.
-        model: A module in it, whose parameters a save looks at.
+        check: Raises `CheckpointError` for a saved state that `load` could not accept.
+        load: Loads a saved state into the object.
+        model: The module in the object, if any, whose parameters a save inspects.
         weights: Returns the state of that module alone.
-        is_sharded: Whether ZeRO has divided its state, which its model's parameters may not show.
+        is_sharded: Whether ZeRO has sharded the state, which the model's parameters may not show.
         holders: For an engine, the `Holders` of its model.
-        even_out: Makes copies equal, if the ranks' states differ. See `replicas.even_out`.
+        even_out: Makes the replicas equal if the ranks' states differ. See `replicas.even_out`.
     """
 
     kind: str
@@ -45,6 +45,6 @@ class Stateful(NamedTuple):
 
 @runtime_checkable
 class OffersStateful(Protocol):
-    """An object of ours, such as an engine or a loader, that says itself how it is saved."""
+    """A distctx object, such as an engine or a loader, that defines how it is saved."""
 
     def __distctx_stateful__(self) -> Stateful: ...

@@ -1,4 +1,4 @@
-"""What a rank shows on its terminal: whole lines, warnings, and progress bars."""
+"""What a rank shows on its terminal: unbroken lines, warnings and progress bars."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ _bars: list[Any] = []
 
 
 def write_whole_lines() -> contextlib.ExitStack:
-    """Make `stream` write each line at once, and in one piece.
+    """Make stdout and stderr write each line promptly and in one piece. Close the result to undo.
 
-    Buffered, a rank that is killed takes its last 8 KiB of prints with it. Unbuffered, as under
-    torchrun or PYTHONUNBUFFERED, `print` writes each word and the newline apart, and another rank
-    or stream can get in between.
+    With full buffering, a rank that is killed loses its last 8 KiB of output. With no buffering, as
+    under torchrun or PYTHONUNBUFFERED, `print` writes each word and the newline separately, so the
+    output of another rank or stream can land in between.
     """
     undo = contextlib.ExitStack()
     for stream in (sys.stdout, sys.stderr):
@@ -48,14 +48,14 @@ def write_to_stderr(text: str) -> None:
 
 
 def flush_output() -> None:
-    """Flush stdout and stderr, passing over one that is broken, closed or was never open."""
+    """Flush stdout and stderr, and ignore either if it is broken, closed or missing."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
 
 
 def is_terminal() -> bool:
-    """Whether stderr is one."""
+    """Return whether stderr is a terminal."""
     try:
         return sys.stderr.isatty()
     except (AttributeError, ValueError):  # it is closed, or was never open
@@ -63,10 +63,10 @@ def is_terminal() -> bool:
 
 
 def clear_line(*_: object) -> bool:
-    """Erase the progress bar that a warning is about to be written into. It soon redraws itself.
+    """Erase the terminal's current line, so that a warning is not written into a progress bar.
 
-    The bar may be another rank's, so asking its library to step aside would not do. The result is
-    true, so that this also serves as a filter that lets every log record through.
+    The bar may belong to another rank, so we cannot ask tqdm to clear it. It soon redraws itself.
+    This always returns True, so that it can be used in a logging filter.
     """
     if is_terminal():
         with contextlib.suppress(OSError):
@@ -81,9 +81,10 @@ logger.addFilter(lambda record: record.levelno < logging.WARNING or clear_line()
 def progress(
     what: str, total: int | None = None, is_shown: bool = True
 ) -> Iterator[Callable[[int], object]]:
-    """Show a bar on a terminal if the body takes a while, and yield what moves it by some bytes.
+    """Show a progress bar on a terminal if the `with` block is slow.
 
-    A thread redraws it, so that its clock runs during one long call too.
+    This yields a function that advances the bar by a number of bytes. A thread redraws the bar, so
+    that its elapsed time also moves during one long call.
     """
     if not (is_shown and is_terminal()):
         yield lambda size: None
@@ -111,6 +112,6 @@ def progress(
 
 
 def note_transfer(size: int) -> None:
-    """Count bytes of a checkpoint that were read or written, on any bar that has no total."""
+    """Add checkpoint bytes that were read or written to every progress bar that has no total."""
     for bar in _bars:
         bar.n += 0 if bar.total else size

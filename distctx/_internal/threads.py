@@ -1,4 +1,4 @@
-"""Making a call on another thread."""
+"""Running a call on another thread, to overlap it or to be able to give up on it."""
 
 from __future__ import annotations
 
@@ -10,17 +10,14 @@ from typing import Any, TypeVar
 
 from distctx._internal.clock import Clock
 
-# Running a call beside the caller.
-
-
 T = TypeVar("T")
 
 
 def in_parallel(call: Callable[..., T], *args: Any, **kwargs: Any) -> Future[T]:
-    """Start `call` on a thread of its own.
+    """Start `call` on a new daemon thread, and return its future.
 
     A `ThreadPoolExecutor` would refuse work once the script has ended, when a background save may
-    still be running, and would keep the process alive for a request that is never answered.
+    still be running. It would also keep the process alive for a request that is never answered.
     """
     future: Future[T] = Future()
 
@@ -34,29 +31,29 @@ def in_parallel(call: Callable[..., T], *args: Any, **kwargs: Any) -> Future[T]:
     return future
 
 
-# Waiting for a call that nothing can end: Gloo connecting, or a request to a frozen store.
+# Waiting for a call that cannot be interrupted, such as Gloo connecting or a frozen store's reply.
 #
-# Such a call blocks in C++, where neither a signal nor closing a group reaches it. So it runs on a
-# thread of its own, and the rank waits for that thread in a way that it can give up.
+# Such a call blocks in C++, where neither a signal nor closing a group reaches it. So it runs on
+# its own thread, and the rank waits for that thread in a way that it can give up.
 
 
 #: Called now and then with the seconds waited so far. It ends the wait by raising.
 Check = Callable[[float], object]
 
 _POLL = 0.1
-# For a call that is about to end by itself.
+# After giving up, wait this many seconds more, in case the call is about to end by itself.
 _LINGER = 0.3
 
 
 def call_abandonably(
     call: Callable[[], T], check: Check, undo: Callable[[T], object] | None = None
 ) -> T:
-    """Return `call()`, from a thread that is left behind if `check` raises.
+    """Run `call` on another thread and return its result. If `check` raises, abandon the thread.
 
     Args:
-        call: What may block for good.
-        check: Called now and then with the seconds waited so far.
-        undo: Gets the result, if one comes after the wait was given up.
+        call: The function, which may block forever.
+        check: Called regularly with the seconds waited so far.
+        undo: Called with the result, if one arrives after the wait was given up.
     """
     if isinstance(threading.current_thread(), _Caller):
         return call()

@@ -1,4 +1,4 @@
-"""The `distctx` command. Each command imports what it needs, since some must not load torch."""
+"""The `distctx` command. Each subcommand is imported on demand, as some must not load torch."""
 
 import argparse
 import sys
@@ -12,7 +12,7 @@ from distctx.errors import DistctxError
 
 
 class _Parser(argparse.ArgumentParser):
-    """Gives a bad argument one line, without the usage."""
+    """A parser that reports a bad argument in one line, without the usage text."""
 
     def error(self, message: str) -> NoReturn:
         """Print the line, and exit."""
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _at_least(least: int) -> Callable[[str], int]:
     def convert(text: str) -> int:
         if not text.strip().isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least}")
+            raise argparse.ArgumentTypeError(f"{text!r} is not an integer of {least} or more")
         return int(text)
 
     return convert
@@ -51,15 +51,24 @@ def _add_script(command: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="MODULE",
-        help="import this once, ahead of all ranks and restarts",
+        help="import this module once before the ranks are forked, so that they start and "
+        "restart faster. It must not initialize CUDA. Can be repeated",
     )
-    command.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
-    command.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
+    command.add_argument(
+        "-m", dest="is_module", action="store_true", help="run SCRIPT as a module, like python -m"
+    )
+    command.add_argument(
+        "words",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS...]",
+        help="your training script, followed by its own arguments",
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="distctx", description="Start jobs, and look into them and their checkpoints."
+        prog="distctx",
+        description="Start and inspect distributed PyTorch jobs, and work with their checkpoints.",
     )
     parser.add_argument("--version", action="version", version=f"distctx {__version__}")
     # The `deepspeed` command puts this before the script's own arguments.
@@ -70,29 +79,47 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.set_defaults(handler=handler)
         if json:
-            command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+            command.add_argument(
+                "--json", dest="as_json", action="store_true", help="print the result as JSON"
+            )
         return command
 
-    command = add("run", "run.run", "start a script's ranks, here or under a launcher", json=False)
+    command = add(
+        "run",
+        "run.run",
+        "run a script on several ranks, from a shell or under a launcher such as srun",
+        json=False,
+    )
     command.add_argument(
         "-n",
         dest="count",
         type=_at_least(1),
         metavar="N",
-        help="ranks for each task; by default one for each GPU in a shell, or one under a launcher",
+        help="the number of ranks to start. Under a launcher, each of its tasks starts this many "
+        "(default: one per GPU from a shell, and one per task under a launcher)",
     )
     command.add_argument(
         "--max-restarts",
         type=_at_least(0),
         default=0,
         metavar="K",
-        help="how often all ranks may start again after a death or a transient error",
+        help="restart all ranks up to K times when one dies, freezes or raises a transient error "
+        "such as ConnectionError. The script should restore its last checkpoint (default: 0)",
     )
     _add_script(command)
 
-    command = add("check", "check.run", "test whether a script trains the same on several ranks")
+    command = add(
+        "check",
+        "check.run",
+        "test that a script trains the same on several ranks as on one, and resumes correctly",
+    )
     command.add_argument(
-        "-n", dest="count", type=_at_least(1), default=2, metavar="N", help="ranks; 2 by default"
+        "-n",
+        dest="count",
+        type=_at_least(1),
+        default=2,
+        metavar="N",
+        help="the number of ranks to compare with a single one (default: 2)",
     )
     command.add_argument(
         "--backend",
@@ -100,10 +127,13 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         choices=("fsdp", "deepspeed"),
-        help="also compare this backend with DDP",
+        help="also compare this backend with DDP. Can be repeated",
     )
     command.add_argument(
-        "--updates", type=_at_least(1), default=10, help="how many to compare; 10 by default"
+        "--updates",
+        type=_at_least(1),
+        default=10,
+        help="the number of optimizer updates to compare (default: 10)",
     )
     command.add_argument(
         "--link",
@@ -111,33 +141,77 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="PATH",
-        help="an input that the script opens by a relative path",
+        help="a file or folder that the script reads by a relative path. Each run starts in an "
+        "empty directory, and this is linked into it. Can be repeated",
     )
     _add_script(command)
 
-    add("explain", "explain.run", "say which launcher this environment means, and why")
-    command = add("doctor", "doctor.run", "start a job, compare its ranks, and time the network")
+    add(
+        "explain", "explain.run", "show which launcher distctx detects in this environment, and why"
+    )
+    command = add(
+        "doctor",
+        "doctor.run",
+        "start a test job, compare its ranks' versions, and measure the network",
+    )
     command.add_argument(
-        "-n", dest="count", type=_at_least(1), metavar="N", help="start ranks, as `run` does"
+        "-n",
+        dest="count",
+        type=_at_least(1),
+        metavar="N",
+        help="start N ranks, as `distctx run -n N` does. Leave this out if a launcher starts them",
     )
 
     command = add("status", "status.run", "show what the ranks of your running jobs are doing")
-    command.add_argument("pid", nargs="?", type=int, metavar="PID", help="any one rank of the job")
-    command.add_argument("--stacks", action="store_true", help="add each row's Python stack")
+    command.add_argument(
+        "pid",
+        nargs="?",
+        type=int,
+        metavar="PID",
+        help="show only the job that has a rank with this process id",
+    )
+    command.add_argument(
+        "--stacks", action="store_true", help="also print the Python stack for each row"
+    )
 
     command = add(
-        "checkpoints", "checkpoints.show", "list checkpoints, and check that each is whole"
+        "checkpoints",
+        "checkpoints.show",
+        "list the checkpoints in a directory, and verify that each is intact",
     )
-    command.add_argument("location", metavar="DIR", help="a directory or a URL")
-    command.add_argument("--remove-run", metavar="ID", help="delete this run, pins and all")
-
-    command = add("export", "export.run", "write one model's whole weights", json=False)
-    command.add_argument("location", metavar="DIR", help="a directory or a URL")
-    command.add_argument("out", metavar="OUT", help="a folder, or a .safetensors or .pt file")
-    command.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="cast floats to this")
+    command.add_argument("location", metavar="DIR", help="the checkpoint directory, or its URL")
     command.add_argument(
-        "--max-shard-size", dest="size", default="5GB", help="of a folder's files; 5GB by default"
+        "--remove-run",
+        metavar="ID",
+        help="delete all checkpoints of this run, including the pinned ones",
     )
-    command.add_argument("--name", help="the model's name in the state, if there are several")
-    command.add_argument("--step", help="a step or a pin's name; the default is the last commit")
+
+    command = add(
+        "export",
+        "export.run",
+        "write one model's full weights from a checkpoint to a file or a folder",
+        json=False,
+    )
+    command.add_argument("location", metavar="DIR", help="the checkpoint directory, or its URL")
+    command.add_argument(
+        "out", metavar="OUT", help="where to write: a folder, or a .safetensors or .pt file"
+    )
+    command.add_argument(
+        "--dtype",
+        choices=("fp32", "bf16", "fp16"),
+        help="cast floating-point weights to this dtype",
+    )
+    command.add_argument(
+        "--max-shard-size",
+        dest="size",
+        default="5GB",
+        help="the size at which a folder's weights are split into files (default: 5GB)",
+    )
+    command.add_argument(
+        "--name", help="the model's name in the checkpoint's state, if that has several models"
+    )
+    command.add_argument(
+        "--step",
+        help="the checkpoint's step, or the name it is pinned under (default: the last one saved)",
+    )
     return parser

@@ -47,7 +47,7 @@ def run(as_json: bool) -> int:
 
 
 def examine(ctx: DistributedContext) -> dict[str, Any]:
-    """Collective: the report, as `--json` prints it."""
+    """Examine the job, and return the report that `--json` prints. Collective."""
     ranks = ctx.all_gather(_describe(ctx))
     differences = _differences([{**rank["versions"], **rank["settings"]} for rank in ranks])
     problems = [f"ranks differ in {name}" for name in differences if name in _MUST_AGREE]

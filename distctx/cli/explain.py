@@ -8,13 +8,13 @@ from typing import Any
 import attrs
 
 from distctx.errors import DistctxError
-from distctx.launch.chain import ask, forced_name, in_order, resolve
+from distctx.launch.chain import forced_name, in_order, resolve, resolve_with
 from distctx.launch.resolver import EnvResolver
 from distctx.launch.resolvers.general import unused_allocation
 
 
-class _Watched(Mapping[str, str]):
-    """An environment that notes which names a resolver asks for, so that any can be explained."""
+class _RecordingEnviron(Mapping[str, str]):
+    """An environment that records which variables a resolver reads, so that plug-ins work too."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
@@ -32,7 +32,7 @@ class _Watched(Mapping[str, str]):
 
 
 def explain(environ: Mapping[str, str]) -> dict[str, Any]:
-    """The report for `environ`, as `--json` prints it."""
+    """Return the report for `environ` that `--json` prints."""
     report: dict[str, Any] = {"launch": None, "error": None, "hint": None, "resolvers": []}
     try:
         forced, winner = forced_name(environ), None
@@ -53,9 +53,9 @@ def explain(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _try(resolver: EnvResolver, environ: Mapping[str, str]) -> dict[str, Any]:
-    watched = _Watched(environ)
+    watched = _RecordingEnviron(environ)
     try:
-        verdict = "matched" if ask(resolver, watched) else "no"
+        verdict = "matched" if resolve_with(resolver, watched) else "no"
     except DistctxError:
         verdict = "broken"
     found = {name: value for name, value in watched.asked.items() if value.strip()}

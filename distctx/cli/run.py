@@ -1,4 +1,4 @@
-"""`distctx run`."""
+"""`distctx run`: start a script's ranks, and restart them after a transient fault."""
 
 from __future__ import annotations
 
@@ -26,20 +26,25 @@ def run(
     is_module: bool,
     words: Sequence[str],
 ) -> int:
-    """Start the ranks, and return the job's exit status. In a rank, return its script's."""
+    """Start the ranks, and return the job's exit status.
+
+    The ranks are forks of this process, so in each of them this function goes on to run the script,
+    and returns the script's status.
+    """
     target = script.from_command_line(words, is_module, preload)
     status: int | None = None
     # Registered before torch is imported, so it runs after the exit handlers of all libraries.
     atexit.register(lambda: None if status is None else _skip_teardown(status))
-    with _as_a_parent():
+    with _as_supervisor():
         status = _supervise(count, max_restarts, preload)
     return target.run() if status is None else status
 
 
 @contextlib.contextmanager
-def _as_a_parent() -> Iterator[None]:
-    """Set this process up to wait for children. Each rank gets back what the command was given."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a socket would become stdout
+def _as_supervisor() -> Iterator[None]:
+    """Set this process up to supervise children. Forked ranks get the original handlers back."""
+    # If stdin, stdout or stderr is closed, fill its place, or a socket would take it.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
     before = {signal.SIGCHLD: signal.signal(signal.SIGCHLD, signal.SIG_DFL)}
@@ -51,13 +56,13 @@ def _as_a_parent() -> Iterator[None]:
 
 
 def _skip_teardown(status: int) -> None:
-    """End the parent now. It has run no script, and unloading torch takes most of a second."""
+    """Exit at once, since the supervisor ran no script and unloading torch takes a while."""
     flush_output()
     os._exit(status)
 
 
 def _supervise(count: int | None, max_restarts: int, preload: Sequence[str]) -> int | None:
-    """The job's exit status, or None in a rank that has just been forked."""
+    """Return the job's exit status in the supervisor, and None in a newly forked rank."""
     info, timeouts = resolve(), Timeouts()
     with contextlib.closing(Guardian()) as guardian:
         # NumPy reads this as it is imported, which is before the tasks know which cores they share.
@@ -85,8 +90,12 @@ def _supervise(count: int | None, max_restarts: int, preload: Sequence[str]) -> 
                 return None
     if verdict.text and (task.is_first or verdict.rank is None):
         if parent.advice and "it died" in verdict.text:
-            supervisor.say(f"rank {verdict.rank} has left no traceback\n{parent.advice}")
+            supervisor.print_status(
+                f"rank {verdict.rank} died without a traceback\n{parent.advice}"
+            )
         if verdict.rank is not None and (others := set(range(task.world_size)) - {verdict.rank}):
-            supervisor.say(f"{name_ranks(others)} ended too, and any error there is not shown")
-        supervisor.say(f"the job has failed: {verdict.text}")
+            supervisor.print_status(
+                f"{name_ranks(others)} ended too, and any error there is not shown"
+            )
+        supervisor.print_status(f"the job has failed: {verdict.text}")
     return verdict.status

@@ -1,1 +1,1 @@
-"""Reading a process's place in its job from the environment. Nothing here imports torch."""
+"""Reading a process's rank and world size from the environment. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Trying resolvers in order: the innermost launcher wins."""
+"""Trying the resolvers in order, so that the innermost launcher wins."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -57,7 +57,7 @@ _PLUGINS = "distctx.resolvers"
 
 
 def check_resolver(resolver: object) -> EnvResolver:
-    """`resolver`, if it can serve as one."""
+    """Return `resolver`, or raise `UsageError` if it is not one."""
     if isinstance(resolver, type) or not all(hasattr(resolver, a) for a in ("name", "resolve")):
         raise UsageError(
             f"{resolver!r} is not a resolver. Pass an instance of an EnvResolver, with a name."
@@ -80,7 +80,7 @@ def _plugins() -> Iterator[EnvResolver]:
         except Exception as error:
             raise LaunchError(
                 f"the resolver plug-in {point.name!r} ({point.value}) does not load: {error!r}. "
-                "Mend it or uninstall it."
+                "Fix it or uninstall it."
             ) from error
         yield resolver
 
@@ -97,12 +97,12 @@ def in_order(extra: Iterable[EnvResolver] | None = None) -> Iterator[EnvResolver
 
 
 def forced_name(environ: Mapping[str, str]) -> str:
-    """The launcher that `DISTCTX_LAUNCHER` insists on, or an empty string."""
+    """Return the launcher that `DISTCTX_LAUNCHER` forces, or an empty string."""
     return clean(environ.get("DISTCTX_LAUNCHER", "")).lower()
 
 
-def ask(resolver: EnvResolver, environ: Mapping[str, str]) -> LaunchInfo | None:
-    """`resolver.resolve`, with its answer checked."""
+def resolve_with(resolver: EnvResolver, environ: Mapping[str, str]) -> LaunchInfo | None:
+    """Call `resolver.resolve`, and check the type of its result."""
     info = resolver.resolve(environ)
     if info is not None and not isinstance(info, LaunchInfo):
         raise UsageError(f"resolver {resolver.name!r} returned {info!r}, not a LaunchInfo or None.")
@@ -112,10 +112,10 @@ def ask(resolver: EnvResolver, environ: Mapping[str, str]) -> LaunchInfo | None:
 def find_leader(
     resolver: EnvResolver | None, info: LaunchInfo, environ: Mapping[str, str], timeout: float
 ) -> LaunchInfo:
-    """`info` with where the ranks meet, or a `LaunchError` that says what to set.
+    """Add the rendezvous address to `info`, or raise a `LaunchError` that says what to set.
 
-    A resolver with no way of its own gets that of the built-in one whose launcher it names, so
-    that one which only adjusts the result of `resolve()` loses nothing.
+    If the resolver does not override `find_leader`, that of the built-in resolver for
+    `info.launcher` is used. So a resolver that only adjusts the result of `resolve()` still works.
     """
     if isinstance(resolver, AutoResolver):
         resolver, _ = _first_match(environ, resolver.extra)
@@ -135,14 +135,17 @@ def find_leader(
 def resolve(
     environ: Mapping[str, str] | None = None, resolvers: Iterable[EnvResolver] | None = None
 ) -> LaunchInfo:
-    """Read this process's place in its job. It opens nothing, so it works at import time.
+    """Return this process's rank, world size and launcher, as the environment gives them.
+
+    This opens no connection and does not import torch, so you can call it at import time.
 
     Args:
-        environ: The variables to read. The default is `os.environ`.
-        resolvers: Tried before the built-in ones. `DISTCTX_LAUNCHER` forces one by name.
+        environ: The environment variables to read. The default is `os.environ`.
+        resolvers: Resolvers of your own, which are tried before the built-in ones. The variable
+            `DISTCTX_LAUNCHER` forces one resolver by its name.
 
     Raises:
-        LaunchError: A launcher's variables are incomplete or contradict each other.
+        LaunchError: A launcher's variables are incomplete, or contradict each other.
     """
     _, info = _first_match(os.environ if environ is None else environ, resolvers)
     return info
@@ -155,7 +158,7 @@ def _first_match(
     names = []
     for resolver in in_order(resolvers):
         names.append(resolver.name.lower())
-        if forced in ("", names[-1]) and (info := ask(resolver, environ)):
+        if forced in ("", names[-1]) and (info := resolve_with(resolver, environ)):
             return resolver, info
     problem = (
         "that launcher's variables are not set. Start the job with it"
@@ -167,7 +170,7 @@ def _first_match(
 
 @attrs.frozen
 class AutoResolver(EnvResolver):
-    """The whole chain as one resolver."""
+    """The resolver of `DistributedContext.auto`, which tries `extra` and then all built-in ones."""
 
     name = "auto"
     extra: tuple[EnvResolver, ...]

@@ -1,4 +1,4 @@
-"""What a launcher says about one process."""
+"""`LaunchInfo`: what a launcher says about one process."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +30,7 @@ _ORDER = (
 
 
 def check_numbers(values: Mapping[str, Any], names: Mapping[str, str]) -> None:
-    """Refuse numbers that cannot describe a rank. `names` says what the user calls each."""
+    """Raise `LaunchError` for impossible ranks or sizes. `names` maps fields to their variables."""
 
     def shown(field: str) -> str:
         return f"{names.get(field, field)}={values[field]!r}"
@@ -40,7 +40,7 @@ def check_numbers(values: Mapping[str, Any], names: Mapping[str, str]) -> None:
         if value is None and field not in ("rank", "world_size"):
             continue
         if isinstance(value, bool) or not isinstance(value, int) or value < least:
-            raise LaunchError(f"{shown(field)} is not valid. Give a whole number from {least}.")
+            raise LaunchError(f"{shown(field)} is not valid. Give an integer, {least} or more.")
     if (values.get("master_port") or 1) > 65535:
         raise LaunchError(f"{shown('master_port')} is not a port. Give one from 1 to 65535.")
     for small, large, may_be_equal in _ORDER:
@@ -56,7 +56,7 @@ def check_numbers(values: Mapping[str, Any], names: Mapping[str, str]) -> None:
 
 
 def check_init_method(url: str) -> None:
-    """Refuse a URL that is no place for ranks to meet."""
+    """Raise `LaunchError` unless `url` is a valid address for a rendezvous."""
     try:
         parts = urlsplit(url)
         valid = (parts.scheme == "tcp" and parts.hostname and parts.port) or (
@@ -66,27 +66,31 @@ def check_init_method(url: str) -> None:
         valid = False
     if not valid and url != "env://":
         raise LaunchError(
-            f"init_method={url!r} is not a meeting place. Use 'tcp://host:port' or "
+            f"init_method={url!r} is not a rendezvous address. Use 'tcp://host:port' or "
             "'file:///absolute/path'."
         )
 
 
 @attrs.frozen
 class LaunchInfo:
-    """One process's place in a job. A field that is None is worked out when the block is entered.
+    """One process's place in a job, as its launcher describes it.
+
+    Fields that are None are worked out when a context is entered, where they are needed.
 
     Attributes:
-        launcher: The name of what started the job, such as "torchrun" or "single".
-        rank: This process's number in the job, from 0.
+        launcher: The name of the launcher that started the job, such as "torchrun" or "single".
+        rank: This process's rank in the job, from 0.
         world_size: The number of processes in the job.
-        local_rank: Its number on its node, which usually picks its GPU.
-        local_world_size: The number of processes on its node.
-        node_rank: Its node's number.
+        local_rank: This process's rank on its node, which usually picks its GPU.
+        local_world_size: The number of processes on this node.
+        node_rank: The index of this node, from 0.
         num_nodes: The number of nodes.
-        master_addr: The host of rank 0.
-        master_port: The port on which rank 0 waits for the rest.
-        init_method: "tcp://host:port" or "file:///path", in place of the two above.
-        job_id: Tells this job from others. Without `master_port`, a port is derived from it.
+        master_addr: The host name or address of rank 0.
+        master_port: The port on which rank 0 hosts the rendezvous.
+        init_method: "tcp://host:port" or "file:///path". It overrides `master_addr` and
+            `master_port`.
+        job_id: Distinguishes this job from others. If there is no `master_port`, a port is derived
+            from it.
     """
 
     launcher: str

@@ -1,4 +1,4 @@
-"""Learning the leader's address from an MPI launcher's own server."""
+"""Getting the address of rank 0 from an MPI launcher's own server, through PMI or PMIx."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ import attrs
 from distctx.errors import LaunchError
 from distctx.launch.info import LaunchInfo
 
-# Sharing the leader's address through the PMI socket of MPICH-like launchers and Flux.
+# The PMI socket of Flux and of launchers like MPICH's.
 #
-# Neither `init` nor `finalize` is sent. The server answers without them, and the socket stays fit
-# for the program's own `MPI_Init`, before or after.
+# Neither `init` nor `finalize` is sent. The server answers without them, and the socket stays
+# usable for the program's own `MPI_Init`, whether that comes before or after.
 
 
 def find_leader(info: LaunchInfo, environ: Mapping[str, str], timeout: float) -> LaunchInfo:
-    """`info` with rank 0's host and the job's name, if there is a PMI server to ask."""
+    """Add rank 0's host and the job's name to `info`, if there is a PMI server to ask."""
     # Slurm's server insists on a handshake, after which MPI could no longer start.
     needs_no_handshake = "MPI_LOCALNRANKS" in environ or "FLUX_JOB_ID" in environ
     same_ranks = environ.get("PMI_SIZE", "").strip() == str(info.world_size)
@@ -93,7 +93,7 @@ def leaders_host_from_pmix(environ: Mapping[str, str]) -> str | None:
     process, value, none = _Process(), ctypes.POINTER(_Value)(), ctypes.c_size_t(0)
     if library.PMIx_Init(ctypes.byref(process), None, none) != 0:
         return None
-    # Only at the very end: the server then forgets the job, and `MPI_Init` would fail.
+    # Finalize only at exit, since the server then forgets the job, and `MPI_Init` would fail.
     owner = os.getpid()
     atexit.register(lambda: os.getpid() == owner and library.PMIx_Finalize(None, none))
     process.rank = 0

@@ -1,4 +1,4 @@
-"""What a resolver is, and how it reads its variables."""
+"""The `EnvResolver` interface, and the tools that the built-in resolvers share."""
 
 from __future__ import annotations
 
@@ -31,13 +31,16 @@ def clean(value: str) -> str:
 
 
 def split_port(address: str) -> tuple[str, str | None]:
-    """'host:1' and '[::1]:1' lose their port; a bare IPv6 address has none."""
+    """Split 'host:1' or '[::1]:1' into host and port. A bare IPv6 address has no port."""
     found = re.fullmatch(r"(\[.*\]|[^:]*):([^:]*)", address)
     return (found[1], found[2]) if found else (address, None)
 
 
-class Reading:
-    """The fields found so far, each with the variable it came from, for error messages."""
+class EnvReader:
+    """Reads a launcher's variables into a checked `LaunchInfo`.
+
+    It remembers which variable each field came from, so that an error can name it.
+    """
 
     def __init__(self, launcher: str, environ: Mapping[str, str]) -> None:
         self.launcher = launcher
@@ -51,7 +54,7 @@ class Reading:
         return clean(self.environ.get(name, "")) or None
 
     def refuse(self, name: str, problem: str) -> LaunchError:
-        """An error that shows the variable with its value, followed by `problem`."""
+        """Return an error that shows the variable and its value, followed by `problem`."""
         value = self.environ.get(name, "")
         return LaunchError(f"{name}={value[:200]!r} {problem}")
 
@@ -71,24 +74,24 @@ class Reading:
             raise self.refuse(name, problem) from None
 
     def number(self, name: str, text: str | None = None) -> int | None:
-        """The number in `name`, or in `text`, which is a part of it."""
+        """Parse the variable `name` as an integer, or only `text` if that part of it is given."""
         text = self.text(name) if text is None else text.strip()
         if text is not None and not _NUMBER.fullmatch(text):
-            raise self.refuse(name, "does not give a whole number from 0. Set it to one.")
+            raise self.refuse(name, "does not give an integer. Set it to 0 or more.")
         return None if text is None else int(text)
 
     def host(self, name: str, text: str) -> str:
-        """`text`, which is all or part of the variable `name`, if it is a host name or address."""
+        """Check that `text`, all or part of the variable `name`, is a host, and return the host."""
         host = text[1:-1] if text[:1] + text[-1:] == "[]" else text
         try:
             _HOST_NAME.fullmatch(host) or ip_address(host)
         except ValueError:
-            problem = "does not give a host. Set one name or IP address; a port is MASTER_PORT."
+            problem = "is not one host name or IP address. If you have a port, set MASTER_PORT."
             raise self.refuse(name, problem) from None
         return host
 
     def put(self, field: str, value: Any, source: str) -> None:
-        """Set a field of `LaunchInfo`. `source` is what an error about it should name."""
+        """Set a field of `LaunchInfo`. `source` is the variable that an error should blame."""
         self.values[field], self._sources[field] = value, source
 
     def take(self, field: str, *names: str) -> None:
@@ -101,7 +104,7 @@ class Reading:
                 return
 
     def one_per_node(self) -> None:
-        """For platforms that start one process in each container."""
+        """Fill in the local and node ranks, for a platform that starts one process on each node."""
         self.values.update(local_rank=0, local_world_size=1)
         for field, twin in (("rank", "node_rank"), ("world_size", "num_nodes")):
             if field in self.values:
@@ -148,64 +151,67 @@ class Reading:
         )
 
 
-# The resolver interface, and the table-driven base of the built-in ones.
-
-
 class EnvResolver(ABC):
-    """Recognises one launcher. Pass an instance, or list it in the `distctx.resolvers` group.
+    """The base class for adding support for a launcher.
+
+    Pass an instance to `DistributedContext.auto(resolvers=[...])`, or list the class under the
+    `distctx.resolvers` entry-point group of your package.
 
     Attributes:
-        name: What `DISTCTX_LAUNCHER` and `distctx explain` call it.
+        name: The name by which `DISTCTX_LAUNCHER` and `distctx explain` refer to the launcher.
     """
 
     name: str
 
     @abstractmethod
     def resolve(self, environ: Mapping[str, str]) -> LaunchInfo | None:
-        """Read this process's place in its job. It must open nothing, as it may run at import.
+        """Read this process's rank and world size from its environment variables.
+
+        This may be called at import time, so it must not open files or connections.
 
         Args:
             environ: The process's environment variables.
 
         Returns:
-            What the launcher says, or None if this is another launcher's job.
+            What the launcher says, or None if this launcher did not start the process.
 
         Raises:
-            LaunchError: It is this launcher's job, but the variables make no sense.
+            LaunchError: This launcher started the process, but its variables are invalid.
         """
 
     def find_leader(
         self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
     ) -> LaunchInfo:
-        """Find where rank 0 is, by reading a file or asking the launcher's server.
+        """Find the address of rank 0, for example in a file or from the launcher's server.
 
-        Each rank calls this as it enters a block, if the address or the port is still unknown.
+        Each rank calls this when it enters a context, if the address or the port is still unknown.
+        Unlike `resolve`, it may open files and connections.
 
         Args:
             info: What is known so far.
             environ: The process's environment variables.
-            timeout: The most seconds to wait for the launcher or for another rank.
+            timeout: The longest time to wait for the launcher or for another rank, in seconds.
 
         Returns:
-            `info` with `master_addr`, and with `master_port` or a `job_id` to derive one from.
-            The default adds nothing, and the user is then told which variable to set.
+            `info` with `master_addr`, and with either `master_port` or a `job_id` to derive a port
+            from. The default adds nothing, so the user is told which variable to set.
         """
         return info
 
 
 class TableResolver(EnvResolver):
-    """A launcher described by the names of its variables."""
+    """A resolver that is defined by the names of its launcher's variables."""
 
-    #: Any one of these marks the launcher.
+    #: The launcher is recognised if any of these variables is set.
     markers: ClassVar[tuple[str, ...]]
     #: For each field of `LaunchInfo`, the variables that may hold it, best first.
     table: ClassVar[Mapping[str, str | tuple[str, ...]]] = {}
-    #: Joined, these tell one job from another.
+    #: The variables that together make up the job's id.
     job: ClassVar[tuple[str, ...]] = ()
 
     def resolve(self, environ: Mapping[str, str]) -> LaunchInfo | None:
         """Fill in the table's fields, let `refine` add to them, and check the result."""
-        env = Reading(self.name, environ)
+        env = EnvReader(self.name, environ)
         if not self.matches(env):
             return None
         for field, names in self.table.items():
@@ -214,25 +220,28 @@ class TableResolver(EnvResolver):
         self.refine(env)
         return env.finish()
 
-    def matches(self, env: Reading) -> bool:
+    def matches(self, env: EnvReader) -> bool:
         """Whether this launcher started the process."""
         return any(map(env.text, self.markers))
 
-    def refine(self, env: Reading) -> None:
-        """Work out whatever a table cannot say."""
+    def refine(self, env: EnvReader) -> None:
+        """Fill in the fields that the table cannot describe."""
 
 
 # Finding rank 0's host and port, when the launcher's variables do not give them.
 
 
 def port_for_job(job_id: str, attempt: int = 0) -> int:
-    """The same port on every rank of a job, and probably another for any other job."""
+    """Derive a port that is the same on every rank of a job, and probably differs between jobs."""
     digest = hashlib.sha256(f"{job_id}/{attempt}".encode(errors="replace")).digest()
     return _FIRST_PORT + int.from_bytes(digest[:4], "big") % _PORT_COUNT
 
 
 def require_leader(info: LaunchInfo, example: str | None = None) -> LaunchInfo:
-    """`info`, if it says where the ranks meet. `example` shows how to set a variable on all."""
+    """Return `info` if it has a rendezvous address, and otherwise raise `LaunchError`.
+
+    `example` shows the user how to set a variable on all ranks under this launcher.
+    """
     if info.master_addr and (info.master_port or info.job_id):
         return info
     if info.master_addr:
@@ -247,9 +256,10 @@ def require_leader(info: LaunchInfo, example: str | None = None) -> LaunchInfo:
 
 
 def hosts_in_file(path: str | None) -> list[str]:
-    """The hosts in a scheduler's node file, or none if it cannot be read.
+    """Return the hosts in a scheduler's node file.
 
-    That is only a warning, since the resolver may have another way to find the leader.
+    An unreadable file gives a warning and an empty list, since the resolver may have another way to
+    find rank 0.
     """
     try:
         text = Path(path.strip()).read_text(encoding="utf-8-sig") if path else ""

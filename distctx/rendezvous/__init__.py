@@ -1,1 +1,1 @@
-"""Finding the leader, meeting at the store, and working out nodes and devices."""
+"""The rendezvous at which the ranks find each other, and the choice of nodes and devices."""

@@ -1,4 +1,4 @@
-"""Choosing the addresses at which the ranks meet."""
+"""Choosing the address of the rendezvous, and the interfaces that this host listens on."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def is_loopback(host: str) -> bool:
-    """By spelling alone: a real name may lead to loopback here and to this host elsewhere."""
+    """Judge by spelling alone, since a real name may resolve to loopback only on its own host."""
     try:
         return ip_address(host).is_loopback
     except ValueError:
@@ -40,19 +40,19 @@ def look_up(host: str) -> list[str]:
 
 
 def own_address() -> str:
-    """The address that this host's name leads to."""
+    """Return the address that this host's name resolves to."""
     return next(iter(look_up(socket.gethostname())), LOOPBACK)
 
 
 def route_to(ip: str) -> str:
-    """This host's address on the way to `ip`. Nothing is sent."""
+    """Return the local address that this host would use to reach `ip`. Nothing is sent."""
     with socket.socket(_family(ip), socket.SOCK_DGRAM) as probe:
         probe.connect((ip, 9))
         return str(probe.getsockname()[0])
 
 
 def listen(host: str | None, port: int) -> socket.socket:
-    """A listener on `host`, or on every interface."""
+    """Return a socket that listens on `host`, or on every interface if that is None."""
     if host is None and socket.has_dualstack_ipv6():
         return socket.create_server(
             ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
@@ -67,10 +67,10 @@ def free_port() -> int:
 
 
 def gloo_interface(ip: str) -> str | None:
-    """The interface that has the address `ip`, for Gloo to use; None if it cannot be told.
+    """Return the name of the interface that has the address `ip`, or None if there is none.
 
-    Gloo would take the address of the host's name. Many systems map that to loopback, and behind
-    NAT it cannot be bound, which Gloo also answers with loopback.
+    By default Gloo uses the address of the host's name. Many systems map that name to loopback.
+    Behind NAT the address cannot be bound, and Gloo then falls back to loopback too.
     """
     wanted = LOOPBACK if is_loopback(ip) else ip
     for name, addresses in psutil.net_if_addrs().items():
@@ -80,7 +80,10 @@ def gloo_interface(ip: str) -> str | None:
 
 
 def keep_alive(link: socket.socket, limit: float) -> None:
-    """Have the kernel give up on a host in `limit` seconds. A frozen process's kernel answers."""
+    """Have the kernel close `link` once the other host has been unreachable for `limit` seconds.
+
+    This does not detect a frozen process, whose kernel still answers.
+    """
     if limit > 86_400 or os.uname().sysname != "Linux":
         return
     interval = max(int(limit / 6), 1)
@@ -94,7 +97,7 @@ def _family(ip: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
 
 
-# Deciding where the ranks meet.
+# The address of the rendezvous.
 
 
 _PORTS_TO_TRY = 4
@@ -102,14 +105,14 @@ _PORTS_TO_TRY = 4
 
 @attrs.frozen
 class Endpoint:
-    """Where the store is.
+    """Where the rendezvous store is.
 
     Attributes:
-        path: A file that all ranks can write to. With one, `ports` do not count.
-        host: The leader's host, or with a file this one.
-        ports: The leader takes the first of these that is free, and the rest try each in turn.
-        job_id: Tells this job's store from another's on one of the same ports.
-        hosted: Whether torchrun's agent runs the store, and not rank 0.
+        path: The file of a `FileStore`. If it is set, `ports` is ignored.
+        host: The host of rank 0, or this host if the store is a file.
+        ports: Rank 0 takes the first of these that is free, and the other ranks try each in turn.
+        job_id: Distinguishes this job's store from another job's on one of the same ports.
+        hosted: Whether torchrun's agent hosts the store, instead of rank 0.
         spans_nodes: Whether some ranks may be on other hosts, even if `host` is loopback.
     """
 
@@ -122,9 +125,10 @@ class Endpoint:
 
     @property
     def is_local(self) -> bool:
-        """Whether only this host need be listened to.
+        """Whether all ranks are on this host, so that it is enough to listen on loopback.
 
-        Kubeflow's older operator tells rank 0 "localhost", and the other ranks its real name.
+        A loopback `host` does not prove that: Kubeflow's older operator gives rank 0 "localhost",
+        and the other ranks its real name.
         """
         return is_loopback(self.host) and not self.spans_nodes
 
@@ -138,7 +142,7 @@ def find_endpoint(
     timeout: float,
     resolver: EnvResolver | None = None,
 ) -> Endpoint:
-    """Where the job of `info` meets. Whatever `info` leaves open is asked of its resolver."""
+    """Return the job's rendezvous endpoint. If `info` has no address, the resolver is asked."""
     url = urlsplit(info.init_method or "")
     if url.scheme == "file":
         return at_open_store(info, path=unquote(url.path))
@@ -155,7 +159,7 @@ def find_endpoint(
         info = find_leader(resolver, info, environ, timeout)
     assert info.master_addr
 
-    # A port that was made up from the job's id may be taken, so it has alternatives.
+    # A port that was derived from the job's id may be taken, so it has alternatives.
     if info.job_id and info.master_port in (None, port_for_job(info.job_id)):
         ports = tuple(port_for_job(info.job_id, attempt) for attempt in range(_PORTS_TO_TRY))
     else:
@@ -165,7 +169,7 @@ def find_endpoint(
 
 
 def at_open_store(info: LaunchInfo, path: str | None = None) -> Endpoint:
-    """The endpoint of a store that nobody listens for: a file, or else an adopted group's."""
+    """Return the endpoint of a store that needs no server: a file, or an adopted group's store."""
     if _has_one_node(info):
         return Endpoint(path, job_id=info.job_id if path else None)
     known = look_up(info.master_addr) if info.master_addr and not path else []

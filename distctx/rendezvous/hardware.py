@@ -1,4 +1,4 @@
-"""Which ranks share a node, and which device is each one's."""
+"""Working out which ranks share a node, and which device each rank gets."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Location(NamedTuple):
 
 
 def number_nodes(locations: Sequence[Location]) -> list[int]:
-    """Each rank's node. The launcher is believed; where it is silent, host names decide."""
+    """Return each rank's node: as the launcher gives it, or else by comparing host names."""
     given = [location.node_rank for location in locations if location.node_rank is not None]
     if len(given) == len(locations):
         order = {node: index for index, node in enumerate(sorted(set(given)))}
@@ -53,14 +53,14 @@ def parse_device(device: torch.device | str | int | None) -> torch.device | None
 
 
 def gpu_type(wanted: torch.device | None) -> str:
-    """The type of device that ranks get, which is "cpu" if they are not to use a GPU."""
+    """Return the type of device that the ranks get, which is "cpu" if they use no GPU."""
     if wanted is not None:
         return wanted.type
     found = accelerator.present()
     if found and accelerator.transport_for(found) == "gloo":
         logger.warning(
             "this machine has an %s device, but torch has no collectives for it, so the job runs "
-            "on the CPU. Pass device='cpu' to say that you mean this.",
+            "on the CPU. Pass device='cpu' to silence this warning.",
             found,
         )
         return "cpu"
@@ -88,13 +88,13 @@ def choose_device(
     kind: str = "cuda",
     current: int | None = None,
 ) -> torch.device:
-    """This rank's device.
+    """Return this rank's device, or raise `LaunchError` if the node has too few GPUs.
 
     Args:
-        wanted: The user's choice, if any.
+        wanted: The device that the user asked for, if any.
         gpus: How many GPUs this process sees.
-        local_rank: Its rank on its node.
-        node: The ranks of its node, to notice two that would share a GPU by accident.
+        local_rank: This process's rank on its node.
+        node: The locations of all ranks on this node, so that no two share a GPU by accident.
         kind: The device type of the GPUs.
         current: This rank's `Location.current_gpu`.
     """
@@ -113,7 +113,8 @@ def choose_device(
     if gpus == 1 and len(set(seen)) == len(seen):
         return torch.device(kind, 0)
     chosen = {location.current_gpu for location in node}
-    if current is not None and len(chosen) == len(node):  # whoever made the group has placed them
+    # The script that created the adopted group may have given each rank its own GPU already.
+    if current is not None and len(chosen) == len(node):
         return torch.device(kind, current)
     own = next((each for each in node if each.local_rank == local_rank), None)
     if own and len(set(seen)) > 1:  # only the ranks that see the same GPUs divide them

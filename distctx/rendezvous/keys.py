@@ -1,7 +1,7 @@
-"""The key by which the ranks of a job know each other. This module must not load torch.
+"""The key with which the ranks of a job authenticate each other. This must not import torch.
 
-Anyone who reaches the store can read and write it, and what ranks later send each other is
-unpickled. So every value that a rank acts on carries an HMAC, and the key never enters the store.
+Anyone who can reach the store can read and write it, and the ranks unpickle what they later send
+each other. So every value that a rank acts on carries an HMAC, and the key never enters the store.
 """
 
 from __future__ import annotations
@@ -31,33 +31,34 @@ class Key:
     secret: bytes = attrs.field(repr=False)
 
     def derive(self, purpose: str) -> Key:
-        """A key for one purpose, such as one meeting, from which this one cannot be worked out."""
+        """Derive a key for one purpose, such as one rendezvous. It does not reveal this key."""
         return Key(hmac.digest(self.secret, f"key {purpose}".encode(), "sha256"))
 
     def sign(self, name: str, value: bytes) -> bytes:
-        """`value`, followed by a tag that holds only under this `name`."""
+        """Return `value` followed by a tag, which is valid only under this `name`."""
         return value + hmac.digest(self.secret, b"value %r %s" % (name, value), "sha256")
 
     @staticmethod
     def unverified(signed: bytes) -> bytes:
-        """The value that somebody has signed. It is fit only to decide whom to refuse."""
+        """Strip the tag without checking it. Use the result only to decide whom to refuse."""
         return signed[:-_TAG]
 
     def verified(self, name: str, signed: bytes) -> bytes | None:
-        """The value that `sign` was given, or None if it did not make `signed`."""
+        """Return the value in `signed`, or None if its tag is not valid for this key and `name`."""
         value = self.unverified(signed)
         return value if hmac.compare_digest(self.sign(name, value), signed) else None
 
 
 def key_for(environ: Mapping[str, str], is_one_machine: bool) -> Key:
-    """The job's key: the given one, or else a file that only this user can read.
+    """Return the job's key: DISTCTX_SECRET, or else a file that only this user can read.
 
-    The first rank to need that file makes it. Several machines use the one in the home directory,
-    which a cluster's nodes usually share.
+    The first rank that needs the file creates it. A job on several machines uses the file in the
+    home directory, which the nodes of a cluster usually share.
     """
     if given := given_secret(environ):
         return Key(os.fsencode(given))
-    # Not TMPDIR, which launchers set for each task. Another user may have taken the first place.
+    # TMPDIR will not do, since launchers set it for each task. If another user owns the folder in
+    # /tmp, the home directory is used.
     folders = [Path(f"/tmp/distctx-{os.getuid()}")] if is_one_machine else []
     folders.append(Path(os.path.expanduser(HOME_KEY)).parent)
     for folder in filter(Path.is_absolute, folders):
@@ -70,8 +71,9 @@ def key_for(environ: Mapping[str, str], is_one_machine: bool) -> Key:
                 if secret := _read_or_make(folder / "key"):
                     return Key(secret)
     raise LaunchError(
-        f"the ranks need a key, and this user cannot keep a private one in "
-        f"{' or '.join(map(str, folders))}. Set {SECRET} to the same random text on every rank."
+        "the ranks need a key to authenticate each other, but this user cannot keep a private key "
+        f"file in {' or '.join(map(str, folders))}. Set {SECRET} to the same random text on every "
+        "rank."
     )
 
 

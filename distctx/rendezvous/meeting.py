@@ -1,16 +1,16 @@
-"""The meeting: every rank checks in with the leader, which admits all of them or none.
+"""The rendezvous protocol: every rank checks in with rank 0, which admits all of them or none.
 
-torch's own rendezvous only counts ranks. It hangs when two processes claim one rank or disagree on
-the world size, and it cannot say who is missing. Here each follower draws a numbered ticket and
-writes who it is. The leader reads the tickets and writes one verdict for everyone: the list of
-ranks, or the error.
+torch's own rendezvous only counts ranks. It hangs when two processes claim the same rank or
+disagree on the world size, and it cannot say which rank is missing. Here each follower, meaning
+each rank other than 0, draws a numbered ticket and writes who it is. The leader reads the tickets,
+and writes one verdict for all: either the list of ranks or an error.
 
-A store may also hold what earlier blocks and restarted workers left. So the leader opens each
-meeting under a fresh token, which prefixes all of its keys: that is the meeting's *room*. A
-follower checks in at whichever meeting is current, and again whenever the token changes.
+The store may still hold keys from earlier contexts and from restarted workers. So the leader opens
+each rendezvous under a fresh token, which prefixes all of its keys and so gives it its own
+namespace. A follower checks in at the current rendezvous, and again whenever the token changes.
 
-Every value is signed (see `keys`), and one that is not counts as absent. A follower's check-in has
-a nonce, which the leader's answer must repeat, so that a recording of an old meeting admits nobody.
+Every value is signed (see `keys`), and an unsigned one counts as absent. A follower's check-in has
+a nonce that the leader's answer must repeat, so replaying an old rendezvous admits nobody.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ from distctx.rendezvous.store import (
     NoAnswer,
     NotAStore,
     PollingStore,
-    dial,
+    connect_to_store,
     open_file,
     peek,
     port_taken,
@@ -48,18 +48,20 @@ from distctx.rendezvous.store import (
 )
 
 WARN_AFTER = 10.0
+#: Renaming store keys would keep ranks of different releases from finding each other.
 _CURRENT = "distctx/meeting"
 _LINGER = 1.0
 _RIVAL_ANSWERS = 0.8
-# A request that takes this long is a sign of the store's host, and not of a busy machine.
+# A request that takes this many seconds points to a frozen or lost host, not just a busy one.
 _NO_ANSWER = 5.0
 _OTHER_KEY = (
     "has another key than this rank, so it is another user's or another job's. If it is this "
     f"job's, on another machine or in another container, give every rank the same {SECRET}. If "
     "not, choose another MASTER_PORT."
 )
-#: Counted up by ranks that cannot verify the leader, and then set by a leader that gives up.
-_STRANGERS, _REFUSED = "distctx/strangers", "distctx/refused"
+#: Ranks that cannot verify the leader add to the first of these store keys. A leader that gives up
+#: because of them sets the second.
+_UNVERIFIED, _REFUSED = "distctx/strangers", "distctx/refused"
 _NO_SHARED_KEY = (
     f"the job's nodes do not have the same key. Without {SECRET}, each reads it from {HOME_KEY}, "
     f"so they must share a home directory. Set {SECRET} to the same random text on every node, "
@@ -88,13 +90,13 @@ class Peer:
 
 @attrs.frozen
 class Meeting:
-    """A meeting that has admitted everyone.
+    """A completed rendezvous.
 
     Attributes:
-        key: Signs what is written to its room.
-        store: Its room, empty of earlier blocks' keys.
-        connection: The store that the room is in.
-        listener: The socket for this rank's watchdog, whose port the others already know.
+        key: Signs the values that are written to `store`.
+        store: The namespace of this rendezvous, which has no keys from earlier ones.
+        connection: The underlying store, and where it was reached.
+        listener: The socket for this rank's watchdog, whose port the other ranks already know.
     """
 
     key: Key
@@ -106,45 +108,54 @@ class Meeting:
 
     @property
     def token(self) -> str:
-        """The secret that watchdogs greet each other with."""
+        """The secret with which the watchdogs authenticate their connections."""
         return _token_of(self.key)
 
     def peer(self, rank: int) -> Peer:
-        """Where to reach another rank's watchdog."""
-        found = _Room(self.store, self.key).read(f"rank/{rank}")
+        """Return another rank's check-in, which says where to reach its watchdog."""
+        found = _Namespace(self.store, self.key).read(f"rank/{rank}")
         if found is None:
             raise LaunchError(f"another program has overwritten the address of rank {rank}.")
         return _locate(Peer(**found), self.connection)
 
 
 def greeting(token: str, rank: int) -> bytes:
-    """What a watchdog needs to hear before it talks to a connection."""
+    """Return the line with which a new connection must start, before a watchdog accepts it."""
     return f"{token} {rank}\n".encode()
 
 
-def meet(info: LaunchInfo, endpoint: Endpoint, limit: float, adopted: Connection | None) -> Meeting:
-    """Return once every rank has checked in. `adopted` is a store that is already open."""
+def join_rendezvous(
+    info: LaunchInfo, endpoint: Endpoint, limit: float, adopted: Connection | None
+) -> Meeting:
+    """Check in, and wait until every rank has.
+
+    Args:
+        info: This rank.
+        endpoint: Where the store is.
+        limit: How many seconds to wait for the other ranks.
+        adopted: The store of an existing process group, if there is one.
+    """
     # The leader has a connection to the store and one of Gloo's from each rank, and more besides.
     descriptors.make_room(4 * info.world_size)
     shared = adopted or (open_file(endpoint.path, endpoint.host) if endpoint.path else None)
-    attendee = _Attendee(info, endpoint, limit, shared)
+    participant = _Participant(info, endpoint, limit, shared)
     try:
-        return attendee.lead() if info.rank == 0 else attendee.follow()
+        return participant.lead() if info.rank == 0 else participant.follow()
     except BaseException:
-        if attendee.listener:
-            attendee.listener.close()
+        if participant.listener:
+            participant.listener.close()
         raise
 
 
 @attrs.frozen
-class _Room:
-    """Signed JSON values in a store."""
+class _Namespace:
+    """Signed JSON values under one prefix of a store."""
 
     store: dist.Store
     key: Key
 
     def read(self, name: str) -> Any:
-        """The value of `name`, or None if it has none that is signed."""
+        """Return the value of `name`, or None if it is not set or not validly signed."""
         signed = peek(self.store, name)
         value = signed and self.key.verified(name, signed)
         return json.loads(value) if value else None
@@ -154,7 +165,7 @@ class _Room:
         self.store.set(name, self.key.sign(name, json.dumps(value).encode()))  # type: ignore[arg-type]
 
     def has(self, name: str) -> bool:
-        """Whether `name` is set, by whomever."""
+        """Return whether `name` is set, with a valid signature or not."""
         return bool(self.store.check([name]))
 
     def add(self, name: str, count: int) -> int:
@@ -162,7 +173,7 @@ class _Room:
         return int(self.store.add(name, count))
 
 
-def _store_of_room(connection: Connection, token: str) -> dist.Store:
+def _prefixed_store(connection: Connection, token: str) -> dist.Store:
     return dist.PrefixStore(f"distctx/{token}", connection.store)
 
 
@@ -171,12 +182,13 @@ def _token_of(key: Key) -> str:
 
 
 def _locate(peer: Peer, connection: Connection) -> Peer:
-    """A rank that reached the store over loopback is on the store's host."""
+    """Replace a peer's loopback address with that of the store, whose host the peer is on."""
     beside_store = is_loopback(peer.ip) and not is_loopback(connection.ip)
     return attrs.evolve(peer, ip=connection.ip) if beside_store else peer
 
 
 def _conflict(first: Peer, second: Peer) -> str:
+    """Return the error message for two check-ins that cannot belong to one job."""
     if first.world_size != second.world_size:
         return (
             f"ranks disagree on the world size: rank {first.rank} ({first}) has "
@@ -189,14 +201,14 @@ def _conflict(first: Peer, second: Peer) -> str:
     )
 
 
-class _Attendee:
-    """One rank on its way through the meeting.
+class _Participant:
+    """One rank's side of the rendezvous protocol.
 
     Args:
-        info: The rank.
+        info: This rank.
         endpoint: Where the store is.
-        limit: Seconds to wait for the others.
-        shared: A store that is open already, as a file or an adopted group's is.
+        limit: How many seconds to wait for the other ranks.
+        shared: A store that is already open: a file, or the store of an adopted process group.
     """
 
     def __init__(
@@ -211,19 +223,20 @@ class _Attendee:
         self._clock = Clock()
 
     def lead(self) -> Meeting:
-        """Open a meeting, read tickets until every rank has one, and write the verdict."""
+        """Open a rendezvous, read tickets until every rank has one, and write the verdict."""
         connection = self._host()
-        me, token = self._introduce(connection), secrets.token_hex(16)
-        room = self._room(connection, token)
+        me, token = self._describe_self(connection), secrets.token_hex(16)
+        namespace = self._namespace(connection, token)
         current = {"token": token, "job": self.endpoint.job_id, "host": me.host}
-        self._lobby(connection).write(_CURRENT, current)
-        peers, read, strangers = {0: me}, 0, self._lobby(connection).add(_STRANGERS, 0)
+        root = self._root(connection)
+        root.write(_CURRENT, current)
+        peers, read, unverified = {0: me}, 0, root.add(_UNVERIFIED, 0)
         try:
             for _ in polls():
                 before = read
-                while len(peers) < me.world_size and room.has(f"ticket/{read + 1}"):
+                while len(peers) < me.world_size and namespace.has(f"ticket/{read + 1}"):
                     read += 1
-                    if (found := room.read(f"ticket/{read}")) is None:
+                    if (found := namespace.read(f"ticket/{read}")) is None:
                         self._has_seen_other_key = True
                         continue
                     peer = Peer(**found)
@@ -235,50 +248,50 @@ class _Attendee:
                     break
                 missing = name_ranks(set(range(me.world_size)) - peers.keys())
                 if read != before:
-                    room.write("missing", missing)
-                if self._lobby(connection).read(_CURRENT) != current:
+                    namespace.write("missing", missing)
+                if root.read(_CURRENT) != current:
                     raise LaunchError(
                         f"two processes claim rank 0 at {self.endpoint}. Give each process its own "
-                        "RANK, and each job its own place to meet."
+                        "RANK, and each job its own rendezvous address."
                     )
-                # Each rank may once have counted itself for a meeting before this one.
-                if self._lobby(connection).add(_STRANGERS, 0) >= strangers + me.world_size:
-                    self._refuse_strangers(connection)
+                # Each rank may have added 1 while an earlier job's rendezvous was still current.
+                if root.add(_UNVERIFIED, 0) >= unverified + me.world_size:
+                    self._refuse_unverified(connection)
                 self._keep_waiting(missing)
         except BaseException as error:
             problem = str(error) if isinstance(error, LaunchError) else f"rank 0 got {error!r}"
-            self._turn_away(room, problem)
+            self._reject_all(namespace, problem)
             raise
         for peer in peers.values():
-            room.write(f"rank/{peer.rank}", attrs.asdict(peer))
+            namespace.write(f"rank/{peer.rank}", attrs.asdict(peer))
         seen_as = (p.store_ip for p in peers.values() if not is_loopback(p.store_ip))
         verdict = {"store_ip": next(seen_as, connection.ip)}
-        room.write("verdict", verdict)
+        namespace.write("verdict", verdict)
         return self._admitted(connection, token, me, verdict)
 
     def follow(self) -> Meeting:
-        """Find the current meeting, check in, and wait for the verdict."""
+        """Find the current rendezvous, check in, and wait for the verdict."""
         connection, current, ticket, missing = self.shared, None, None, "rank 0"
         for _ in polls():
             try:
                 connection = connection or self._find()
-                if connection and (latest := self._current_meeting(connection)):
+                if connection and (latest := self._current_rendezvous(connection)):
                     if latest["job"] != self.endpoint.job_id and self._leader_hosts:
                         raise port_taken(self.endpoint)
-                    room = self._room(connection, latest["token"])
+                    namespace = self._namespace(connection, latest["token"])
                     if latest != current:
-                        current, me = latest, self._introduce(connection)
-                        ticket = self._check_in(room, me)
-                    verdict = room.read("verdict") if ticket else None
+                        current, me = latest, self._describe_self(connection)
+                        ticket = self._check_in(namespace, me)
+                    verdict = namespace.read("verdict") if ticket else None
                     if verdict and "error" in verdict:
-                        room.add("turned away", 1)
+                        namespace.add("turned away", 1)
                         raise LaunchError(verdict["error"])
-                    if verdict and room.read(f"rank/{me.rank}") == attrs.asdict(me):
+                    if verdict and namespace.read(f"rank/{me.rank}") == attrs.asdict(me):
                         return self._admitted(connection, latest["token"], me, verdict)
                     if verdict:
                         ticket = None
                         self._refuse_if_running(connection, latest["token"], me)
-                    missing = (ticket and room.read("missing")) or "rank 0"
+                    missing = (ticket and namespace.read("missing")) or "rank 0"
             except dist.DistError as error:
                 if current and ticket:
                     host = current["host"]
@@ -288,29 +301,30 @@ class _Attendee:
             self._keep_waiting(missing)
         raise AssertionError("polls() never ends")
 
-    def _current_meeting(self, connection: Connection) -> Any:
-        """What the leader has announced, if anything. A store that outlives jobs may have more."""
-        lobby = self._lobby(connection)
-        if not lobby.has(_CURRENT):
+    def _current_rendezvous(self, connection: Connection) -> Any:
+        """Return the leader's announcement, if any. In a reused store it may be an old job's."""
+        root = self._root(connection)
+        if not root.has(_CURRENT):
             return None
-        current = lobby.read(_CURRENT)
+        current = root.read(_CURRENT)
         self._has_seen_other_key = current is None
         if current is None:
-            lobby.add(_STRANGERS, self.info.world_size if self._leader_hosts else 1)
-            if peek(lobby.store, _REFUSED) == peek(lobby.store, _CURRENT) or self._leader_hosts:
+            root.add(_UNVERIFIED, self.info.world_size if self._leader_hosts else 1)
+            if peek(root.store, _REFUSED) == peek(root.store, _CURRENT) or self._leader_hosts:
                 other = f"the store at {self.endpoint} {_OTHER_KEY}"
                 raise LaunchError(_NO_SHARED_KEY if self._has_key_from_home else other)
         return current
 
-    def _refuse_strangers(self, connection: Connection) -> None:
-        """Give up on nodes that share no home. With a secret, a stranger is another job's rank."""
+    def _refuse_unverified(self, connection: Connection) -> None:
+        """Fail if the nodes share no home. With a secret, unverified ranks are another job's."""
         self._has_seen_other_key = True
         if self._has_key_from_home:
-            store = self._lobby(connection).store
+            store = self._root(connection).store
             store.set(_REFUSED, store.get(_CURRENT))  # type: ignore[arg-type]
             raise LaunchError(_NO_SHARED_KEY)
 
     def _host(self) -> Connection:
+        """Start the store on rank 0, or connect to the one that already exists."""
         if self._leader_hosts:
             try:
                 return serve(self.endpoint)
@@ -325,25 +339,28 @@ class _Attendee:
         return connection
 
     def _tell_rival_leader(self) -> None:
-        """If the port is held by another rank 0 that still waits, let it fail now too."""
+        """If another rank 0 holds the port and is still waiting, check in so that it fails too."""
         with contextlib.suppress(NotAStore, dist.DistError):
-            connection = dial(self.endpoint.host, self.endpoint.ports[0], _RIVAL_ANSWERS)
+            connection = connect_to_store(
+                self.endpoint.host, self.endpoint.ports[0], _RIVAL_ANSWERS
+            )
             if connection is None:
                 return
-            for waited in polls():  # it may have opened its store, and not yet its meeting
-                current = self._lobby(connection).read(_CURRENT)
+            for waited in polls():  # its store may be open before it has announced a rendezvous
+                current = self._root(connection).read(_CURRENT)
                 if current or waited > _LINGER:
                     break
             if current and current["job"] == self.endpoint.job_id:
                 self._check_in(
-                    self._room(connection, current["token"]), self._introduce(connection)
+                    self._namespace(connection, current["token"]), self._describe_self(connection)
                 )
 
     def _find(self) -> Connection | None:
-        patience = 1.5 + self.info.world_size / 20  # a store under a thousand dials is slow
+        """Try each port once, and return a connection to this job's store if one answers."""
+        patience = 1.5 + self.info.world_size / 20  # a store is slow while many ranks connect
         for port in self.endpoint.ports:
             try:
-                call = functools.partial(dial, self.endpoint.host, port, patience)
+                call = functools.partial(connect_to_store, self.endpoint.host, port, patience)
                 connection = call_abandonably(call, self._await_answer)
             except NoAnswer:
                 self._keep_waiting(
@@ -357,17 +374,18 @@ class _Attendee:
                 continue
             if connection is None:
                 continue
-            # The job's own store is not passed over for another key, which must be an error.
-            announced = Key.unverified(peek(self._lobby(connection).store, _CURRENT) or b"")
+            # Recognise the job's store even if its key differs, so that this becomes an error.
+            announced = Key.unverified(peek(self._root(connection).store, _CURRENT) or b"")
             is_ours = f'"job": {json.dumps(self.endpoint.job_id)},'.encode() in announced
             if is_ours or len(self.endpoint.ports) == 1:
                 return connection
         return None
 
-    def _introduce(self, connection: Connection) -> Peer:
+    def _describe_self(self, connection: Connection) -> Peer:
+        """Return this rank's check-in. The first call opens the socket for its watchdog."""
         ip = route_to(connection.ip)
         if self.listener is None:
-            # From a loopback address it cannot be told which one other hosts will dial.
+            # A loopback address does not tell us which address other hosts will connect to.
             is_known = self.endpoint.is_local or not is_loopback(ip)
             is_known |= self.shared is not None
             self.listener = listen(ip if is_known else None, 0)
@@ -376,62 +394,67 @@ class _Attendee:
         host = socket.gethostname()
         return Peer(rank, size, host, os.getpid(), ip, port, connection.ip, self._nonce)
 
-    def _check_in(self, room: _Room, me: Peer) -> int | None:
-        """This rank's ticket, or None if the meeting is an old one."""
-        verdict = room.read("verdict")
+    def _check_in(self, namespace: _Namespace, me: Peer) -> int | None:
+        """Check in, and return this rank's ticket, or None if the rendezvous is an old one."""
+        verdict = namespace.read("verdict")
         if verdict and "error" in verdict and not self._leader_hosts:
             return None
-        if room.add(f"seen/{me.host}/{me.pid}/{me.rank}", 1) > 1:
+        if namespace.add(f"seen/{me.host}/{me.pid}/{me.rank}", 1) > 1:
             return None
-        ticket = room.add("tickets", 1)
-        room.write(f"ticket/{ticket}", attrs.asdict(me))
+        ticket = namespace.add("tickets", 1)
+        namespace.write(f"ticket/{ticket}", attrs.asdict(me))
         return ticket
 
     def _refuse_if_running(self, connection: Connection, token: str, me: Peer) -> None:
-        """We are late for a full meeting. If its job still runs, our place in it is taken."""
-        room = self._room(connection, token)
-        found = room.read(f"rank/{me.rank}") or room.read("rank/0")
+        """The rendezvous ended without us. If its job still runs, raise, as our rank is taken."""
+        namespace = self._namespace(connection, token)
+        found = namespace.read(f"rank/{me.rank}") or namespace.read("rank/0")
         holder = _locate(Peer(**found), connection)
         with (
             contextlib.suppress(OSError),
             socket.create_connection((holder.ip, holder.port), timeout=1.5) as link,
         ):
             if holder.port != me.port or holder.host != me.host:
-                link.sendall(greeting(_token_of(room.key), -1))
+                link.sendall(greeting(_token_of(namespace.key), -1))
                 if link.recv(1) == b"{":
                     raise LaunchError(_conflict(holder, me))
 
-    def _turn_away(self, room: _Room, problem: str) -> None:
+    def _reject_all(self, namespace: _Namespace, problem: str) -> None:
+        """Write `problem` as the verdict, and give the other ranks a moment to read it."""
         with contextlib.suppress(dist.DistError):
-            room.write("verdict", {"error": problem})
+            namespace.write("verdict", {"error": problem})
             for waited in polls():  # the store may end with this process
-                expected = max(room.add("tickets", 0), self.info.world_size - 1)
-                if waited > _LINGER or room.add("turned away", 0) >= expected:
+                expected = max(namespace.add("tickets", 0), self.info.world_size - 1)
+                if waited > _LINGER or namespace.add("turned away", 0) >= expected:
                     return
 
     def _admitted(self, connection: Connection, token: str, me: Peer, verdict: Any) -> Meeting:
         assert self.listener
         ip = verdict["store_ip"] if is_loopback(me.ip) else me.ip
-        store = _store_of_room(connection, token)
+        store = _prefixed_store(connection, token)
         return Meeting(self._key.derive(token), store, connection, self.listener, ip)
 
-    def _lobby(self, connection: Connection) -> _Room:
-        """The store outside all rooms, where the current meeting is announced."""
-        return _Room(self._watched(connection.store), self._key)
+    def _root(self, connection: Connection) -> _Namespace:
+        """Return the root of the store, where the leader announces the current rendezvous."""
+        return _Namespace(self._cancellable(connection.store), self._key)
 
-    def _room(self, connection: Connection, token: str) -> _Room:
-        return _Room(self._watched(_store_of_room(connection, token)), self._key.derive(token))
+    def _namespace(self, connection: Connection, token: str) -> _Namespace:
+        return _Namespace(
+            self._cancellable(_prefixed_store(connection, token)), self._key.derive(token)
+        )
 
-    def _watched(self, store: dist.Store) -> dist.Store:
+    def _cancellable(self, store: dist.Store) -> dist.Store:
+        """Wrap a store that another process hosts, so that a request to it can time out."""
         in_this_process = self._leader_hosts and self.info.rank == 0
         return store if in_this_process else PollingStore(store, self._await_answer)
 
     def _await_answer(self, waited: float) -> None:
-        self._clock.now()  # it counts only the time that it sees pass
+        self._clock.now()  # the clock advances only if it is read regularly
         if waited >= _NO_ANSWER:
             self._keep_waiting("an answer; rank 0 may be frozen or cut off")
 
     def _keep_waiting(self, missing: str) -> None:
+        """Warn once if the wait for `missing` is getting long, and raise at the time limit."""
         waited = self._clock.now()
         if waited < WARN_AFTER and waited < self.limit:
             return

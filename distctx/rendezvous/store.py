@@ -1,4 +1,4 @@
-"""Opening the store, and waiting on it in a way that a failure can end."""
+"""Hosting and connecting to the rendezvous store, and waiting on it without risking a hang."""
 
 from __future__ import annotations
 
@@ -57,17 +57,18 @@ class Connection:
 
 
 class NotAStore(Exception):
-    """Something listens on the port, but it is no store."""
+    """Something listens on the port, but it is not a `TCPStore`."""
 
 
 class NoAnswer(NotAStore):
-    """Something listens on the port and says nothing: a frozen store, or another program."""
+    """Something listens on the port but does not answer: a frozen store, or another program."""
 
 
 def serve(endpoint: Endpoint) -> Connection:
     """Run the store on the first of the endpoint's ports that is free."""
     ip = next(iter(look_up(endpoint.host)), LOOPBACK)
-    # A name that leads to loopback here, or to no address of ours, says nothing of the network.
+    # If the name resolves to loopback, or to no address of this host, we cannot tell which
+    # interface the other ranks will use. Then listen on all of them.
     is_own = gloo_interface(ip) is not None and not is_loopback(ip)
     bind = ip if endpoint.is_local or is_own else None
     for port in endpoint.ports:
@@ -86,12 +87,12 @@ def serve(endpoint: Endpoint) -> Connection:
 
 
 def stop_serving() -> None:
-    """End this process's stores and their threads, once nothing else refers to them."""
+    """Drop this process's stores. Their threads end once nothing else refers to them."""
     _servers.clear()
 
 
 def _server(host: str, port: int, descriptor: int) -> dist.Store:
-    """On our own socket: torch's would listen on every interface, and stay open in forks."""
+    """Serve on our own socket. torch's would listen on every interface, and stay open in forks."""
     return dist.TCPStore(
         host,
         port,
@@ -112,15 +113,18 @@ def port_taken(endpoint: Endpoint) -> LaunchError:
     )
 
 
-def dial(host: str, port: int, patience: float) -> Connection | None:
-    """None while nothing listens. torch's client would hang on a stranger, so ping first."""
+def connect_to_store(host: str, port: int, patience: float) -> Connection | None:
+    """Connect to the store, or return None if nothing listens there yet.
+
+    torch's client would hang if another program held the port, so this pings the port first.
+    """
     for ip in look_up(host):
         try:
             link = socket.create_connection((ip, port), timeout=1)
         except OSError:
             continue
         with link:
-            if link.getsockname() == link.getpeername():  # TCP lets a socket dial itself
+            if link.getsockname() == link.getpeername():  # TCP lets a socket connect to itself
                 return None
             link.settimeout(patience)
             try:
@@ -153,31 +157,31 @@ def _ping(link: socket.socket) -> bytes:
 
 
 def open_file(path: str, ip: str) -> Connection:
-    """The store in a file that all ranks share. `ip` is this host's address."""
+    """Open a store in a file that all ranks share. `ip` is this host's address."""
     try:
         open(path, "ab").close()  # torch would wait minutes for a missing directory
     except OSError as error:
         raise LaunchError(
-            f"cannot meet at the file {path}: {error.strerror}. Give init_method a path in a "
-            "directory that every rank can write to."
+            f"cannot open the rendezvous file {path}: {error.strerror}. Give init_method a path in "
+            "a directory that every rank can write to."
         ) from None
     return Connection(dist.FileStore(path, -1), ip)
 
 
 def peek(store: dist.Store, key: str) -> bytes | None:
-    """The value of `key`, or None if it is not set yet, where `get` would wait."""
+    """Return the value of `key`, or None if it is not set yet. Unlike `get`, this does not wait."""
     if isinstance(store, PollingStore):
         return store.peek(key)
     return store.get(key) if store.check([key]) else None
 
 
 class PollingStore(dist.Store):
-    """A store whose waits can be given up, which torch's own cannot.
+    """A wrapper around a store, whose waits can be cancelled, unlike those of torch's stores.
 
     Args:
-        store: The store to pass requests on to.
-        check: Called at every use and during every wait. It ends the wait by raising.
-        signer: Signs each value that is set. One that it has not signed then counts as not set.
+        store: The store that requests are passed on to.
+        check: Called at every request, and regularly during a wait. It cancels the wait by raising.
+        signer: If given, it signs each value that is set, and an unsigned value counts as not set.
     """
 
     def __init__(self, store: dist.Store, check: Check, signer: Key | None = None) -> None:
@@ -242,5 +246,5 @@ class PollingStore(dist.Store):
         return self._ask(self._store.num_keys)
 
     def clone(self) -> PollingStore:
-        """This same store, which threads may share."""
+        """Return this same store, which is safe to share between threads."""
         return self

@@ -1,1 +1,1 @@
-"""What entering a block acquires, and what leaving it gives back."""
+"""What a rank sets up when it enters a context's `with` block, and releases when it leaves."""

@@ -1,4 +1,4 @@
-"""Making the connections among real processes."""
+"""Creating, aborting and destroying the process groups of a rank that is a real process."""
 
 from __future__ import annotations
 
@@ -31,17 +31,17 @@ _STILL_DESTROYING = (
 
 
 class Connector:
-    """Makes every group of one block, breaks them after a failure, and destroys them at the end.
+    """Creates all groups of one session, aborts them after a failure, and destroys them at the end.
 
-    Groups that carry the user's tensors come from the backend. The exchange always runs over
-    Gloo groups of our own, which torch does not know of.
+    The groups that carry the user's tensors come from the backend. The exchange always runs over
+    distctx's own Gloo groups, which are not registered with torch.
 
     Args:
-        state: The rank.
-        store: Where the ranks swap addresses.
-        key: Signs them, in a job of several ranks.
-        backend: Makes the process groups.
-        adopting: Whether the default group existed before the block, and must outlive it.
+        state: This rank's state.
+        store: The store through which the ranks publish their addresses.
+        key: Signs those addresses. It is None in a job of one rank.
+        backend: Creates the process groups.
+        adopting: Whether the default group existed before the session, and so must outlive it.
     """
 
     def __init__(
@@ -50,20 +50,20 @@ class Connector:
         self._state, self._backend, self._adopting = state, backend, adopting
         self._plain_store = store
         self._polling_store = PollingStore(store, state.check_while_waiting, key)
-        #: All Gloo groups of our own, in one list that the watchdog's thread can copy at any time.
+        #: All of distctx's own Gloo groups, in one list that the watchdog can copy at any time.
         self._gloos: list[Any] = []
-        #: What belongs to each set of ranks, by the name that it was connected under.
+        #: The groups of each set of ranks, by the name that the set was connected under.
         self._own_gloos: dict[str, list[Any]] = collections.defaultdict(list)
         self._own_groups: dict[str, list[dist.ProcessGroup]] = collections.defaultdict(list)
         self._undo = contextlib.ExitStack()
 
     def new_exchange(self, name: str, members: Sequence[int]) -> GlooExchange:
-        """Connect the exchange of `members`, who must all call this together."""
+        """Connect the exchange among `members`, which must all call this together."""
         connect = functools.partial(self._new_gloo, name)
         return GlooExchange(members.index(self._state.rank), len(members), connect)
 
     def default_group(self, info: LaunchInfo, device: torch.device) -> dist.ProcessGroup:
-        """Start the backend, or adopt the group that exists."""
+        """Have the backend create the default process group, or adopt the existing one."""
         timeout = backstop(self._state.timeouts)
         if self._adopting:
             assert dist.group.WORLD
@@ -79,12 +79,12 @@ class Connector:
         try:
             return self._backend.start(info, store=store, device=device, timeout=timeout)
         finally:
-            sys.excepthook = hook  # torch wraps it, once more at each start
+            sys.excepthook = hook  # torch wraps the hook again at every start
 
     def new_group(
         self, name: str, members: Sequence[int], device: torch.device, lane: int = 0
     ) -> dist.ProcessGroup:
-        """A further process group from the backend. Only its members call this."""
+        """Have the backend create another process group. Only its members call this."""
         make = functools.partial(
             self._backend.new_group,
             members,
@@ -107,7 +107,7 @@ class Connector:
         exchange: GlooExchange,
         group: dist.ProcessGroup,
     ) -> Links:
-        """Bundle an exchange and a process group with the means to make what they lack."""
+        """Bundle an exchange and a process group with a way to create more groups on demand."""
         rank, size = members.index(self._state.rank), len(members)
         if c10d_private.gloo_behind(group) is None:
             cpu_group = functools.cache(lambda: self._new_gloo(name, "bulk", rank, size))
@@ -131,7 +131,7 @@ class Connector:
         self._backend.abort()
 
     def close(self) -> None:
-        """Destroy every group, and stop the backend if this block started it."""
+        """Destroy every group, and stop the backend if this session started it."""
         self._own_gloos.clear()
         with (
             ending.limited_to_grace(self._state, _STILL_DESTROYING),
@@ -144,7 +144,8 @@ class Connector:
             self._undo.close()
 
     def _store_for(self, device: torch.device) -> dist.Store:
-        # NCCL's threads use their store to the end, when Python may no longer run.
+        # NCCL's threads use their store until the process ends, when Python may no longer be
+        # running. So they cannot have the store that is written in Python.
         return self._polling_store if device.type == "cpu" else self._plain_store
 
     def _new_gloo(self, prefix: str, name: str, rank: int, size: int) -> Any:

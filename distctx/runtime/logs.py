@@ -1,9 +1,10 @@
-"""Sending a rank's output to a file of its own.
+"""Redirecting each rank's output to its own log file, for `log_dir`.
 
-The descriptors are redirected, and not `sys.stdout`, so that what NCCL or a crash writes is in the
-file too. They lead to `tee`, which for the leader also copies to where they led before, and which
-goes on reading when the disk is full, so that no `print` fails. A thread of ours could not empty
-the pipe while native code holds the GIL, and would lose the last words of a process that crashes.
+The file descriptors are redirected, and not just `sys.stdout`, so that the file also gets the
+output of NCCL and of a crash. They lead to a `tee` process, which on the leader also copies the
+output to its original destination. `tee` keeps reading when the disk is full, so `print` never
+fails. A Python thread could not do this job: it cannot empty the pipe while native code holds the
+GIL, and it would lose the last output of a process that crashes.
 """
 
 from __future__ import annotations
@@ -30,14 +31,14 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextlib.contextmanager
 def redirected(directory: str | os.PathLike[str], state: RankState) -> Iterator[None]:
-    """Append the rank's output to `rank-<n>.log`, and at the end the job's failure, if any."""
+    """Append this rank's output to `rank-<n>.log`, followed by the job's failure if it fails."""
     path = Path(directory).expanduser().absolute() / f"rank-{state.rank}.log"
     now = time.strftime("%Y-%m-%d %H:%M:%S")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _append(path, f"--- {now}: rank {state.rank} on {state.host}, pid {os.getpid()}")
     except OSError as error:
-        if error.errno not in _FULL:  # which `tee` reports
+        if error.errno not in _FULL:  # `tee` reports a full disk by itself
             raise LaunchError(
                 f"rank {state.rank} cannot write {path}: {error.strerror}. Choose another log_dir."
             ) from None
@@ -69,7 +70,7 @@ def _append(path: Path, line: str) -> None:
 
 @contextlib.contextmanager
 def _tee(path: Path, descriptor: int) -> Iterator[int]:
-    """Yields a descriptor that leads both to `path` and to where `descriptor` leads now."""
+    """Yield a descriptor that writes both to `path` and to the current target of `descriptor`."""
     process = subprocess.Popen(
         ["/bin/sh", "-c", _TEE, path],
         stdin=subprocess.PIPE,

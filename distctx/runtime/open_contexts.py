@@ -1,4 +1,4 @@
-"""Which contexts are open, innermost last. This module must not load torch."""
+"""The stack of open contexts, innermost last. This module must not import torch."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from distctx.launch.info import LaunchInfo
 
 
 class OpenContext(Protocol):
-    """As much of `DistributedContext` as the leader guards need."""
+    """The part of `DistributedContext` that the leader guards use."""
 
     @property
     def is_leader(self) -> bool:
@@ -42,7 +42,7 @@ _unentered: weakref.WeakSet[OpenContext] = weakref.WeakSet()
 
 
 def stack() -> list[OpenContext]:
-    """The open contexts of the calling thread's rank."""
+    """Return the open contexts of the rank that the calling thread belongs to."""
     return getattr(_thread, "stack", _process)
 
 
@@ -53,14 +53,14 @@ def innermost() -> OpenContext | None:
 
 
 def note_unentered(context: OpenContext) -> None:
-    """Note a context that is open without a `with`, and so is on no stack."""
+    """Register a fake context, which is open without a `with` block and so is not on the stack."""
     _unentered.add(context)
 
 
 def unentered_near(arguments: list[Any]) -> OpenContext | None:
-    """The context of `note_unentered` that a call concerns, if any.
+    """Return the fake context that applies to a guarded call with these arguments, if any.
 
-    It is the one among the call's arguments or their attributes, or else whichever is alive.
+    A fake among the arguments or their attributes comes first. Otherwise any live fake applies.
     """
     if not _unentered:
         return None
@@ -68,20 +68,20 @@ def unentered_near(arguments: list[Any]) -> OpenContext | None:
     near = (each for value in arguments for each in (value, *_attributes_of(value)))
     found = [each for each in near if id(each) in known]
     if not found and resolve().world_size > 1:
-        return None  # a launcher's word counts for more than a fake that is merely alive
+        return None  # a real launcher takes precedence over a fake that is merely alive
     if not found and any(context.launch_info.rank for context in _unentered):
-        gc.collect()  # a follower that an earlier test has dropped must not silence this call
+        gc.collect()  # or a dead fake of another rank, from an earlier test, would skip this call
     found = found or list(_unentered)
     if len({context.launch_info.rank for context in found}) > 1:
         raise UsageError(
-            "several test contexts are in reach, so this guard cannot tell whose rank counts. "
-            "Make the call inside `with ctx:`."
+            "there are several test contexts with different ranks, so this leader guard cannot "
+            "tell which rank it runs on. Make the call inside `with ctx:` to choose one."
         )
     return found[0] if found else None
 
 
 def _attributes_of(value: Any) -> list[Any]:
-    """Without asking the object, since a proxy or a mock would answer with code of its own."""
+    """Return an object's attribute values without running its code, as a proxy or a mock would."""
     try:
         attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -90,5 +90,5 @@ def _attributes_of(value: Any) -> list[Any]:
 
 
 def make_thread_a_rank() -> None:
-    """Give this thread a stack of its own. Any other thread shares the process's."""
+    """Give this thread its own stack, as a simulated rank. Other threads share the process's."""
     _thread.stack = []

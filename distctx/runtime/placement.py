@@ -1,4 +1,4 @@
-"""Where a rank ends up: its node, its device, and its numbers within each context."""
+"""Working out a rank's node, its device, and its ranks within each context."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Placement:
 
 @attrs.frozen
 class RankInfo:
-    """A rank's numbers within one context. This is what a pickled copy of the context keeps."""
+    """A process's ranks and sizes within one context. A pickled copy of the context keeps this."""
 
     rank: int
     world_size: int
@@ -44,10 +44,10 @@ class RankInfo:
 
 
 def agree_on_placement(world: Group, info: LaunchInfo, wanted: torch.device | None) -> Placement:
-    """Compare hosts with the other ranks, to work out what the launcher did not say.
+    """Compare hosts and GPUs with the other ranks, to fill in what the launcher did not say.
 
     Args:
-        world: All ranks. Only its exchange is needed.
+        world: The group of all ranks. Only its exchange needs to be connected.
         info: What is known so far.
         wanted: The device that the user asked for, if any.
     """
@@ -59,7 +59,8 @@ def agree_on_placement(world: Group, info: LaunchInfo, wanted: torch.device | No
     current = torch.get_device_module(kind).current_device() if adopted and gpus else None
     first_gpu = hardware.first_gpu(kind, gpus)
     location = hardware.Location(host, info.node_rank, info.local_rank, first_gpu, current)
-    # Ranks that met at a file have no address yet, but libraries want MASTER_ADDR and MASTER_PORT.
+    # After a rendezvous through a file there is no address, but other libraries expect MASTER_ADDR
+    # and MASTER_PORT. So rank 0 offers one.
     offer = None
     if info.rank == 0:
         offer = (info.master_addr or host, info.master_port or endpoint.free_port())

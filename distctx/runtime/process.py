@@ -1,4 +1,4 @@
-"""A rank that is a process of its own."""
+"""Joining a job as a real process, as opposed to a simulated or fake rank."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ from distctx.errors import LaunchError, UsageError
 from distctx.health.rank.state import RankState
 from distctx.health.recovery import ending, interrupt
 from distctx.health.watching.watchdog import Watchdog
-from distctx.launch.chain import ask
+from distctx.launch.chain import resolve_with
 from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import EnvResolver
 from distctx.launch.resolvers.general import NCCL_ERROR_HANDLING, unused_allocation
 from distctx.rendezvous.endpoint import LOOPBACK, at_open_store, find_endpoint, gloo_interface
-from distctx.rendezvous.meeting import Meeting, meet
+from distctx.rendezvous.meeting import Meeting, join_rendezvous
 from distctx.rendezvous.store import Connection
 from distctx.runtime import logs, program_end
 from distctx.runtime.connector import Connector
@@ -40,8 +40,8 @@ from distctx.runtime.placement import Placement, agree_on_placement
 from distctx.runtime.session import (
     Leave,
     Session,
-    give_back,
     raise_real_cause,
+    release_resources,
     wait_until_all_are_connected,
 )
 from distctx.timeouts import Timeouts
@@ -49,7 +49,7 @@ from distctx.transport.exchange import Links
 
 
 class ProcessSession(Session):
-    """What `process.enter` builds, once everything that it needs is running."""
+    """The session of a real process. `enter` builds it once the ranks are connected."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class ProcessSession(Session):
         loader_private.end_workers_together(patches, lambda: state.failure.error is not None)
 
     def connect(self, name: str, members: Sequence[int]) -> Links:
-        """Watch the members first, so that a death among them ends the connecting."""
+        """Connect `members`. The watchdog watches them first, so that a death ends the wait."""
         self.watchdog.watch(members)
         connector, device = self._connector, self.world.device
         exchange = connector.new_exchange(name, members)
@@ -76,19 +76,22 @@ class ProcessSession(Session):
         return connector.links(name, members, device, exchange, group)
 
     def disconnect(self, name: str) -> None:
-        """The watchdog keeps its neighbours, of which there are never more than ranks."""
+        """Destroy the groups. The watchdog keeps its connections, at most one for each rank."""
         self._connector.disconnect(name)
 
     def note_unfinished_exit(self) -> None:
-        """Abort, as that rank has: destroying a NCCL group that another has aborted can hang."""
+        """Abort the groups too, since destroying a NCCL group that a peer has aborted can hang."""
         if self.world.device.type != "cpu":
             with ending.limited_to_grace(self.state, "is still aborting its groups"):
                 self._connector.abort()
 
     def catch_signals(self, numbers: Collection[int], note: Callable[[], None]) -> None:
-        """Install a handler for each, which only the main thread may do."""
+        """Install a handler for each signal. Python allows that only on the main thread."""
         if threading.current_thread() is not threading.main_thread():
-            raise UsageError("Python gives signals to the main thread. Watch for them there.")
+            raise UsageError(
+                "watch_preemption was called on a background thread, but Python delivers signals "
+                "only to the main thread. Call it on the main thread."
+            )
 
         def handle(number: int, frame: FrameType | None) -> None:
             note()
@@ -101,17 +104,17 @@ class ProcessSession(Session):
             self.exit_hooks.hold(interrupt.handling(number, handle))
 
     def until_program_end(self, leave: Leave) -> AbstractContextManager[object]:
-        """Hook the interpreter's exit, and its handling of an uncaught exception."""
+        """Call `leave` when the interpreter exits, or when an exception is not caught."""
         return contextlib.closing(program_end.ProgramEnd(leave))
 
 
-# Entering a block as a real process, step by step.
+# Entering the `with` block, step by step.
 #
-# Each step puts its own undoing on one `ExitStack`, so that leaving is the reverse of entering, and
-# a start that fails gives back just what it had acquired.
+# Each step pushes its own cleanup onto one `ExitStack`. So leaving is the reverse of entering, and
+# a failed start releases exactly what it had acquired.
 
 
-# Set for the length of the block, in capitals, so that other libraries find the job.
+# These are exported in upper case inside the `with` block, so that other libraries find the job.
 _EXPORTED = ("rank", "world_size", "local_rank", "local_world_size", "master_addr", "master_port")
 
 
@@ -126,8 +129,8 @@ def enter(
     c10d_private.check()
     info = _read_launch(resolver)
     state, resources = RankState(info.rank, socket.gethostname(), timeouts), contextlib.ExitStack()
-    program_end.expect_no_failure()
-    resources.callback(lambda: program_end.expect_failure() if state.failure.error else None)
+    program_end.remove_report_hook()
+    resources.callback(lambda: program_end.install_report_hook() if state.failure.error else None)
     parent.tell("entering")
     try:
         if log_dir:
@@ -137,7 +140,7 @@ def enter(
         try:
             raise_real_cause(state, error)
         finally:
-            give_back(state, resources, error)
+            release_resources(state, resources, error)
         raise
 
 
@@ -152,22 +155,24 @@ def _start(
     adopting, everyone = dist.is_initialized(), range(info.world_size)
     world = channel_name(everyone)
     state.progress.open_channel(world, everyone)
-    resources.enter_context(forks.in_children_meanwhile(lambda: _disown(state, resources)))
+    resources.enter_context(
+        forks.in_children_meanwhile(lambda: _detach_forked_child(state, resources))
+    )
 
-    # Meet, and start watching before anything that could block.
+    # Hold the rendezvous, and then start the watchdog before anything else that could block.
     store: dist.Store
     if info.world_size == 1:
-        meeting, store, own_ip = None, dist.HashStore(), LOOPBACK
+        rendezvous, store, own_ip = None, dist.HashStore(), LOOPBACK
         info = attrs.evolve(info, master_addr=info.master_addr or LOOPBACK)
     else:
-        meeting, info = _meet(info, resolver, adopting, state.timeouts.startup)
-        store, own_ip = meeting.store, meeting.ip
+        rendezvous, info = _join(info, resolver, adopting, state.timeouts.startup)
+        store, own_ip = rendezvous.store, rendezvous.ip
     # Between these two messages, this rank would learn of a failure and leave by itself.
     parent.tell("entered")
     resources.callback(lambda: parent.tell("left", state.progress.updates, not state.failure.error))
-    connector = Connector(state, store, meeting.key if meeting else None, backend, adopting)
+    connector = Connector(state, store, rendezvous.key if rendezvous else None, backend, adopting)
     resources.callback(connector.close)
-    watchdog = Watchdog(state, meeting, world)
+    watchdog = Watchdog(state, rendezvous, world)
     resources.enter_context(watchdog.running(connector.abort, info.launcher == "torchrun"))
     watchdog.watch(everyone)
 
@@ -184,7 +189,7 @@ def _start(
     device = placement.device
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
-        if meeting:
+        if rendezvous:
             resources.enter_context(watchdog.watching_device(device))
     if "nccl" in accelerator.transport_for(device.type):
         resources.enter_context(exported(_nccl_settings(info, state.timeouts)))
@@ -205,13 +210,16 @@ def _start(
 
 def _read_launch(resolver: EnvResolver) -> LaunchInfo:
     if dist.is_initialized():
-        # The group that exists is the truth; the launcher adds to it only where it agrees.
+        # The existing process group decides. The launcher's details are used only if they agree.
         rank, size = dist.get_rank(), dist.get_world_size()
         with contextlib.suppress(LaunchError):
-            if (info := ask(resolver, os.environ)) and (info.rank, info.world_size) == (rank, size):
+            if (info := resolve_with(resolver, os.environ)) and (info.rank, info.world_size) == (
+                rank,
+                size,
+            ):
                 return info
         return LaunchInfo("adopted", rank, size)
-    info = ask(resolver, os.environ)
+    info = resolve_with(resolver, os.environ)
     if info is None:
         raise LaunchError(
             f"the {resolver.name!r} resolver does not recognise this environment. Start the job "
@@ -222,26 +230,26 @@ def _read_launch(resolver: EnvResolver) -> LaunchInfo:
     return info
 
 
-def _meet(
+def _join(
     info: LaunchInfo, resolver: EnvResolver, adopting: bool, limit: float
 ) -> tuple[Meeting, LaunchInfo]:
-    """The meeting, and `info` with the address at which it really took place."""
+    """Join the rendezvous. Also return `info` with the address at which it really took place."""
     if adopting:
         endpoint = at_open_store(info)
         connection = Connection(c10d_private.default_store(), endpoint.host)
-        return meet(info, endpoint, limit, connection), info
+        return join_rendezvous(info, endpoint, limit, connection), info
     endpoint = find_endpoint(info, os.environ, limit, resolver)
-    meeting = meet(info, endpoint, limit, None)
-    if port := meeting.connection.port:
+    rendezvous = join_rendezvous(info, endpoint, limit, None)
+    if port := rendezvous.connection.port:
         info = attrs.evolve(info, master_addr=endpoint.host, master_port=port)
-    return meeting, info
+    return rendezvous, info
 
 
 def _nccl_settings(info: LaunchInfo, timeouts: Timeouts) -> dict[str, str]:
-    """What torch should read as it makes NCCL groups, where the user has not said otherwise."""
-    # Or torch's watchdog would race ours, and end the process before it can name the cause.
+    """Return the variables that torch's NCCL groups need, except those that the user has set."""
+    # Otherwise torch's watchdog would race ours, and end the process before ours names the cause.
     settings = {NCCL_ERROR_HANDLING: "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
-    # After an error that watchdog sleeps for four times this, and destroying the group joins it.
+    # After an error, torch's watchdog sleeps four times this long, which delays destroying a group.
     pause = min(timeouts.grace / 8, 15.0)
     settings["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = str(round(1000 * pause))
     # Older torch makes a group with a bound device non-blocking, which can hang.
@@ -253,8 +261,8 @@ def _nccl_settings(info: LaunchInfo, timeouts: Timeouts) -> dict[str, str]:
     return {name: value for name, value in settings.items() if name not in users}
 
 
-def _disown(state: RankState, resources: contextlib.ExitStack) -> None:
-    """A forked child must never use or close what is still its parent's."""
+def _detach_forked_child(state: RankState, resources: contextlib.ExitStack) -> None:
+    """Keep a forked child from using or closing the connections of its parent."""
     state.mark_forked()
     forks.abandon(resources, *c10d_private.all_groups())
 

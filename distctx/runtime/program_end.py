@@ -1,4 +1,4 @@
-"""The end of the program: how its error is printed, and the exit of a block that is still open."""
+"""At the end of the program, printing its error and closing contexts that are still open."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ from distctx._internal import frames, terminal
 from distctx.errors import DistctxError
 
 _TURN, _MOST_TURNS = 0.15, 16
-#: Those of this process, oldest first.
+#: The hooks of the contexts that `open()` has entered in this process, oldest first.
 _open: list[ProgramEnd] = []
 
 
 def report(error: BaseException, hook: Callable[..., Any], is_shown: bool = True) -> None:
-    """Call an excepthook, and write what it prints in one piece, less distctx's own frames.
+    """Call an excepthook, and write its output in one piece, without distctx's own frames.
 
-    Python writes a traceback line by line, so those of several ranks would interleave. The frames
-    stay if distctx has raised something that is not one of its errors, since that may be a bug.
+    Python writes a traceback line by line, so the tracebacks of several ranks would interleave.
+    distctx's frames are kept if it has raised an error that it did not mean to, which may be a bug.
+    If `is_shown` is false, the hook still runs, but its output is dropped.
     """
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         hook(type(error), error, error.__traceback__)
@@ -45,8 +46,8 @@ def _report_uncaught(kind: object, error: BaseException, trace: object) -> None:
 def _wait_for_own_turn() -> None:
     """Under `srun`, wait until the wall clock gives this task its turn to write.
 
-    Slurm forwards output in pieces of 1 KiB, so even one write can be cut by another task's. The
-    job has failed, so the clock is all that the tasks still have in common.
+    Slurm forwards output in pieces of 1 KiB, so even a single write can be cut by another task's.
+    The job has failed, so the clock is the only thing that the tasks can still coordinate by.
     """
     with contextlib.suppress(KeyError, ValueError):
         turns = min(int(os.environ["SLURM_STEP_NUM_TASKS"]), _MOST_TURNS)
@@ -54,27 +55,27 @@ def _wait_for_own_turn() -> None:
         time.sleep((start - time.time()) % (turns * _TURN) if turns > 1 else 0)
 
 
-def expect_failure() -> None:
-    """Have the error of a block that has just failed go through `report`, unless it is caught."""
-    if sys.excepthook is sys.__excepthook__:  # a hook of the user's may talk to the terminal
+def install_report_hook() -> None:
+    """After a `with` block has failed, have `report` print the error if nothing catches it."""
+    if sys.excepthook is sys.__excepthook__:  # leave the user's own hook, which may be interactive
         sys.excepthook = _report_uncaught
 
 
-def expect_no_failure() -> None:
-    """Undo `expect_failure`."""
+def remove_report_hook() -> None:
+    """Undo `install_report_hook`."""
     if sys.excepthook is _report_uncaught:
         sys.excepthook = sys.__excepthook__
 
 
 def leave_open_blocks(error: BaseException) -> BaseException:
-    """Leave what `open()` has entered as `with` would, and return the error that then stands."""
+    """Close every context from `open()`, as `with` would, and return the error to report."""
     for end in reversed(_open.copy()):
         error = end.leave_with(error)
     return error
 
 
 class ProgramEnd:
-    """Calls `leave` when the program ends, with its uncaught exception if it has one."""
+    """Calls `leave` when the program ends, and passes it the uncaught exception if there is one."""
 
     def __init__(self, leave: Callable[[BaseException | None], None]) -> None:
         self._leave = leave
@@ -85,7 +86,7 @@ class ProgramEnd:
         _open.append(self)
 
     def close(self) -> None:
-        """Take the hooks out again."""
+        """Remove the hooks."""
         atexit.unregister(self._finished)
         if sys.excepthook == self._uncaught:
             sys.excepthook = self._previous
@@ -93,7 +94,7 @@ class ProgramEnd:
         _open.remove(self)
 
     def leave_with(self, error: BaseException) -> BaseException:
-        """Leave the block, and return `error`, or the first cause if it is only a symptom."""
+        """Close the context. Return `error`, or the first cause if `error` is only a symptom."""
         try:
             if self._pid == os.getpid():
                 self._leave(error)

@@ -1,4 +1,4 @@
-"""A rank's session in a block, and how it ends."""
+"""The session: what one rank holds from entering its outermost `with` block to leaving it."""
 
 from __future__ import annotations
 
@@ -38,48 +38,49 @@ from distctx.training.strategy import Scope
 from distctx.transport.exchange import Links
 
 _ABOUT_DTENSORS = (
-    "The parameters and gradients of a sharded model are DTensors, which cannot meet plain tensors."
-    "\nShard a copy of the model too, by ctx.prepare(copy). Or get whole weights from "
-    "engine.full_weights(),\nor inside `with engine.evaluating():`."
+    "The parameters and gradients of a sharded model are DTensors, which cannot be mixed with\n"
+    "plain tensors. Shard your copy of the model too, with ctx.prepare(copy). Or get the full\n"
+    "weights from engine.full_weights(), or inside `with engine.evaluating():`."
 )
 
 
-#: Leaves the block, with the exception that ended the program or with None.
+#: Closes the context. It takes the exception that ended the program, or None.
 Leave = Callable[[BaseException | None], None]
 
 _SAME_BLOCKS = (
-    f"{reports.SAME_ORDER}\nLeaving a block is such a call. For a nested block on the leader "
-    "alone, open it inside\na leader_only function."
+    f"{reports.SAME_ORDER}\nLeaving a `with` block is such a call. To open a nested context on "
+    "the leader alone,\nopen it inside a leader_only function."
 )
 
 
 def wait_until_all_are_connected(call: Call) -> None:
-    """End a call that has connected groups, so that no rank runs the user's code before then.
+    """Wait for all ranks, at the end of a call that has created groups.
 
-    If that code raised, a rank that Gloo was still connecting would leave threads behind for good.
+    Otherwise a quick rank would go on to the user's code. If that raised, a rank whose Gloo group
+    was still connecting would leak threads that can never be joined.
     """
     call.exchange()
 
 
 class Session(ABC):
-    """Owns a rank's groups, from the outermost block's start to its end.
+    """Owns a rank's groups, from the start of its outermost `with` block to the end.
 
-    Nested blocks, `ctx.node` and splits all share one session. A subclass says how ranks connect,
-    and what the process around them offers: there is one for real processes, and one for each
-    test double.
+    Nested contexts, `ctx.node` and splits all share one session. A subclass defines how ranks
+    connect, and how signals and the program's end are handled. There is one for real processes, and
+    one for the test doubles.
 
     Args:
-        state: The rank.
-        placement: Its place in the job.
-        world_links: Its connections to all ranks.
-        resources: What was acquired to get this far. Leaving the block unwinds it.
+        state: This rank's state.
+        placement: This rank's place in the job.
+        world_links: This rank's connections to all ranks.
+        resources: Releases what has been acquired so far. It is closed when the session ends.
 
     Attributes:
         world: The group of all ranks.
-        exit_hooks: What models and handlers want undone at the end.
-        data_defaults: What new samplers and loaders start from.
-        notices: One for each `watch_preemption`.
-        was_told_to_stop: Whether an earlier attempt of `distctx.run` has had such a notice.
+        exit_hooks: The cleanup that models and signal handlers need at the end.
+        data_defaults: The defaults for new samplers and loaders.
+        notices: One for each call of `watch_preemption`.
+        was_told_to_stop: Whether preemption was requested in an earlier attempt of `distctx.run`.
     """
 
     def __init__(
@@ -117,18 +118,18 @@ class Session(ABC):
 
     @abstractmethod
     def disconnect(self, name: str) -> None:
-        """Undo `connect` before the block ends. All of its members call this together."""
+        """Undo `connect` before the session ends. All members call this together."""
 
     @abstractmethod
     def catch_signals(self, numbers: Collection[int], note: Callable[[], None]) -> None:
-        """Until the block ends, answer these signals by calling `note`."""
+        """Call `note` whenever one of these signals arrives, until the session ends."""
 
     @abstractmethod
     def until_program_end(self, leave: Leave) -> AbstractContextManager[object]:
-        """While the result is entered, the end of the program calls `leave`."""
+        """Return a context manager during which the end of the program calls `leave`."""
 
     def note_unfinished_exit(self) -> None:  # noqa: B027
-        """React to a rank that has gone during the very last exchange. By default, do nothing."""
+        """Handle a rank that failed during the very last exchange. By default, do nothing."""
 
     def node_of(self, group: Group) -> Group:
         """The members of `group` that are on this rank's node. The first call may connect."""
@@ -137,7 +138,7 @@ class Session(ABC):
         return self._group(group.label.removesuffix("node.") + "node.", members)
 
     def scope_of(self, group: Group) -> Scope:
-        """What the engines that `group` trains need of this session."""
+        """Return what an engine that trains on `group` needs from this session."""
         self._engines = self._engines or Engines(self.exit_hooks)
         group_of = functools.partial(self._lasting_group, group)
         new_mesh = functools.partial(self.mesh, group)
@@ -147,13 +148,13 @@ class Session(ABC):
         )
 
     def save_in_flight(self, group: Group) -> InFlight:
-        """Where `group`'s ranks keep their background save, whichever `Checkpoints` began it."""
+        """Return the slot for `group`'s background save, which all its `Checkpoints` share."""
         return self._saves_in_flight.setdefault(
             group.communicator.channel, InFlight(self.exit_hooks)
         )
 
     def rank_info(self, group: Group) -> RankInfo:
-        """This rank's numbers within `group`."""
+        """Return this process's ranks and sizes within `group`."""
         info, nodes = self._placement.info, self._placement.nodes
         if group is self.world:  # the launcher's local rank may say which GPU is ours
             local_rank, local_size = info.local_rank or 0, info.local_world_size or 1
@@ -174,7 +175,7 @@ class Session(ABC):
 
     @collective
     def split(self, parent: Group, color: object, tag: object) -> Group:
-        """The members of `parent` that pass an equal `color`."""
+        """Return the group of those members of `parent` that pass an equal `color`."""
         if isinstance(color, torch.Tensor) and color.numel() == 1:
             color = color.item()
         dropped = [name for name, each in self._communicators.items() if each.is_dropped]
@@ -182,7 +183,10 @@ class Session(ABC):
         colors = [each for each, _ in gathered]
         mine = colors[parent.rank]
         if any(getattr(each, "ndim", 0) or each != copy.copy(each) for each in colors):
-            raise UsageError(f"split got the colours {colors!r:.200}. Use numbers or strings.")
+            raise UsageError(
+                f"split got the colours {colors!r:.200}, which cannot be compared between ranks. "
+                "Use numbers or strings."
+            )
         members = [rank for rank, each in zip(parent.members, colors, strict=True) if each == mine]
         with Call(parent, "split()", tag) as call:
             dropped_on = dict(zip(parent.members, (names for _, names in gathered), strict=True))
@@ -191,7 +195,7 @@ class Session(ABC):
 
     @collective
     def subgroup(self, parent: Group, ranks: Any) -> Group:
-        """The group of a mesh or a process group. Each member of `parent` passes its own."""
+        """Return the group for a mesh or a process group. Each rank of `parent` passes its own."""
         _need_real_groups(parent, "ctx.subgroup")
         members = _members_of(ranks, self.state.rank)
         with Call(parent, "subgroup()") as call:
@@ -201,14 +205,15 @@ class Session(ABC):
         if sorted(rank for each in chosen for rank in each) != sorted(parent.members):
             raise UsageError(
                 f"subgroup got the groups {sorted(chosen)!r:.200}, which do not divide this "
-                "context's ranks. Have every rank pass its own line of the same axis."
+                "context's ranks without gaps or overlap. Have every rank pass its own group "
+                "along the same mesh axis."
             )
         with Call(parent, "subgroup()") as call:
             return self._connect_part(call, members)
 
     @collective
     def mesh(self, parent: Group, layout: torch.Tensor, names: tuple[str, ...]) -> Any:
-        """A `DeviceMesh` of `parent`'s ranks as they lie in `layout`, on groups of this session."""
+        """Build a `DeviceMesh` from a tensor of `parent`'s ranks, on this session's groups."""
         from torch.distributed.device_mesh import DeviceMesh
 
         _need_real_groups(parent, "a mesh, and so FSDP,")
@@ -229,7 +234,7 @@ class Session(ABC):
         return mesh
 
     def mesh_with(self, ranks: Any) -> Any:
-        """`ranks` if it is a mesh, and else our latest that has that group as an axis, if any."""
+        """Return `ranks` if it is a mesh, or else the latest mesh with that group as an axis."""
         if hasattr(ranks, "mesh_dim_names"):
             return ranks
         return next(
@@ -238,10 +243,10 @@ class Session(ABC):
 
     @shielded
     def leave(self, error: BaseException | None, outermost: bool) -> None:
-        """End a block. This raises the job's failure, unless `error` is this rank's own.
+        """End a `with` block. If the job has failed, raise that, unless `error` is the cause.
 
         Args:
-            error: What the block's body raised, if anything.
+            error: The exception that the body of the block raised, if any.
             outermost: Whether the session ends with this block.
         """
         if self.state.forked:
@@ -260,7 +265,7 @@ class Session(ABC):
             raise
         finally:
             if outermost:
-                give_back(self.state, self._resources, error)
+                release_resources(self.state, self._resources, error)
 
     def _group(self, label: str, members: Sequence[int]) -> Group:
         name = channel_name(members)
@@ -279,7 +284,7 @@ class Session(ABC):
         return group
 
     def _lasting_group(self, own: Group, ranks: Iterable[int]) -> Group:
-        """`own` if it has just these ranks, and else a group that stays until the block ends."""
+        """Return `own` if it has exactly these ranks, or else a group that is never freed early."""
         if (members := sorted(ranks)) == sorted(own.members):
             return own
         group = self._group("split.", members)
@@ -290,9 +295,10 @@ class Session(ABC):
         return f"{channel}.{self._disconnections[channel]}"
 
     def _disconnect_dropped(self, dropped_on: dict[int, list[str]], spared: list[int]) -> None:
-        """Free the splits that all of their members have dropped, but for one about to be used.
+        """Free the splits that all their members have dropped, unless `spared` will reuse one.
 
-        Ranks drop a split at different times, so they can only agree on it within a later one.
+        Ranks drop a split at different times, so they can only agree to free it during a later call
+        of `split`.
         """
         for name in sorted(dropped_on[self.state.rank]):
             communicator = self._communicators[name]
@@ -305,16 +311,17 @@ class Session(ABC):
     def _wait_for_everyone(self, outermost: bool) -> None:
         if self.world.blocking_guard() and not outermost:
             return
-        accelerator.synchronize(self.world.device)  # an unmatched NCCL call hangs while watched
+        # Wait for the device now, so that an unmatched NCCL call hangs while the watchdog runs.
+        accelerator.synchronize(self.world.device)
         what = "leaving the block" if outermost else "leaving the block (a nested one)"
         with Call(self.world, what, patient=True, advice=_SAME_BLOCKS) as call:
             wrapped = WrappedAtExit(self.world)
             counts = call.exchange(wrapped.counts, operator.add)
         if outermost:
             self._run_collective_hooks()
-            wrapped.compare(counts)  # only now, so that a save which is in flight has ended
-            # Gloo drops unread data when it closes, so nobody goes until all are through. By
-            # then the job is done, and a broken connection no longer matters.
+            wrapped.compare(counts)  # only now, after any background save has ended
+            # Gloo drops unread data when it closes, so no rank may leave until all have got here.
+            # By then the job is done, and a broken connection no longer matters.
             try:
                 self.world.links.exchange.merge_all(0, max)
             except (RuntimeError, DistctxError):
@@ -330,13 +337,15 @@ class Session(ABC):
 
     @exposed
     def _finish_saves(self) -> None:
-        """Wait for the other ranks, because this one exits with a status, as for a requeue.
+        """Wait for saves and for the other ranks, after a `sys.exit` with a non-zero status.
 
-        That exit fails the job, and a launcher then ends all ranks. So even a rank that writes
-        nothing must stay until the leader's `ctx.save` or a background save is done. If the others
-        come to any other collective call, the job fails there, with this exit as its cause.
+        Scripts exit like that to be requeued, for example. The exit fails the job, and the launcher
+        then ends all ranks. So even a rank that writes nothing must stay until the leader's
+        `ctx.save` or a background save is done. If the other ranks reach any other collective call,
+        the job fails there, with this exit as its cause.
         """
-        # A failure has been reported already, or a quicker rank has left. The status must stay.
+        # These mean that a failure was already reported, or that a quicker rank has left. Neither
+        # may replace the exit status.
         with contextlib.suppress(Interrupt, DistctxError):
             for in_flight in self._saves_in_flight.values():
                 in_flight.finish()
@@ -351,27 +360,27 @@ class Session(ABC):
 
 
 def is_clean_exit(error: BaseException | None) -> bool:
-    """Whether a block that ends with `error` has succeeded. `sys.exit(0)` counts as success."""
+    """Return whether a block that ends with `error` has succeeded, as with `sys.exit(0)`."""
     return error is None or (isinstance(error, SystemExit) and error.code in (0, None))
 
 
 def raise_real_cause(state: RankState, error: BaseException) -> None:
-    """If `error` is only how the job's failure reached this rank, raise that failure instead."""
+    """If `error` is only a symptom of the job's failure, raise that failure instead."""
     if isinstance(error, Interrupt) or state.failure.explains(error):
         state.failure.check()
 
 
 def _add_advice(error: BaseException) -> None:
-    """Say what to do about an error of torch's that sharding a model has brought about."""
+    """Add advice to torch's error about mixing plain tensors with a sharded model's DTensors."""
     text = error.args[0] if type(error) is RuntimeError and len(error.args) == 1 else ""
     if "mixed torch.Tensor and DTensor" in str(text) and _ABOUT_DTENSORS not in text:
         error.args = (f"{text}\n{_ABOUT_DTENSORS}",)
 
 
-def give_back(
+def release_resources(
     state: RankState, resources: contextlib.ExitStack, error: BaseException | None
 ) -> None:
-    """Unwind `resources`. An `error` is recorded first, so that the watchdog can report it."""
+    """Close `resources`, after recording any `error` so that the watchdog can report it."""
     state.failure.mark_delivered()
     if error is not None:
         state.failure.blame_self(error)
@@ -380,7 +389,7 @@ def give_back(
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """A traceback through torch holds process groups, and with them threads and ports."""
+    """Clear the locals of library frames, which hold process groups and so threads and ports."""
     seen = set()
     while error and id(error) not in seen:
         seen.add(id(error))
@@ -398,7 +407,7 @@ def _release_frames(error: BaseException | None) -> None:
 
 
 def _need_real_groups(group: Group, what: str) -> None:
-    """torch looks a mesh's groups up in a table, of which a process has only one."""
+    """Refuse simulated ranks: torch looks up a mesh's groups in one table for each process."""
     if group.links.process_group not in c10d_private.all_groups():
         raise UsageError(
             f"{what} needs real processes. Use @pytest.mark.ranks(..., processes=True) or "
@@ -407,24 +416,27 @@ def _need_real_groups(group: Group, what: str) -> None:
 
 
 def mesh_layout(group: Group, axes: Mapping[str, Any]) -> torch.Tensor:
-    """The group's ranks, in the shape that `axes` gives."""
+    """Return the group's ranks as a tensor, in the shape that `axes` gives."""
     sizes = list(axes.values())
     given = ", ".join(f"{name}={size!r}" for name, size in axes.items())
     are_sizes = all(type(size) is int and (size > 0 or size == -1) for size in sizes)
     if not sizes or not are_sizes or sizes.count(-1) > 1:
         raise UsageError(
-            f"mesh({given}) is no mesh. Give each axis a name and a size, of which one may be -1 "
-            "for the rest, as in ctx.mesh(dp=-1, tp=2)."
+            f"mesh({given}) does not describe a mesh. Give each axis a name and a size above 0, as "
+            "in ctx.mesh(dp=-1, tp=2). One size may be -1, and is then inferred."
         )
     fixed = abs(math.prod(sizes))
     if group.size % fixed or (-1 not in sizes and fixed != group.size):
         wanted = f"a multiple of {fixed}" if -1 in sizes else fixed
-        raise UsageError(f"mesh({given}) needs {wanted} ranks, and there are {group.size}.")
+        raise UsageError(
+            f"mesh({given}) needs {wanted} ranks, and there are {group.size}. Change the sizes or "
+            "the number of ranks."
+        )
     return torch.tensor(group.members, device="cpu").view(sizes)
 
 
 def _members_of(ranks: Any, own_rank: int) -> list[int] | str:
-    """The ranks of a mesh or a process group that has `own_rank`, or else what is wrong with it."""
+    """Return the ranks of a mesh or process group, or a message if it is no use to `own_rank`."""
     if isinstance(ranks, dist.ProcessGroup):
         members = dist.get_process_group_ranks(ranks)
     elif hasattr(ranks, "mesh_dim_names"):

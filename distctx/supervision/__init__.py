@@ -1,9 +1,9 @@
-"""Starting ranks on this machine, watching them, and starting them again after a fault.
+"""Starting ranks on this machine, watching them, and restarting them after a fault.
 
-`spawn` and `distctx run` have one `Supervisor`, and differ in how a rank's process begins.
+`spawn` and `distctx run` use the same `Supervisor`, and differ in how they start a rank's process.
 
-Most of a cold start goes to importing torch, so the parent of `distctx run` does that once, and
-forks. It runs none of the user's code and touches no device, so each fork is as good as a fresh
-process. The caller of `spawn` may be a notebook that has started CUDA, so its ranks are new
-interpreters.
+Importing torch takes most of the time of a cold start. So `distctx run` imports it once, and then
+forks the ranks. It runs none of the user's code and touches no device, so each fork is as good as a
+fresh process. The caller of `spawn` may be a notebook that has already initialized CUDA, so its
+ranks are new interpreters.
 """

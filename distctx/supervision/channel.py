@@ -1,4 +1,4 @@
-"""Lines of JSON over a socket, between a parent and a rank, its guardian or another parent."""
+"""JSON messages over a socket, from a supervisor to its ranks, its guardian or other tasks."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 
 
 class Channel:
-    """One end of a connection, which `select` can wait for.
+    """One end of a connection that carries one JSON list on each line. It works with `select`.
 
     Attributes:
-        is_open: False once the other end has gone.
+        is_open: False once either end has been closed.
     """
 
     def __init__(self, link: socket.socket) -> None:
@@ -24,12 +24,12 @@ class Channel:
         return self._link.fileno()
 
     def send(self, *message: Any) -> None:
-        """Send a message. If the other end has gone, `receive` will tell."""
+        """Send a message. If the other end has closed, the next `receive` notices that."""
         with contextlib.suppress(OSError):
             self._link.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self, most: int = -1) -> list[list[Any]]:
-        """The messages that have arrived, or so many of them at `most`. This never waits."""
+        """Return the messages that have arrived, up to `most` of them. This never blocks."""
         while self.is_open:
             try:
                 data = self._link.recv(1 << 16, socket.MSG_DONTWAIT)

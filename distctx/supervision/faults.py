@@ -1,4 +1,4 @@
-"""Which faults restart a job, and which end it. This module must not load torch."""
+"""Deciding which faults restart a job, and which end it. This module must not import torch."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from distctx.errors import (
     UsageError,
 )
 
-# Which errors are worth a restart, and how long to wait before it. This must not load torch.
+# Which errors are worth a restart, and how long to wait before it.
 
 
-#: The errors that count as passing, unless the user names others.
+#: The errors that count as transient, unless the user names others.
 TRANSIENT = (ConnectionError, TimeoutError)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
-#: An attempt that lasts this long has got somewhere, even if it has made no update.
+#: An attempt that lasts this many seconds has made progress, even without an optimizer update.
 _LONG_ENOUGH = 10.0
 _DEVICE_ERROR = re.compile(
     r"\b(CUDA|HIP|XPU|NCCL|cuDNN|cuBLAS|cuFFT|cuSOLVER)\b.* error"
@@ -47,11 +47,12 @@ _OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED")
 
 
 def with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    """An error, and those that it stands for.
+    """Yield an error, followed by the errors that caused it.
 
-    Libraries such as `requests` and `urllib` catch an error and raise their own, with no `from`.
-    So `__context__` counts if a library has caught it. In the user's own handler, a further error
-    is a bug. A loader's worker passes on only the text of its error's causes.
+    Libraries such as `requests` and `urllib` catch an error and raise their own without `from`. So
+    `__context__` counts as a cause if a library caught it. It does not count if the user's code
+    did, since a second error in the user's handler is a bug. A `DataLoader` worker passes on only
+    the text of its error's causes, so they are rebuilt from that text.
     """
     seen = set()
     while error is not None and id(error) not in seen:
@@ -65,20 +66,20 @@ def with_causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (error.__context__ if is_wrapped else None)
 
 
-def would_come_again(error: BaseException) -> bool:
-    """Whether it is one that the same program would meet in any attempt."""
+def would_recur(error: BaseException) -> bool:
+    """Return whether the program would run into the same error again after a restart."""
     out_of_memory = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     kinds = (CollectiveMismatch, CollectiveTimeout, UsageError, out_of_memory)
-    is_full = is_of_device(error) and bool(_OUT_OF_MEMORY.search(str(error)))
-    is_unread = isinstance(error, BrokenPipeError) and has_lost_its_reader()
+    is_full = is_device_error(error) and bool(_OUT_OF_MEMORY.search(str(error)))
+    is_unread = isinstance(error, BrokenPipeError) and _is_output_closed()
     return isinstance(error, kinds) or is_full or is_unread
 
 
 def _has_lost_a_worker(error: BaseException) -> bool:
-    """Whether a `DataLoader` has raised it because one of its workers has died.
+    """Return whether a `DataLoader` raised this error because one of its workers died.
 
-    torch says so only once the kernel has finished taking the worker down. Until then, reading a
-    batch that the worker had already queued fails with whatever error the broken transfer gives.
+    torch reports a dead worker only once the kernel has finished tearing it down. Until then,
+    reading a batch that the worker had already queued fails with the error of the broken transfer.
     """
     is_reading = any(
         frame.f_globals.get("__name__") == "torch.multiprocessing.reductions"
@@ -93,8 +94,8 @@ def _has_lost_a_worker(error: BaseException) -> bool:
 def without_late_worker_errors() -> Iterator[None]:
     """Once the user's code has failed, keep torch from raising a second error about its workers.
 
-    A `DataLoader` installs a SIGCHLD handler that raises in whichever code is running when a worker
-    dies. That could be the code which reports the first error to the parent.
+    A `DataLoader` installs a SIGCHLD handler that raises in whatever code is running when a worker
+    dies. That could be the code that reports the first error to the supervisor.
     """
     try:
         yield
@@ -103,31 +104,32 @@ def without_late_worker_errors() -> Iterator[None]:
         raise
 
 
-def has_lost_its_reader() -> bool:
-    """Whether stdout or stderr is a pipe that nobody reads any more, as after `| head`."""
+def _is_output_closed() -> bool:
+    """Return whether stdout or stderr is a pipe that nobody reads any more, as after `| head`."""
     poll = select.poll()
     for descriptor in (1, 2):
         poll.register(descriptor, 0)
     return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
 
 
-def is_of_device(error: BaseException) -> bool:
-    """Whether it is a GPU's, which only a fresh process gets over."""
+def is_device_error(error: BaseException) -> bool:
+    """Return whether this is a GPU error, from which only a fresh process can recover."""
     return isinstance(error, RuntimeError) and bool(_DEVICE_ERROR.search(str(error)))
 
 
-class Pauses:
-    """The waits before restarts: none, unless faults come straight back, and then ever longer.
+class Backoff:
+    """The delay before each restart. It is zero at first, and doubles while faults recur at once.
 
     Attributes:
-        longest: A bound on the last one, for a rank that has judged each attempt otherwise.
+        longest: An upper bound on the latest delay on any rank. Ranks can disagree on whether an
+            attempt made progress, and so wait for different times.
     """
 
     def __init__(self) -> None:
         self.longest = self._next = 0.0
 
     def after(self, seconds: float, has_updated: bool) -> float:
-        """How long to wait, now that an attempt has failed after so many `seconds`."""
+        """Return how long to wait, now that an attempt has failed after running for `seconds`."""
         pause = 0.0 if has_updated or seconds >= _LONG_ENOUGH else self._next
         self._next, self.longest = _doubled(pause), _doubled(self.longest)
         return pause
@@ -137,27 +139,27 @@ def _doubled(pause: float) -> float:
     return min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
 
 
-# Deciding, from what happens to its ranks, whether a job restarts or ends, and with which status.
+# Deciding from how its ranks end whether a job restarts or ends, and with which exit status.
 #
-# One fault soon makes every rank fail. So a rank's end is either a *cause*, which decides at once,
-# or a *symptom* of another's, which decides only if no cause turns up. Nothing here reads or
-# writes.
+# One fault soon makes every rank fail. So a rank's failure is either a *cause*, which decides at
+# once, or a *symptom* of another rank's, which decides only if no cause turns up. The code below
+# does no I/O.
 
 
-#: What the job is asked to stop with. There is no restart after any of these.
+#: The signals that ask the job to stop. It is never restarted after one of them.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Fault(NamedTuple):
-    """How a rank has failed.
+    """How one rank has failed.
 
     Attributes:
-        role: Whether it is a cause or a symptom.
-        is_transient: Whether a restart may get over it.
-        status: The exit status that stands for it.
-        text: What has happened, to follow "rank 3: ".
-        frozen: The rank that it has found to be unresponsive, if any.
-        advice: If it has heard of another rank's death, where that rank was and what to do.
+        role: Whether this is a cause, or a symptom of another rank's failure.
+        is_transient: Whether a restart may help.
+        status: The exit status for it.
+        text: What happened, worded to follow "rank 3: ".
+        frozen: The rank that this one has found to be unresponsive, if any.
+        advice: If this rank has learned of another's death, where that rank was and what to do.
     """
 
     role: Literal["cause", "symptom"]
@@ -169,14 +171,14 @@ class Fault(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """What all parents do next.
+    """What all supervisors of the job do after an attempt.
 
     Attributes:
         restarts: Whether they start the ranks again. If not, they exit.
-        status: What they exit with.
-        text: The cause, with its rank. It is empty if all have finished.
-        frozen: A rank that will never leave its block by itself, if there is one.
-        rank: The rank whose fault has decided it, if one has.
+        status: Their exit status.
+        text: The cause of the failure, with its rank. It is empty if all ranks have finished.
+        frozen: A rank that will never leave its `with` block by itself, if there is one.
+        rank: The rank whose fault decided the verdict, if any.
     """
 
     restarts: bool
@@ -187,14 +189,14 @@ class Verdict(NamedTuple):
 
 
 def status_of(error: BaseException) -> int:
-    """The status with which `python` exits after this exception, as a shell shows it."""
+    """Return the status that a shell shows when `python` exits with this exception."""
     if isinstance(error, SystemExit):
         return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
     return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 
 def classify(error: BaseException) -> Fault:
-    """The fault that an uncaught exception stands for."""
+    """Return the fault that describes a rank's uncaught exception."""
     from distctx.health import reports
     from distctx.health.recovery.interrupt import Interrupt
 
@@ -214,13 +216,13 @@ def classify(error: BaseException) -> Fault:
     text += "".join(f", at {frame.f_code.co_filename}:{line}" for frame, line in users[-1:])
     if isinstance(error, Interrupt) or reports.is_symptom(error):
         return Fault("symptom", not isinstance(error, Interrupt), status, text)
-    may_pass = any(isinstance(each, TRANSIENT) or is_of_device(each) for each in chain)
-    may_pass |= _has_lost_a_worker(error)
-    return Fault("cause", may_pass and not any(map(would_come_again, chain)), status, text)
+    may_be_transient = any(isinstance(each, TRANSIENT) or is_device_error(each) for each in chain)
+    may_be_transient |= _has_lost_a_worker(error)
+    return Fault("cause", may_be_transient and not any(map(would_recur, chain)), status, text)
 
 
 def death(code: int) -> Fault:
-    """The fault of a rank that has ended without a word. `code` is negative for a signal."""
+    """Return the fault of a rank that ended without a report. `code` is negative for a signal."""
     status = code if code > 0 else 128 - code
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     how = f"it was ended by {name}" if code < 0 else f"its status was {code}"
@@ -228,12 +230,12 @@ def death(code: int) -> Fault:
 
 
 class Judge:
-    """Hears of all ranks of one attempt, and gives its verdict.
+    """Collects how the ranks of one attempt end, and decides whether the job restarts.
 
     Args:
         world_size: The number of ranks.
         may_restart: Whether the job has restarts left.
-        patience: Seconds for which a symptom waits for its cause.
+        patience: How many seconds to wait for the cause, once a symptom has been reported.
     """
 
     def __init__(self, world_size: int, may_restart: bool, patience: float) -> None:
@@ -241,30 +243,31 @@ class Judge:
         #: Each rank that has ended, in order, with its fault or None.
         self._ended: dict[int, Fault | None] = {}
         self._deadline = math.inf
-        #: How many blocks any rank has begun to enter, and the fewest that a failed rank had ended.
+        #: The most `with` blocks that any rank has begun to enter, and the fewest that a failed
+        #: rank had completed.
         self._begun, self._completed = 0, math.inf
 
     def note_entering(self, number: int) -> None:
-        """Note that a rank has begun to enter its block of this number, counted from 1."""
+        """Note that a rank has begun to enter its `number`-th `with` block, counted from 1."""
         self._begun = max(self._begun, number)
 
     @property
     def lets_others_finish(self) -> bool:
-        """Whether ranks have failed only after the last block, so that no other needs them."""
+        """Whether ranks failed only after the last `with` block, so the rest do not need them."""
         return 0 < self._begun == self._completed
 
-    def hear(self, rank: int, fault: Fault | None, now: float, completed: int = 0) -> None:
-        """Note that a rank has failed, or with None that it has finished.
+    def note_end(self, rank: int, fault: Fault | None, now: float, completed: int = 0) -> None:
+        """Note that a rank has failed or finished.
 
         Args:
             rank: The rank.
-            fault: How it has failed.
-            now: The supervisor's clock.
-            completed: How many blocks it has left with no failure.
+            fault: How it has failed, or None if it has finished.
+            now: The time on the supervisor's clock.
+            completed: How many `with` blocks it has left without a failure.
         """
         self._ended.setdefault(rank, fault)
         self._completed = min(self._completed, completed) if fault else self._completed
-        if fault is None:  # it would do its work twice
+        if fault is None:  # after a restart, this rank would do its work twice
             self._may_restart = False
         else:
             self._deadline = min(self._deadline, now + self._patience)
@@ -274,7 +277,7 @@ class Judge:
         self._may_restart = False
 
     def verdict(self, now: float) -> Verdict | None:
-        """None for as long as the attempt goes on."""
+        """Return the verdict, or None if the attempt should go on for now."""
         failed = [(rank, fault) for rank, fault in self._ended.items() if fault]
         causes = [(rank, fault) for rank, fault in failed if fault.role == "cause"]
         if not (causes or len(self._ended) == self._world_size or now >= self._deadline):

@@ -1,4 +1,4 @@
-"""What `spawn` and `distctx run` both need in order to start ranks on this machine."""
+"""The ports and CPU cores that `spawn` and `distctx run` give to the ranks on this machine."""
 
 from __future__ import annotations
 
@@ -9,13 +9,17 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-#: Seconds for the rest to end, when no open block will tell them of a failure.
+#: Seconds for ranks to end by themselves, when they have no open context to report a failure.
 SHORT_GRACE = 3.0
 
 
 @contextlib.contextmanager
 def reserved_port() -> Iterator[int]:
-    """Bound but not listening: Linux then gives the port to rank 0, and to nobody by chance."""
+    """Yield a free port, and reserve it for rank 0.
+
+    The socket is bound but does not listen. Linux then lets rank 0 bind the same port, but never
+    hands it to a process that asks for any free one.
+    """
     family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
     with socket.socket(family) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -34,7 +38,10 @@ def own_cores() -> set[int]:
 
 
 def usable_cores(root: Path = Path("/")) -> float:
-    """How many cores' worth of time this process may use. A container sees all of the host's."""
+    """Return how many cores' worth of CPU time this process may use.
+
+    A container sees all of the host's cores, so its cgroup's quota counts too.
+    """
     limits = [float(len(own_cores()))]
     with contextlib.suppress(OSError):
         own = Path((root / "proc/self/cgroup").read_text().rpartition("::/")[2].strip())
@@ -49,7 +56,7 @@ def usable_cores(root: Path = Path("/")) -> float:
 
 
 def too_few_cores(ranks: int) -> str | None:
-    """A warning if so many ranks are confined to fewer cores, on a machine that has enough."""
+    """Return a warning if the ranks may use too few cores, though the machine has enough."""
     cores = usable_cores()
     if not cores < ranks <= (os.cpu_count() or 1):
         return None
@@ -61,5 +68,5 @@ def too_few_cores(ranks: int) -> str | None:
 
 
 def threads_for(ranks: int) -> str:
-    """OMP_NUM_THREADS for each of so many ranks on our cores, unless the user has set it."""
+    """Return OMP_NUM_THREADS for each of `ranks` ranks that share our cores, unless it is set."""
     return os.environ.get("OMP_NUM_THREADS") or str(max(int(usable_cores() // ranks), 1))

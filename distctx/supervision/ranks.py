@@ -1,4 +1,4 @@
-"""The processes of one task's ranks, for one attempt."""
+"""The processes of one task's ranks, during one attempt."""
 
 from __future__ import annotations
 
@@ -19,38 +19,39 @@ from distctx.supervision.faults import Fault
 
 
 class Forked(BaseException):
-    """Raised in a new rank, so that it leaves the parent's code, and later exits as any script."""
+    """Raised in a newly forked rank, to unwind the supervisor's code before the script runs."""
 
 
-#: Begins a rank's process, and returns its pid. It is given the rank's variables, and its end of
-#: the connection to the parent. The process must lead a session of its own.
+#: Starts a rank's process, and returns its pid. It takes the rank's environment variables, and the
+#: rank's end of the connection to the supervisor. The process must lead its own POSIX session.
 Start = Callable[[Mapping[str, str], socket.socket], int]
 
 
-def fork(variables: Mapping[str, str], line: socket.socket) -> int:
-    """The `Start` of `distctx run`. It raises `Forked` in the child."""
+def fork(variables: Mapping[str, str], link: socket.socket) -> int:
+    """Start a rank for `distctx run` by forking. This raises `Forked` in the child."""
     parents_pid = os.getpid()
     flush_output()
     with signals.blocked():
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of threads: NumPy's BLAS starts some at import
+            warnings.simplefilter("ignore")  # Python warns of threads, and NumPy's BLAS has some
             pid = os.fork()
         if pid == 0:
             os.setsid()  # it can still read the terminal
-            parent.connect(line.dup(), parents_pid)
+            parent.connect(link.dup(), parents_pid)
             os.environ.update(variables)
             raise Forked
     return pid
 
 
-class Rank:
-    """One child process, which making this starts.
+class RankProcess:
+    """The supervisor's handle on one rank's process. Creating it starts the process.
 
     Attributes:
-        is_in_a_block: Whether it would hear of a failure, and then leave by itself.
-        has_updated: Whether it is known to have made an update.
-        entered: How many blocks it has begun to enter.
-        completed: How many of those it has left with no failure.
+        is_in_a_block: Whether the rank has an open context, so that it would learn of a failure and
+            leave by itself.
+        has_updated: Whether the rank is known to have made an optimizer update.
+        entered: How many `with` blocks it has begun to enter.
+        completed: How many of those it has left without a failure.
         fault: How it has failed, if it has.
         code: Its return code, once it has ended.
     """
@@ -65,8 +66,12 @@ class Rank:
         self.fault: Fault | None = None
         self.code: int | None = None
 
-    def news(self) -> Iterator[str]:
-        """Yield "entering" at each block, "returned" after its script's last line, and "ended"."""
+    def poll(self) -> Iterator[str]:
+        """Read the rank's messages, and yield the events that the judge needs to know of.
+
+        They are "entering" at the start of each `with` block, "returned" after the last line of the
+        script, and "ended" when the rank has failed or exited.
+        """
         has_just_ended = self.code is None and self._reap()
         for name, *fields in self.channel.receive():
             if name == "entered":
@@ -86,35 +91,35 @@ class Rank:
 
     @property
     def has_failed(self) -> bool:
-        """Whether it has died or reported a fault, and so has no more work to do."""
+        """Whether the rank has died or reported a fault, and so has no more work to do."""
         return self.fault is not None
 
     @property
     def is_past_its_block(self) -> bool:
-        """Whether it has left its latest block with no failure."""
+        """Whether the rank has left its latest `with` block without a failure."""
         return 0 < self.entered == self.completed
 
     @property
     def is_leaving(self) -> bool:
-        """Whether it is still on its way out of a block, where it may be finishing a save."""
+        """Whether the rank is still inside its `with` block, where it may be finishing a save."""
         return self.code is None and self.is_in_a_block and not self.has_failed
 
     def send_signal(self, number: int) -> None:
-        """Signal it. What a terminal sends also goes to all that it has started."""
+        """Signal the rank. A signal that a terminal would send goes to its whole process group."""
         if self.code is None and number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             os.kill(self.pid, number)
         elif self.code is None:
             signals.signal_group(self.pid, number)
 
     def kill(self) -> None:
-        """End it and all that it has started. `is_gone` says when that has happened."""
+        """Kill the rank and its process group. `is_gone` tells when they have ended."""
         signals.signal_group(self.pid, signal.SIGKILL)
         if self.code is None:
             os.kill(self.pid, signal.SIGKILL)  # it may not have its own group yet
         self.channel.close()
 
     def is_gone(self) -> bool:
-        """Whether it has ended, and so have the orphans of its group that this process has adopted.
+        """Return whether the rank has ended, along with the orphans that we adopted from it.
 
         A loader's workers have the GPU open, so its memory is free only once they are gone.
         """
@@ -136,8 +141,8 @@ class Rank:
         return bool(pid)
 
 
-def reap_orphans(ranks: Iterable[Rank]) -> None:
-    """Wait for adopted processes that have ended, or they would stay as zombies for good."""
+def reap_orphans(ranks: Iterable[RankProcess]) -> None:
+    """Reap the adopted processes that have ended, which would otherwise stay as zombies."""
     awaited = {rank.pid for rank in ranks if rank.code is None}
     if sys.platform != "linux":  # where nothing is adopted
         return
@@ -149,7 +154,7 @@ def reap_orphans(ranks: Iterable[Rank]) -> None:
 
 
 def _fault_of_stuck(failure: list[str] | None) -> Fault:
-    """The fault of a rank that could not leave its block in time, after the job's `failure`."""
+    """Return the fault of a rank that could not leave its block in time after `failure`."""
     if failure is None:
         return Fault("cause", False, 1, "it could not destroy its process groups")
     return faults.classify(FailureReport(*failure).to_error())  # type: ignore[arg-type]

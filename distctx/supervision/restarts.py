@@ -1,8 +1,9 @@
-"""`distctx.run`: calling a function again, in a new block, after a fault that passes.
+"""`distctx.run`: calling a function again, in a new context, after a transient fault.
 
-The rank that raises decides whether its error is worth a restart, and says so in its report, so all
-ranks go by the same word. They then leave the block and meet again. Should two ranks raise at once
-and decide differently, one of them never comes, and the others end with their first error.
+The rank that raises decides whether its error is worth a restart, and says so in its failure
+report, so all ranks follow the same decision. They then leave the `with` block and hold a new
+rendezvous. If two ranks raise at once and decide differently, one of them never arrives there, and
+the others end with their original error.
 """
 
 from __future__ import annotations
@@ -36,8 +37,9 @@ T = TypeVar("T")
 Kinds = type[BaseException] | tuple[type[BaseException], ...]
 
 
-# A rank leaves a failed block within `grace`, or is ended. It is then back in a moment.
-_TO_COME_BACK = 10.0
+# A rank leaves a failed block within `grace`, or is ended. It then has this many more seconds to
+# reach the next rendezvous.
+_REJOIN_SECONDS = 10.0
 _MOST_COLLECTIONS = 4
 
 
@@ -50,31 +52,36 @@ def run(
     kwargs: Mapping[str, Any] | None = None,
     **auto_options: Any,
 ) -> T:
-    """Call `fn(ctx, *args, **kwargs)` in a block, and call it again after a transient fault.
+    """Call `fn(ctx, *args, **kwargs)` in a new context, and again after each transient fault.
 
-    It works under any launcher, since no process ends. `fn` must build its own model and restore
-    its last checkpoint, as it would in a new job. A process that dies needs `distctx run`.
+    No process exits, so this works under any launcher. `fn` must build its own model and restore
+    its last checkpoint, as it would in a new job. Call this outside any `with` block. To recover
+    from a process that dies, use the command `distctx run --max-restarts` instead.
 
     Args:
-        fn: What each rank runs, inside an open context.
-        max_restarts: How many times it may be called again. After that, the last error is raised.
-        retry_on: All ranks restart when one raises such an error, or one with such a `__cause__`.
-            A mismatch, a timeout of the job, a `UsageError` or a device's error never counts.
-        args: Passed to `fn` after the context.
-        kwargs: Passed to `fn` by name.
-        **auto_options: Passed to `DistributedContext.auto`.
+        fn: The function that each rank runs. It gets an open context as its first argument.
+        max_restarts: How many times `fn` may be called again. After that, the last error is raised.
+        retry_on: The exception classes that count as transient. All ranks restart when any rank
+            raises one of them, or an error that one of them has caused. `CollectiveMismatch`,
+            `CollectiveTimeout`, `UsageError` and GPU errors are never retried.
+        args: Positional arguments for `fn`, after the context.
+        kwargs: Keyword arguments for `fn`.
+        **auto_options: Keyword arguments for `DistributedContext.auto`.
 
     Returns:
         What `fn` returned on this rank.
     """
     if type(max_restarts) is not int or max_restarts < 0:
-        raise UsageError(f"max_restarts={max_restarts!r} is not a count. Give 0 or more.")
+        raise UsageError(f"max_restarts={max_restarts!r} is not valid. Pass an integer, 0 or more.")
     kinds = tuple(retry_on) if isinstance(retry_on, (tuple, list)) else (retry_on,)
     if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
-        raise UsageError(f"retry_on={retry_on!r} is not exception classes. Give, say, (OSError,).")
+        raise UsageError(
+            f"retry_on={retry_on!r} is not valid. Pass an exception class or a tuple of them, such "
+            "as (OSError,)."
+        )
 
     attempt, outer = _Attempt(kinds), DistributedContext.current(None)
-    pauses = faults.Pauses()
+    backoff = faults.Backoff()
     for restart in range(1, max_restarts + 2):
         began = time.monotonic()
         try:
@@ -82,9 +89,9 @@ def run(
         except Exception as error:
             if restart > max_restarts or not attempt.is_worth_repeating(error, outer):
                 raise
-            pause = pauses.after(time.monotonic() - began, attempt.has_updated)
+            pause = backoff.after(time.monotonic() - began, attempt.has_updated)
             attempt = attempt.following(error, f"restart {restart} of {max_restarts}")
-            attempt.longest_pause = pauses.longest
+            attempt.longest_pause = backoff.longest
         _free_the_last_attempt()
         time.sleep(pause if outer is None else 0)  # a test double must not slow its test down
     raise AssertionError("the last attempt returns or raises")
@@ -96,9 +103,9 @@ class _Attempt:
 
     Attributes:
         kinds: The user's `retry_on`.
-        earlier: The report of the error that ended the attempt before, if there was one.
-        was_told_to_stop: Whether a scheduler's warning came during an earlier attempt.
-        longest_pause: The most that another rank may have waited before it.
+        earlier: The report of the error that ended the previous attempt, if there was one.
+        was_told_to_stop: Whether preemption was requested during an earlier attempt.
+        longest_pause: The longest that any rank may have paused before this attempt.
     """
 
     kinds: tuple[type[BaseException], ...]
@@ -112,14 +119,14 @@ class _Attempt:
 
     @property
     def has_updated(self) -> bool:
-        """Whether it has got as far as an update."""
+        """Whether this attempt has made an optimizer update."""
         return self._session is not None and self._session.state.progress.updates > 0
 
     def make(self, call: Callable[[DistributedContext], T], options: dict[str, Any]) -> T:
-        """Open a block, and call the function in it."""
+        """Open a context, and call the function in it."""
         if self.earlier:
             limits = check_timeouts(options.get("timeouts")) or Timeouts()
-            startup = min(limits.startup, limits.grace + _TO_COME_BACK + self.longest_pause)
+            startup = min(limits.startup, limits.grace + _REJOIN_SECONDS + self.longest_pause)
             options = {**options, "timeouts": attrs.evolve(limits, startup=startup)}
         ctx = DistributedContext.auto(**options)
         try:
@@ -132,8 +139,8 @@ class _Attempt:
                 self._has_returned = True  # others may leave now, so this rank must not restart
                 return result
         except (LaunchError, RankFailure) as error:
-            if self._session is None and _was_found_passing(error):
-                # A quicker rank met its fault while this one was still entering the block.
+            if self._session is None and _is_marked_transient(error):
+                # A quicker rank failed while this one was still entering the `with` block.
                 launch = ctx._resolver.resolve(os.environ)
                 self._failure, self._is_leader = error, launch is not None and launch.rank == 0
             elif self._session is None and self.earlier:
@@ -144,20 +151,21 @@ class _Attempt:
                 self._failure = self._session.state.failure.error
 
     def is_worth_repeating(self, error: Exception, outer: DistributedContext | None) -> bool:
-        """Whether all ranks restart after `error`. `outer` is a block around `run`, if any."""
+        """Return whether all ranks restart after `error`. `outer` is any context around `run`."""
         first = self._failure
         if self._session is None and first is None:
             return False
         if outer is not None:
             if first is None and self._is_transient(error) and not outer._can_start_over_alone:
                 raise UsageError(
-                    "distctx.run cannot restart inside an open block, which spawn and simulate "
-                    "are too. Call it outside any, in a script that a launcher starts."
+                    "distctx.run cannot restart inside an open block, because the outer context "
+                    "keeps the ranks connected. spawn and simulate open one too. Call distctx.run "
+                    "outside any `with` block, in a script that a launcher starts."
                 ) from error
             return first is None and self._is_transient(error)
         own_will_do = isinstance(error, RankFailure) or self._is_transient(error)
-        has_no_broken_group = not dist.is_initialized()  # an adopted one is not ours to remake
-        return _was_found_passing(first) and own_will_do and has_no_broken_group
+        has_no_broken_group = not dist.is_initialized()  # we cannot recreate an adopted group
+        return _is_marked_transient(first) and own_will_do and has_no_broken_group
 
     def following(self, error: Exception, label: str) -> _Attempt:
         """Log the restart, and return the next attempt, which holds nothing of this one."""
@@ -173,21 +181,21 @@ class _Attempt:
 
     def _is_transient(self, error: BaseException) -> bool:
         chain = list(faults.with_causes(error))
-        is_final = any(faults.would_come_again(each) or faults.is_of_device(each) for each in chain)
+        is_final = any(faults.would_recur(each) or faults.is_device_error(each) for each in chain)
         if self._has_returned or not isinstance(error, Exception) or is_final:
             return False
         return any(isinstance(each, self.kinds) for each in chain)
 
 
-def _was_found_passing(report: DistctxError | None) -> bool:
-    """Whether the rank that raised has decided for a restart."""
+def _is_marked_transient(report: DistctxError | None) -> bool:
+    """Return whether the rank that raised has decided that its error is worth a restart."""
     return isinstance(report, RankFailure) and report._is_transient
 
 
 def _free_the_last_attempt() -> None:
-    """The old model is usually in a cycle, and two may not fit the device.
+    """Collect the old model, which is usually in a reference cycle. Two may not fit on the GPU.
 
-    One collection can leave garbage that its finalizers have let go of.
+    This repeats, because the finalizers that one collection runs can release more garbage.
     """
     patches = Patches()
     loader_private.end_workers_together(patches, lambda: True)

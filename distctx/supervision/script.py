@@ -1,4 +1,4 @@
-"""The user's script: checking it, importing ahead of it, and running it as `python` would."""
+"""Running the user's script in a forked rank, as `python` would run it in a new process."""
 
 from __future__ import annotations
 
@@ -24,21 +24,21 @@ from distctx.supervision import faults
 
 @attrs.frozen
 class Script:
-    """A file, or a module, with its arguments."""
+    """A script's path or a module's name, with its command-line arguments."""
 
     target: str
     is_module: bool
     arguments: Sequence[str]
 
     def run(self, before: Callable[[], None] = lambda: None) -> int:
-        """Run it in a rank that has just been forked, and return the exit status.
+        """Run the script in a newly forked rank, and return the exit status.
 
         Args:
-            before: Is called when the process is as a fresh one would be.
+            before: Called just before the script, once the process looks like a fresh one.
         """
         from distctx.runtime.program_end import leave_open_blocks
 
-        _become_fresh()
+        _reset_forked_state()
         before()
         sys.argv = [self.target, *self.arguments]
         try:
@@ -46,13 +46,14 @@ class Script:
                 self._execute()
         except BaseException as error:
             if faults.status_of(error):
-                # At the program's end the parent would take a rank in a block for one that is done.
+                # Close open contexts now. If that waited for the program's end, the supervisor
+                # would take a rank that is still in its block for one that is done.
                 return _fail(leave_open_blocks(error))
         parent.tell("returned")
         return 0
 
     def _execute(self) -> None:
-        """Not by `runpy`, whose `__main__` is gone before exit handlers and threads have ended."""
+        """Execute the code. `runpy` would drop `__main__` before exit handlers and threads end."""
         if self.is_module:
             spec = importlib.util.find_spec(self.target)
             if spec and spec.submodule_search_locations is not None:
@@ -73,7 +74,7 @@ class Script:
 
 
 def from_command_line(words: Sequence[str], is_module: bool, preload: Sequence[str]) -> Script:
-    """The script that `words` name, with `sys.path` set for it. All modules must exist."""
+    """Check that the script and the preloads exist, and set `sys.path[0]` as `python` would."""
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise UsageError("there is nothing to run. Give a script, or -m and a module.")
@@ -93,7 +94,7 @@ def from_command_line(words: Sequence[str], is_module: bool, preload: Sequence[s
 
 
 def import_ahead(modules: Sequence[str]) -> None:
-    """Import in the parent what every rank would, without starting a device or any threads."""
+    """Import what every rank needs once, in the supervisor, without starting a GPU or threads."""
     # With this, a library that asks whether there is a GPU does not start CUDA to find out.
     with exported({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
         import torch
@@ -107,12 +108,15 @@ def import_ahead(modules: Sequence[str]) -> None:
             try:
                 importlib.import_module(name)
             except Exception as error:
-                raise UsageError(f"--preload {name} does not import: {error!r}.") from error
+                raise UsageError(f"--preload {name} failed to import: {error!r}.") from error
             # Only a forked child can always tell whether CUDA's driver has been started. Asking
             # here first also raises the usual error if this release of torch cannot be asked.
             if c10d_private.is_in_bad_fork() or _call_in_fork(c10d_private.is_in_bad_fork):
-                raise UsageError(f"--preload {name} starts CUDA, which no fork can use. Drop it.")
-    gc.freeze()  # or each child's first collection would visit, and so copy, all of it
+                raise UsageError(
+                    f"--preload {name} starts CUDA, and ranks that are forked afterwards could not "
+                    "use it. Do not preload that module."
+                )
+    gc.freeze()  # or each child's first collection would touch, and so copy, every object
     atexit.register(gc.unfreeze)  # or Triton, which CUDA's torch imports, reports it all as leaked
 
 
@@ -137,7 +141,7 @@ def _call_in_fork(function: Callable[[], int]) -> int:
 
 
 def _exists(module: str) -> bool:
-    """Whether it can be found. This imports none of the packages around it, which are user code."""
+    """Return whether a module exists, without running the user's packages that contain it."""
     top, *rest = module.split(".")
     spec = importlib.util.find_spec(top) if top.isidentifier() else None
     for name in rest:
@@ -146,8 +150,8 @@ def _exists(module: str) -> bool:
     return spec is not None or module in sys.modules
 
 
-def _become_fresh() -> None:
-    """Undo what a fork shares with its siblings. Python's `random` does that by itself."""
+def _reset_forked_state() -> None:
+    """Reseed the generators, and set up threads and output. `random` reseeds itself in a fork."""
     import torch
 
     torch.default_generator.seed()
@@ -159,13 +163,13 @@ def _become_fresh() -> None:
 
 
 def _fail(error: BaseException) -> int:
-    """Tell the parent of the error, and show it. If the job restarts, this does not return."""
+    """Report the error to the supervisor, and print it. If the job restarts, this never returns."""
     from distctx.runtime import program_end
 
     parent.tell("failed", *faults.classify(error))
-    is_at_fault = parent.wait_for_leave()
+    is_at_fault = parent.wait_for_permission_to_exit()
     if isinstance(error, SystemExit):
         raise error
-    program_end.expect_no_failure()
+    program_end.remove_report_hook()
     program_end.report(error, sys.excepthook, is_at_fault)
     return faults.status_of(error)

@@ -1,4 +1,4 @@
-"""Pickling functions for a new process of the same Python, even those of a notebook."""
+"""Pickling functions, even those of a notebook, for a new process of the same Python."""
 
 import importlib
 import io
@@ -12,7 +12,7 @@ import cloudpickle
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Also notes what comes from the main script, so that the receiver can put it in its own."""
+    """Also records what the main script defines, so that the receiver can add it to `__main__`."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -41,7 +41,7 @@ def dumps(value: Any) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    """What the sender's main script defined joins `__main__`, where plain pickle looks for it."""
+    """Undo `dumps`. What the sender's script defined is added to `__main__`, for plain pickle."""
     value, from_main = pickle.loads(data)
     vars(sys.modules["__main__"]).update({each.__qualname__: each for each in from_main})
     return value

@@ -1,10 +1,13 @@
-"""Passing each signal to the ranks once, and ending them if the parent is killed.
+"""Forwarding each signal to the ranks exactly once, and ending them if the supervisor is killed.
 
-A terminal and torchrun signal the parent's process group, `kill` only the parent, and Slurm every
-process of the job. Each rank has a session of its own, which keeps it out of the first. To tell the
-other two apart there is a *guardian*: a small process, in its own session too. If it has had the
-signal, so have the ranks. It also ends all that they have started once the parent has gone, which
-the parent cannot do after a SIGKILL.
+Signals arrive in three ways. A terminal and torchrun signal the supervisor's process group, `kill`
+signals only the supervisor, and Slurm signals every process of the job. Each rank has its own POSIX
+session, so it does not get the first kind directly.
+
+To tell the other two kinds apart, there is a *guardian*: a small process that has its own session
+too. If the guardian got the signal, so did the ranks, and it must not be forwarded. The guardian
+also kills the ranks' process groups once the supervisor has gone, which the supervisor cannot do
+itself after a SIGKILL.
 """
 
 from __future__ import annotations
@@ -28,12 +31,12 @@ _SAME_MOMENT = 0.2
 
 
 def not_ignored() -> list[int]:
-    """The signals to pass on. One that is ignored, as SIGHUP is under nohup, stays so for ranks."""
+    """Return the signals to forward. An ignored one, as SIGHUP is under nohup, stays ignored."""
     return [number for number in PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
 
 
 class Guardian:
-    """The parent's side of the guardian. Make it before torch is imported, to keep it small."""
+    """Forks the guardian, and talks to it. Create it before importing torch, to keep it small."""
 
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
@@ -43,15 +46,15 @@ class Guardian:
                 _guard(Channel(theirs))
         theirs.close()
         self._pid, self._parent, self._channel = pid, os.getpid(), Channel(ours)
-        #: When it has last had each signal, on the machine's monotonic clock.
+        #: When the guardian last got each signal, on the machine's monotonic clock.
         self._signalled: dict[int, float] = {}
 
     def watch(self, groups: list[int]) -> None:
-        """Say which process groups it should end."""
+        """Tell the guardian which process groups to kill if the supervisor dies."""
         self._channel.send(*groups)
 
-    def has_had(self, number: int, about: float) -> bool:
-        """Whether it has had this signal at `about` the same time. That may take a moment."""
+    def has_received(self, number: int, about: float) -> bool:
+        """Return whether the guardian also got this signal at `about` that time. Waits briefly."""
         while True:
             self._signalled.update(map(tuple, self._channel.receive()))
             if self._signalled.pop(number, -_SAME_MOMENT) >= about - _SAME_MOMENT:
@@ -62,18 +65,18 @@ class Guardian:
             wait([self._channel], left)  # type: ignore[list-item]
 
     def close(self) -> None:
-        """Let it go, and in the parent wait until it has."""
+        """Close the connection, which ends the guardian. In the supervisor, also wait for that."""
         self._channel.close()
         if os.getpid() == self._parent:
             with contextlib.suppress(ChildProcessError):  # it was killed, and has been reaped
                 os.waitpid(self._pid, 0)
 
 
-class Signals:
-    """Catches signals for the parent's loop, which waits for this as for a socket.
+class SignalCatcher:
+    """Catches signals, and lets the supervisor's loop wait for them as it does for a socket.
 
     Args:
-        numbers: The signals to catch. On any thread but the main one there must be none.
+        numbers: The signals to catch. It must be empty on any thread but the main one.
     """
 
     def __init__(self, numbers: Iterable[int]) -> None:
@@ -88,7 +91,7 @@ class Signals:
             self._wakeup = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
 
     def fileno(self) -> int:
-        """A descriptor that is readable after a signal, also that of a child's end."""
+        """Return a descriptor that becomes readable after any caught signal, including SIGCHLD."""
         return self._reader.fileno()
 
     def take(self) -> list[tuple[int, float]]:
@@ -99,11 +102,12 @@ class Signals:
         return arrived
 
     def stop_unless_continued(self) -> None:
-        """Stop this process for a SIGTSTP that it has caught, unless SIGCONT has come since.
+        """Stop this process after a caught SIGTSTP, unless a SIGCONT has arrived since.
 
-        A scheduler sends SIGTSTP, SIGSTOP and later SIGCONT, and all three may come before this
-        acts on the first. Stopping then would be for good. Looking and then stopping leaves a gap,
-        so the signal is first raised again while blocked: the kernel discards it at a SIGCONT.
+        A scheduler sends SIGTSTP, SIGSTOP and later SIGCONT, and all three may arrive before we act
+        on the first. If we stopped then, nothing would ever wake us. Checking first and then
+        stopping would leave a race. So SIGTSTP is raised again while it is blocked, since the
+        kernel discards a pending stop signal when SIGCONT arrives.
         """
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])
         signal.signal(signal.SIGTSTP, signal.SIG_DFL)
@@ -116,7 +120,7 @@ class Signals:
         self._arrived = [each for each in self._arrived if each[0] != signal.SIGCONT]
 
     def close(self) -> None:
-        """Put the handlers back as they were, and let through any signal that was held up."""
+        """Restore the previous handlers, and unblock the signals."""
         if self._before:
             signal.set_wakeup_fd(self._wakeup)
         for number, handler in self._before.items():
@@ -132,7 +136,7 @@ class Signals:
 
 @contextlib.contextmanager
 def blocked() -> Iterator[None]:
-    """Hold signals up over a fork, until the child has its own handlers and unblocks them."""
+    """Block signals during a fork. The child unblocks them once it has its own handlers."""
     pid = os.getpid()
     signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
     try:
@@ -143,12 +147,13 @@ def blocked() -> Iterator[None]:
 
 
 def signal_group(pid: int, number: int) -> None:
-    """Signal a rank, and all that it has started."""
+    """Send a signal to a rank's process group, if that still exists."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, number)
 
 
 def _guard(channel: Channel) -> NoReturn:
+    """Run the guardian: report each signal, and kill the watched groups when `channel` closes."""
     groups: list[Any] = []
     try:
         os.setsid()

@@ -1,4 +1,4 @@
-"""Running a function on several ranks, each a real process on this machine."""
+"""`distctx.spawn`: running a function on several ranks, each a new process on this machine."""
 
 from __future__ import annotations
 
@@ -43,18 +43,22 @@ def spawn(
     kwargs: Mapping[str, Any] | None = None,
     **auto_options: Any,
 ) -> list[T]:
-    """Call `fn(ctx, *args, **kwargs)` in new processes on this machine, with no launcher.
+    """Call `fn(ctx, *args, **kwargs)` in `nproc` new processes, and return their results.
+
+    The processes form one job on this machine, so you need no launcher.
 
     Args:
-        fn: What each rank runs, inside an open context. It may be defined in a notebook.
+        fn: The function that each rank runs. It gets an open context as its first argument, and may
+            be defined in a notebook.
         nproc: The number of ranks.
-        args: Passed to `fn` after the context.
-        kwargs: Passed to `fn` by name.
+        args: Positional arguments for `fn`, after the context.
+        kwargs: Keyword arguments for `fn`.
         **auto_options: `backend`, `device`, `init_method`, `log_dir` or `timeouts`, as for
             `DistributedContext.auto`.
 
     Returns:
-        Each rank's result, in rank order. If any rank fails, the first cause is raised instead.
+        Each rank's result, in rank order. If any rank fails, the exception that caused the failure
+        is raised instead.
     """
     _check_caller()
     return spawn_on_nodes(fn, nproc, 1, args, kwargs, auto_options)
@@ -63,8 +67,9 @@ def spawn(
 def _check_caller() -> None:
     if _is_importing.is_set():
         raise UsageError(
-            f"importing the function for a new rank called spawn again, at {frames.user_line()}, "
-            'and would never end. Put that call under `if __name__ == "__main__":`.'
+            "a new rank imported your function's module, and that called spawn again, at "
+            f"{frames.user_line()}. This would never end. Put that call under `if __name__ == "
+            '"__main__":`.'
         )
     if os.environ.get("DISTCTX_CHECK") == "1":
         raise UsageError(
@@ -91,7 +96,7 @@ def spawn_on_nodes(
     kwargs: Mapping[str, Any] | None = None,
     auto_options: Mapping[str, Any] | None = None,
 ) -> list[T]:
-    """`spawn`, with the ranks told that they are on several nodes."""
+    """Like `spawn`, but the ranks are told that they are spread over `nodes` nodes."""
     auto_options = dict(auto_options or {})
     if type(nproc) is not int or nproc < 1:
         raise UsageError(f"nproc={nproc!r} is not a number of processes. Give 1 or more.")
@@ -130,7 +135,7 @@ def _dumps_for_children(job: Any) -> bytes:
 
 
 def _unhandled_signals() -> list[int]:
-    """Those that the caller's program has left as they were, and that this thread can catch."""
+    """Return the signals that this thread can catch, and for which the caller has no handler."""
     on_main = threading.current_thread() is threading.main_thread()
     defaults = (signal.SIG_DFL, signal.default_int_handler)
     unhandled = [number for number in PASSED_ON if signal.getsignal(number) in defaults]
@@ -138,22 +143,25 @@ def _unhandled_signals() -> list[int]:
 
 
 def _start(
-    job: IO[bytes], outcomes: Sequence[IO[bytes]], variables: Mapping[str, str], line: socket.socket
+    job: IO[bytes], outcomes: Sequence[IO[bytes]], variables: Mapping[str, str], link: socket.socket
 ) -> int:
-    """See `ranks.Start`. The variables stay out of the environment, as they may not be true."""
+    """Start one rank, as a `ranks.Start`.
+
+    `variables` are not exported, since `nodes` or `init_method` may contradict them.
+    """
     rank, port = int(variables["RANK"]), int(variables["MASTER_PORT"])
-    descriptors = (line.fileno(), job.fileno(), outcomes[rank].fileno())
+    descriptors = (link.fileno(), job.fileno(), outcomes[rank].fileno())
     code = _CHILD.format(list(map(str, sys.path)), (os.getpid(), rank, port, *descriptors))
     environ = {**os.environ, "OMP_NUM_THREADS": threads_for(len(outcomes))}
     process = subprocess.Popen(
         [sys.executable, "-c", code], pass_fds=descriptors, env=environ, start_new_session=True
     )
-    process.returncode = 0  # the supervisor waits for it, and so this object must not
+    process.returncode = 0  # the supervisor reaps the process, so `Popen` must not
     return process.pid
 
 
 def _read_outcome(file: IO[bytes]) -> Any:
-    """A rank's pickled result, or its `RemoteError`, or None if it has written neither in full."""
+    """Return a rank's pickled result or its `RemoteError`, or None if it wrote neither in full."""
     file.seek(0)
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
         return pickle.load(file)
@@ -166,7 +174,7 @@ def _first_cause(verdict: faults.Verdict, outcomes: list[Any]) -> BaseException:
         if len(outcomes) > 1 and error.__cause__:
             error.__cause__.args = (f"{error.__cause__}The other ranks have ended too.",)
         return error
-    # It has said nothing itself, but the others may have seen where it was.
+    # The rank reported nothing itself, but the other ranks may have seen where it was.
     report = next((f"{each.message}\n" for each in outcomes if isinstance(each, RemoteError)), "")
     seen = verdict.text or f"rank {rank}: it exited before the function had returned"
     return RankFailure(f"{report}Seen from spawn, {seen}.", rank, socket.gethostname(), "died")
@@ -175,20 +183,20 @@ def _first_cause(verdict: faults.Verdict, outcomes: list[Any]) -> BaseException:
 # The code below runs in the processes that `spawn` starts.
 
 
-def run_rank(parents_pid: int, rank: int, port: int, line: int, job: int, outcome: int) -> None:
-    """Run one rank.
+def run_rank(parents_pid: int, rank: int, port: int, link: int, job: int, outcome: int) -> None:
+    """Run the user's function as one rank, and write its result or its error.
 
     Args:
-        parents_pid: The process that has called `spawn`.
-        rank: The rank that this one is.
-        port: Where the ranks have their rendezvous.
-        line: The descriptor of the connection to the parent.
-        job: That of a file with each rank's node, the parent's `sys.argv` and the pickled job. All
-            ranks share its position, so it is mapped and not read.
-        outcome: That of a file for the pickled result, or else the error.
+        parents_pid: The process that called `spawn`.
+        rank: This process's rank.
+        port: The port of the rendezvous.
+        link: The descriptor of the connection to the supervisor.
+        job: The descriptor of a file with each rank's node, the caller's `sys.argv` and the pickled
+            job. All ranks share its file position, so it is mapped instead of read.
+        outcome: The descriptor of the file that gets the pickled result or error.
     """
-    os.set_inheritable(line, False)
-    parent.connect(socket.socket(fileno=line), parents_pid)
+    os.set_inheritable(link, False)
+    parent.connect(socket.socket(fileno=link), parents_pid)
     nodes, sys.argv, shipped = pickle.loads(mmap.mmap(job, 0, access=mmap.ACCESS_READ))
     import cloudpickle
 
@@ -212,7 +220,8 @@ def run_rank(parents_pid: int, rank: int, port: int, line: int, job: int, outcom
         ):
             failure = ctx._open("spawn").state.failure
             returned = fn(ctx, *args, **kwargs)
-        result = cloudpickle.dumps(returned)  # the end of the block has made a sharded model whole
+        # Pickle only now, since leaving the block unshards a sharded model.
+        result = cloudpickle.dumps(returned)
     except BaseException as error:
         if not parent.is_connected():  # a child that the function forked
             raise

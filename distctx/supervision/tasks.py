@@ -1,7 +1,8 @@
-"""The parents of one job: how they find each other, and which ranks each of them starts.
+"""How the supervisors of one job find each other, and which ranks each of them starts.
 
-A launcher's tasks meet just as ranks do. Each then keeps one connection to the first task's parent,
-which hears what happens to all ranks, and decides for the job.
+A *task* is one process that an outer launcher has started, and that runs one supervisor. The tasks
+hold a rendezvous just as ranks do. Each then keeps one connection to the first task, which learns
+what happens to all ranks and decides for the whole job.
 """
 
 from __future__ import annotations
@@ -23,25 +24,25 @@ from distctx.launch.info import LaunchInfo
 from distctx.launch.resolvers.general import NCCL_ERROR_HANDLING, RUN_ID, RUN_MARKER
 from distctx.rendezvous import store
 from distctx.rendezvous.endpoint import LOOPBACK, find_endpoint, keep_alive
-from distctx.rendezvous.meeting import Meeting, greeting, meet
+from distctx.rendezvous.meeting import Meeting, greeting, join_rendezvous
 from distctx.supervision.channel import Channel
 from distctx.supervision.local import own_cores
 from distctx.timeouts import Timeouts
 
-#: The outer launcher's, which would make a rank, or torch, take itself for one of its tasks.
+#: Variables of the outer launcher, which would make distctx or torch mistake a rank for a task.
 _OUTER = ("TORCHELASTIC_", "DISTCTX_LAUNCHER")
 _GREETING_WAIT, _LONGEST_GREETING = 10.0, 64
 
 
 @attrs.frozen
 class Task:
-    """One parent's place in the job.
+    """One supervisor's place in the job.
 
     Attributes:
-        info: Its place among the tasks, with every number filled in.
-        count: How many ranks each task has.
-        sharing: How many tasks, with this one, run on its cores. It is 1 if each has its own.
-        others: For the first task, a channel to each other one. For those, one to the first.
+        info: Its rank among the tasks, with every number filled in.
+        count: How many ranks each task starts.
+        sharing: How many tasks run on this task's cores, including itself.
+        others: In the first task, a channel to each other task. In the others, one to the first.
     """
 
     info: LaunchInfo
@@ -51,7 +52,7 @@ class Task:
 
     @property
     def is_first(self) -> bool:
-        """Whether it starts rank 0, and decides for the job."""
+        """Whether this task starts rank 0, and decides for the whole job."""
         return self.info.rank == 0
 
     @property
@@ -60,7 +61,7 @@ class Task:
         return self.info.world_size * self.count
 
     def ranks(self, port: int, restarts: int) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each of its ranks with its variables, under torchrun's names where that has one."""
+        """Yield each of this task's ranks with its environment variables, named as by torchrun."""
         info, count = self.info, self.count
         for index in range(count):
             variables = {
@@ -80,27 +81,27 @@ class Task:
             yield info.rank * count + index, {name: str(each) for name, each in variables.items()}
 
     def close(self) -> None:
-        """Close its channels."""
+        """Close the channels to the other tasks."""
         for channel in self.others:
             channel.close()
 
 
 def alone(launcher: str, count: int) -> Task:
-    """The only task of a job of `count` ranks."""
+    """Return the task of a job that has only this one, with `count` ranks."""
     return Task(LaunchInfo(launcher, 0, 1, 0, 1, 0, 1, LOOPBACK), count, 1, [])
 
 
 def join(info: LaunchInfo, count: int, timeouts: Timeouts) -> Task:
-    """Meet the job's other tasks, each of which is about to start `count` ranks."""
+    """Connect to the job's other tasks, each of which is about to start `count` ranks."""
     if info.world_size == 1:
         task = alone(info.launcher, count)
     else:
         endpoint = find_endpoint(info, os.environ, timeouts.startup, AutoResolver((), None))
-        meeting = meet(info, endpoint, timeouts.startup, None)
-        with meeting.listener:
-            task = (_lead if info.rank == 0 else _follow)(info, count, meeting, timeouts)
-        del meeting
-        store.stop_serving()  # so that the parent has no thread when it forks
+        rendezvous = join_rendezvous(info, endpoint, timeouts.startup, None)
+        with rendezvous.listener:
+            task = (_lead if info.rank == 0 else _follow)(info, count, rendezvous, timeouts)
+        del rendezvous
+        store.stop_serving()  # so that the supervisor has no thread when it forks
     for name in [name for name in os.environ if name.startswith(_OUTER)]:
         del os.environ[name]
     if info.launcher == "torchrun" and os.environ.get(NCCL_ERROR_HANDLING) == "1":
@@ -108,55 +109,64 @@ def join(info: LaunchInfo, count: int, timeouts: Timeouts) -> Task:
     return task
 
 
-def _lead(info: LaunchInfo, count: int, meeting: Meeting, timeouts: Timeouts) -> Task:
-    """Take each task's call, and tell all of them their nodes."""
+def _lead(info: LaunchInfo, count: int, rendezvous: Meeting, timeouts: Timeouts) -> Task:
+    """Accept a connection and a description from each task, and send all descriptions back."""
     channels: dict[int, Channel] = {}
-    hellos, clock = {0: _hello(info, count)}, Clock()
-    while len(hellos) < info.world_size:
+    descriptions, clock = {0: _describe_task(info, count)}, Clock()
+    while len(descriptions) < info.world_size:
         _check_time(clock, timeouts)
-        if wait([meeting.listener], 0.5):
-            link = meeting.listener.accept()[0]
-            if (rank := _caller(link, meeting.token, info.world_size)) is None:
+        if wait([rendezvous.listener], 0.5):
+            link = rendezvous.listener.accept()[0]
+            if (rank := _authenticate(link, rendezvous.token, info.world_size)) is None:
                 link.close()
             else:
                 channels[rank] = _channel(link, timeouts)
-                hellos[rank] = _next_message(channels[rank], timeouts)
-    in_order = [hellos[rank] for rank in range(info.world_size)]
+                descriptions[rank] = _next_message(channels[rank], timeouts)
+    in_order = [descriptions[rank] for rank in range(info.world_size)]
     for channel in channels.values():
-        channel.send(in_order, meeting.ip)
-    return _placed(info, in_order, meeting.ip, list(channels.values()))
+        channel.send(in_order, rendezvous.ip)
+    return _make_task(info, in_order, rendezvous.ip, list(channels.values()))
 
 
-def _follow(info: LaunchInfo, count: int, meeting: Meeting, timeouts: Timeouts) -> Task:
-    leader = meeting.peer(0)
+def _follow(info: LaunchInfo, count: int, rendezvous: Meeting, timeouts: Timeouts) -> Task:
+    leader = rendezvous.peer(0)
     try:
         link = socket.create_connection((leader.ip, leader.port), timeouts.unreachable)
-        link.sendall(greeting(meeting.token, info.rank))
+        link.sendall(greeting(rendezvous.token, info.rank))
     except OSError as error:
-        raise LaunchError(f"task {info.rank} cannot reach the first task: {error}.") from None
+        raise LaunchError(
+            f"task {info.rank} cannot reach the first task: {error}. Check that no firewall blocks "
+            "connections between the nodes."
+        ) from None
     channel = _channel(link, timeouts)
-    channel.send(*_hello(info, count))
-    hellos, address = _next_message(channel, timeouts)
-    return _placed(info, hellos, address, [channel])
+    channel.send(*_describe_task(info, count))
+    descriptions, address = _next_message(channel, timeouts)
+    return _make_task(info, descriptions, address, [channel])
 
 
-def _hello(info: LaunchInfo, count: int) -> list[Any]:
+def _describe_task(info: LaunchInfo, count: int) -> list[Any]:
+    """Return this task's number of ranks, its node, and the first of its cores."""
     host = _name_of_this_node() if info.node_rank is None else info.node_rank
     return [count, host, min(own_cores())]
 
 
 def _name_of_this_node() -> str:
-    """Equal for tasks that can reach each other on loopback. Host names may repeat."""
+    """Return a name that tasks share if they share a loopback interface. Host names may repeat."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}"
     return socket.gethostname()
 
 
-def _placed(info: LaunchInfo, hellos: list[Any], address: str, others: list[Channel]) -> Task:
-    counts, hosts, first_cores = zip(*hellos, strict=True)
+def _make_task(
+    info: LaunchInfo, descriptions: list[Any], address: str, others: list[Channel]
+) -> Task:
+    counts, hosts, first_cores = zip(*descriptions, strict=True)
     if len(set(counts)) > 1:
-        raise LaunchError(f"the tasks were given -n {sorted(set(counts))}. Give all the same.")
+        raise LaunchError(
+            f"the tasks were given different values of -n: {sorted(set(counts))}. Give every task "
+            "the same one."
+        )
     nodes = list(dict.fromkeys(hosts))
     here = [rank for rank, host in enumerate(hosts) if host == hosts[info.rank]]
     place = (here.index(info.rank), len(here), nodes.index(hosts[info.rank]), len(nodes))
@@ -169,8 +179,8 @@ def _placed(info: LaunchInfo, hellos: list[Any], address: str, others: list[Chan
     )
 
 
-def _caller(link: socket.socket, token: str, size: int) -> int | None:
-    """The task that has dialled, or None if it does not know the meeting's secret."""
+def _authenticate(link: socket.socket, token: str, size: int) -> int | None:
+    """Return the rank of the task that has connected, or None if it does not know the token."""
     line, wanted = b"", {greeting(token, rank): rank for rank in range(1, size)}
     link.settimeout(_GREETING_WAIT)
     with contextlib.suppress(OSError):
@@ -190,7 +200,9 @@ def _next_message(channel: Channel, timeouts: Timeouts) -> list[Any]:
     clock = Clock()
     while not (messages := channel.receive(most=1)):
         if not channel.is_open:
-            raise LaunchError("another task has ended while the job was starting.")
+            raise LaunchError(
+                "another task has ended while the job was starting. Its output should say why."
+            )
         _check_time(clock, timeouts)
         wait([channel], 0.5)  # type: ignore[list-item]
     return messages[0]
@@ -198,4 +210,7 @@ def _next_message(channel: Channel, timeouts: Timeouts) -> list[Any]:
 
 def _check_time(clock: Clock, timeouts: Timeouts) -> None:
     if clock.now() > timeouts.startup:
-        raise LaunchError("the job's tasks have met, and one has then stopped answering.")
+        raise LaunchError(
+            "a task stopped answering after the rendezvous, before any rank had started. Check "
+            "the output and the node of each task."
+        )

@@ -75,7 +75,7 @@ def test_node_lists_are_read_in_full(text, hosts):
 
 @pytest.mark.parametrize("text", ["a[1", "a1]", "a[]", "a[3-1]", "a[[1]]", "a[x]", "$(hostname)"])
 def test_malformed_node_lists_are_refused(text):
-    with pytest.raises(ValueError, match=r"out of place|not a rising range"):
+    with pytest.raises(ValueError, match=r"out of place|not an ascending range"):
         expand_hostlist(text)
 
 

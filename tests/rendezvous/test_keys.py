@@ -18,7 +18,7 @@ from distctx.rendezvous import keys, meeting
 from distctx.rendezvous.keys import Key
 from distctx.rendezvous.store import PollingStore
 from tests import hosts, jobs
-from tests.rendezvous.test_meeting import ONE_A_NODE, count
+from tests.rendezvous.test_protocol import ONE_A_NODE, count
 
 NOBODY = 65534
 
@@ -77,7 +77,7 @@ def test_another_user_can_neither_read_the_key_nor_take_a_ranks_place():
     def check_in_regardless():
         store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
         current = json.loads(store.get("distctx/meeting")[:-32])
-        room = meeting._Room(dist.PrefixStore(f"distctx/{current['token']}", store), Key(b""))
+        room = meeting._Namespace(dist.PrefixStore(f"distctx/{current['token']}", store), Key(b""))
         place = {"rank": 1, "world_size": 2, "host": "h", "pid": 1, "port": 1, "nonce": ""}
         room.write(f"ticket/{room.add('tickets', 1)}", {**place, "ip": "::1", "store_ip": "::1"})
 

@@ -38,8 +38,8 @@ def test_misuse_is_named():
     def rank(ctx):
         leaders = dist.new_group([0])
         for call, words in [
-            (ctx.mesh, "no mesh"),
-            (lambda: ctx.mesh(dp=-1, tp=-1), "no mesh"),
+            (ctx.mesh, "does not describe a mesh"),
+            (lambda: ctx.mesh(dp=-1, tp=-1), "does not describe a mesh"),
             (lambda: ctx.mesh(dp=-1, tp=3), "a multiple of 3 ranks, and there are 2"),
             (lambda: ctx.mesh(dp=1), "needs 1 ranks"),
             (lambda: ctx.subgroup(leaders), "rank 1.*that has this rank"),

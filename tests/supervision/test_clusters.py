@@ -173,7 +173,7 @@ def test_an_error_after_the_block_frees_a_rank_that_waits_in_a_group_of_the_scri
 def test_a_rank_that_fails_after_its_block_ends_the_job_once_another_needs_it():
     judge = Judge(2, may_restart=False, patience=10)
     judge.note_entering(1)
-    judge.hear(1, death(3), now=0, completed=1)
+    judge.note_end(1, death(3), now=0, completed=1)
     assert judge.verdict(now=1000) is None
     judge.note_entering(2)
     assert judge.verdict(now=1000).status == 3

@@ -34,7 +34,7 @@ def train(ctx, folder, faults, background=False):
 
 
 @pytest.mark.parametrize("kind", ["ddp", 3, *training.FSDP])
-def test_a_run_with_passing_faults_ends_as_an_unbroken_one(kind, tmp_path):
+def test_a_run_with_transient_faults_ends_as_an_unbroken_one(kind, tmp_path):
     def main():
         options = {"max_restarts": 2, "backend": training.backend(kind)}
         unbroken = distctx.run(train, args=(tmp_path / "a", []), **options)

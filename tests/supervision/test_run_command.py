@@ -101,8 +101,8 @@ def test_no_rank_writes_into_the_middle_of_anothers_line(script, stream):
         (["absent.py"], "no script 'absent.py'"),
         (["-m", "distctx.absent"], "no module 'distctx.absent'"),
         (["--preload", "absent", "-m", "json"], "--preload absent"),
-        (["-n", "0", "x.py"], "'0' is not a whole number from 1"),
-        (["--max-restarts", "many", "x.py"], "'many' is not a whole number from 0"),
+        (["-n", "0", "x.py"], "'0' is not an integer of 1 or more"),
+        (["--max-restarts", "many", "x.py"], "'many' is not an integer of 0 or more"),
     ],
 )
 def test_a_bad_argument_is_one_line(words, message, capsys, monkeypatch):
@@ -234,8 +234,10 @@ def test_a_task_does_not_wait_for_ever_for_a_first_task_that_is_frozen(script):
 
 @pytest.mark.parametrize(("cores", "sharing"), [((0, 0), 2), ((0, 8), 1)])
 def test_cores_are_divided_only_among_tasks_that_share_them(cores, sharing):
-    hellos = [[1, "host", first] for first in cores]
-    assert tasks._placed(LaunchInfo("env", 1, 2), hellos, "127.0.0.1", []).sharing == sharing
+    descriptions = [[1, "host", first] for first in cores]
+    assert (
+        tasks._make_task(LaunchInfo("env", 1, 2), descriptions, "127.0.0.1", []).sharing == sharing
+    )
 
 
 def test_each_signal_reaches_every_rank_once_however_it_was_sent(script, tmp_path):

@@ -1,1 +1,1 @@
-"""One resolver for each launcher: how to recognise it, and how to find its leader."""
+"""One resolver for each launcher, which recognises it and finds the address of rank 0."""

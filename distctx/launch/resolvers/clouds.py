@@ -1,4 +1,4 @@
-"""The training jobs of cloud platforms."""
+"""Resolvers for the training jobs of cloud platforms."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ import attrs
 
 from distctx.errors import LaunchError
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolver import Reading, TableResolver, split_port
+from distctx.launch.resolver import EnvReader, TableResolver, split_port
 from distctx.launch.resolvers.mpi import OpenMpiResolver
 
 
-class _OnOwnHosts(TableResolver):
-    """A platform that names the leader's host, and gives a job its hosts to itself."""
+class _DedicatedHostsResolver(TableResolver):
+    """A platform that names the host of rank 0, and never runs two jobs on one host."""
 
     def find_leader(
         self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
     ) -> LaunchInfo:
-        """Only the port can be missing."""
+        """Use torch's default port if nothing else gives one, since no other job can hold it."""
         if info.master_port or info.job_id:
             return info
         return attrs.evolve(info, master_port=29500)
@@ -32,7 +32,7 @@ _MAIN = "AWS_BATCH_JOB_MAIN_NODE_INDEX"
 _MAIN_ADDRESS = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"
 
 
-class AwsBatchResolver(_OnOwnHosts):
+class AwsBatchResolver(_DedicatedHostsResolver):
     """One process on each node of a multi-node parallel job."""
 
     name = "aws-batch"
@@ -43,7 +43,7 @@ class AwsBatchResolver(_OnOwnHosts):
         "master_addr": _MAIN_ADDRESS,
     }
 
-    def refine(self, env: Reading) -> None:
+    def refine(self, env: EnvReader) -> None:
         """Make the main node rank 0, and name the job."""
         # Only the main node's address is known, so it trades ranks with node 0.
         main = env.number(_MAIN) or 0
@@ -58,7 +58,7 @@ class AwsBatchResolver(_OnOwnHosts):
     def find_leader(
         self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
     ) -> LaunchInfo:
-        """AWS tells only the child nodes the main node's address."""
+        """Use the main node's own host name, since AWS gives its address only to other nodes."""
         if not info.master_addr and info.rank != 0:
             raise LaunchError(
                 f"{_MAIN_ADDRESS} is not set, though AWS Batch gives it to every child node, so "
@@ -75,16 +75,16 @@ class AwsBatchResolver(_OnOwnHosts):
 _MASTERS = ("AZ_BATCH_MASTER_NODE", "AZ_BATCHAI_MPI_MASTER_NODE")
 
 
-class AzureMLResolver(_OnOwnHosts, OpenMpiResolver):
+class AzureMLResolver(_DedicatedHostsResolver, OpenMpiResolver):
     """Open MPI's ranks, with the leader's host from Azure Batch."""
 
     name = "azureml"
 
-    def matches(self, env: Reading) -> bool:
+    def matches(self, env: EnvReader) -> bool:
         """Azure's own variable must be set as well as Open MPI's."""
         return any(map(env.text, _MASTERS)) and super().matches(env)
 
-    def refine(self, env: Reading) -> None:
+    def refine(self, env: EnvReader) -> None:
         """Take the leader's host from Azure's variable."""
         super().refine(env)
         name = next(filter(env.text, _MASTERS))
@@ -98,7 +98,7 @@ class AzureMLResolver(_OnOwnHosts, OpenMpiResolver):
 _PLATFORM_LABELS = ("ssh", "http")
 
 
-class OpenPaiResolver(_OnOwnHosts):
+class OpenPaiResolver(_DedicatedHostsResolver):
     """The tasks of this task's role."""
 
     name = "openpai"
@@ -106,7 +106,7 @@ class OpenPaiResolver(_OnOwnHosts):
     table = {"rank": "PAI_CURRENT_TASK_ROLE_CURRENT_TASK_INDEX"}
     job = ("PAI_JOB_NAME",)
 
-    def refine(self, env: Reading) -> None:
+    def refine(self, env: EnvReader) -> None:
         """Read the variables whose names contain the role."""
         role = env.require("PAI_CURRENT_TASK_ROLE_NAME")
         env.take("world_size", f"PAI_TASK_ROLE_TASK_COUNT_{role}")
@@ -115,8 +115,8 @@ class OpenPaiResolver(_OnOwnHosts):
             env.put("master_port", env.number(name, env.require(name).split(",")[0]), name)
 
 
-def _port_variable(env: Reading, role: str) -> str | None:
-    """The job's author chooses the port's label, so take any that is not the platform's own."""
+def _port_variable(env: EnvReader, role: str) -> str | None:
+    """Return the variable with rank 0's port: any whose label the job's author has chosen."""
     for prefix, suffix in ((f"PAI_PORT_LIST_{role}_0_", ""), (f"PAI_{role}_0_", "_PORT")):
         labels = {
             name.removeprefix(prefix).removesuffix(suffix): name
@@ -131,7 +131,7 @@ def _port_variable(env: Reading, role: str) -> str | None:
 # Amazon SageMaker training jobs. Its order of hosts ('algo-10' before 'algo-2') is kept.
 
 
-class SageMakerResolver(_OnOwnHosts):
+class SageMakerResolver(_DedicatedHostsResolver):
     """One process on each host of a training job."""
 
     name = "sagemaker"
@@ -139,11 +139,11 @@ class SageMakerResolver(_OnOwnHosts):
     table = {"master_port": "SM_MASTER_PORT"}
     job = ("TRAINING_JOB_NAME",)
 
-    def refine(self, env: Reading) -> None:
+    def refine(self, env: EnvReader) -> None:
         """The rank is this host's place in the list of hosts."""
         hosts, current = env.json("SM_HOSTS"), env.require("SM_CURRENT_HOST")
         if not isinstance(hosts, list) or current not in hosts:
-            problem = f"is no list that holds SM_CURRENT_HOST={current!r}. Leave both as given."
+            problem = f"does not list SM_CURRENT_HOST={current!r}. Leave both as given."
             raise env.refuse("SM_HOSTS", problem)
         env.put("rank", hosts.index(current), "SM_CURRENT_HOST")
         env.put("world_size", len(hosts), "SM_HOSTS")
@@ -158,7 +158,7 @@ class SageMakerResolver(_OnOwnHosts):
 _IPS = "SKYPILOT_NODE_IPS"
 
 
-class SkyPilotResolver(_OnOwnHosts):
+class SkyPilotResolver(_DedicatedHostsResolver):
     """One process on each node of a task."""
 
     name = "skypilot"
@@ -166,7 +166,7 @@ class SkyPilotResolver(_OnOwnHosts):
     table = {"rank": "SKYPILOT_NODE_RANK"}
     job = ("SKYPILOT_TASK_ID",)
 
-    def refine(self, env: Reading) -> None:
+    def refine(self, env: EnvReader) -> None:
         """The size and the leader come from the list of addresses."""
         addresses = env.require(_IPS).split()
         if env.number("SKYPILOT_NUM_NODES") not in (None, len(addresses)):
@@ -183,14 +183,14 @@ _SPEC = "CLUSTER_SPEC"
 _POOLS = ("workerpool0", "workerpool1")
 
 
-class VertexResolver(_OnOwnHosts):
+class VertexResolver(_DedicatedHostsResolver):
     """One process on each machine of the training pools."""
 
     name = "vertex"
     markers = (_SPEC,)
     job = ("CLOUD_ML_JOB_ID",)
 
-    def refine(self, env: Reading) -> None:
+    def refine(self, env: EnvReader) -> None:
         """Everything comes from the cluster's JSON description."""
         spec = env.json(_SPEC)
         try:

@@ -1,4 +1,4 @@
-"""Ranks that no scheduler has started: those of torchrun, of plain variables, and one process."""
+"""Resolvers for torchrun, `distctx run`, plain variables, explicit ranks and one process."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ import attrs
 from distctx.errors import LaunchError, UsageError
 from distctx.launch import pmi
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolver import EnvResolver, Reading, TableResolver
+from distctx.launch.resolver import EnvReader, EnvResolver, TableResolver
 
 # Plain RANK and WORLD_SIZE: the `deepspeed` command, Kubeflow, Ray Train, wrapper scripts.
 
 
 class PlainResolver(TableResolver):
-    """Ranks from torch's own variables. `schedulers` are asked for what those leave out."""
+    """Reads RANK and WORLD_SIZE. Whatever those leave open is taken from one of `schedulers`."""
 
     name = "env"
     markers = ("RANK",)
@@ -34,7 +34,7 @@ class PlainResolver(TableResolver):
     def __init__(self, schedulers: Sequence[EnvResolver]) -> None:
         self._schedulers = schedulers
 
-    def refine(self, env: Reading) -> None:
+    def refine(self, env: EnvReader) -> None:
         """Add what Kubeflow, or a scheduler around a wrapper script, knows."""
         pods = env.text("PET_NNODES")
         if pods and ":" not in pods:  # "1:4" is an elastic range, not a count
@@ -49,8 +49,8 @@ class PlainResolver(TableResolver):
         if not (env.text("MASTER_ADDR") and env.text("MASTER_PORT")):
             self._ask_the_scheduler(env)
 
-    def _ask_the_scheduler(self, env: Reading) -> None:
-        # Its tasks may be whole nodes, so their number need not be WORLD_SIZE.
+    def _ask_the_scheduler(self, env: EnvReader) -> None:
+        # The scheduler's tasks may be whole nodes, so their number need not equal WORLD_SIZE.
         environ = ChainMap({"WORLD_SIZE": ""}, cast(Any, env.environ))
         for scheduler in self._schedulers:
             with contextlib.suppress(LaunchError):
@@ -67,7 +67,7 @@ class PlainResolver(TableResolver):
     def find_leader(
         self, info: LaunchInfo, environ: Mapping[str, str], timeout: float
     ) -> LaunchInfo:
-        """A wrapper script under mpiexec or Flux leaves their PMI socket to us."""
+        """Use the PMI socket that a wrapper script under mpiexec or Flux has passed on, if any."""
         return pmi.find_leader(info, environ, timeout)
 
 
@@ -92,18 +92,18 @@ class TorchrunResolver(TableResolver):
         "num_nodes": "GROUP_WORLD_SIZE",
     }
 
-    def matches(self, env: Reading) -> bool:
-        """The ranks of `distctx run` have the same variables."""
+    def matches(self, env: EnvReader) -> bool:
+        """Match torchrun, but not `distctx run`, which sets the same variables."""
         return super().matches(env) and env.text("TORCHELASTIC_RUN_ID") != RUN_ID
 
-    def refine(self, env: Reading) -> None:
+    def refine(self, env: EnvReader) -> None:
         """Name the job, unless torchrun's id is its placeholder."""
         if (run := env.text("TORCHELASTIC_RUN_ID")) != "none":
             env.job_id = run
 
 
 def agent_listens_on(port: int, environ: Mapping[str, str]) -> bool:
-    """Whether torchrun's agent runs the store on `port`, whichever resolver read the ranks."""
+    """Return whether torchrun's agent hosts the store on `port`, whichever resolver matched."""
     uses_agent = environ.get("TORCHELASTIC_USE_AGENT_STORE", "").strip() == "True"
     return uses_agent and environ.get("MASTER_PORT", "").strip() == str(port)
 
@@ -115,7 +115,7 @@ RUN_MARKER, RUN_ID = "DISTCTX_RESTART_COUNT", "distctx-run"
 
 
 class RunResolver(TableResolver):
-    """They have torchrun's variables, so that a plain torch script finds its job too."""
+    """The ranks of `distctx run`. They get torchrun's variables, so plain torch scripts work."""
 
     name = "distctx"
     markers = (RUN_MARKER,)
@@ -126,14 +126,15 @@ class RunResolver(TableResolver):
 
 
 class ExplicitResolver(EnvResolver):
-    """For a program that knows its own rank, such as one started by `torch.multiprocessing`.
+    """A resolver for a program that knows its own rank, as under `torch.multiprocessing.spawn`.
 
     Args:
-        rank: This process's number, from 0.
+        rank: This process's rank, from 0.
         world_size: The number of processes.
-        init_method: "tcp://host:port" or "file:///path". Without it, the ranks meet at
-            `master_addr` and `master_port`, or else at MASTER_ADDR and MASTER_PORT.
-        **other_fields: Any other fields of `LaunchInfo`.
+        init_method: The address of the rendezvous, as "tcp://host:port" or "file:///path". Without
+            it, the fields `master_addr` and `master_port` are used, or else the variables
+            MASTER_ADDR and MASTER_PORT.
+        **other_fields: Any other fields of `LaunchInfo`, such as `local_rank`.
     """
 
     name = "explicit"
@@ -150,12 +151,12 @@ class ExplicitResolver(EnvResolver):
         self._info = LaunchInfo(rank=rank, world_size=world_size, init_method=init_method, **fields)
 
     def resolve(self, environ: Mapping[str, str]) -> LaunchInfo:
-        """Return the given fields.
+        """Return a `LaunchInfo` with the fields that this resolver was given.
 
         Args:
-            environ: Read only for MASTER_ADDR and MASTER_PORT.
+            environ: The environment variables. Only MASTER_ADDR and MASTER_PORT are read.
         """
-        env = Reading(self.name, environ)
+        env = EnvReader(self.name, environ)
         if self._info.init_method in (None, "env://"):
             for field in ("master_addr", "master_port"):
                 if getattr(self._info, field) is None:
@@ -163,11 +164,11 @@ class ExplicitResolver(EnvResolver):
         return attrs.evolve(self._info, **env.values)
 
 
-# No launcher: one process. A launch that lost its ranks must not end up here.
+# No launcher, and so one process. A launch that has lost its RANK must not end up here.
 
 
 # What each variable is in a job of one process.
-_ALONE = {
+_SINGLE_PROCESS = {
     "WORLD_SIZE": 1,
     "LOCAL_RANK": 0,
     "LOCAL_WORLD_SIZE": 1,
@@ -189,15 +190,15 @@ class SingleResolver(EnvResolver):
     name = "single"
 
     def resolve(self, environ: Mapping[str, str]) -> LaunchInfo:
-        """Rank 0 of 1, unless the variables show that more were meant."""
-        env = Reading(self.name, environ)
+        """Return rank 0 of 1, or raise if the variables show that more processes were intended."""
+        env = EnvReader(self.name, environ)
         if (env.text("DISTCTX_LAUNCHER") or "").lower() != self.name:
-            _refuse_half_a_launch(env)
+            _refuse_partial_launch(env)
         return LaunchInfo(self.name, 0, 1, 0, 1, 0, 1)
 
 
-def _refuse_half_a_launch(env: Reading) -> None:
-    for name, alone in _ALONE.items():
+def _refuse_partial_launch(env: EnvReader) -> None:
+    for name, alone in _SINGLE_PROCESS.items():
         if env.number(name) not in (None, alone):
             raise env.refuse(
                 name,
@@ -215,16 +216,15 @@ def _refuse_half_a_launch(env: Reading) -> None:
 
 
 def unused_allocation(environ: Mapping[str, str], ranks: int = 1, nodes: int = 1) -> str | None:
-    """A hint for a job of so many ranks and nodes that runs in an allocation made for more."""
-    env = Reading("single", environ)
+    """Return a hint if the job has fewer ranks or nodes than its scheduler has allocated."""
+    env = EnvReader("single", environ)
     running = "one process" if ranks == 1 else f"{ranks} processes on {nodes} of the nodes"
     for name, command in _ALLOCATIONS.items():
         count = env.text(name) or ""
         used = nodes if name.endswith("_NODES") else ranks
         if count.isdecimal() and int(count) > used and not env.text("DISTCTX_LAUNCHER"):
             return (
-                f"running {running} although {name}={count}. Start the script with {command} "
-                "to use the whole allocation, or set DISTCTX_LAUNCHER=single to say that you "
-                "mean it."
+                f"running {running} although {name}={count}. Start the script with {command} to "
+                "use the whole allocation, or set DISTCTX_LAUNCHER=single if this is intended."
             )
     return None

@@ -1,4 +1,4 @@
-"""The launchers of MPI: Open MPI, those of MPICH's family, and Cray's PALS."""
+"""Resolvers for the launchers of MPI: Open MPI, the MPICH family, and Cray's PALS."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import attrs
 
 from distctx.launch import pmi
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolver import Reading, TableResolver, hosts_in_file, require_leader
+from distctx.launch.resolver import EnvReader, TableResolver, hosts_in_file, require_leader
 
 # Open MPI's mpirun. OMPI_COMM_WORLD_NODE_RANK counts within a node, so it is not used.
 
@@ -27,7 +27,7 @@ class OpenMpiResolver(TableResolver):
     }
     job = ("PMIX_NAMESPACE",)
 
-    def refine(self, env: Reading) -> None:
+    def refine(self, env: EnvReader) -> None:
         """Take the number of nodes, where it can be trusted."""
         # This counts the allocation's nodes, some of which may run no rank.
         nodes = env.number("OMPI_MCA_orte_num_nodes")
@@ -72,7 +72,7 @@ class BarePmiResolver(TableResolver):
 
 
 class HydraResolver(BarePmiResolver):
-    """The variables that only these launchers set, so they beat a scheduler around them."""
+    """The MPICH family, recognised by its own variables so that it wins over an outer scheduler."""
 
     markers = ("MPI_LOCALNRANKS", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE")
 

@@ -1,4 +1,4 @@
-"""The launchers of batch schedulers: Slurm, submitit, LSF and Flux."""
+"""Resolvers for the launchers of batch schedulers: Slurm, submitit, LSF and Flux."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import attrs
 
 from distctx.launch import pmi
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolver import Reading, TableResolver, hosts_in_file
+from distctx.launch.resolver import EnvReader, TableResolver, hosts_in_file
 
 # Slurm's node lists, such as 'gpu[08-10,12],a[1-2]b[3-4]'.
 
@@ -23,7 +23,7 @@ _HOSTLIST_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 
 def expand_hostlist(text: str) -> list[str]:
-    """Every host, in order. Raises ValueError for a malformed list, or one without bound."""
+    """Return every host, in order. Raises ValueError if the list is malformed or too long."""
     if stray := _HOSTLIST_ENTRY.sub("", text).replace(",", "").strip():
         raise ValueError(f"{stray[0]!r} is out of place")
     hosts: list[str] = []
@@ -46,7 +46,7 @@ def _span(text: str) -> tuple[range, int]:
     found = _HOSTLIST_RANGE.fullmatch(text.strip())
     numbers = range(int(found[1]), int(found[2] or found[1]) + 1) if found else None
     if not (found and numbers):
-        raise ValueError(f"{text!r} is not a rising range of numbers")
+        raise ValueError(f"{text!r} is not an ascending range of numbers")
     return numbers, len(found[1])
 
 
@@ -71,7 +71,7 @@ class SlurmResolver(TableResolver):
     }
     job = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
 
-    def matches(self, env: Reading) -> bool:
+    def matches(self, env: EnvReader) -> bool:
         """Only a task that srun started counts: not a batch script, and not salloc's shell."""
         if not super().matches(env) or env.text("SLURM_STEP_ID") == _INTERACTIVE_STEP:
             return False
@@ -79,13 +79,13 @@ class SlurmResolver(TableResolver):
         tasks, counts = _tasks_here(env), _task_counts(env)
         return not (tasks == [0] and counts and 1 not in counts)
 
-    def refine(self, env: Reading) -> None:
+    def refine(self, env: EnvReader) -> None:
         """Count this node's tasks, and find the node of task 0."""
         tasks, counts = _tasks_here(env), _task_counts(env)
         if tasks and counts and len(tasks) not in counts:
             raise env.refuse(
                 "SLURM_GTIDS",
-                "fits no node of SLURM_STEP_TASKS_PER_NODE. Leave both as srun set them.",
+                "does not match SLURM_STEP_TASKS_PER_NODE. Leave both as srun set them.",
             )
         if tasks:
             env.put("local_world_size", len(tasks), "the length of SLURM_GTIDS")
@@ -93,12 +93,12 @@ class SlurmResolver(TableResolver):
             env.put("master_addr", leader, "SLURM_STEP_NODELIST")
 
 
-def _tasks_here(env: Reading) -> list[int | None]:
+def _tasks_here(env: EnvReader) -> list[int | None]:
     listed = env.text("SLURM_GTIDS")
     return [env.number("SLURM_GTIDS", task) for task in listed.split(",")] if listed else []
 
 
-def _task_counts(env: Reading) -> set[int]:
+def _task_counts(env: EnvReader) -> set[int]:
     name = "SLURM_STEP_TASKS_PER_NODE"
     counts = set()
     for part in filter(None, (env.text(name) or "").split(",")):
@@ -108,7 +108,7 @@ def _task_counts(env: Reading) -> set[int]:
     return counts
 
 
-def _nodes(env: Reading, name: str) -> list[str]:
+def _nodes(env: EnvReader, name: str) -> list[str]:
     try:
         return expand_hostlist(env.text(name) or "")
     except ValueError as error:
@@ -116,7 +116,7 @@ def _nodes(env: Reading, name: str) -> list[str]:
         raise env.refuse(name, problem) from None
 
 
-def _leaders_node(env: Reading, tasks: list[int | None]) -> str | None:
+def _leaders_node(env: EnvReader, tasks: list[int | None]) -> str | None:
     nodes = _nodes(env, "SLURM_STEP_NODELIST")
     if len(nodes) > 1 and (env.text("SLURM_DISTRIBUTION") or "").startswith("arbitrary"):
         return env.text("SLURMD_NODENAME") if 0 in tasks else None
@@ -147,8 +147,8 @@ class SubmititResolver(TableResolver):
     }
     job = ("SUBMITIT_LOCAL_JOB_ID",)
 
-    def matches(self, env: Reading) -> bool:
-        """A Slurm job that a local task has submitted inherits these variables."""
+    def matches(self, env: EnvReader) -> bool:
+        """Do not match a Slurm job that a local task submitted, which inherits these variables."""
         return super().matches(env) and env.text("SUBMITIT_EXECUTOR") in (None, "local")
 
 

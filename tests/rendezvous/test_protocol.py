@@ -40,7 +40,7 @@ def test_a_rank_that_never_starts_is_listed_in_a_warning_then_an_error(absent):
         assert outcome.output.count("DISTCTX_LAUNCHER=single") == 1
 
 
-def test_a_leader_that_freezes_at_the_meeting_is_waited_for_only_until_startup():
+def test_a_leader_that_freezes_at_the_rendezvous_is_waited_for_only_until_startup():
     def main():
         if os.environ["RANK"] == "0":
             meeting._conflict = lambda *peers: faults.freeze()  # once rank 1 has checked in
@@ -68,16 +68,16 @@ def test_two_processes_claim_rank_zero():
     assert_all_refused(jobs.outcomes_of(together(2), ranks((0, 2), (0, 2))), "rank 0")
 
 
-def test_a_second_rank_zero_is_reported_to_one_that_is_slow_to_open_its_meeting():
+def test_a_second_rank_zero_is_reported_to_one_that_is_slow_to_open_its_rendezvous():
     def main():
-        introduce = meeting._Attendee._introduce
+        introduce = meeting._Participant._describe_self
 
         def slowly(self, connection):
             jobs.announce("serving")
             time.sleep(0.3)
             return introduce(self, connection)
 
-        meeting._Attendee._introduce = slowly
+        meeting._Participant._describe_self = slowly
         count()
 
     with jobs.Job(main, ranks((0, 2))) as job:
@@ -165,7 +165,7 @@ def test_a_leader_that_listens_on_loopback_in_vain_names_the_cause(two_hosts):
     assert_all_refused(outcomes[:1], "cannot reach a loopback address")
 
 
-def test_gloo_uses_the_meetings_interface_whatever_the_hosts_name_leads_to(two_hosts):
+def test_gloo_uses_the_rendezvous_interface_whatever_the_hosts_name_leads_to(two_hosts):
     def behind_nat():
         endpoint.own_address = lambda: "198.18.7.7"
         return jobs.in_block(lambda ctx: os.environ["GLOO_SOCKET_IFNAME"])()
@@ -207,7 +207,7 @@ def test_the_leader_dies_while_others_wait_for_a_rank():
 
 
 @pytest.mark.parametrize("name", ["MASTER_ADDR", "MASTER_PORT"])
-def test_entering_with_no_place_to_meet_names_the_variable(name):
+def test_entering_with_no_rendezvous_address_names_the_variable(name):
     assert_all_refused(jobs.outcomes_of(count, 2, {name: ""}), f"{name} is not set")
 
 
