@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import importlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -96,7 +97,7 @@ def from_command_line(words: Sequence[str], is_module: bool, preload: Sequence[s
 def import_ahead(modules: Sequence[str]) -> None:
     """Import what every rank needs once, in the supervisor, without starting a GPU or threads."""
     # With this, a library that asks whether there is a GPU does not start CUDA to find out.
-    with exported({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+    with exported({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}), _without_collections():
         import torch
 
         from distctx._adapters import c10d_private
@@ -116,8 +117,25 @@ def import_ahead(modules: Sequence[str]) -> None:
                     f"--preload {name} starts CUDA, and ranks that are forked afterwards could not "
                     "use it. Do not preload that module."
                 )
-    gc.freeze()  # or each child's first collection would touch, and so copy, every object
-    atexit.register(gc.unfreeze)  # or Triton, which CUDA's torch imports, reports it all as leaked
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Keep the garbage collector away from the objects that are created inside this statement.
+
+    Importing torch creates 300,000 lasting objects, and a third of its time would go to
+    collections that visit them. Later, each collection in a forked rank would touch, and so copy,
+    all of their memory.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+    # Unfreezing costs each rank a slow collection as it exits. But without that, Triton, which
+    # CUDA's torch imports, prints a long report of objects that it takes to be leaked.
+    atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else None)
 
 
 def count_gpus() -> int:
