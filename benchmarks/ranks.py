@@ -100,8 +100,8 @@ class Job:
         self.events, self.processes = Events(self._folder), []
         port = self._stack.enter_context(reserved_port())
         for index, own in enumerate(environments):
-            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port} if "RANK" in own else {}
-            environment = {**meeting, "JOB_FOLDER": self._folder, **own}
+            rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port} if "RANK" in own else {}
+            environment = {**rendezvous, "JOB_FOLDER": self._folder, **own}
             texts = {name: str(value) for name, value in environment.items()}
             arguments = (shipping.dumps(main), texts, self._folder / str(index))
             self.processes.append(_server.Process(target=_rank_main, args=arguments))
@@ -222,5 +222,5 @@ def run_launcher(launcher, *words):
     if launcher == "distctx run":
         return run_python("-m", "distctx", "run", "-n", 2, *words)
     with reserved_port() as port:
-        meeting = ("--master-addr=127.0.0.1", f"--master-port={port}")
-        return run_python("-m", "torch.distributed.run", *meeting, "--nproc-per-node=2", *words)
+        rendezvous = ("--master-addr=127.0.0.1", f"--master-port={port}")
+        return run_python("-m", "torch.distributed.run", *rendezvous, "--nproc-per-node=2", *words)

@@ -32,7 +32,7 @@ from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import EnvResolver
 from distctx.launch.resolvers.general import NCCL_ERROR_HANDLING, unused_allocation
 from distctx.rendezvous.endpoint import LOOPBACK, at_open_store, find_endpoint, gloo_interface
-from distctx.rendezvous.meeting import Meeting, join_rendezvous
+from distctx.rendezvous.protocol import Rendezvous, join_rendezvous
 from distctx.rendezvous.store import Connection
 from distctx.runtime import logs, program_end
 from distctx.runtime.connector import Connector
@@ -232,7 +232,7 @@ def _read_launch(resolver: EnvResolver) -> LaunchInfo:
 
 def _join(
     info: LaunchInfo, resolver: EnvResolver, adopting: bool, limit: float
-) -> tuple[Meeting, LaunchInfo]:
+) -> tuple[Rendezvous, LaunchInfo]:
     """Join the rendezvous. Also return `info` with the address at which it really took place."""
     if adopting:
         endpoint = at_open_store(info)

@@ -24,7 +24,7 @@ from distctx.launch.info import LaunchInfo
 from distctx.launch.resolvers.general import NCCL_ERROR_HANDLING, RUN_ID, RUN_MARKER
 from distctx.rendezvous import store
 from distctx.rendezvous.endpoint import LOOPBACK, find_endpoint, keep_alive
-from distctx.rendezvous.meeting import Meeting, greeting, join_rendezvous
+from distctx.rendezvous.protocol import Rendezvous, greeting, join_rendezvous
 from distctx.supervision.channel import Channel
 from distctx.supervision.local import own_cores
 from distctx.timeouts import Timeouts
@@ -109,7 +109,7 @@ def join(info: LaunchInfo, count: int, timeouts: Timeouts) -> Task:
     return task
 
 
-def _lead(info: LaunchInfo, count: int, rendezvous: Meeting, timeouts: Timeouts) -> Task:
+def _lead(info: LaunchInfo, count: int, rendezvous: Rendezvous, timeouts: Timeouts) -> Task:
     """Accept a connection and a description from each task, and send all descriptions back."""
     channels: dict[int, Channel] = {}
     descriptions, clock = {0: _describe_task(info, count)}, Clock()
@@ -128,7 +128,7 @@ def _lead(info: LaunchInfo, count: int, rendezvous: Meeting, timeouts: Timeouts)
     return _make_task(info, in_order, rendezvous.ip, list(channels.values()))
 
 
-def _follow(info: LaunchInfo, count: int, rendezvous: Meeting, timeouts: Timeouts) -> Task:
+def _follow(info: LaunchInfo, count: int, rendezvous: Rendezvous, timeouts: Timeouts) -> Task:
     leader = rendezvous.peer(0)
     try:
         link = socket.create_connection((leader.ip, leader.port), timeouts.unreachable)

@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 
 from distctx import DistributedContext, ExplicitResolver, LaunchError, TorchBackend
-from distctx.rendezvous import keys, meeting
+from distctx.rendezvous import keys, protocol
 from distctx.rendezvous.keys import Key
 from distctx.rendezvous.store import PollingStore
 from tests import hosts, jobs
@@ -41,7 +41,7 @@ def test_a_value_holds_only_under_its_name_and_key():
 
 def test_the_store_holds_no_secret():
     def rank(ctx):
-        found = ctx._session.watchdog._meeting
+        found = ctx._session.watchdog._rendezvous
         secrets = [found.token.encode(), found.key.secret, keys.key_for({}, True).secret]
         ctx.barrier()
         stored = Path(path).read_bytes()
@@ -77,7 +77,7 @@ def test_another_user_can_neither_read_the_key_nor_take_a_ranks_place():
     def check_in_regardless():
         store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
         current = json.loads(store.get("distctx/meeting")[:-32])
-        room = meeting._Namespace(dist.PrefixStore(f"distctx/{current['token']}", store), Key(b""))
+        room = protocol._Namespace(dist.PrefixStore(f"distctx/{current['token']}", store), Key(b""))
         place = {"rank": 1, "world_size": 2, "host": "h", "pid": 1, "port": 1, "nonce": ""}
         room.write(f"ticket/{room.add('tickets', 1)}", {**place, "ip": "::1", "store_ip": "::1"})
 

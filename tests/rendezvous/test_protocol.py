@@ -9,7 +9,7 @@ import pytest
 
 from distctx import DistributedContext, LaunchError, RankFailure, Timeouts
 from distctx.launch.resolver import port_for_job
-from distctx.rendezvous import endpoint, meeting
+from distctx.rendezvous import endpoint, protocol
 from tests import faults, hosts, jobs
 
 count = jobs.in_block(lambda ctx: ctx.all_reduce(1))
@@ -27,7 +27,7 @@ def assert_all_refused(outcomes, words):
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_rank_that_never_starts_is_listed_in_a_warning_then_an_error(absent):
     def main():
-        meeting.WARN_AFTER = 2
+        protocol.WARN_AFTER = 2
         jobs.announce(f"up{os.environ['RANK']}")
         for rank in present:
             jobs.wait_for(f"up{rank}")
@@ -43,7 +43,7 @@ def test_a_rank_that_never_starts_is_listed_in_a_warning_then_an_error(absent):
 def test_a_leader_that_freezes_at_the_rendezvous_is_waited_for_only_until_startup():
     def main():
         if os.environ["RANK"] == "0":
-            meeting._conflict = lambda *peers: faults.freeze()  # once rank 1 has checked in
+            protocol._conflict = lambda *peers: faults.freeze()  # once rank 1 has checked in
         DistributedContext.auto(timeouts=Timeouts(startup=8)).open()
 
     outcomes = jobs.outcomes_of(main, ranks((0, 2), (1, 3)), but=[0])
@@ -70,14 +70,14 @@ def test_two_processes_claim_rank_zero():
 
 def test_a_second_rank_zero_is_reported_to_one_that_is_slow_to_open_its_rendezvous():
     def main():
-        introduce = meeting._Participant._describe_self
+        introduce = protocol._Participant._describe_self
 
         def slowly(self, connection):
             jobs.announce("serving")
             time.sleep(0.3)
             return introduce(self, connection)
 
-        meeting._Participant._describe_self = slowly
+        protocol._Participant._describe_self = slowly
         count()
 
     with jobs.Job(main, ranks((0, 2))) as job:
@@ -131,7 +131,7 @@ def test_a_web_server_on_the_port_is_told_from_a_frozen_leader():
 
 def test_a_rank_that_dials_a_frozen_leader_says_so_and_waits_for_it():
     def main():
-        meeting.WARN_AFTER = 0.5
+        protocol.WARN_AFTER = 0.5
         return count()
 
     with jobs.Job(main, ranks((0, 2))) as job:
@@ -194,7 +194,7 @@ def test_jobs_whose_derived_ports_collide_neither_clash_nor_join():
 
 def test_the_leader_dies_while_others_wait_for_a_rank():
     def main():
-        meeting.WARN_AFTER = 0.5
+        protocol.WARN_AFTER = 0.5
         count()
 
     with jobs.Job(main, ranks((0, 3))) as job:

@@ -20,7 +20,7 @@ import attrs
 from distctx.health.watching import messages
 from distctx.health.watching.messages import ConnectionLost, Heartbeat, Message
 from distctx.rendezvous import endpoint
-from distctx.rendezvous.meeting import Peer, greeting
+from distctx.rendezvous.protocol import Peer, greeting
 
 NO_HEARTBEAT = Heartbeat({}, {}, 0, "")
 

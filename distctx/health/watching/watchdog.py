@@ -60,7 +60,7 @@ from distctx.health.watching.messages import (
 )
 from distctx.health.watching.network import NO_HEARTBEAT, Neighbour, Network, neighbours
 from distctx.health.watching.status_server import Survey
-from distctx.rendezvous.meeting import Meeting, Peer
+from distctx.rendezvous.protocol import Peer, Rendezvous
 
 TICK = 0.25
 _SILENCE_WARNING = 10.0
@@ -77,16 +77,16 @@ class Watchdog:
 
     Args:
         state: The rank to watch.
-        meeting: The result of the rendezvous, which says where the other ranks' watchdogs listen.
+        rendezvous: The result of the rendezvous, which says where the other ranks' watchdogs listen.
             It is None in a job of one rank, whose watchdog only warns and answers `distctx status`.
         world: The channel of the whole job's collective calls.
     """
 
-    def __init__(self, state: RankState, meeting: Meeting | None, world: str) -> None:
-        self._state, self._meeting, self._world = state, meeting, world
+    def __init__(self, state: RankState, rendezvous: Rendezvous | None, world: str) -> None:
+        self._state, self._rendezvous, self._world = state, rendezvous, world
         size = len(state.progress.members[world])
         listener, token = (
-            (meeting.listener, meeting.token) if meeting else (None, secrets.token_hex())
+            (rendezvous.listener, rendezvous.token) if rendezvous else (None, secrets.token_hex())
         )
         self.network = Network(listener, token, state.rank, state.timeouts.unreachable)
         self._job = hashlib.sha256(token.encode()).hexdigest()[:12]
@@ -129,7 +129,7 @@ class Watchdog:
         with contextlib.ExitStack() as stack:
             stack.callback(self.network.close)
             stack.enter_context(forks.in_children_meanwhile(self._close_in_child))
-            if self._meeting:
+            if self._rendezvous:
                 wake = self.network.wake_descriptor
                 stack.enter_context(interrupt.receiving(self._state, wake, supervised))
             stack.enter_context(status_server.serving(self._job, self._survey.ask))
@@ -143,13 +143,13 @@ class Watchdog:
 
     def watch(self, members: Sequence[int]) -> None:
         """Connect to this rank's neighbours in a group, and wait until they connect back."""
-        state, meeting = self._state, self._meeting
-        if meeting is None:
+        state, rendezvous = self._state, self._rendezvous
+        if rendezvous is None:
             return
         wanted = neighbours(members, state.rank)
         if new := wanted - self._wanted:
             peers = call_abandonably(
-                lambda: [meeting.peer(rank) for rank in new], state.check_while_waiting
+                lambda: [rendezvous.peer(rank) for rank in new], state.check_while_waiting
             )
             self._to_dial.extend(peers)
         self._wanted |= wanted
@@ -166,7 +166,7 @@ class Watchdog:
 
     def _close_in_child(self) -> None:
         """Close the sockets in a forked child. Left open, they would hide the parent's death."""
-        if self._meeting:
+        if self._rendezvous:
             with contextlib.suppress(ValueError):
                 signal.set_wakeup_fd(-1)
         self.network.close()
@@ -186,7 +186,7 @@ class Watchdog:
         except Exception as error:  # a job must not run on unwatched
             state.failure.record(reports.raised(state.rank, state.host, error))
         self._survey.close()
-        if state.failure.error is None or self._meeting is None:
+        if state.failure.error is None or self._rendezvous is None:
             self.network.publish(Goodbye())
         else:
             self._wind_down(FailureReport.of(state.failure.error), release)
@@ -245,7 +245,7 @@ class Watchdog:
         heartbeats = [each.heartbeat for each in self._neighbours.values()]
         own = observer.look(now, heartbeats)
         self._beat(own, now)
-        if self._meeting:
+        if self._rendezvous:
             self._deadlines.observe(observer.wait, now, excused=own.busy > 0)
         if observer.is_newly_stuck:
             self._census.ask(Question(self._world, "stuck", NOT_STUCK), now, self._warn_of_stuck)

@@ -49,6 +49,7 @@ from distctx.rendezvous.store import (
 
 WARN_AFTER = 10.0
 #: Renaming store keys would keep ranks of different releases from finding each other.
+#: Every release uses this key, so that ranks of different releases can report their mismatch.
 _CURRENT = "distctx/meeting"
 _LINGER = 1.0
 _RIVAL_ANSWERS = 0.8
@@ -89,7 +90,7 @@ class Peer:
 
 
 @attrs.frozen
-class Meeting:
+class Rendezvous:
     """A completed rendezvous.
 
     Attributes:
@@ -126,7 +127,7 @@ def greeting(token: str, rank: int) -> bytes:
 
 def join_rendezvous(
     info: LaunchInfo, endpoint: Endpoint, limit: float, adopted: Connection | None
-) -> Meeting:
+) -> Rendezvous:
     """Check in, and wait until every rank has.
 
     Args:
@@ -222,7 +223,7 @@ class _Participant:
         self._warned = self._has_seen_other_key = False
         self._clock = Clock()
 
-    def lead(self) -> Meeting:
+    def lead(self) -> Rendezvous:
         """Open a rendezvous, read tickets until every rank has one, and write the verdict."""
         connection = self._host()
         me, token = self._describe_self(connection), secrets.token_hex(16)
@@ -269,7 +270,7 @@ class _Participant:
         namespace.write("verdict", verdict)
         return self._admitted(connection, token, me, verdict)
 
-    def follow(self) -> Meeting:
+    def follow(self) -> Rendezvous:
         """Find the current rendezvous, check in, and wait for the verdict."""
         connection, current, ticket, missing = self.shared, None, None, "rank 0"
         for _ in polls():
@@ -428,11 +429,11 @@ class _Participant:
                 if waited > _LINGER or namespace.add("turned away", 0) >= expected:
                     return
 
-    def _admitted(self, connection: Connection, token: str, me: Peer, verdict: Any) -> Meeting:
+    def _admitted(self, connection: Connection, token: str, me: Peer, verdict: Any) -> Rendezvous:
         assert self.listener
         ip = verdict["store_ip"] if is_loopback(me.ip) else me.ip
         store = _prefixed_store(connection, token)
-        return Meeting(self._key.derive(token), store, connection, self.listener, ip)
+        return Rendezvous(self._key.derive(token), store, connection, self.listener, ip)
 
     def _root(self, connection: Connection) -> _Namespace:
         """Return the root of the store, where the leader announces the current rendezvous."""
