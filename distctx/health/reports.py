@@ -32,8 +32,8 @@ SAME_ORDER = (
     "something that differs by rank, decide it together with ctx.any(...)."
 )
 GATHER_TO_EVALUATE = (
-    "To run a sharded model on some ranks, or on any number of batches, enter\n"
-    "evaluating() of each engine that you call, including those of frozen models."
+    "To evaluate a sharded model on only some ranks, or on any number of batches, have all ranks\n"
+    "enter evaluating() of each engine that you call, including those of frozen models."
 )
 
 

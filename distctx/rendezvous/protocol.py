@@ -49,7 +49,6 @@ from distctx.rendezvous.store import (
 
 WARN_AFTER = 10.0
 #: Renaming store keys would keep ranks of different releases from finding each other.
-#: Every release uses this key, so that ranks of different releases can report their mismatch.
 _CURRENT = "distctx/meeting"
 _LINGER = 1.0
 _RIVAL_ANSWERS = 0.8

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import time
+import weakref
 
 import psutil
 import pytest
@@ -387,3 +388,19 @@ def test_cleaning_up_after_a_broken_connection_is_not_interrupted():
 
     leader, _ = jobs.outcomes_of(jobs.in_block(rank), 2)
     assert "cleaned up" in leader.output and "rank 1" in str(leader.error)
+
+
+def test_an_interrupt_that_python_discards_is_sent_again_and_not_printed():
+    def wait_in_a_callback():
+        jobs.announce("finalizing")
+        time.sleep(jobs.DEADLINE)
+
+    def rank(ctx):
+        if ctx.rank == 1:
+            jobs.wait_for("finalizing")
+            raise KeyError("bad batch")
+        weakref.finalize(set(), wait_in_a_callback)  # as a loader's queues have
+        time.sleep(jobs.DEADLINE)
+
+    leader, _ = jobs.outcomes_of(jobs.in_block(rank), 2)
+    assert "rank 1" in str(leader.error) and "Interrupt" not in leader.output

@@ -148,9 +148,10 @@ def _concatenated(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 _FILLER = "_distctx_filler"
 _ADVICE = (
     "Under FSDP every forward and backward pass is collective, so all ranks must run the same\n"
-    "blocks. If they have different numbers of batches, use ctx.padded(...) or ctx.lockstep(...).\n"
-    "For experts that only some ranks use, have FSDPBackend(wrap=...) keep them in one block\n"
-    f"with what all ranks call.\n{reports.GATHER_TO_EVALUATE}"
+    f"layers.\n{reports.GATHER_TO_EVALUATE}\n"
+    "If ranks train on different numbers of batches, use ctx.padded(...) or ctx.lockstep(...).\n"
+    "If only some ranks use an expert, choose FSDPBackend(wrap=...) so that it is sharded\n"
+    "together with a module that all ranks call."
 )
 
 

@@ -181,9 +181,26 @@ def receiving(state: RankState, wake_descriptor: int, supervised: bool) -> Itera
         is_due = _may_interrupt(state, frames.outwards(frame))
         if is_due and not _unwinding(frame) and not _handling_a_symptom():
             state.failure.mark_delivered()
+            if sys.unraisablehook is not retry_if_discarded:
+                earlier_hooks.append(sys.unraisablehook)
+                sys.unraisablehook = retry_if_discarded
             raise Interrupt(str(state.failure.error))
 
+    @shielded
+    def retry_if_discarded(unraisable: Any) -> None:
+        """Python discards what a weak reference's callback raises, so interrupt the rank again."""
+        if isinstance(unraisable.exc_value, Interrupt):
+            state.failure.delivered = False
+        else:
+            earlier_hooks[0](unraisable)
+
+    def put_hook_back() -> None:
+        if sys.unraisablehook is retry_if_discarded:
+            sys.unraisablehook = earlier_hooks[0]
+
+    earlier_hooks: list[Callable[[Any], object]] = []
     with contextlib.ExitStack() as stack:
+        stack.callback(put_hook_back)
         stack.enter_context(handling(_SIGNAL, raise_interrupt))
         stack.enter_context(_sharing_wakeup_fd(wake_descriptor))
         if supervised and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
