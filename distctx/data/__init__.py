@@ -1,1 +1,1 @@
-"""Sharing data out among ranks."""
+"""Dividing data among ranks, and resuming a loader from a checkpoint."""

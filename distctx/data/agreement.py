@@ -1,4 +1,4 @@
-"""Keeping ranks in step over their data."""
+"""Checking that ranks agree about their data, and loops over data of uneven length."""
 
 from __future__ import annotations
 
@@ -13,83 +13,91 @@ from distctx.collectives.group import Group
 from distctx.data import cursor
 from distctx.data.cursor import END
 
-# What ranks compare about their data, and what they are told if it does not fit.
+# What ranks compare about their data, and the error that they get if the comparison fails.
 
 
 SAME_ORDER = Rule(
     Must.AGREE,
     "ranks disagree on how the data is shared out",
-    "Every rank must give a sampler or loader the same dataset, seed and epoch; it shards them\n"
-    "by itself. If some ranks make a pass that others do not, call set_epoch before the next.",
+    "Every rank must give a sampler or loader the same dataset, seed and epoch, because it does\n"
+    "the sharding itself. If only some ranks iterate over it, call set_epoch on all ranks before\n"
+    "the next iteration.",
     is_mismatch=True,
 )
 ALL_READ = Rule(
     Must.BE_SHARED,
-    "some ranks have read their share of the data to its end, and others have not begun theirs",
-    "So the result is of a part of the data. To read all of it on one rank, use ctx.from_leader\n"
-    "or ctx.loader(..., shard=False). For ranks that take turns, take list(loader) on all first.",
+    "some ranks have read their part of the data to its end, and others have not begun theirs",
+    "The result therefore covers only a part of the data. To read all of it on one rank, use\n"
+    "ctx.from_leader or ctx.loader(..., shard=False). If the ranks take turns, first call\n"
+    "list(loader) on all of them.",
     is_mismatch=True,
 )
-_DIFFERS = "the stream differs from rank to rank, so slicing it would lose or repeat items"
-_SPLITS_ITSELF = "If it splits itself among ranks, pass shard=False and tail='pad'."
-_NOISE = "If all ranks read the same samples in the same order, with private noise or timestamps"
 SAME_ITEMS = Rule(
     Must.AGREE,
-    _DIFFERS,
-    f"{_SPLITS_ITSELF} {_NOISE}, pass shard='items'. If it shuffles with a generator of its own, "
-    "give that one seed on all ranks.",
+    "the stream differs from rank to rank, so slicing it would lose or repeat items",
+    "If it splits itself among ranks, pass shard=False and tail='pad'. If all ranks read the same "
+    "samples in the same order, with private noise or timestamps, pass shard='items'. If it "
+    "shuffles with its own generator, give that generator the same seed on all ranks.",
 )
 SAME_SHUFFLE = Rule(
     Must.AGREE,
-    "the Hugging Face stream has another shuffle on each rank, so rows would be lost or repeated",
-    "Give its shuffle() one seed= on all ranks. If each rank has its own data, pass shard=False.",
+    "each rank shuffles the Hugging Face stream differently, so rows would be lost or repeated",
+    "Give its shuffle() the same seed= on all ranks. If each rank has its own data, pass "
+    "shard=False.",
 )
 SAME_INDICES = Rule(
     Must.AGREE,
     "the sampler's indices differ by rank, so shard='sampler' would lose or repeat samples",
-    "Give its generator one seed on all ranks. If it is this rank's already, leave shard= out.",
+    "Give its generator the same seed on all ranks. If the sampler already yields only this "
+    "rank's part, leave shard= out.",
 )
 OWN_INDICES = Rule(
     Must.DIFFER,
-    "the sampler yields the same indices on every rank, so each sample would be used once a rank",
-    "To share them out, pass shard='sampler'. If this is meant, or each rank has its own dataset, "
-    "pass shard=False.",
+    "the sampler yields the same indices on every rank, so all ranks would use the same samples",
+    "To divide them among the ranks, pass shard='sampler'. If this is intended, or if each rank "
+    "has its own dataset, pass shard=False.",
 )
 
 
 class Agreement:
-    """Makes the claims of one loader or sampler, which the ranks' next exchange compares."""
+    """Makes the claims of one loader or sampler about its data.
+
+    Making a claim communicates nothing. The ranks compare their claims during their next
+    collective call, as `collectives/claims.py` explains.
+    """
 
     def __init__(self, group: Group) -> None:
         self._group, self._line = group, frames.user_line()
         self._owner = object()
 
-    def claim(self, rule: Rule, text: str, is_binding: bool = False) -> Callable[[], None]:
-        """Say `text` under `rule`, unless this rank is in a guard. Returns what takes it back."""
-        return self._put(rule, Claim(text, is_binding), None)
+    def claim(self, rule: Rule, text: str, *, is_binding: bool = False) -> Callable[[], None]:
+        """Claim `text` under `rule`, unless this rank is in a guard that keeps other ranks out.
 
-    def claim_order(self, text: str) -> Callable[[], None]:
-        """Describe the latest pass's order. Returns what takes that back, as after a peek."""
-        return self._put(SAME_ORDER, Claim(text), self._owner)
+        Returns:
+            A function that withdraws the claim.
+        """
+        group = self._group
+        if group.size == 1 or group.blocking_guard():
+            return lambda: None
+        # Only the order of the latest iteration is compared, so it replaces any earlier one.
+        owner = self._owner if rule is SAME_ORDER else None
+        return group.communicator.claims.put(rule, Claim(text, is_binding), self._line, owner)
 
-    def begin_sharded_pass(self, data: str) -> Callable[[], None]:
-        """Say that this rank has begun its share of `data`. Returns what to call if it runs out."""
+    def begin_reading(self, data: str) -> Callable[[], None]:
+        """Claim that this rank has begun to read its part of `data`.
+
+        Returns:
+            A function to call if the rank reads its part to the end.
+        """
         self.claim(ALL_READ, data)
         before = self._group.state.progress.total()
 
         def note_end() -> None:
-            if (
-                self._group.state.progress.total() == before
-            ):  # else the other ranks have had a part in it
+            # A collective call during the iteration shows that the other ranks have taken part.
+            if self._group.state.progress.total() == before:
                 self.claim(ALL_READ, data, is_binding=True)
 
         return note_end
-
-    def _put(self, rule: Rule, claim: Claim, owner: object) -> Callable[[], None]:
-        group = self._group
-        if group.size == 1 or group.blocking_guard():
-            return lambda: None
-        return group.communicator.claims.put(rule, claim, self._line, owner)
 
 
 # Loops in which ranks have different numbers of items.
@@ -99,7 +107,7 @@ T = TypeVar("T")
 
 
 def lockstep(group: Group, iterable: Iterable[T]) -> Iterator[T]:
-    """`ctx.lockstep`. A loader hears that it has run out as soon as any rank's has."""
+    """Implement `ctx.lockstep`. A loader counts as exhausted as soon as any rank's loader is."""
     items = iter(iterable)
     while True:
         ahead = cursor.read_ahead(items)
@@ -110,7 +118,7 @@ def lockstep(group: Group, iterable: Iterable[T]) -> Iterator[T]:
 
 
 def padded(group: Group, batches: Iterable[T]) -> Iterator[tuple[T, bool]]:
-    """`ctx.padded`. A loader hears that it has run out only when every rank's has."""
+    """Implement `ctx.padded`. A loader counts as exhausted only when every rank's loader is."""
     items, latest = iter(batches), END
     ahead = cursor.read_ahead(items)
     while True:
@@ -131,7 +139,12 @@ def padded(group: Group, batches: Iterable[T]) -> Iterator[tuple[T, bool]]:
 
 @collective
 def _who_has_a_batch(group: Group, real: bool, had_one: bool) -> Any:
-    """The lowest rank with a new batch, or the size if none; and whether any has never had one."""
+    """Find a rank that can lend a batch, and whether any rank needs to borrow one.
+
+    Returns:
+        The lowest rank that has a new batch, or the group's size if none has. Then, whether any
+        rank has never had a batch, and so has nothing to repeat.
+    """
     own = (group.rank if real else group.size, not (real or had_one))
     with Call(group, "padded()") as call:
         return call.exchange(own, lambda low, high: (min(low[0], high[0]), low[1] or high[1]))

@@ -1,22 +1,23 @@
-"""What a loader needs of its dataset, whether that has indices or is a stream."""
+"""What a loader needs from its dataset, whether that is map-style or a stream."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 
 from distctx._adapters import datasets_private, loader_private
-from distctx._adapters.loader_private import PlannedLoader
 from distctx._internal import random_state
 from distctx.collectives.group import Group
 from distctx.data.agreement import Agreement
 from distctx.data.position import Position
 from distctx.data.reader import is_stateful
 from distctx.data.sampler import DataDefaults
-from distctx.data.workers import END_SIGNAL, WorkerStart, signals_blocked
+from distctx.data.workers import END_SIGNAL, init_worker, signals_blocked, worker_key
 
 
 @attrs.define
@@ -24,10 +25,10 @@ class Settings:
     """The arguments of `ctx.loader` that are not the `DataLoader`'s own.
 
     Attributes:
-        tail: How a stream's uneven end is dealt with, or None if each rank ends on its own.
-        seed: A restored state replaces it.
-        seeds_workers: False if the user has given a `generator`, and so wants torch's seeding.
-        agreement: Compares the loader with the other ranks'.
+        tail: How a stream ends if ranks have unequal parts, or None if each rank ends on its own.
+        seed: The loader's seed. A restored state replaces it.
+        seeds_workers: False if the user has passed a `generator`, and so wants torch's seeding.
+        agreement: Compares the loader with those of the other ranks.
     """
 
     group: Group
@@ -40,95 +41,110 @@ class Settings:
     agreement: Agreement
 
     def own_seed(self, epoch: int, *more: int) -> int:
-        """A seed by the rank in this context, so tensor-parallel peers draw the same noise."""
+        """A seed from the rank within this context, so tensor-parallel peers get the same one."""
         return random_state.derive_seed(self.seed, epoch, self.group.rank, *more)
 
 
 class Feed(ABC):
-    """Produces the batches of one pass, each as itself or as a `Delivery`.
+    """Produces the batches of each iteration, either plain or wrapped in a `Delivery`.
 
-    Persistent workers would keep a dataset's state from one pass to the next, with whatever they
-    had prefetched, where no checkpoint could get at it. So for a dataset that has a state, each
-    pass has new workers, and the feed carries the state that the last pass's batches brought.
+    Persistent workers would keep a dataset's state from one iteration to the next, along with
+    whatever they had prefetched, where no checkpoint could reach it. So a stateful dataset gets new
+    workers for each iteration, and the feed carries over the state that arrived with the batches of
+    the previous iteration.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        #: The state that each worker starts from, by `worker_key`.
         self._carried: dict[str, Any] = {}
+        #: The subclass's record of the latest time that it read the user's sampler or stream.
+        self._latest: Any = None
 
     @abstractmethod
     def start(
-        self, loader: Any, start: Position, is_aside: bool
+        self, loader: Any, start: Position, needs_own_workers: bool
     ) -> tuple[Iterator[Any], int | None]:
-        """The batches from `start`, and their number if it is known.
+        """Return the batches from `start` on, and their number if it is known.
 
         Args:
-            loader: Has the dataset and the options.
+            loader: Holds the dataset and the options.
             start: Where to begin.
-            is_aside: Whether the pass must leave the persistent workers to another.
+            needs_own_workers: Whether the iteration must leave the persistent workers to another.
         """
 
     @abstractmethod
-    def end(self, loader: Any, place: Position, ran_out: bool) -> None:
-        """Keep what persistent workers would have kept of a counted pass that ended at `place`."""
+    def end(self, loader: Any, position: Position, ran_out: bool) -> None:
+        """Keep the state that persistent workers would have after an iteration that counted."""
 
     @abstractmethod
     def length(self, loader: Any) -> int:
-        """The number of batches in a whole pass. Raises `TypeError` if that is unknown."""
+        """The number of batches in a full iteration. Raises `TypeError` if that is unknown."""
 
     @abstractmethod
-    def lasting_state(self, loader: Any, in_a_pass: bool) -> dict[str, Any]:
-        """This rank's state that no `Delivery` brings, such as what outlasts a pass."""
+    def extra_state(self, loader: Any, is_mid_iteration: bool) -> dict[str, Any]:
+        """This rank's state that no `Delivery` brings, such as what outlasts an iteration."""
 
     @abstractmethod
-    def load_lasting_state(self, loader: Any, own: Mapping[str, Any]) -> None:
-        """The inverse of `lasting_state`."""
+    def load_extra_state(self, loader: Any, own: Mapping[str, Any]) -> None:
+        """The inverse of `extra_state`."""
 
     @abstractmethod
-    def go_to(self, loader: Any, place: Position) -> None:
-        """Leave a source with state of its own, that is read in this process, at `place`."""
-
-    @abstractmethod
-    def remember(self) -> Callable[[], None]:
-        """A function that makes the feed as it is now, after a pass that is to move nothing."""
+    def seek(self, loader: Any, position: Position) -> None:
+        """Move a stateful sampler or stream that is read in this process to `position`."""
 
     @abstractmethod
     def is_split_by_user(self, loader: Any) -> bool:
-        """Whether the data is known to be only this rank's part, in a way that cannot be undone."""
+        """Whether the user has split the data by rank, so that this rank cannot read all of it."""
+
+    def remember(self, undo: contextlib.ExitStack) -> None:
+        """Have `undo` return the feed to its present state, if an iteration does not count."""
+        undo.callback(setattr, self, "_latest", self._latest)
 
     def _start_torchs_iterator(
         self,
-        loader: PlannedLoader,
+        loader: Any,
         start: Position,
         states: Mapping[str, Any],
-        is_aside: bool,
+        needs_own_workers: bool,
         **replaced: Any,
     ) -> Iterator[Any]:
+        """Start torch's own iterator, as if the loader had the attributes in `replaced`."""
         settings = self._settings
         if settings.seeds_workers:
-            assert loader.generator
             loader.generator.manual_seed(settings.own_seed(start.epoch))
         signals = tuple(settings.defaults.warning_signals) if loader.num_workers else ()
-        first = _first_worker(start, loader.num_workers)
-        replaced["worker_init_fn"] = WorkerStart(
-            signals, loader.worker_init_fn, first, states, settings.shard == "items"
+        replaced["worker_init_fn"] = functools.partial(
+            init_worker,
+            signals=signals,
+            users_init=loader.worker_init_fn,
+            first=start.sources.get("last", -1) + 1,
+            states=states,
+            poses_as_only_one=settings.shard == "items",
         )
-        # Workers learn where to resume as they start, so persistent ones cannot serve.
-        if is_aside or "last" in start.sources or carries_state(loader):
+        # Workers learn where to resume as they start, so persistent ones cannot be used then.
+        if needs_own_workers or "last" in start.sources or _carries_state(loader):
             replaced["persistent_workers"] = False
         with signals_blocked(signals):
-            iterator = loader._start_with(**replaced)
+            iterator: Iterator[Any] = loader._start_with(**replaced)
         if END_SIGNAL:
             loader_private.redirect_termination(iterator, END_SIGNAL)
         return iterator
 
 
-def carries_state(loader: Any) -> bool:
-    """Whether the dataset has a state that the user expects workers to keep between passes."""
+def count_batches(loader: Any, items: int) -> int:
+    """How many batches the loader makes of this many items."""
+    size = int(loader.batch_size or 1)
+    return items // size if loader.drop_last else -(-items // size)
+
+
+def states_to_carry(loader: Any, position: Position) -> dict[str, Any]:
+    """The state of each worker at `position`, if the next iteration's workers must start there."""
+    keys = map(worker_key, range(loader.num_workers) if _carries_state(loader) else ())
+    return {key: position.sources[key] for key in keys if key in position.sources}
+
+
+def _carries_state(loader: Any) -> bool:
+    """Whether the dataset has a state that the user expects workers to keep between iterations."""
     keeps_state = is_stateful(loader.dataset) and not datasets_private.is_stream(loader.dataset)
     return bool(loader.persistent_workers and keeps_state)
-
-
-def _first_worker(start: Position, workers: int) -> int:
-    """The worker whose turn it is."""
-    return int(start.sources.get("last", -1) + 1) % max(workers, 1)

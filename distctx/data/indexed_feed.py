@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import attrs
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -22,224 +23,217 @@ from torch.utils.data import (
 from distctx._internal import random_state
 from distctx.collectives.objects import fingerprint
 from distctx.data import agreement
-from distctx.data.feed import Feed, Settings, carries_state
-from distctx.data.position import Position, take
+from distctx.data.feed import Feed, Settings, count_batches, states_to_carry
+from distctx.data.position import Position, slice_runs
 from distctx.data.reader import Mark, Reader, Share, ending_at, is_stateful
 from distctx.data.sampler import ShardSampler
-from distctx.data.workers import CollateWithState, Delivery, Fetch, worker_key
+from distctx.data.workers import Delivery, Fetch, collate_with_state
 from distctx.errors import UsageError
 
-# Enough indices that ranks do not draw the same ones by chance.
+#: How many indices ranks compare. It is enough that they do not draw the same ones by chance.
 _COMPARED = 8
-_DRAW_NOTHING = (list, tuple, range, SequentialSampler, DistributedSampler)
+#: Samplers that draw nothing from the global generators.
+_DETERMINISTIC = (list, tuple, range, SequentialSampler, DistributedSampler)
 
 
-@attrs.define
-class Fetches:
-    """The indices of the pass that is starting. A persistent iterator reads this anew each pass."""
+class _NextFetches:
+    """The sampler that torch's iterator sees. A persistent iterator keeps it between iterations."""
 
-    every: Any = None
-    remaining: Iterable[Any] | None = None
-
-    def __len__(self) -> int:
-        return len(self.every)
+    fetches: Iterable[Any] = ()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.every if self.remaining is None else self.remaining)
+        return iter(self.fetches)
 
 
 class IndexedFeed(Feed):
-    """Plans which indices each pass fetches, skipping what was consumed without loading it.
+    """Chooses the indices that each iteration fetches, and skips consumed ones without loading.
+
+    A *fetch* is what torch loads in one step: a list of indices, or one index without batching.
 
     Args:
-        settings: The loader's.
-        fetches: Where torch's iterator looks for the plan.
-        sampler: The user's sampler or batch sampler, or ours.
-        gives_batches: Whether that yields lists of indices.
+        settings: The loader's settings.
+        sampler: The user's sampler or batch sampler, or else our `ShardSampler`.
+        inner: The sampler inside a batch sampler, if there is one.
     """
 
-    def __init__(
-        self, settings: Settings, fetches: Fetches, sampler: Any, gives_batches: bool
-    ) -> None:
+    #: The epoch, the reader and the seed of the latest iteration over the user's sampler.
+    _latest: tuple[int, Reader, int | None] | None
+
+    def __init__(self, settings: Settings, sampler: Any, inner: Any = None) -> None:
         super().__init__(settings)
-        self._fetches, self._sampler, self._gives_batches = fetches, sampler, gives_batches
-        inner = getattr(sampler, "sampler", None) if gives_batches else None
-        self._parts = [part for part in (sampler, inner) if part is not None]
-        self._keeper = next(filter(is_stateful, self._parts), sampler)
-        self._shares_out = settings.shard == "sampler"
-        self._reader: Reader | None = None
-        self._reader_epoch = 0
-        self._reader_seed: int | None = None
-        if self._shares_out and any(isinstance(p, DistributedSampler) for p in self._parts):
+        self._sampler, self._next = sampler, _NextFetches()
+        self._samplers = [each for each in (sampler, inner) if each is not None]
+        self._divides = settings.shard == "sampler"
+        if self._divides and any(isinstance(each, DistributedSampler) for each in self._samplers):
             raise UsageError(
-                "shard='sampler' shares out a sampler that is the same on every rank, but a "
-                "DistributedSampler is already one rank's. Leave shard= out."
+                "shard='sampler' divides a sampler that is the same on every rank, but a "
+                "DistributedSampler is already one rank's part. Leave shard= out."
             )
 
     def start(
-        self, loader: Any, start: Position, is_aside: bool
+        self, loader: Any, start: Position, needs_own_workers: bool
     ) -> tuple[Iterator[Any], int | None]:
         """See `Feed.start`."""
         marks: collections.deque[Mark] = collections.deque()
-        fetches: Iterable[Any]
         if isinstance(self._sampler, ShardSampler):
-            fetches, length = self._our_fetches(loader, self._sampler.for_here(), start)
+            fetches, length = self._our_fetches(loader, self._sampler.effective(), start)
         else:
-            chance = self._chance_of(start)
-            fetches = self._users_fetches(loader, start, chance["seed"], marks)
-            fetches = self._compared_with_other_ranks(fetches)
+            randomness = self._randomness_of(start)
+            fetches = self._users_fetches(loader, start, randomness["seed"], marks)
+            if self._settings.shard is True and self._settings.group.size > 1:
+                fetches = self._compared_with_other_ranks(fetches, randomness["seed"])
             try:
                 length = self.length(loader) - start.batches
             except TypeError:
                 length = None
-        replaced, states = {}, {}
+        replaced: dict[str, Any] = {
+            "sampler" if loader.batch_sampler is None else "batch_sampler": self._next
+        }
+        states = {}
         if loader.num_workers:
             fetches = self._for_workers(loader, fetches, start)
             if is_stateful(loader.dataset):
-                replaced = {"collate_fn": CollateWithState(loader.collate_fn)}
+                replaced["collate_fn"] = functools.partial(collate_with_state, loader.collate_fn)
                 states = {**self._carried, **start.sources}
-        self._fetches.remaining = fetches
-        batches = self._start_torchs_iterator(loader, start, states, is_aside, **replaced)
+        self._next.fetches = fetches
+        batches = self._start_torchs_iterator(loader, start, states, needs_own_workers, **replaced)
         if not isinstance(self._sampler, ShardSampler):
-            batches = _marked(batches, marks, chance)
+            batches = _with_marks(batches, marks, randomness)
         return batches, length
 
-    def end(self, loader: Any, place: Position, ran_out: bool) -> None:
+    def end(self, loader: Any, position: Position, ran_out: bool) -> None:
         """See `Feed.end`."""
-        for key in map(worker_key, range(loader.num_workers) if carries_state(loader) else ()):
-            if key in place.sources:
-                self._carried[key] = place.sources[key]
+        self._carried.update(states_to_carry(loader, position))
 
     def length(self, loader: Any) -> int:
         """See `Feed.length`."""
         count, group = len(self._sampler), self._settings.group
-        if self._shares_out and not group.is_alone():
+        if self._divides and not group.is_alone():
             count, extra = divmod(count, group.size)
             if self._settings.train:
                 count += bool(extra) and not self._drops_tail(loader)
             else:
                 count += group.rank < extra
-        if self._gives_batches or loader.batch_size is None:
-            return count
-        return int(
-            count // loader.batch_size if loader.drop_last else -(-count // loader.batch_size)
-        )
+        return count_batches(loader, count)
 
-    def lasting_state(self, loader: Any, in_a_pass: bool) -> dict[str, Any]:
-        """The dataset's state in this process, and between passes the sampler's."""
+    def extra_state(self, loader: Any, is_mid_iteration: bool) -> dict[str, Any]:
+        """The state of the dataset in this process, and between iterations that of the sampler."""
         own: dict[str, Any] = {"carried": dict(self._carried)} if self._carried else {}
         if is_stateful(loader.dataset):
             own["dataset"] = copy.deepcopy(loader.dataset.state_dict())
-        if not in_a_pass and self._generators():
-            own["generators"] = [each.get_state() for each in self._generators()]
-        if self._reader and self._reader.ending and not in_a_pass:
-            own["ending"] = (self._reader_epoch, self._reader.ending, self._reader_seed)
+        if not is_mid_iteration and self._generators():
+            own.update(self._generator_states())
+        if not is_mid_iteration and self._latest:
+            epoch, reader, seed = self._latest
+            if reader.ending:
+                own["ending"] = (epoch, reader.ending, seed)
         return own
 
-    def load_lasting_state(self, loader: Any, own: Mapping[str, Any]) -> None:
-        """See `Feed.load_lasting_state`."""
+    def load_extra_state(self, loader: Any, own: Mapping[str, Any]) -> None:
+        """See `Feed.load_extra_state`."""
         self._carried = dict(own.get("carried", {}))
         if "dataset" in own and is_stateful(loader.dataset):
             loader.dataset.load_state_dict(copy.deepcopy(own["dataset"]))
         if "ending" in own:
-            self._repeat_ending(loader, *own["ending"])
+            self._new_reader(loader, *own["ending"]).repeat_ending()
         self._set_generators(own)
 
-    def go_to(self, loader: Any, place: Position) -> None:
-        """See `Feed.go_to`."""
-        mark, seed = place.sources.get("sampler"), place.sources.get("seed")
-        if mark and self._generators():  # whose place is reached only by drawing again
-            self._set_generators(place.sources)
-            self._repeat_ending(
-                loader, place.epoch, {**self._unfinished(mark), "final": True}, seed
-            )
-        elif ending := ending_at(mark):
-            self._repeat_ending(loader, place.epoch, ending, seed)
+    def seek(self, loader: Any, position: Position) -> None:
+        """See `Feed.seek`."""
+        mark = position.sources.get("sampler")
+        ending = ending_at(mark)
+        if mark and self._generators():  # a generator gets there only by repeating its draws
+            self._set_generators(position.sources)
+            ending = {**self._unfinished(mark), "final": True}
+        if ending:
+            seed = position.sources.get("seed")
+            self._new_reader(loader, position.epoch, ending, seed).repeat_ending()
 
-    def remember(self) -> Callable[[], None]:
+    def remember(self, undo: contextlib.ExitStack) -> None:
         """See `Feed.remember`."""
-        reader = self._reader, self._reader_epoch, self._reader_seed
-        generators = {"generators": [each.get_state() for each in self._generators()]}
-
-        def put_back() -> None:
-            self._reader, self._reader_epoch, self._reader_seed = reader
-            self._set_generators(generators)
-
-        return put_back
+        super().remember(undo)
+        undo.callback(self._set_generators, self._generator_states())
 
     def is_split_by_user(self, loader: Any) -> bool:
         """See `Feed.is_split_by_user`."""
-        theirs = [part for part in self._parts if not isinstance(part, ShardSampler)]
-        return any(isinstance(p, DistributedSampler) and p.num_replicas > 1 for p in theirs)
-
-    def _repeat_ending(self, loader: Any, epoch: int, mark: Mark, seed: int | None = None) -> None:
-        self._read_sampler(loader, epoch, seed, mark).repeat_ending()
+        return any(_is_split(each) for each in self._samplers if not isinstance(each, ShardSampler))
 
     def _unfinished(self, mark: Mark) -> Mark:
         """A mark up to which a sampler is read again, even if it had run out there."""
         return {**mark, "exhausted": False} if self._generators() and not mark["state"] else mark
 
     def _generators(self) -> list[torch.Generator]:
-        """Those that the user has given to torch's samplers."""
-        found = (getattr(part, "generator", None) for part in self._parts)
+        """The generators that the user has given to torch's samplers."""
+        found = (getattr(each, "generator", None) for each in self._samplers)
         return [each for each in found if isinstance(each, torch.Generator)]
+
+    def _generator_states(self) -> dict[str, Any]:
+        return {"generators": [each.get_state() for each in self._generators()]}
 
     def _set_generators(self, saved: Mapping[str, Any]) -> None:
         for generator, state in zip(self._generators(), saved.get("generators", ()), strict=False):
             generator.set_state(state)
 
-    def _chance_of(self, start: Position) -> dict[str, Any]:
-        """What decides the draws of the user's sampler in this pass, for a resume to draw again.
+    def _randomness_of(self, start: Position) -> dict[str, Any]:
+        """The seed and generator states from which a resumed run repeats this iteration's draws.
 
-        The seed comes from the global generators, so whether ranks draw the same is still for the
-        user's own seeds to say.
+        The seed comes from the global generators, so the user's own seeds still decide whether
+        ranks draw the same indices.
         """
         self._set_generators(start.sources)
         seed = start.sources.get("seed")
-        if not (start.batches or seed or isinstance(self._parts[-1], _DRAW_NOTHING)):
+        if not (start.batches or seed or isinstance(self._samplers[-1], _DETERMINISTIC)):
             seed = random_state.derive_seed(random_state.fingerprint(), start.epoch)
-        return {"seed": seed, "generators": [each.get_state() for each in self._generators()]}
+        return {"seed": seed, **self._generator_states()}
 
     def _our_fetches(self, loader: Any, sampler: ShardSampler, start: Position) -> tuple[Any, int]:
+        """The remaining fetches of our own sampler, and their number."""
         runs = [sampler.positions(start.samples)]
         if sampler.tail == "exact":
             runs = list(itertools.starmap(range, runs_left(loader, sampler, start)))
-        fetches: Any = Fetches(range(sum(map(len, runs))), sampler.indices(start.epoch, runs))
+        fetches: Iterable[Any] = sampler.indices(start.epoch, runs)
         if loader.batch_size is not None:
             fetches = BatchSampler(fetches, loader.batch_size, loader.drop_last)
-        return iter(fetches), len(fetches)
+        return iter(fetches), count_batches(loader, sum(map(len, runs)))
 
     def _users_fetches(
         self, loader: Any, start: Position, seed: int | None, marks: collections.deque[Mark]
     ) -> Iterator[Any]:
-        """Each fetch leaves in `marks` the sampler's place after it, which runs ahead of ours."""
+        """The remaining fetches of the user's sampler.
+
+        Prefetching reads the sampler ahead of the loop, so the sampler's position after each fetch
+        is queued in `marks` until the batch arrives.
+        """
         mark = start.sources.get("sampler") or (
             {"rounds": start.batches, "state": None, "initial": None} if start.batches else None
         )
-        reader = self._read_sampler(loader, start.epoch, seed, mark and self._unfinished(mark))
-        shares_out = self._shares_out and not self._settings.group.is_alone()
-        unbatched = self._gives_batches or loader.batch_size is None
+        reader = self._new_reader(loader, start.epoch, mark and self._unfinished(mark), seed)
+        divides = self._divides and not self._settings.group.is_alone()
         for number, items in enumerate(reader):
-            if shares_out and not number:
+            if divides and not number:
                 self._settings.agreement.claim(agreement.SAME_INDICES, fingerprint(items))
-            own = self._own_part(loader, items) if shares_out else items
-            is_dropped = loader.drop_last and not unbatched and len(own) < loader.batch_size
-            if own and not is_dropped:
+            own = self._own_part(loader, items) if divides else items
+            if count_batches(loader, len(own)):  # which is 0 for a batch that drop_last drops
                 marks.append(reader.mark)
-                yield own[0] if unbatched else own
+                # With a batch sampler, batch_size is None and each item is a list of indices.
+                yield own[0] if loader.batch_size is None else own
 
-    def _read_sampler(self, loader: Any, epoch: int, seed: int | None, mark: Mark | None) -> Reader:
-        size, group = 1 if self._gives_batches else loader.batch_size or 1, self._settings.group
+    def _new_reader(
+        self, loader: Any, epoch: int, mark: Mark | None, seed: int | None = None
+    ) -> Reader:
+        """Begin to read the user's sampler from `mark`."""
+        size, group = loader.batch_size or 1, self._settings.group
         share = Share(size, seed=seed)
-        if self._shares_out:
+        if self._divides:
             shared_seed = random_state.derive_seed(self._settings.seed, epoch)
             share = Share(size * (1 if group.is_alone() else group.size), seed=shared_seed)
-        self._reader = Reader(self._sampler, self._keeper, share.seed, lambda: share, mark)
-        self._reader_epoch, self._reader_seed = epoch, seed
-        return self._reader
+        holder = next(filter(is_stateful, self._samplers), self._sampler)
+        reader = Reader(self._sampler, holder, share.seed, lambda: share, mark)
+        self._latest = epoch, reader, seed
+        return reader
 
     def _own_part(self, loader: Any, items: list[Any]) -> list[Any]:
-        """This rank's items of one round. For training, a short last round is evened out."""
+        """This rank's items of one round. For training, a short last round is padded or cut."""
         group = self._settings.group
         if self._settings.train and (extra := len(items) % group.size):
             if self._drops_tail(loader):
@@ -251,29 +245,25 @@ class IndexedFeed(Feed):
     def _drops_tail(self, loader: Any) -> bool:
         return bool(loader.drop_last or getattr(self._sampler, "drop_last", False))
 
-    def _compared_with_other_ranks(self, fetches: Iterable[Any]) -> Iterator[Any]:
-        """Have ranks check that a sampler which was taken to be each one's own is so."""
-        settings, fetches = self._settings, iter(fetches)
-        is_split = any(
-            isinstance(p, DistributedSampler) and p.num_replicas > 1 for p in self._parts
-        )
-        if settings.shard is not True or settings.group.size == 1 or is_split:
+    def _compared_with_other_ranks(self, fetches: Iterable[Any], seed: int | None) -> Iterator[Any]:
+        """Yield `fetches`, and have the ranks check that their samplers give different indices."""
+        if any(map(_is_split, self._samplers)):
             yield from fetches
             return
-        population = _whole_population(self._parts[-1])
+        claim = functools.partial(self._settings.agreement.claim, agreement.OWN_INDICES)
+        population = _full_population(self._samplers[-1])
         if population is not None:
-            settings.agreement.claim(agreement.OWN_INDICES, fingerprint(population))
+            claim(fingerprint(population))
         first: list[Any] = []
         for fetch in fetches:
-            first += fetch if isinstance(fetch, list) else [fetch]
-            if len(first) >= _COMPARED:
-                settings.agreement.claim(agreement.OWN_INDICES, repr(first[:_COMPARED]))
-                yield fetch
-                yield from fetches
-                return
+            if len(first) < _COMPARED:
+                first += fetch if isinstance(fetch, list) else [fetch]
+                if len(first) >= _COMPARED:
+                    claim(repr(first[:_COMPARED]))
             yield fetch
-        if first and not self._reader_seed:  # so few draws could be equal by chance
-            settings.agreement.claim(agreement.OWN_INDICES, repr(first))
+        # So few indices could be equal by chance if the sampler is random.
+        if 0 < len(first) < _COMPARED and not seed:
+            claim(repr(first))
 
     def _seeds(self, start: Position) -> Iterator[int | None]:
         """The seed under which a worker loads each batch."""
@@ -282,23 +272,30 @@ class IndexedFeed(Feed):
             yield settings.own_seed(start.epoch, number) if settings.seeds_workers else None
 
     def _for_workers(self, loader: Any, fetches: Iterable[Any], start: Position) -> Iterator[Fetch]:
-        tells_epoch = loader.persistent_workers and hasattr(loader.dataset, "set_epoch")
+        sends_epoch = loader.persistent_workers and hasattr(loader.dataset, "set_epoch")
         for indices, seed in zip(fetches, self._seeds(start), strict=False):
-            yield Fetch(indices, seed, start.epoch if tells_epoch else None)
+            yield Fetch(indices, seed, start.epoch if sends_epoch else None)
 
 
-def runs_left(loader: Any, sampler: ShardSampler, place: Position) -> list[list[int]]:
-    """What is left at `place` of this rank's exact share, as the start and stop of each run.
+def runs_left(loader: Any, sampler: ShardSampler, position: Position) -> list[list[int]]:
+    """With `tail="exact"`, what this rank has left to read at `position`, as runs of indices.
 
-    That is the rest of one block, unless the iteration has been resumed on other ranks.
+    That is the rest of one block, unless the iteration was resumed on another number of ranks.
     """
     block = sampler.positions(0)
-    batches, runs = place.sources.get("left", (0, [[block.start, block.stop]]))
-    return take(runs, (place.batches - batches) * (loader.batch_size or 1))
+    batches, runs = position.sources.get("left", (0, [[block.start, block.stop]]))
+    return slice_runs(runs, (position.batches - batches) * (loader.batch_size or 1))
 
 
-def _whole_population(sampler: Any) -> Any:
-    """For a sampler of torch's that yields all of some indices, in whichever order, those."""
+def _is_split(sampler: Any) -> bool:
+    return isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
+
+
+def _full_population(sampler: Any) -> Any:
+    """If one of torch's samplers yields every index of a known set, that set or its size.
+
+    Two such samplers yield the same samples even if they shuffle differently.
+    """
     if isinstance(sampler, SubsetRandomSampler):
         return torch.as_tensor(sampler.indices, device="cpu").sort().values
     if isinstance(sampler, (RandomSampler, WeightedRandomSampler)) and not sampler.replacement:
@@ -307,10 +304,11 @@ def _whole_population(sampler: Any) -> Any:
     return len(sampler) if isinstance(sampler, SequentialSampler) else None
 
 
-def _marked(
-    batches: Iterator[Any], marks: collections.deque[Mark], chance: Mapping[str, Any]
+def _with_marks(
+    batches: Iterator[Any], marks: collections.deque[Mark], randomness: Mapping[str, Any]
 ) -> Iterator[Delivery]:
+    """Attach to each batch what is needed to resume the user's sampler after it."""
     for batch in batches:
         delivery = batch if type(batch) is Delivery else Delivery(batch, {})
-        delivery.sources.update(chance, sampler=marks.popleft())
+        delivery.sources.update(randomness, sampler=marks.popleft())
         yield delivery

@@ -1,48 +1,48 @@
-"""A loader's place in its data, in memory and in a checkpoint."""
+"""A loader's position in its data, in memory and in a checkpoint."""
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 
-from distctx._adapters import datasets_private
 from distctx._internal import frames
-from distctx.collectives.objects import fingerprint
 from distctx.errors import CheckpointError
 
-# A place in the data, and how far one pass has come from such a place.
+# A position in the data, and how far one iteration has come from the position where it began.
 
 
-class Use(enum.Enum):
-    """What the user's loop has done with a pass so far. The values are stored in checkpoints."""
+class Usage(enum.Enum):
+    """What the user's loop has done with an iteration so far. Checkpoints store the values."""
 
-    #: It has taken one batch at most, as `next(iter(loader))` does.
-    PEEK = "peek"
-    #: It has asked for a second batch.
+    #: The loop has taken one batch at most, as `next(iter(loader))` does.
+    SINGLE_BATCH = "peek"
+    #: The loop has asked for a second batch.
     READ = "read"
-    #: It has made an update while the pass was open.
+    #: An optimizer update has happened while the iteration was open.
     TRAINED = "trained"
 
 
 class Role(enum.Enum):
-    """What is known of a pass when it begins."""
+    """What is known about an iteration when it begins."""
 
-    #: Nothing. What the loop does with it will tell.
+    #: Nothing is known. What the loop does with the iteration decides whether it counts.
     NEW = enum.auto()
-    #: It has begun inside a pass that counts.
+    #: It has begun inside another iteration that counts.
     NESTED = enum.auto()
-    #: It goes on with the pass in which a checkpoint was saved.
+    #: It continues the iteration in which a checkpoint was saved.
     RESUMED = enum.auto()
-    #: The run that was saved peeked here. If this pass turns out to be more, it is the resumed one.
-    PEEK_OR_RESUMED = enum.auto()
-    #: The run that was saved made it too, before the pass that it saved in, and did not train.
-    REPEATED_PEEK = enum.auto()
+    #: It may only read a single batch. If it goes any further, it is the resumed iteration.
+    SINGLE_BATCH_OR_RESUMED = enum.auto()
+    #: The saved run read a single batch here, before the iteration in which it saved.
+    REPEATED_SINGLE_BATCH = enum.auto()
+    #: The saved run read several batches here without training on them.
     REPEATED_READ = enum.auto()
-    #: That run had finished training on it, so nothing of it is left.
-    DONE = enum.auto()
+    #: The saved run had finished training on this iteration, so it has no batches left.
+    FINISHED = enum.auto()
 
 
 @attrs.frozen
@@ -50,156 +50,150 @@ class Position:
     """Where the next batch is.
 
     Attributes:
-        epoch: Decides the order.
-        batches: Batches of the pass that this rank has consumed.
-        samples: Samples consumed by all ranks. Lets a run resume at another world size; 0 with a
-            user's sampler.
-        earlier: Inside `loader.epochs`, the passes of this epoch before this one. None outside it.
-        sources: Where this rank's stream, sampler or workers are.
+        epoch: The epoch, which decides the order.
+        batches: How many batches of the iteration this rank has consumed.
+        samples: How many samples all ranks together have consumed, which lets a run resume at
+            another world size. It is 0 with a sampler of the user's.
+        earlier: Inside `loader.epochs`, the iterations of this epoch that came before the current
+            one. It is None outside that loop.
+        sources: The positions of this rank's stream, sampler or workers.
     """
 
     epoch: int = 0
     batches: int = 0
     samples: int = 0
-    earlier: tuple[Use, ...] | None = None
+    earlier: tuple[Usage, ...] | None = None
     sources: dict[str, Any] = attrs.Factory(dict)
 
 
 @attrs.define(eq=False)
-class Pass:
+class Iteration:
     """One iteration over a loader or sampler. It counts a batch only when the user's code gets it.
 
     Attributes:
-        start: Where it began.
+        start: Where the iteration began.
         role: See `Role`.
-        use: See `Use`.
+        usage: See `Usage`.
         count_samples: Given `start.samples` and `taken`, returns `Position.samples`.
-        length: How many batches it will yield, if that is known.
-        taken: How many it has handed out.
-        ran_out: Whether the loop has found its end.
-        sources: `Position.sources` after those batches.
-        undo: What puts things back, if it turns out to move nothing.
-        is_undone: Whether that was done, because another pass began while this was a peek.
-        opening: How many passes of `Cursor.opening` came before it.
-        expects_a_peek: Whether it is taken for a peek if the resumed pass has no batch left.
-        needs_accumulate: Whether its latest batch is part of a global batch, and has not come
-            through `engine.accumulate`, so that no update may be made on it.
+        length: How many batches the iteration will yield, if that is known.
+        taken: How many batches the user's code has received.
+        ran_out: Whether the loop has reached the end of the iteration.
+        sources: `Position.sources` after the batches that were taken.
+        undo: Callbacks that revert the iteration's side effects, if it turns out not to count.
+        is_undone: Whether those callbacks have run. That also happens to an open iteration that has
+            read only a single batch, when another iteration begins.
+        index_in_preamble: How many iterations of `Cursor.preamble` came before this one.
+        may_be_single_batch: Whether to treat the iteration as a single-batch read if the resumed
+            iteration has no batch left.
+        needs_accumulate: Whether the latest batch is part of a global batch but has not come
+            through `engine.accumulate`. An update on such a batch is an error.
     """
 
     start: Position
     role: Role = Role.NEW
-    use: Use = Use.PEEK
+    usage: Usage = Usage.SINGLE_BATCH
     count_samples: Callable[[int, int], int] = lambda done, batches: done
     length: int | None = None
     taken: int = 0
     ran_out: bool = False
     sources: dict[str, Any] = attrs.Factory(lambda self: dict(self.start.sources), takes_self=True)
-    undo: list[Callable[[], None]] = attrs.Factory(list)
+    undo: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
     is_undone: bool = False
-    opening: int = 0
-    expects_a_peek: bool = False
+    index_in_preamble: int = 0
+    may_be_single_batch: bool = False
     needs_accumulate: bool = False
 
     @property
     def position(self) -> Position:
-        """Where the batch after those taken is."""
+        """The position after the batches that were taken."""
         start, taken = self.start, self.taken
         samples = self.count_samples(start.samples, taken)
         return attrs.evolve(
             start, batches=start.batches + taken, samples=samples, sources=dict(self.sources)
         )
 
-    def take_back(self) -> None:
-        """Put back whatever beginning this pass has changed."""
-        self.is_undone = True
-        while self.undo:
-            self.undo.pop()()
 
-
-# A loader's place as plain data, in the form that checkpoints hold.
+# A loader's position as plain data, in the form that checkpoints hold.
 #
-# The top level is the leader's, and "ranks" has each rank's own part. Keys have only ever been
-# added, so a missing one means that the state is of an earlier release.
+# The top level of the state is the leader's, and "ranks" has each rank's own part. Keys have only
+# ever been added, so a missing key means that an earlier release wrote the state.
 
 
-#: What a rank's part holds besides `Position.sources`.
+#: The keys of a rank's part that do not belong to `Position.sources`.
 _NOT_SOURCES = ("dataset", "ending", "carried", "place", "earlier", "opening")
 
 
-class Place(NamedTuple):
-    """All that one rank's loader needs to resume.
+def write_position(
+    position: Position, extra: Mapping[str, Any], preamble: tuple[Usage, ...], rank: int
+) -> dict[str, Any]:
+    """One rank's position, as a state that has no other rank's part.
 
-    Attributes:
+    Args:
         position: Where the next batch is.
-        lasting: See `Feed.lasting_state`.
-        trains: See `Cursor.trains`.
-        opening: See `Cursor.opening`. None if the state does not say.
-        has_own_epoch: Whether the rank's epoch may differ from the leader's.
+        extra: Further entries for this rank's part.
+        preamble: See `Cursor.preamble`.
+        rank: This rank.
     """
-
-    position: Position
-    lasting: Mapping[str, Any]
-    trains: bool
-    opening: tuple[Use, ...] | None
-    has_own_epoch: bool
-
-
-def write_place(place: Place, rank: int) -> dict[str, Any]:
-    """One rank's place, as a state that has no other rank's part."""
-    position = place.position
-    own = {**position.sources, **place.lasting}
-    own.update(earlier=_names(position.earlier), opening=_names(place.opening))
-    if place.has_own_epoch:
-        own["place"] = (position.epoch, position.batches)
+    own = {**position.sources, **extra}
+    own.update(earlier=_names(position.earlier), opening=_names(preamble))
     return {
         "epoch": position.epoch,
         "batches": position.batches,
         "samples": position.samples,
-        "trains": place.trains,
         "ranks": {rank: own},
     }
 
 
-def read_place(state: Mapping[str, Any], rank: int, layout: Mapping[str, Any]) -> Place:
-    """The place of `rank` in a state that `check_place` has let through."""
+def read_position(
+    state: Mapping[str, Any], rank: int, layout: Mapping[str, Any]
+) -> tuple[Position, Mapping[str, Any], tuple[Usage, ...] | None]:
+    """Read the position of `rank` from a state that `check_position` has accepted.
+
+    Returns:
+        The position; the rank's own part of the state, which is empty if the number of ranks or
+        workers has changed; and `Cursor.preamble`, or None if the state does not have it.
+    """
     ranks = state.get("ranks", {})
     same_readers = all(state.get(key) == layout[key] for key in ("world_size", "workers"))
     own = ranks.get(rank, {}) if same_readers else {}
     epoch, batches = own.get("place", (state["epoch"], state["batches"]))
-    # Which passes a rank makes is up to the program, so a new rank is taken to be like the last.
+    # The program decides which iterations a rank makes, so a new rank is taken to be like the last.
     alike = ranks.get(rank) or (ranks[max(ranks)] if ranks else {})
-    earlier, opening = _uses(alike.get("earlier")), _uses(alike.get("opening"))
-    if state.get("peeks") is not None:  # up to 0.2.0, the two kinds were only counted
-        earlier = (Use.PEEK,) * state["peeks"] + (Use.TRAINED,) * state["passes"]
+    earlier, preamble = _usages(alike.get("earlier")), _usages(alike.get("opening"))
+    if state.get("peeks") is not None:  # releases up to 0.2.0 stored only two counts
+        earlier = (Usage.SINGLE_BATCH,) * state["peeks"] + (Usage.TRAINED,) * state["passes"]
     if state.get("skips_closing_code"):
         frames.warn(
             f"an earlier release saved the loader at the last batch of epoch {epoch - 1}. It "
-            "resumes at the next, so any code that closes an epoch is skipped once."
+            "resumes at the next epoch, so any code at the end of the saved epoch is skipped."
         )
     sources = {key: value for key, value in own.items() if key not in _NOT_SOURCES}
     if (runs := _runs_of_all_ranks(state)) is not None and not same_readers:
         own_part = block_of(rank, layout["world_size"], sum(stop - start for start, stop in runs))
-        sources["left"] = (batches, take(runs, own_part.start, own_part.stop))
+        sources["left"] = (batches, slice_runs(runs, own_part.start, own_part.stop))
     position = Position(epoch, batches, state["samples"], earlier, sources if batches else {})
-    return Place(position, own, state.get("trains", False), opening, "place" in own)
+    return position, own, preamble
 
 
-def check_place(state: Mapping[str, Any], layout: Mapping[str, Any]) -> None:
-    """Refuse a place in mid-epoch that would stand for other samples under `layout`."""
+def check_position(state: Mapping[str, Any], layout: Mapping[str, Any]) -> None:
+    """Refuse a position inside an epoch that would stand for other samples under `layout`."""
     matters = ["items", "in_turns"] if layout["in_turns"] else [k for k in layout if k != "workers"]
     if layout["is_exact"] and _runs_of_all_ranks(state) is not None:
         matters = ["items", "is_exact"]
     for key in matters if state["batches"] else ():
         if state.get(key, layout[key]) != layout[key]:
             raise CheckpointError(
-                f"the loader stopped in mid-epoch with {key}={state[key]}, and now has "
-                f"{key}={layout[key]}, so the samples already seen are unknown. Resume as "
-                "it was saved, or leave the loader out of the state to start an epoch"
+                f"the loader was saved in the middle of an epoch with {key}={state[key]}, and now "
+                f"has {key}={layout[key]}, so it cannot tell which samples were already seen. "
+                "Resume with the saved setting, or leave the loader out of the checkpoint's state "
+                "to start a new epoch"
             )
 
 
-def take(runs: Iterable[Sequence[int]], first: int, last: int | None = None) -> list[list[int]]:
-    """A slice of the indices in some runs, each given by its start and stop, in the same form."""
+def slice_runs(
+    runs: Iterable[Sequence[int]], first: int, last: int | None = None
+) -> list[list[int]]:
+    """Take `[first:last]` of a sequence of indices that is given as runs of `[start, stop]`."""
     taken, offset = [], 0
     for start, stop in runs:
         part = range(start, stop)[max(first - offset, 0) : last and max(last - offset, 0)]
@@ -209,28 +203,22 @@ def take(runs: Iterable[Sequence[int]], first: int, last: int | None = None) -> 
 
 
 def block_of(rank: int, size: int, length: int) -> range:
-    """A rank's part of `length` items, if each rank gets one run, and none is repeated."""
+    """A rank's part of `length` items, if each of `size` ranks gets one contiguous block."""
     each, extra = divmod(length, size)
     start = rank * each + min(rank, extra)
     return range(start, start + each + (rank < extra))
 
 
 def _runs_of_all_ranks(state: Mapping[str, Any]) -> list[list[int]] | None:
-    """What is left of an iteration that yields each sample once, if the state says so for all."""
+    """The unread indices of a loader that yields each sample once, if all ranks saved theirs."""
     parts = [state.get("ranks", {}).get(rank, {}) for rank in range(state["world_size"])]
     is_known = all("left" in part and "place" not in part for part in parts)
     return [run for part in parts for run in part["left"][1]] if is_known else None
 
 
-def shuffle_seed(dataset: Any) -> str | None:
-    """Stands for the seeds of a Hugging Face stream's shuffles. Unseeded, each run's differs."""
-    seeds = datasets_private.shuffle_seeds(dataset) if datasets_private.is_stream(dataset) else []
-    return fingerprint(seeds) if seeds else None
+def _names(usages: Iterable[Usage] | None) -> list[str] | None:
+    return None if usages is None else [usage.value for usage in usages]
 
 
-def _names(uses: Iterable[Use] | None) -> list[str] | None:
-    return None if uses is None else [use.value for use in uses]
-
-
-def _uses(names: Iterable[str] | None) -> tuple[Use, ...] | None:
-    return None if names is None else tuple(map(Use, names))
+def _usages(names: Iterable[str] | None) -> tuple[Usage, ...] | None:
+    return None if names is None else tuple(map(Usage, names))

@@ -27,13 +27,14 @@ T = TypeVar("T")
 
 @attrs.define
 class ShardWatch:
-    """What a loader and `ctx.shard` tell each other while a stream starts.
+    """The values that a loader and `ctx.shard` exchange while a stream starts.
 
     Attributes:
-        shared_seed: The same for all readers, for the code that feeds `ctx.shard`.
-        own_seed: This reader's, for the code that takes its items.
-        reads_all: Whether this rank is to get the other ranks' items too.
-        was_called: Whether the stream shards itself.
+        shared_seed: The seed for the code that produces the input of `ctx.shard`. It is the same
+            for all readers.
+        own_seed: This reader's seed, for the code that consumes the output of `ctx.shard`.
+        reads_all: Whether this rank must get the other ranks' items too.
+        was_called: Whether the stream has called `ctx.shard`, and so shards itself.
     """
 
     shared_seed: int
@@ -47,7 +48,7 @@ _starting = threading.local()
 
 @contextlib.contextmanager
 def watching_for_shards(watch: ShardWatch) -> Iterator[None]:
-    """Let `watch` hear of any `ctx.shard` that begins in the body."""
+    """Make `watch` visible to any `ctx.shard` that begins inside the `with` block."""
     outer, _starting.watch = getattr(_starting, "watch", None), watch
     try:
         yield
@@ -56,7 +57,7 @@ def watching_for_shards(watch: ShardWatch) -> Iterator[None]:
 
 
 def shard_items(iterable: Iterable[T], rank: int, size: int) -> Iterator[T]:
-    """Every n-th item, so that all ranks and their loader workers together get each once."""
+    """Yield every n-th item, so that all ranks and their workers together get each item once."""
     if isinstance(iterable, Mapping):
         _check_mapping(iterable)
     return _shard(iterable, rank, size)
@@ -76,7 +77,8 @@ def _shard(iterable: Iterable[T], rank: int, size: int) -> Iterator[T]:
     if not watch or isinstance(iterable, Sequence):
         yield from itertools.islice(iterable, index, None, readers)
         return
-    # Producing items may shuffle, which all must do alike. Using them may add noise, which not.
+    # Producing the items may shuffle them, which all readers must do alike. Consuming them may add
+    # noise, which must differ between readers.
     items = iter(iterable)
     for number in itertools.count():
         random_state.seed_host(random_state.derive_seed(watch.shared_seed, number, 1))
@@ -98,34 +100,45 @@ def _check_mapping(mapping: Mapping[Any, Any]) -> None:
     lengths = set(map(length, mapping.values()))
     if len(lengths) == 1 and None not in lengths:
         raise UsageError(
-            f"ctx.shard got a dict of columns, and would share out their names. {advice}"
+            f"ctx.shard got a dict of columns, and would divide only their names among the ranks. "
+            f"{advice}"
         )
     if mapping:
-        frames.warn(f"ctx.shard got a dict, and shares out its keys. {advice}")
+        frames.warn(f"ctx.shard got a dict, so it divides its keys among the ranks. {advice}")
 
 
-# Reading a stream or a sampler so that every rank sees the same, and a run can resume.
+# Reading a stream or a sampler so that every rank sees the same items, and a run can resume.
 #
-# Ranks share a stream out by each reading all of it and keeping every n-th item. That needs the
-# same order everywhere, also when the stream shuffles with `random`, NumPy or torch. So items are
-# read in *rounds*, one batch for each reader, and every round runs under a seed that all readers
-# derive alike. The same seeds let a resumed run read past the rounds that it has had. A source that
-# has `state_dict` and `load_state_dict`, on itself or on its iterator, is told its place instead.
+# A *reader* is a rank, or one of its workers. Readers divide a stream by each reading all of it and
+# keeping every n-th item. That needs the same order everywhere, even when the stream shuffles with
+# `random`, NumPy or torch. So items are read in *rounds* of one batch for each reader, and every
+# round runs under a seed that all readers derive alike. The same seeds let a resumed run skip the
+# rounds that it has consumed, by reading them again. If the source or its iterator has `state_dict`
+# and `load_state_dict`, its position is loaded instead.
 
 
-#: A reader's place, as plain data: its "rounds", the source's "state" after them if that is
-#: enough to go on from, its "initial" state, and whether it is "exhausted". It is "final"
-#: if the pass was cut short there. "first" is a fingerprint of the pass's first item.
+#: A reader's position, as plain data that checkpoints store. Its keys are:
+#:
+#: - "rounds": how many rounds have been read.
+#: - "state": the source's state after those, if that is enough to resume from.
+#: - "initial": the source's state at the beginning of the iteration.
+#: - "exhausted": whether the source has run out.
+#: - "final": whether the iteration was cut short here.
+#: - "first": a fingerprint of the iteration's first item.
 Mark = dict[str, Any]
 
 
 class Share(NamedTuple):
-    """One reader's part of a round: item `offset` of every `readers`, `size` times.
+    """One reader's part of each round.
 
     Attributes:
-        seed: What the source's random draws derive from, or None to leave the generators alone.
-        in_runs: Whether its items follow each other instead, so that a round's batches are in
-            order.
+        size: How many items the reader gets.
+        offset: The reader's number.
+        readers: How many readers divide the round.
+        seed: The seed from which the source's random draws derive, or None to leave the generators
+            alone.
+        in_runs: Whether the reader gets consecutive items, so that a round's batches are in order.
+            Otherwise it gets every n-th item.
     """
 
     size: int
@@ -136,8 +149,8 @@ class Share(NamedTuple):
 
 
 def is_stateful(value: Any) -> bool:
-    """Whether `value` follows torch's protocol for saving its state, with its place in that."""
-    if getattr(value, "_state_has_no_place", False):
+    """Whether `value` has `state_dict` and `load_state_dict`, and can resume through them."""
+    if getattr(value, "_state_has_no_position", False):
         return False
     if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
         return False
@@ -147,7 +160,7 @@ def is_stateful(value: Any) -> bool:
 
 @functools.cache
 def _takes_only_self(method: Callable[..., Any]) -> bool:
-    """False for litdata's `state_dict`, which only its own loader can call."""
+    """Whether we can call `method`. litdata's `state_dict` needs arguments from its own loader."""
     try:
         inspect.signature(method).bind(None)
     except TypeError:
@@ -156,12 +169,12 @@ def _takes_only_self(method: Callable[..., Any]) -> bool:
 
 
 def ending_at(mark: Mark | None) -> Mark | None:
-    """The `Reader.ending` of a pass that is cut short at `mark`."""
+    """The `Reader.ending` of an iteration that is cut short at `mark`."""
     return {**mark, "final": True} if mark and mark["initial"] else None
 
 
 def rewound(sources: dict[str, Any]) -> dict[str, Any]:
-    """`Position.sources` from within a pass, as they were when that pass began."""
+    """Turn the `Position.sources` from inside an iteration into those at its beginning."""
     kept = {key: value for key, value in sources.items() if key in ("seed", "generators")}
     for key, mark in sources.items():
         if isinstance(mark, dict) and mark.keys() >= {"rounds", "initial"}:
@@ -170,33 +183,34 @@ def rewound(sources: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_restarting(items: Iterator[Any]) -> Iterator[Any]:
-    """An iterator that is its own stream, as litdata's is, starts again at each `iter()` of it."""
+    """Yield `items` without calling `iter()` on them, which would restart litdata's iterator."""
     with contextlib.suppress(StopIteration):
         while True:
             yield next(items)
 
 
 class Reader:
-    """One pass over `source`.
+    """One iteration over a stream or a sampler.
 
     Args:
         source: The stream or sampler.
-        keeper: What may hold its state: itself, or the sampler inside a batch sampler.
-        first_seed: What its start runs under, which is where most streams shuffle.
-        share: Says how to share it out. It is asked once the first item has been read, since only
-            then is it known whether the stream splits itself.
-        mark: Where to go on from.
-        starts_afresh: Whether every pass begins alike, whatever state the last one left.
+        holder: The object that may hold the source's state. That is the source itself, or the
+            sampler inside a batch sampler. With None, no state is used.
+        first_seed: The seed under which the source starts, which is when most streams shuffle.
+        share: Returns this reader's `Share`. It is called once the first item has been read, since
+            only then is it known whether the stream splits itself.
+        mark: Where to resume.
+        starts_afresh: Whether every iteration begins alike, whatever state the previous one left.
 
     Attributes:
-        beginning: A fingerprint of the first item of the pass, if that was read and pickles.
+        beginning: A fingerprint of the iteration's first item, if that was read and can be pickled.
         exhausted: Whether the source has run out.
     """
 
     def __init__(
         self,
         source: Iterable[Any],
-        keeper: Any,
+        holder: Any,
         first_seed: int | None,
         share: Callable[[], Share],
         mark: Mark | None = None,
@@ -204,27 +218,27 @@ class Reader:
     ) -> None:
         self.beginning: str | None = mark.get("first") if mark else None
         self.exhausted = bool(mark and mark.get("exhausted"))
-        self._source, self._keeper = source, keeper
+        self._source, self._holder = source, holder
         self._first_seed, self._ask_share = first_seed, share
         self._share: Share | None = None
         self._items: Iterator[Any] = iter(())
         self._rest = self._items
-        self._state_suffices = keeper is not None
+        self._state_suffices = holder is not None
         self._saved = mark["state"] if mark else None
         self._rounds = mark["rounds"] if mark and self._saved else 0
         self._to_skip = mark["rounds"] if mark and not self._saved else 0
         self._initial = mark["initial"] if mark else None
-        if is_stateful(keeper):
+        if is_stateful(holder):
             if start := (self._saved or self._initial):
-                keeper.load_state_dict(copy.deepcopy(start["source"]))
+                holder.load_state_dict(copy.deepcopy(start["source"]))
             if not (mark or starts_afresh):
-                self._initial = {"source": copy.deepcopy(keeper.state_dict())}
+                self._initial = {"source": copy.deepcopy(holder.state_dict())}
         self.mark: Mark = mark or {"rounds": 0, "state": None, "initial": self._initial}
         self._mark_before = self.mark
         self._final: Mark | None = None
 
     def __iter__(self) -> Iterator[list[Any]]:
-        """This reader's items of each round. `mark` is the place after the latest."""
+        """Yield this reader's items of each round. `mark` is the position after the latest."""
         while not self.exhausted:
             items = self._read_round()
             if self._to_skip:
@@ -234,14 +248,14 @@ class Reader:
 
     @property
     def ending(self) -> Mark | None:
-        """How to leave the source as it is now, if it has state that outlasts a pass."""
+        """The mark from which `repeat_ending` reproduces a stateful source's present state."""
         return (self._final or self._mark_before) if self._initial else None
 
     def repeat_ending(self) -> None:
-        """From the mark of `ending`, leave the source as the pass that was saved left it.
+        """Starting from a mark that `ending` gave, leave the source as the saved iteration left it.
 
-        A pass that ran out has its last round read again. Its last state alone would not do: a
-        source may take that for a place to resume from.
+        If that iteration ran out, its last round is read again. Loading its last state would not be
+        enough, because a source may take that state for a position to resume from.
         """
         self._final = self.mark if self.mark.get("final") else None
         if self.exhausted:
@@ -250,24 +264,22 @@ class Reader:
             self._read_round()
 
     def _read_round(self) -> list[Any]:
-        with contextlib.ExitStack() as stack:
-            if self._first_seed is not None:
-                stack.enter_context(random_state.preserved())
+        with contextlib.nullcontext() if self._first_seed is None else random_state.preserved():
             head = [] if self._share else self._begin()
             share = self._share
             assert share
             if share.seed is not None:
                 random_state.seed_host(random_state.derive_seed(share.seed, self._rounds))
-            watches = share.seed is not None and self._rounds and self.has_state()
-            before = random_state.fingerprint() if watches else None
+            checks_draws = share.seed is not None and self._rounds and self._has_state()
+            before = random_state.fingerprint() if checks_draws else None
             wanted, count, own = share.size * share.readers, 0, []
             items = itertools.islice(itertools.chain(head, self._rest), wanted)
             for count, item in enumerate(items, 1):
                 turn = (count - 1) // share.size if share.in_runs else count - 1
                 if turn % share.readers == share.offset:
                     own.append(item)
-            if watches and random_state.fingerprint() != before:
-                self._state_suffices = False  # its draws so far are in no state of its own
+            if checks_draws and random_state.fingerprint() != before:
+                self._state_suffices = False  # its state does not include its random draws
         self.exhausted = count < wanted
         self._rounds += 1
         self._mark_before = self.mark
@@ -276,7 +288,7 @@ class Reader:
             "state": self._state(),
             "initial": self._initial,
             "first": self.beginning,
-            "exhausted": self.exhausted,  # its state may then say that it is back at the start
+            "exhausted": self.exhausted,  # the state of an exhausted source may be its first one
         }
         return own
 
@@ -301,21 +313,21 @@ class Reader:
             return
         if saved and saved != self.beginning:
             raise CheckpointError(
-                f"{type(self._source).__name__} begins with another item than in the run that was "
-                "saved, so samples of this epoch could repeat or be missed. Give its generators a "
-                "seed, or give it state_dict and load_state_dict. To go on with the next epoch, "
-                "call loader.set_epoch(loader.epoch + 1) after the restore."
+                f"{type(self._source).__name__} begins with another item than it did in the saved "
+                "run, so samples of this epoch could be repeated or missed. Seed its generators, "
+                "or give it state_dict and load_state_dict. To skip to the next epoch, call "
+                "loader.set_epoch(loader.epoch + 1) after the restore."
             )
 
-    def has_state(self) -> bool:
-        """Whether the source can be told its place, with no need to read up to it."""
-        return self._state_suffices and (is_stateful(self._keeper) or is_stateful(self._items))
+    def _has_state(self) -> bool:
+        """Whether the source can load its position, so that it need not be read up to there."""
+        return self._state_suffices and (is_stateful(self._holder) or is_stateful(self._items))
 
     def _state(self) -> dict[str, Any] | None:
         # One round is quick to read again, and too few to tell whether the source draws at random.
-        if (self._rounds < 2 and not self.exhausted) or not self.has_state():
+        if (self._rounds < 2 and not self.exhausted) or not self._has_state():
             return None
-        holders = {"source": self._keeper, "iterator": self._items}
+        holders = {"source": self._holder, "iterator": self._items}
         return {
             name: copy.deepcopy(each.state_dict())
             for name, each in holders.items()

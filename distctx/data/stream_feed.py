@@ -1,4 +1,4 @@
-"""Training on a stream."""
+"""Feeding a loader from an `IterableDataset`, which is called a stream here."""
 
 from __future__ import annotations
 
@@ -20,27 +20,27 @@ from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
 from distctx.data import agreement
-from distctx.data.feed import Feed, Settings, carries_state
-from distctx.data.position import Position
+from distctx.data.feed import Feed, Settings, count_batches, states_to_carry
+from distctx.data.position import Iteration, Position
 from distctx.data.reader import Reader, ShardWatch, Share, ending_at, watching_for_shards
 from distctx.data.workers import Delivery, worker_key
 from distctx.errors import UsageError
 
 # Ending a training stream on all ranks at once, without losing what some still have.
 #
-# Ranks that train must make equally many steps, but their parts of a stream may differ by whole
-# files. Stopping with the first would leave the same rows out in every epoch. So a rank that has
-# run out is handed batches by those that have not, and only the last step may need a repeated one.
+# Ranks that train must make equally many steps, but their parts of a stream may differ by entire
+# files. Stopping when the first rank runs out would leave out the same rows in every epoch. So a
+# rank that has run out gets batches from the others, and only the last step may repeat a batch.
 #
-# Who hands over what depends only on how many batches each rank has left, so a resumed run does the
-# same.
+# Which rank sends which batch depends only on how many batches each rank has left, so a resumed run
+# sends the same ones.
 
 
 _HAND_OVER = "the next batch of a stream"
 
 
-def until_all_run_out(group: Group, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
-    """Yield a batch on every rank for as long as any has one. Collective at each batch."""
+def _until_all_run_out(group: Group, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
+    """Yield a batch on every rank for as long as any rank has one. Each step is collective."""
     waiting: collections.deque[Delivery] = collections.deque()
 
     def count_up_to(wanted: int) -> int:
@@ -59,15 +59,15 @@ def until_all_run_out(group: Group, deliveries: Iterator[Delivery]) -> Iterator[
         while sum(counts) < group.size and wanted in counts:  # some may have more
             wanted += group.size - sum(counts)
             counts = objects.gather_objects(Call(group, _HAND_OVER), count_up_to(wanted))
-        yield _hand_over(group, waiting, plan_hand_over(counts))
+        yield _hand_over(group, waiting, _plan_hand_over(counts))
 
 
-def plan_hand_over(counts: list[int]) -> dict[int, tuple[int, int]]:
-    """For each rank that has no batch, the rank that gives it one, and which of that rank's.
+def _plan_hand_over(counts: list[int]) -> dict[int, tuple[int, int]]:
+    """Map each rank that has no batch to the rank that gives it one, and that batch's number.
 
     Args:
-        counts: How many batches each rank has ready. Batch 0 is the one that it trains on itself,
-            which is given away as a copy when there are no others.
+        counts: How many batches each rank has ready. A rank trains on its own batch 0, and gives
+            away a copy of that batch only when no rank has any other to spare.
     """
     givers = [rank for rank, count in enumerate(counts) if count]
     spare = [(rank, n) for n in range(1, max(counts)) for rank in givers if n < counts[rank]]
@@ -79,7 +79,7 @@ def plan_hand_over(counts: list[int]) -> dict[int, tuple[int, int]]:
 def _hand_over(
     group: Group, waiting: collections.deque[Delivery], gifts: dict[int, tuple[int, int]]
 ) -> Delivery:
-    """Carry out a plan, and return this rank's batch, with its place after all that it used."""
+    """Carry out a plan. Returns this rank's batch, with its position after all that it has used."""
     given = {taker: number for taker, (giver, number) in gifts.items() if giver == group.rank}
     used = [waiting.popleft() for _ in range(max(given.values(), default=0) + 1) if waiting]
     batch = used[0].batch if used else None
@@ -97,33 +97,35 @@ def _ranks_without_a_batch(group: Group, has_one: bool) -> list[int]:
         return list(call.exchange([] if has_one else [group.rank], operator.add))
 
 
-# Feeding a loader from an `IterableDataset`.
+# Dividing a stream among ranks and workers.
 
 
 _DIFFERS_BY_WORKER = (
     "the stream differs from worker to worker, so slicing it would lose or repeat items. If it "
-    "splits itself among workers, pass shard='ranks', or shard=False if among ranks too. If all "
-    "read the same samples in the same order, with private noise or timestamps, pass shard='items'."
+    "splits itself among workers, pass shard='ranks', or shard=False if it also splits itself "
+    "among ranks. If all workers read the same samples in the same order, with private noise or "
+    "timestamps, pass shard='items'."
 )
 _ALIKE_IN_WORKERS = (
-    "the stream reads num_workers, yet begins alike in two workers, so each item would come once a "
-    "worker. If it does not split itself, pass shard='items'. If it does, pass shard='ranks'."
+    "the stream reads num_workers but begins alike in two workers, so every worker would yield the "
+    "same items. If the stream does not split itself among workers, pass shard='items'. If it "
+    "does, pass shard='ranks'."
 )
 
 
 @attrs.define(eq=False)
 class _Batches(IterableDataset[Delivery]):
-    """What torch iterates: one reader's batches of the user's stream, already collated.
+    """The dataset that torch sees. It yields one reader's collated batches of the user's stream.
 
     Attributes:
-        users_stream: The dataset.
-        rank: This rank, among `size` that share the stream out.
-        shard: The loader's argument.
+        users_stream: The user's dataset.
+        rank: This rank's number among the `size` ranks that divide the stream.
+        shard: The loader's argument of that name.
         reads_all: Whether this rank gets the other ranks' items too.
-        seeds: The pass's epoch, a seed that all readers share, and this rank's own. It is in shared
-            memory, which is the only way to tell a persistent worker of a new pass.
-        marks: Where each reader goes on from.
-        endings: For a worker that has no mark, the seeds and the last mark of its previous pass.
+        seeds: The iteration's epoch, a seed that all readers share, and this rank's own seed. For
+            persistent workers it is in shared memory, the only way to tell them of a new iteration.
+        marks: Where each reader resumes.
+        endings: For a worker with no mark, the seeds and the last mark of its previous iteration.
         is_in_runs: See `Share.in_runs`.
     """
 
@@ -140,7 +142,7 @@ class _Batches(IterableDataset[Delivery]):
     marks: Mapping[str, Any]
     endings: Mapping[str, Any]
     is_in_runs: bool
-    #: The latest pass in this process.
+    #: The reader of the latest iteration in this process.
     reader: Reader | None = None
 
     def __iter__(self) -> Iterator[Delivery]:
@@ -169,7 +171,7 @@ class _Batches(IterableDataset[Delivery]):
             yield Delivery(self.collate(items if self.batch_size else items[0]), sources)
 
     def repeat_ending(self, worker: int, seeds: list[int], mark: Any) -> None:
-        """Leave a stream that has state as an earlier pass, with these seeds, left it."""
+        """Leave a stateful stream in the state in which an iteration with these seeds left it."""
         reader, watch, _ = self.read(worker, seeds, mark)
         with watching_for_shards(watch):
             reader.repeat_ending()
@@ -177,7 +179,7 @@ class _Batches(IterableDataset[Delivery]):
     def read(
         self, worker: int, seeds: list[int], mark: Any
     ) -> tuple[Reader, ShardWatch, list[bool]]:
-        """Begin one worker's pass, from `mark`.
+        """Begin one worker's iteration at `mark`.
 
         Returns:
             The reader; the watch for `ctx.shard`; and a list that is filled at the first read. The
@@ -190,16 +192,16 @@ class _Batches(IterableDataset[Delivery]):
         own_seed = random_state.derive_seed(ranks_seed, worker)
         watch = ShardWatch(shared_seed, own_seed, self.reads_all)
         slices = bool(self.shard) and not streams.splits_itself(stream)
-        keeper = stream
+        holder = stream
         if datasets_private.is_stream(stream):
             size = self.size if self.shard else 1
             stream, slices = datasets_private.for_rank(stream, self.rank, size, self.train), False
             # Its state leaves out the rows that are in a shuffle's buffer.
-            keeper = None if datasets_private.shuffle_seeds(stream) else stream
+            holder = None if datasets_private.shuffle_seeds(stream) else stream
         if hasattr(stream, "set_epoch") and (info or stream is not self.users_stream):
             stream.set_epoch(epoch)
         stream = streams.with_repeatable_order(stream, shared_seed, epoch)
-        if info:  # a persistent worker would else keep the seed of its first pass
+        if info:  # a persistent worker would otherwise keep the seed of its first iteration
             info.seed = shared_seed if slices else own_seed
 
         def share() -> Share:
@@ -215,22 +217,19 @@ class _Batches(IterableDataset[Delivery]):
 
         first_seed = shared_seed if slices else own_seed
         self.reader = Reader(
-            stream, keeper, first_seed, share, mark, datasets_private.is_stream(stream)
+            stream, holder, first_seed, share, mark, datasets_private.is_stream(stream)
         )
-        if (
-            self.shard == "items"
-        ):  # the user has said that items differ from one reading to the next
+        if self.shard == "items":  # the user has said that items differ each time they are read
             self.reader.beginning = None
         return self.reader, watch, sliced
 
 
 class StreamFeed(Feed):
-    """Shares a stream out among ranks and workers, as far as it does not do so itself."""
+    """Divides a stream among ranks and workers, to the extent that it does not do so itself."""
 
     def __init__(self, settings: Settings, stream: Any) -> None:
         super().__init__(settings)
         self._seeds = torch.zeros(3, dtype=torch.int64, device="cpu")
-        self._latest: _Batches | None = None
         is_a_split = dist.is_initialized() and dist.get_world_size() != settings.group.size
         if settings.shard and is_a_split and streams.splits_itself(stream):
             raise UsageError(
@@ -239,45 +238,62 @@ class StreamFeed(Feed):
             )
 
     def start(
-        self, loader: Any, start: Position, is_aside: bool
+        self, loader: Any, start: Position, needs_own_workers: bool
     ) -> tuple[Iterator[Any], int | None]:
         """See `Feed.start`."""
         settings = self._settings
         if isinstance(loader.dataset, IterDataPipe) and not settings.shard:
-            batches = self._start_torchs_iterator(loader, start, {}, is_aside)  # torch splits it
+            batches = self._start_torchs_iterator(
+                loader, start, {}, needs_own_workers
+            )  # torch splits it
             skipped = itertools.islice(batches, start.batches, None)
             return (Delivery(batch, {}) for batch in skipped), None
         if settings.shard and datasets_private.is_stream(loader.dataset):
             for seed in datasets_private.shuffle_seeds(loader.dataset):
                 settings.agreement.claim(agreement.SAME_SHUFFLE, seed)
-        self._latest, deliveries = self._read(loader, start, is_aside, settings.group.is_alone())
-        # A state that was saved by another rank, or by 0.1.0, has only the count.
+        self._latest, deliveries = self._read(
+            loader, start, needs_own_workers, settings.group.is_alone()
+        )
+        # A state that another rank or release 0.1.0 has saved holds only the number of batches.
         skip = 0 if "last" in start.sources else start.batches
         return itertools.islice(deliveries, skip, None), None
 
-    def first_of_all(self, loader: Any, epoch: int) -> Any:
-        """The whole stream's first batch, in a list, for a rank that has none of its own."""
+    def ending_together(
+        self, loader: Any, batches: Iterator[Delivery], iteration: Iteration
+    ) -> Iterator[Delivery]:
+        """Yield the batches of a training stream, so that all ranks get equally many."""
+        group, start = self._settings.group, iteration.start
+        # The first batch involves no collective call, so that one rank may read it alone.
+        if not start.batches or iteration.may_be_single_batch:
+            first = list(itertools.islice(batches, 1))
+            if not first and start.batches:
+                return
+            if not first and group.size > 1:
+                first = self._first_of_all(loader, start.epoch)
+            yield from first
+        if group.size == 1:
+            yield from batches
+        elif self._settings.tail == "drop":
+            yield from agreement.lockstep(group, batches)
+        else:
+            yield from _until_all_run_out(group, batches)
+
+    def _first_of_all(self, loader: Any, epoch: int) -> list[Delivery]:
+        """The first batch of the unsharded stream, if any, for a rank that has none of its own."""
         if self.is_split_by_user(loader) or not self._settings.shard:
             raise UsageError(
                 f"rank {self._settings.group.rank}'s part of the stream has no batch at all, so it "
-                "cannot make the first step with the others. Give it a file for each rank at least."
+                "cannot make the first step with the other ranks. Give the stream at least one "
+                "file for each rank."
             )
-        put_back = self.remember()
-        _, deliveries = self._read(loader, Position(epoch), is_aside=True, reads_all=True)
-        put_back()
-        return [delivery.batch for delivery in itertools.islice(deliveries, 1)]
+        _, deliveries = self._read(loader, Position(epoch), needs_own_workers=True, reads_all=True)
+        return [Delivery(delivery.batch, {}) for delivery in itertools.islice(deliveries, 1)]
 
-    def end(self, loader: Any, place: Position, ran_out: bool) -> None:
+    def end(self, loader: Any, position: Position, ran_out: bool) -> None:
         """See `Feed.end`."""
-        for key in map(worker_key, range(loader.num_workers) if carries_state(loader) else ()):
-            if key in place.sources:
-                mark = place.sources[key] if ran_out else ending_at(place.sources[key])
-                self._carried[key] = (self._seeds_of(place.epoch, place.sources["seed"]), mark)
-
-    def remember(self) -> Callable[[], None]:
-        """See `Feed.remember`."""
-        latest = self._latest
-        return lambda: setattr(self, "_latest", latest)
+        for key, mark in states_to_carry(loader, position).items():
+            seeds = self._seeds_of(position.epoch, position.sources["seed"])
+            self._carried[key] = (seeds, mark if ran_out else ending_at(mark))
 
     def is_split_by_user(self, loader: Any) -> bool:
         """See `Feed.is_split_by_user`."""
@@ -286,44 +302,43 @@ class StreamFeed(Feed):
         return streams.splits_itself(loader.dataset)
 
     def length(self, loader: Any) -> int:
-        """Exact for a stream that we slice, and as good as torch's own guess for any other."""
+        """The length is exact for a stream that we slice, and otherwise is only an estimate."""
         items, settings = len(loader.dataset), self._settings
-        group, workers, batch = settings.group, max(loader.num_workers, 1), loader.batch_size or 1
+        group, workers = settings.group, max(loader.num_workers, 1)
         is_sliced = settings.shard and not group.is_alone()
         size = group.size if is_sliced and not streams.splits_itself(loader.dataset) else 1
 
         def batches_of(rank: int) -> int:
             if settings.shard and not streams.splits_itself(loader.dataset) and not settings.train:
-                count = items // batch if loader.drop_last else -(-items // batch)
-                return len(range(rank, count, size))
+                return len(range(rank, count_batches(loader, items), size))
             firsts = range(rank, size * workers, size)
             counts = [len(range(first, items, size * workers)) for first in firsts]
-            return sum(n // batch if loader.drop_last else -(-n // batch) for n in counts)
+            return sum(count_batches(loader, count) for count in counts)
 
         if settings.tail == "pad":
             return -(-sum(map(batches_of, range(size))) // size)
         return batches_of(size - 1 if settings.tail == "drop" else group.rank % size)
 
-    def lasting_state(self, loader: Any, in_a_pass: bool) -> dict[str, Any]:
-        """What workers carry, and between passes what a stream in this process has kept."""
+    def extra_state(self, loader: Any, is_mid_iteration: bool) -> dict[str, Any]:
+        """The state of the workers, and between iterations that of a stream in this process."""
         own: dict[str, Any] = {"carried": dict(self._carried)} if self._carried else {}
         latest = self._latest
-        if not in_a_pass and latest and latest.reader and latest.reader.ending:
+        if not is_mid_iteration and latest and latest.reader and latest.reader.ending:
             epoch, _, seed = latest.seeds.tolist()
             own["ending"] = (epoch, seed, latest.reader.ending)
         return own
 
-    def load_lasting_state(self, loader: Any, own: Mapping[str, Any]) -> None:
-        """See `Feed.load_lasting_state`."""
+    def load_extra_state(self, loader: Any, own: Mapping[str, Any]) -> None:
+        """See `Feed.load_extra_state`."""
         self._carried = dict(own.get("carried", {}))
         if "ending" in own:
             self._repeat_ending(loader, *own["ending"])
 
-    def go_to(self, loader: Any, place: Position) -> None:
-        """See `Feed.go_to`."""
-        ending = ending_at(place.sources.get(worker_key(0)))
+    def seek(self, loader: Any, position: Position) -> None:
+        """See `Feed.seek`."""
+        ending = ending_at(position.sources.get(worker_key(0)))
         if ending and not loader.num_workers:
-            self._repeat_ending(loader, place.epoch, place.sources["seed"], ending)
+            self._repeat_ending(loader, position.epoch, position.sources["seed"], ending)
 
     def _repeat_ending(self, loader: Any, epoch: int, seed: int, mark: Any) -> None:
         if hasattr(loader.dataset, "set_epoch"):
@@ -332,21 +347,21 @@ class StreamFeed(Feed):
         self._latest.repeat_ending(0, self._seeds_of(epoch, seed), mark)
 
     def _read(
-        self, loader: Any, start: Position, is_aside: bool, reads_all: bool
+        self, loader: Any, start: Position, needs_own_workers: bool, reads_all: bool
     ) -> tuple[_Batches, Iterator[Delivery]]:
         streams.set_next_epoch(loader.dataset, start.epoch)
         seed = start.sources.get("seed") or self._ranks_seed(loader, start.epoch)
         source = self._batches(loader, start, seed, reads_all)
-        if loader.persistent_workers and not is_aside:
+        if loader.persistent_workers and not needs_own_workers:
             source.seeds = self._seeds.share_memory_().copy_(source.seeds)
         replaced = {"dataset": source, "batch_sampler": None, "collate_fn": _as_it_is}
-        batches = self._start_torchs_iterator(loader, start, {}, is_aside, **replaced)
+        batches = self._start_torchs_iterator(loader, start, {}, needs_own_workers, **replaced)
         return source, self._checked(batches, seed, compares_ranks=not reads_all)
 
     def _ranks_seed(self, loader: Any, epoch: int) -> int:
         if self._settings.shard or (loader.num_workers and self._settings.seeds_workers):
             return self._settings.own_seed(epoch)
-        # Whether ranks draw the same is then for the user's own seeds to say.
+        # Otherwise the user's own seeds decide whether ranks draw the same values.
         if loader.num_workers:
             return int(torch.randint(1, 2**56, (), generator=loader.generator))
         return random_state.derive_seed(random_state.fingerprint(), epoch)
@@ -369,14 +384,14 @@ class StreamFeed(Feed):
             torch.tensor(self._seeds_of(start.epoch, seed), device="cpu"),
             start.sources,
             dict(self._carried),
-            # A pass that an earlier release has saved goes on as it began.
+            # An iteration that an earlier release has saved continues in the order that it had.
             not settings.train and ("in_runs" in start.sources or not start.batches),
         )
 
     def _checked(
         self, batches: Iterator[Delivery], seed: int, compares_ranks: bool
     ) -> Iterator[Delivery]:
-        """Slicing is right only if all readers see the same stream, so compare how it begins."""
+        """Compare the readers' first items, since slicing is right only if all see one stream."""
         beginnings, claims = [], contextlib.ExitStack()
         for delivery in batches:
             delivery.sources["seed"] = seed
@@ -393,4 +408,5 @@ class StreamFeed(Feed):
 
 
 def _as_it_is(delivery: Delivery) -> Delivery:
+    """The `collate_fn` that torch gets, since `_Batches` has already collated each batch."""
     return delivery

@@ -1,4 +1,4 @@
-"""A loader's worker processes."""
+"""Setting up a loader's worker processes, and the values that travel to and from them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from torch.utils.data import get_worker_info
 from distctx._adapters import loader_private
 from distctx._internal.random_state import seed_host
 
-# Keeping a scheduler's warning away from a loader's workers.
+# Keeping a scheduler's preemption signal away from a loader's workers.
 #
 # A scheduler sends SIGTERM to every process of the job, but the rank needs its workers to finish
 # the step. Blocking or ignoring the signal would be inherited by any program that a worker starts,
@@ -26,13 +26,13 @@ from distctx._internal.random_state import seed_host
 # signal.
 
 
-#: None where there are no real-time signals. Workers there obey SIGTERM as ever.
+#: None on platforms without real-time signals, where workers still exit on SIGTERM.
 END_SIGNAL = signal.SIGRTMIN if sys.platform == "linux" else None
 
 
 @contextlib.contextmanager
 def signals_blocked(signals: Collection[int]) -> Iterator[None]:
-    """Workers that start in here begin with the signals blocked, so none is hit too early."""
+    """Block `signals`, so that a worker which starts here gets none before it has its handlers."""
     before = signal.pthread_sigmask(
         signal.SIG_BLOCK, [*signals, END_SIGNAL] if END_SIGNAL and signals else []
     )
@@ -42,7 +42,7 @@ def signals_blocked(signals: Collection[int]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def ignore_signals(signals: Collection[int]) -> None:
+def _ignore_signals(signals: Collection[int]) -> None:
     """In a worker: ignore `signals`, and exit only when the rank dies or sends `END_SIGNAL`."""
     if END_SIGNAL is None:
         return
@@ -68,11 +68,11 @@ def _end_with_the_rank(end: int) -> None:
     os._exit(0)
 
 
-# What a loader's worker processes do besides loading.
+# What a worker does besides loading: it takes its seed and epoch, and sends back its state.
 
 
 class Delivery(NamedTuple):
-    """A batch, with what the rank must remember if it is to resume after it.
+    """A batch, with the state that the rank needs in order to resume after it.
 
     Attributes:
         batch: What the user gets.
@@ -84,18 +84,18 @@ class Delivery(NamedTuple):
 
 
 def worker_key(number: int) -> str:
-    """The entry of the rank's own state that belongs to one worker."""
+    """The key under which a rank's state holds the state of one worker."""
     return f"worker {number}"
 
 
 class WorkerInfo:
-    """What `get_worker_info` gives in a worker of ours.
+    """What `get_worker_info` returns in a worker of our loader.
 
-    torch asks its workers for batches in turn, always beginning with the first. In a pass that is
-    resumed at another's turn, they therefore trade numbers.
+    torch asks its workers for batches in turn, and always begins with worker 0. If an iteration
+    resumes at another worker's turn, the workers' numbers are therefore rotated.
 
     Attributes:
-        number: This worker's, among `count`.
+        number: This worker's number after that rotation, below `count`.
         poses_as_only_one: Whether the dataset is told that it has one worker, so that it does not
             split itself before the loader slices it.
         was_asked_count: Whether anything has read `num_workers`, as a stream must to split itself.
@@ -118,48 +118,47 @@ class WorkerInfo:
         return f"WorkerInfo(id={self.id}, num_workers={self.count}, seed={self.seed})"
 
 
-@attrs.frozen
-class WorkerStart:
+def init_worker(
+    worker: int,
+    *,
+    signals: Collection[int],
+    users_init: Callable[[int], object] | None,
+    first: int,
+    states: Mapping[str, Any],
+    poses_as_only_one: bool,
+) -> None:
     """The `worker_init_fn` of every worker.
 
-    Attributes:
-        signals: A scheduler's warnings, which are for the rank alone.
+    Args:
+        worker: The number that torch has given to this worker.
+        signals: A scheduler's preemption signals, which are meant for the rank alone.
         users_init: The user's own `worker_init_fn`.
-        first: The number that the first worker takes.
+        first: By how much the workers' numbers are rotated. See `WorkerInfo`.
         states: For a map-style dataset that is resumed, its state in each worker.
         poses_as_only_one: See `WorkerInfo`.
     """
-
-    signals: Collection[int]
-    users_init: Callable[[int], object] | None
-    first: int
-    states: Mapping[str, Any]
-    poses_as_only_one: bool
-
-    def __call__(self, worker: int) -> None:
-        """Set the worker up."""
-        ignore_signals(self.signals)
-        info = get_worker_info()
-        assert info
-        number = (worker + self.first) % info.num_workers
-        dataset: Any = getattr(info.dataset, "users_stream", info.dataset)
-        seed = info.seed - worker + number
-        ours = WorkerInfo(number, info.num_workers, seed, dataset, self.poses_as_only_one)
-        loader_private.set_worker_info(ours)
-        if self.users_init:
-            self.users_init(number)
-        if worker_key(number) in self.states:
-            dataset.load_state_dict(self.states[worker_key(number)])
+    _ignore_signals(signals)
+    info: Any = get_worker_info()
+    number = (worker + first) % info.num_workers
+    dataset = getattr(info.dataset, "users_stream", info.dataset)
+    seed = info.seed - worker + number
+    ours = WorkerInfo(number, info.num_workers, seed, dataset, poses_as_only_one)
+    loader_private.set_worker_info(ours)
+    if users_init:
+        users_init(number)
+    if worker_key(number) in states:
+        dataset.load_state_dict(states[worker_key(number)])
 
 
 @attrs.frozen
 class Fetch:
-    """Indices that prepare the worker which unpickles them, just before it loads them.
+    """Indices for a worker. Unpickling them seeds the worker, just before it loads the batch.
 
     Attributes:
-        indices: What the worker gets.
-        seed: Makes a batch's noise depend neither on its worker nor on where a run resumed.
-        epoch: For a persistent worker, whose copy of the dataset `set_epoch` would not reach.
+        indices: What the worker gets from unpickling.
+        seed: Makes a batch's noise independent of its worker and of where a run resumed.
+        epoch: The epoch for a persistent worker, whose copy of the dataset would otherwise miss the
+            rank's call of `set_epoch`.
     """
 
     indices: Any
@@ -167,10 +166,10 @@ class Fetch:
     epoch: int | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _prepare_and_give, (self.indices, self.seed, self.epoch)
+        return _unpickle_fetch, (self.indices, self.seed, self.epoch)
 
 
-def _prepare_and_give(indices: Any, seed: int | None, epoch: int | None) -> Any:
+def _unpickle_fetch(indices: Any, seed: int | None, epoch: int | None) -> Any:
     info: Any = get_worker_info()
     if epoch is not None and vars(info).get("epoch") != epoch:
         info.epoch = epoch
@@ -180,14 +179,8 @@ def _prepare_and_give(indices: Any, seed: int | None, epoch: int | None) -> Any:
     return indices
 
 
-@attrs.frozen
-class CollateWithState:
-    """Sends the state of the worker's copy of a map-style dataset along with each batch."""
-
-    collate: Callable[[Any], Any]
-
-    def __call__(self, samples: Any) -> Delivery:
-        """The batch, with the state after it."""
-        info: Any = get_worker_info()
-        state = copy.deepcopy(info.dataset.state_dict())
-        return Delivery(self.collate(samples), {worker_key(info.id): state, "last": info.id})
+def collate_with_state(collate: Callable[[Any], Any], samples: Any) -> Delivery:
+    """Collate a batch, and send the state of the worker's copy of a map-style dataset with it."""
+    info: Any = get_worker_info()
+    state = copy.deepcopy(info.dataset.state_dict())
+    return Delivery(collate(samples), {worker_key(info.id): state, "last": info.id})

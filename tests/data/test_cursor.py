@@ -1,4 +1,4 @@
-"""Which passes count, in loops that train, and where those loops resume."""
+"""Which iterations count, in loops that train, and where those loops resume."""
 
 import itertools
 
@@ -153,7 +153,7 @@ def test_a_resumed_run_that_leaves_out_a_pass_of_the_saved_one_is_refused_before
     unbroken = Trainer()
     statistics_before_the_loop(unbroken, explicit=False)
     resumed = Trainer(unbroken.saves[2][0])
-    with pytest.raises(UsageError, match=r"looked at this loader.*loader\.epochs"):
+    with pytest.raises(UsageError, match=r"read batches from this loader.*loader\.epochs"):
         resumed.train()
     assert resumed.engine.updates == 0
 

@@ -46,7 +46,7 @@ def test_a_hugging_face_shuffle_with_no_seed_is_refused():
             return ctx.loader(stream, train=True, batch_size=4)
 
         ctx.seed(4)
-        with pytest.raises(UsageError, match=r"shuffle\(\) one seed="):
+        with pytest.raises(UsageError, match=r"shuffle\(\) the same seed="):
             list(make())
         check_each_once_and_resumed(ctx, lambda: make(seed=1), 48)
         alone = make(seed=1)

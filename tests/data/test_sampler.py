@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -97,3 +98,14 @@ def test_a_sampler_that_one_rank_makes_disturbs_no_other(dist_ctx):
     if dist_ctx.is_leader:
         make(3)
     assert sorted(dist_ctx.all_concat(list(make(8)))) == list(range(8))
+
+
+def test_a_pickled_sampler_needs_only_the_epoch_of_its_cursor():
+    """The cursor in a pickle of an earlier release has other attributes than today's."""
+    sampler = fake_context(1, 2).sampler(range(12))
+    sampler.set_epoch(3)
+    state = pickle.loads(pickle.dumps(sampler.__getstate__()))
+    state["cursor"].__dict__ = {"epoch": 3}
+    loaded = object.__new__(type(sampler))
+    loaded.__setstate__(state)
+    assert [list(loaded), list(loaded)] == [list(sampler), list(sampler)]

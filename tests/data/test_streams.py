@@ -148,5 +148,5 @@ def test_shard_does_not_share_out_the_names_of_columns():
     ctx = fake_context(0, 2)
     with pytest.raises(UsageError, match=r"dict of columns.*zip\(\*value.values\(\)\)"):
         ctx.shard({"x": [1, 2, 3], "y": [4, 5, 6]})
-    with pytest.warns(UserWarning, match="shares out its keys"):
+    with pytest.warns(UserWarning, match="divides its keys"):
         assert list(ctx.shard({"a.txt": 1, "b.txt": 2})) == ["a.txt"]
