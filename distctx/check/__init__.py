@@ -3,8 +3,8 @@
 | Module | Job |
 | --- | --- |
 | `checks` | Decides which runs each check needs, and gives its verdict. |
-| `differences` | Finds where two runs part, and why. It starts nothing. |
-| `runs` | Starts one run's ranks, each time in an empty directory. |
-| `records` | What a run is told to do, and what it reports. |
-| `recorder`, `feeding`, `noise`, `variables` | Run inside a rank, and fill its record. |
+| `differences` | Finds where two runs begin to differ, and why. It starts no run. |
+| `runs` | Starts the ranks of one run, each time in an empty directory. |
+| `records` | Defines what a run is told to do, and what it reports. |
+| `recorder`, `feeding`, `noise` | Run inside a rank, and fill in its record. |
 """

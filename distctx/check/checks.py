@@ -1,13 +1,14 @@
 """The four checks: which runs each of them makes, and what it concludes.
 
-A difference that is above a floor is never reported on its own. A control run, whose weights are
-perturbed by about a rounding error, shows how far rounding alone moves this model. And since a
-rounding accident, such as a ReLU that tips the other way, does not happen again with perturbed
-weights, a difference between two configurations must also show between their control runs.
+A difference is never reported just because it is above a threshold. A control run, whose weights
+are perturbed by about a rounding error, shows how far rounding alone moves this model. An accident
+of rounding, such as the input of a ReLU that changes its sign, does not happen again with perturbed
+weights. So a difference between two configurations must also show between their control runs.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -17,11 +18,12 @@ import attrs
 
 from distctx.check import differences
 from distctx.check.differences import Difference, Gap, Updates, first_beyond, gaps
-from distctx.check.records import Place, Plan, Record, Update, UpdateKey
+from distctx.check.records import CallSite, Plan, Record, Update, UpdateKey
 from distctx.check.runs import CannotTell, Run, RunFailed, Runner
 
-_UPDATES_AN_EPOCH = 4
-#: When `due()` is true. The last is in the middle of the second epoch, if the script has one.
+#: How many updates an epoch is cut to.
+_UPDATES_PER_EPOCH = 4
+#: The updates after which `due()` is true. The last is in the middle of the second epoch.
 _DUE = (2, 6)
 #: The runs of the resume check go on for longer if that is cheap, to see where the script ends.
 _LONG_RUN_SECONDS, _LONGEST_RUN = 1.5, 500
@@ -29,7 +31,9 @@ _LEAST_SHARED_ITEMS = 5
 
 
 class Checks:
-    """Each check returns a `Difference`, or else words for what was the same.
+    """The checks of one script. Each returns a `Difference`, or a description of what was the same.
+
+    Call `ranks` before `noise`, which uses its run on one rank to tell which noise is per sample.
 
     Args:
         runner: Runs the script.
@@ -43,13 +47,11 @@ class Checks:
     def __init__(self, runner: Runner, ranks: int, updates: int) -> None:
         self._runner, self._ranks, self._updates = runner, ranks, updates
         self._done: list[tuple[Plan, Run | RunFailed]] = []
-        #: Whether the script has turned out to run with short epochs.
-        self._may_cut = True
-        #: The run on one rank, and the leader of the run whose batches it has got.
+        #: The record of the run on one rank, and the leader's record of the run that it replays.
         self._joined: tuple[Record, Record] | None = None
 
     def ranks(self) -> Difference | str:
-        """Compare several ranks with one that gets their batches."""
+        """Compare several ranks with one rank that gets their batches joined."""
         if self._ranks == 1:
             raise CannotTell("-n 1 leaves nothing to compare one rank with")
         try:
@@ -58,17 +60,17 @@ class Checks:
             return self._fails_only_on_several(failure)
         if survey[0].has_own_parameters or len(survey[0].data_parallel) < self._ranks:
             raise CannotTell("the model is divided among the ranks, so one rank cannot train it")
-        if found := _wrong_shares(survey):
+        if found := _wrong_samples(survey):
             return found
-        tamed = Plan(self._ranks, self._updates, is_tamed=True)
-        many = self._cut_short(f"{self._ranks} ranks, without noise", tamed)
+        fixed = Plan(self._ranks, self._updates, fixes_noise=True)
+        many = self._cut_short(f"{self._ranks} ranks, without noise", fixed)
         one = self._join("one rank, with their batches", many)
         self._joined = one, many[0]
-        if found := _shared_out_twice(one, survey[0]):
+        if found := _divided_twice(one, survey[0]):
             return found
 
         def controls() -> tuple[Updates, Updates]:
-            plan = attrs.evolve(tamed, perturbation=self._rounding)
+            plan = attrs.evolve(fixed, perturbation=self._rounding)
             again = self._join("a control on one rank", many, self._rounding)
             return again.updates, self._cut_short("a control on all ranks", plan)[0].updates
 
@@ -93,7 +95,7 @@ class Checks:
             if is_same and len(telling) > 1 and self._is_for_samples(line, keys[-1]):
                 detail = f"all ranks draw the same values at {line}"
                 return Difference(keys[0].number, "noise", detail, _SAME_SEED)
-        generators = _untamed_generators(self._joined[0]) if self._joined else []
+        generators = _unfixed_generators(self._joined[0]) if self._joined else []
         for name in generators:
             states = [[u.generators.get(name) for u in r.updates.values()] for r in others]
             if all(each == states[0] for each in states) and self._draws_by_batch_size(name):
@@ -104,7 +106,7 @@ class Checks:
 
     def resume(self) -> Difference | str:
         """Compare a run that is stopped after a save and started again with an unbroken one."""
-        cheap = min(_LONG_RUN_SECONDS / self._survey()[0].seconds_an_update, _LONGEST_RUN)
+        cheap = min(_LONG_RUN_SECONDS / self._survey()[0].seconds_per_update, _LONGEST_RUN)
         plan = Plan(self._ranks, max(4 * self._updates, int(cheap)), due=_DUE)
         unbroken = self._cut_short("an unbroken run", plan)[0]
         plan = attrs.evolve(plan, limits=self._limits)
@@ -123,10 +125,9 @@ class Checks:
             if not (is_preempted and failure.records):  # it may exit with a status of its own
                 raise
             saved = failure.records[0].saves
+        second = attrs.evolve(plan, due=())
         try:
-            resumed = self._runner.run("that run, started again", attrs.evolve(plan, due=()), True)[
-                0
-            ]
+            resumed = self._runner.run("that run, started again", second, resumes=True)[0]
         except RunFailed as failure:
             return Difference(
                 stop + 1, "a failure", f"it fails when it is started again: {failure}", _RESTART
@@ -139,7 +140,9 @@ class Checks:
         self._survey()
 
         def run(backend: str, perturbation: float = 0.0) -> Record:
-            plan = Plan(self._ranks, self._updates, backend, False, True, perturbation)
+            plan = Plan(
+                self._ranks, self._updates, backend, fixes_noise=True, perturbation=perturbation
+            )
             return self._cut_short(f"{'a control under ' * bool(perturbation)}{backend}", plan)[0]
 
         ddp, other = run("torch"), run(name)
@@ -157,8 +160,10 @@ class Checks:
     # Runs
 
     def _run(self, purpose: str, plan: Plan) -> Run:
-        """A plan that has been carried out before is not carried out again."""
-        result = next((each for done, each in self._done if done == plan and not plan.like), None)
+        """Run the script, or reuse the result of an earlier run with an equal plan."""
+        result = next(
+            (each for done, each in self._done if done == plan and not plan.replays), None
+        )
         if result is None:
             try:
                 result = self._runner.run(purpose, plan)
@@ -172,6 +177,7 @@ class Checks:
         return result
 
     def _survey(self) -> Run:
+        """The run of the unchanged script, from which the other runs are planned."""
         plan = Plan(self._ranks, max(self._updates, 3), is_survey=True)
         return self._run(f"{self._ranks} ranks, as the script is", plan)
 
@@ -180,45 +186,53 @@ class Checks:
         try:
             return self._run(purpose, attrs.evolve(plan, limits=self._limits))
         except RunFailed:
-            if not self._may_cut or any(
-                p.limits and not isinstance(r, RunFailed) for p, r in self._done
-            ):
+            have_worked = (p.limits and not isinstance(r, RunFailed) for p, r in self._done)
+            if self._limits is None or any(have_worked):
                 raise
-            self._may_cut = False
-            return self._run(f"{purpose}, with whole epochs", plan)
+            self._limits = None
+            return self._run(f"{purpose}, with full epochs", plan)
 
-    @property
-    def _limits(self) -> dict[Place, int] | None:
+    @functools.cached_property
+    def _limits(self) -> dict[CallSite, int] | None:
+        """See `Plan.limits`. This is set to None if the script fails with short epochs."""
         survey = self._survey()[0]
 
-        def batches_an_update(batches: int) -> int:
+        def batches_per_update(batches: int) -> int:
             return max(round(batches / (survey.count + (not survey.is_finished))), 1)
 
-        limits = {
-            place: _UPDATES_AN_EPOCH * (1 if feed.is_global else batches_an_update(feed.batches))
-            for place, feed in survey.feeds.items()
+        return {
+            site: _UPDATES_PER_EPOCH
+            * (1 if loader.is_global else batches_per_update(loader.batches))
+            for site, loader in survey.loaders.items()
         }
-        return limits if self._may_cut else None
 
     @property
     def _rounding(self) -> float:
+        """The perturbation of a control run, which suits the script's precision."""
         return 2.0**-8 if self._survey()[0].is_low_precision else 2.0**-20
 
     def _join(self, purpose: str, many: Run, perturbation: float = 0.0) -> Record:
-        """One rank's run on the batches of `many`, if that can stand for them."""
-        feeds = many[0].feeds
+        """Run one rank on the joined batches of `many`, or raise if the runs are not comparable."""
+        loaders = many[0].loaders
         if not any(update.batches for update in many[0].updates.values()):
             raise CannotTell("its batches come from no DataLoader, so they cannot be joined")
-        is_global = any(feed.is_global for feed in feeds.values())
+        is_global = any(loader.is_global for loader in loaders.values())
         if not is_global and any(None in kept for kept in many[0].samples.values()):
             raise CannotTell("its loader does not make batches from lists of samples")
-        loops = [{place for place, kept in rank.samples.items() if len(kept) > 1} for rank in many]
+        loops = [{site for site, kept in rank.samples.items() if len(kept) > 1} for rank in many]
         if not is_global and any(each != loops[0] for each in loops):
             raise CannotTell("its ranks read their batches at different lines")
         # With one rank, an epoch has more batches, and the script may go by their number.
-        lengths = {p: f.length for p, f in feeds.items() if f.length and not f.is_global}
+        lengths = {p: f.length for p, f in loaders.items() if f.length and not f.is_global}
         limits = self._limits and {**self._limits, **lengths}
-        plan = Plan(1, self._updates, None, False, True, perturbation, limits, like=many)
+        plan = Plan(
+            1,
+            self._updates,
+            fixes_noise=True,
+            perturbation=perturbation,
+            limits=limits,
+            replays=many,
+        )
         (one,) = self._run(purpose, plan)
         for key in one.updates.keys() & many[0].updates.keys():
             ours, theirs = one.updates[key], many[0].updates[key]
@@ -239,10 +253,10 @@ class Checks:
     def _confirmed(
         self, first: Updates, second: Updates, controls: Callable[[], tuple[Updates, Updates]]
     ) -> Gap | None:
-        """The first gap between two runs, if their controls show that it is no rounding."""
-        is_rough = self._survey()[0].is_low_precision
-        floor, found = 2e-2 if is_rough else 1e-3, list(gaps(first, second))
-        if is_rough:  # a loss scaler may skip an update in one run only, which is no fault
+        """The first gap between two runs, if their control runs show that rounding is no cause."""
+        is_low_precision = self._survey()[0].is_low_precision
+        floor, found = 2e-2 if is_low_precision else 1e-3, list(gaps(first, second))
+        if is_low_precision:  # a loss scaler may skip an update in one run only, which is no fault
             found = list(itertools.takewhile(lambda gap: math.isfinite(gap.size), found))
         if not first_beyond(found, floor):
             return None
@@ -277,7 +291,8 @@ class Checks:
         return f"{_compared(unbroken.updates, later)}, after a stop at update {done}"
 
     def _fails_only_on_several(self, failure: RunFailed) -> Difference:
-        # This machine may have too few GPUs, or a library may not work on it.
+        """Report a failure on several ranks as a difference, if the script runs on one rank."""
+        # Such a failure is not the script's: there may be too few GPUs, or a library may not work.
         if re.search(r"LaunchError|, at \S*-packages", str(failure)):
             raise failure
         try:
@@ -316,14 +331,14 @@ def _compared(first: Updates, second: Updates) -> str:
     return f"{count} update{'s' * (count > 1)}"
 
 
-def _wrong_shares(run: Run) -> Difference | None:
-    """A fault in how the ranks come by their samples, which joining their batches would hide."""
-    for place, feed in run[0].feeds.items():
-        ours, theirs = feed.probes, run[1].feeds.get(place, feed).probes
+def _wrong_samples(run: Run) -> Difference | None:
+    """Find a mistake in how ranks get their samples, which joining their batches would hide."""
+    for site, loader in run[0].loaders.items():
+        ours, theirs = loader.probes, run[1].loaders.get(site, loader).probes
         are_distinct = len(set(ours)) == len(ours) and len(set(theirs)) == len(theirs)
         moved = set(ours) & set(theirs) - {a for a, b in zip(ours, theirs, strict=False) if a == b}
         if are_distinct and len(moved) >= _LEAST_SHARED_ITEMS:
-            detail = f"the dataset at {place[0]} has its samples at other indices on each rank"
+            detail = f"the dataset at {site[0]} has its samples at other indices on each rank"
             return Difference(1, "samples", detail, _UNSEEDED_SPLIT)
 
     def inputs(record: Record) -> list[object]:
@@ -338,16 +353,17 @@ def _wrong_shares(run: Run) -> Difference | None:
     return None
 
 
-def _shared_out_twice(one: Record, leader: Record) -> Difference | None:
-    for place, feed in leader.feeds.items():
-        if feed.probes and (one.feeds.get(place, feed).items or 0) > 1.5 * (feed.items or 0):
-            detail = f"the dataset at {place[0]} is one rank's part, and is shared out again"
+def _divided_twice(one: Record, leader: Record) -> Difference | None:
+    """Find a dataset that the script has split by rank, and that its loader divides again."""
+    for site, loader in leader.loaders.items():
+        if loader.probes and (one.loaders.get(site, loader).items or 0) > 1.5 * (loader.items or 0):
+            detail = f"the dataset at {site[0]} is already one rank's part, and is divided again"
             return Difference(1, "samples", detail, _TWICE)
     return None
 
 
-def _untamed_generators(joined: Record) -> list[str]:
-    """Those of NumPy and Python that the loop itself draws from, since that run loads no data."""
+def _unfixed_generators(joined: Record) -> list[str]:
+    """The generators of NumPy and Python that the loop draws from. A joined run loads no data."""
     every = [update.generators for update in joined.updates.values()]
     drawn = [name for name, state in every[0].items() if every[-1].get(name) != state]
     return [name for name in drawn if not every[0][name].startswith("torch")]
@@ -356,7 +372,7 @@ def _untamed_generators(joined: Record) -> list[str]:
 def _rule_out_harmless(gap: Gap, one: Record, many: Run, survey: Record) -> None:
     """Raise `CannotTell` if a right script could show this gap, because of how it was checked."""
     ours, theirs = one.updates[gap.key], many[0].updates[gap.key]
-    if noise := one.other_noise or next(iter(_untamed_generators(one)), None):
+    if noise := one.other_noise or next(iter(_unfixed_generators(one)), None):
         raise CannotTell(f"the runs differ, but so does their noise, from {noise}")
     rows = theirs.shape[0] if theirs.shape and ours.shape != theirs.shape else 0
     fixed = [each for each in ours.divisors & theirs.divisors if rows > 1 and not each % rows]
@@ -368,7 +384,7 @@ def _rule_out_harmless(gap: Gap, one: Record, many: Run, survey: Record) -> None
 
 
 def _updates_before(resumed: Record, unbroken: Record, saves: dict[int, int], stop: int) -> int:
-    """How many updates a run that was started again goes on from."""
+    """How many updates had been made at the point from which a restarted run resumes."""
     for step in reversed(resumed.restored):
         if step in saves:
             return saves[step]
@@ -382,7 +398,7 @@ def _updates_before(resumed: Record, unbroken: Record, saves: dict[int, int], st
 
 
 def _count_of(record: Record, model: int, count: int) -> int:
-    """How many updates a model had made when the busiest one had made `count`, and no more."""
+    """How many updates `model` had made before any model made more than `count`."""
     before = itertools.takewhile(lambda key: key.number <= count, record.updates)
     return sum(key.model == model for key in before)
 
@@ -394,17 +410,18 @@ _SAME_SEED = (
     "the rank to the seed of your own generator, or give the loader a global_batch_size."
 )
 _SAME_SAMPLES = (
-    "The data is not shared out among the ranks. Load it with ctx.loader, or draw it after "
+    "The data is not divided among the ranks. Load it with ctx.loader, or draw it after "
     "ctx.seed(seed, per_rank=True)."
 )
 _UNSEEDED_SPLIT = (
-    "It is split or shuffled without a seed, or with each rank's own. The ranks then repeat and "
-    "miss samples, and train on each other's validation data. Give the split a fixed seed."
+    "The dataset is split or shuffled without a seed, or with each rank's own seed. The ranks then "
+    "repeat and miss samples, and train on each other's validation data. Give the split a fixed "
+    "seed."
 )
 _TWICE = "Give the loader the whole dataset, or pass shard=False for one that is split already."
 _LOOP = (
     "The epoch loop or a step counter starts again after a restore, or skips ahead. Count with "
     "loader.epochs(n) or engine.updates, and list the loader in the checkpoint's state."
 )
-_RESTART = "It relies on something that the first run has left, or that the checkpoint lacks."
-_SEE_THE_ERROR = "Run it with distctx run to see the whole error."
+_RESTART = "The script depends on files that its first run has left, or on state that is not saved."
+_SEE_THE_ERROR = "Run it with distctx run to see the full error."

@@ -1,4 +1,4 @@
-"""Finding the update at which two runs part, and the usual causes of that kind of difference."""
+"""Finding the update at which two runs begin to differ, and the usual causes of that."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from typing import NamedTuple
 from distctx.check.records import Record, Sketches, Update, UpdateKey
 
 Updates = Mapping[UpdateKey, Update]
-#: A tensor is measured against at least this share of the largest, as it may be only rounding.
+#: A tensor's scale counts as at least this fraction of the largest scale, because a much smaller
+#: tensor may hold nothing but rounding errors.
 _SMALLEST_SCALE = 1e-3
 #: A difference must be this many times what the perturbation of a control run has led to.
 _MARGIN = 5
+#: If a control run differs by this much at its first update, the script is not repeatable.
 _UNREPEATABLE = 0.2
 
 
@@ -25,7 +27,7 @@ class Gap(NamedTuple):
     Attributes:
         key: The update.
         part: "a gradient", "a weight" or "a module outside the engines".
-        name: The tensor's.
+        name: The tensor's name.
         size: The distance.
     """
 
@@ -42,7 +44,7 @@ class Difference(NamedTuple):
         update: The number of the first update that differs, if the difference has one.
         what: What has differed first, in one or two words.
         detail: The same, as a sentence.
-        causes: The usual ones.
+        causes: The usual causes, and what to do about them.
     """
 
     update: int | None
@@ -86,9 +88,9 @@ def distances(first: Sketches, second: Sketches) -> dict[str, float]:
 
 
 def first_beyond(found: Sequence[Gap], floor: float, control: Sequence[Gap] = ()) -> Gap | None:
-    """The first gap that rounding does not explain, by what it has led to in the `control`.
+    """The first gap above `floor` that is too large for rounding, judging by the `control` run.
 
-    Rounding may show in one run an update sooner than in another, so the next one counts too.
+    Rounding may show in one run an update sooner than in another, so the next update counts too.
     """
     noise = collections.defaultdict(list)
     for gap in control:
@@ -158,7 +160,7 @@ def across_a_restart(gap: Gap, unbroken: Updates, resumed: Updates) -> Differenc
     if max(lost.values(), default=0) > 1e-5:
         name = max(lost, key=lambda name: lost[name])
         return found("a weight", f"{name} is not what it was at the save", "The engine or model")
-    # Either run may also have read a batch to look at it.
+    # Only the last batch is compared, since either run may have read another just to inspect it.
     if ours.batches[-1:] != theirs.batches[-1:]:
         causes = _UNSAVED.format("The loader") + " Count epochs with loader.epochs(n)."
         return Difference(gap.key.number, "samples", "it trains on other samples", causes)
@@ -196,6 +198,7 @@ def between_backends(gap: Gap, ddp: Updates, other: Updates) -> Difference:
 
 
 def _plain(gap: Gap, causes: str) -> Difference:
+    """Report a gap as it is, for want of a more specific explanation."""
     subject = {"a gradient": "the gradient of ", "a weight": "the change of "}.get(gap.part, "")
     detail = f"{subject}{gap.name.rpartition(' [')[0] or gap.name} differs by {gap.size:.1%}"
     if math.isinf(gap.size):
@@ -216,7 +219,7 @@ def _gradient_ratio(ours: Update, theirs: Update) -> float | None:
 
 
 def _moving(updates: Updates) -> list[str]:
-    """The outside tensors that change at most updates. A snapshot or a teacher does not."""
+    """The tensors outside the engines that change in most updates, unlike a frozen teacher."""
     every = [update.outside for key, update in updates.items() if key.model == 0]
     steps = list(itertools.pairwise(every))
     names = list(next(iter(updates.values())).outside)
@@ -265,6 +268,6 @@ _UNSAVED_GENERATOR = (
     "own, put it in a dict, and list that in the per_rank= of ctx.checkpoints."
 )
 _SHARDS = (
-    "The loop takes a shard of a parameter or a gradient for the whole, as in a norm or a penalty. "
-    "Use clip_norm= and engine.grad_norm, or full_tensor() in place of to_local()."
+    "The loop mistakes a shard of a parameter or a gradient for the full tensor, as in a norm or a "
+    "penalty. Use clip_norm= and engine.grad_norm, or full_tensor() in place of to_local()."
 )

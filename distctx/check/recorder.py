@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import random
+import sys
 import time
 import urllib.parse
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -18,17 +21,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook as after_eac
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
 
 from distctx._adapters import dispatch, dtensors, opaque
-from distctx._internal import observer, random_state
-from distctx.check import variables
-from distctx.check.feeding import Feeding
-from distctx.check.noise import Noise
-from distctx.check.records import Plan, Record, Sketches, Update, UpdateKey, size_of, sketches_of
+from distctx._internal import frames, observer, random_state
+from distctx.check.feeding import LoaderObserver
+from distctx.check.records import Plan, Sketches, Update, UpdateKey, size_of, sketches_of
 from distctx.checkpoint import locations
 from distctx.collectives.objects import digest_of
+from distctx.training.engine import Engine
 from distctx.training.options import parameters_of
 
 T = TypeVar("T")
 _HALVES = (torch.float16, torch.bfloat16)
+#: How many levels of attributes are searched below each of the script's variables.
+_DEPTH = 2
 
 
 @attrs.define
@@ -36,45 +40,41 @@ class _Trained:
     """A model that the script trains, through an engine or with a plain optimizer.
 
     Attributes:
-        index: How many were trained or prepared before it.
-        optimizers: Its own.
-        parameters: Returns them by name.
-        weights: Returns their full values. It is collective.
-        count: How many updates it has made.
-        latest: Its parameters after the last of those.
+        index: How many models were trained or prepared before this one.
+        optimizers: The model's optimizers.
+        parameters: Returns the model's parameters, each with its name.
+        weights: Returns sketches of the unsharded parameters. Calling it is collective.
+        count: How many updates the model has made.
+        latest: The sketches after the last of those updates.
     """
 
     index: int
     optimizers: Sequence[Optimizer]
-    parameters: Callable[[], dict[str, Any]]
+    parameters: Callable[[], Iterable[tuple[str, Any]]]
     weights: Callable[[], Sketches]
     count: int = 0
     latest: Sketches | None = None
 
 
-class Recorder(observer.Observer):
-    """Carries out a `Plan` in one rank, and fills its `Record`.
+class Recorder(LoaderObserver):
+    """Carries out a `Plan` in one rank, and fills in the rank's `Record`.
 
     Args:
-        plan: The run's.
+        plan: The run's plan.
         root: The folder below which the run may write.
         stop: Ends the run.
     """
 
     def __init__(self, plan: Plan, root: Path, stop: Callable[[], NoReturn]) -> None:
-        self.record = Record(data_parallel=range(plan.ranks))
-        self._plan, self._root, self._stop = plan, root, stop
-        self._coming = Update()
-        #: The model whose gradients the next step of an optimizer shows.
+        super().__init__(plan)
+        self._root, self._stop = root, stop
+        #: The model whose gradients are to be recorded at the next optimizer step.
         self._updating: _Trained | None = None
-        #: By the `id` of an engine's `Steps` or of a plain optimizer, with that object's owner.
+        #: Keyed by the `id` of an engine's `Steps`, or of a plain optimizer. The engine or the
+        #: optimizer is kept too, so that the `id` stays unique.
         self._trained: dict[int, tuple[Any, _Trained]] = {}
-        self._has_engines = False
         self._layer_names: dict[int, str] = {}
         self._due, self._last_time = list(plan.due), time.monotonic()
-        self._seeded: dict[str, str] = {}
-        self._noise = Noise(self.record, lambda: self._coming, plan.is_tamed)
-        self.feeding = Feeding(plan, self.record, self._note_batch)
         self._plain_update = contextlib.ExitStack()
 
     def start(self, rank: int) -> None:
@@ -86,10 +86,10 @@ class Recorder(observer.Observer):
         register_module_forward_hook(self._note_layer)
         before_each_step(self._before_step)
         after_each_step(lambda *_: self._plain_update.close())
-        if self._plan.is_survey or self._plan.is_tamed:
+        if self._plan.is_survey or self._plan.fixes_noise:
             dispatch.intercepting(self._noise.handle).__enter__()
 
-    # What the engine, the loader and checkpoints tell
+    # Calls from the engine and from checkpoints
 
     def prepared(self, engine: Any, steps: Any) -> None:
         """See `Observer.prepared`."""
@@ -98,9 +98,9 @@ class Recorder(observer.Observer):
             self._layer_names[id(layer)] = f"{name or 'the model'} ({type(layer).__name__})"
         if not strategy.optimizers:
             return
-        if not self._has_engines:
+        if not self.record.strategy:
             self.record.data_parallel = tuple(steps.group.members)
-            self.record.strategy, self._has_engines = type(strategy).__name__, True
+            self.record.strategy = type(strategy).__name__
         self.record.has_own_parameters |= bool(strategy.layout.own)
         self.record.is_low_precision |= strategy.precision != "fp32"
 
@@ -109,10 +109,7 @@ class Recorder(observer.Observer):
             pairs = ((n, w) for n, w in engine.full_weights() if n.split(".")[-1] not in buffers)
             return {n: s for name, w in pairs for n, s in sketches_of({name: w}).items()}
 
-        def parameters() -> dict[str, Any]:
-            return dict(model.named_parameters())
-
-        trained = _Trained(len(self._trained), strategy.optimizers, parameters, weights)
+        trained = _Trained(len(self._trained), strategy.optimizers, model.named_parameters, weights)
         self._trained[id(steps)] = engine, trained
         if self._plan.perturbation:
             with engine.editing():
@@ -130,24 +127,11 @@ class Recorder(observer.Observer):
     def window_length(self, length: int) -> int:
         """See `Observer.window_length`."""
         self.record.windows.append(length)
-        theirs = self._plan.like[0].windows if self._plan.like else []
+        theirs = self._plan.replays[0].windows if self._plan.replays else []
         return theirs[min(len(self.record.windows), len(theirs)) - 1] if theirs else length
 
-    def made_loader(self, loader: Any, train: bool) -> None:
-        """See `Observer.made_loader`."""
-        if train:
-            self.feeding.add(loader)
-
-    def limit(self, loader: Any) -> int | None:
-        """See `Observer.limit`."""
-        return self.feeding.limit(loader)
-
-    def batches(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        """See `Observer.batches`."""
-        return self.feeding.batches(loader, batches)
-
     def location(self, location: T, is_read: bool = False) -> T | str:
-        """See `Observer.location`. All that is not below the run's own folder is moved there."""
+        """See `Observer.location`. A location outside the run's own folder is redirected there."""
         path = locations.local_path(location)  # type: ignore[arg-type]
         if path and Path(path).resolve().is_relative_to(self._root):
             return location
@@ -156,7 +140,7 @@ class Recorder(observer.Observer):
         return str(moved) if moved.exists() or not is_read else location
 
     def answer(self, question: str, answer: bool) -> bool:
-        """See `Observer.answer`. It must not depend on the clock, or runs would differ."""
+        """See `Observer.answer`. The answer must not depend on the clock, or runs would differ."""
         count = self.record.count
         if question == "requested":
             self.record.asks_for_preemption = True
@@ -176,21 +160,23 @@ class Recorder(observer.Observer):
     # Updates
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        """Any optimizer's step. In a script that has no engine, that is an update."""
-        if not self._has_engines:
+        """The hook before any optimizer's step. In a script with no engine, a step is an update."""
+        if not self.record.strategy:
             if id(optimizer) not in self._trained:
                 self._trained[id(optimizer)] = optimizer, self._plain(optimizer)
-            self._plain_update.enter_context(self._recording(self._trained[id(optimizer)][1], True))
-        if self._updating and not self._coming.gradients:
-            named = self._updating.parameters().items()
-            self._coming.gradients = sketches_of({name: each.grad for name, each in named})
+            recording = self._recording(self._trained[id(optimizer)][1], has_gradients=True)
+            self._plain_update.enter_context(recording)
+        if self._updating and not self.record.pending.gradients:
+            named = self._updating.parameters()
+            self.record.pending.gradients = sketches_of({name: each.grad for name, each in named})
 
     def _plain(self, optimizer: Optimizer) -> _Trained:
-        found = (variables.weights_in(*each, ()) for each in variables.of_the_script())
+        """Describe the model of an optimizer that has no engine, with the script's own names."""
+        found = (_weights_in(*each, ()) for each in _script_variables())
         names = {id(tensor): name for named in found for name, tensor in named.items()}
         every = enumerate(parameters_of([optimizer]))
         named = {names.get(id(p), f"parameter {index}"): p for index, p in every}
-        trained = _Trained(len(self._trained), [optimizer], named.copy, lambda: sketches_of(named))
+        trained = _Trained(len(self._trained), [optimizer], named.items, lambda: sketches_of(named))
         if self._plan.perturbation:
             with torch.no_grad():
                 self._perturb(trained)
@@ -198,12 +184,13 @@ class Recorder(observer.Observer):
 
     @contextlib.contextmanager
     def _recording(self, trained: _Trained, has_gradients: bool) -> Iterator[Update]:
+        """Record the update that is made inside the `with` block, or stop the run before it."""
         if trained.count == self._plan.updates:
             self._stop()
-        update, key = self._coming, UpdateKey(trained.count + 1, trained.index)
+        update, key = self.record.pending, UpdateKey(trained.count + 1, trained.index)
         groups = [group for each in trained.optimizers for group in each.param_groups]
         # A script may scale its learning rate by the number of ranks.
-        theirs = self._plan.like[0].updates.get(key) if self._plan.like else None
+        theirs = self._plan.replays[0].updates.get(key) if self._plan.replays else None
         for group, settings in zip(groups, theirs.settings if theirs else (), strict=False):
             group.update(settings)
         update.settings = list(map(_settings_of, groups))
@@ -212,56 +199,46 @@ class Recorder(observer.Observer):
         self._updating = trained if has_gradients else None
         yield update
         update.after = trained.latest = trained.weights()
-        self.record.updates[key], self._coming, self._updating = update, Update(), None
-        trained.count, self._noise.is_on = key.number, True
+        self.record.updates[key], self.record.pending = update, Update()
+        trained.count, self._updating = key.number, None
         if not key.model:
             seconds, self._last_time = time.monotonic() - self._last_time, time.monotonic()
-            self.record.seconds_an_update = min(self.record.seconds_an_update, seconds)
+            self.record.seconds_per_update = min(self.record.seconds_per_update, seconds)
 
     def _note_variables(self, trained: _Trained) -> None:
-        owned = {id(p) for _, each in self._trained.values() for p in each.parameters().values()}
-        shapes = [each.shape for each in trained.parameters().values()]
+        owned = {id(p) for _, each in self._trained.values() for _, p in each.parameters()}
+        shapes = [each.shape for _, each in trained.parameters()]
         self.record.shapes.update(map(tuple, shapes))
-        for name, value in variables.of_the_script():
-            found = variables.weights_in(name, value, shapes).items()
+        for name, value in _script_variables():
+            found = _weights_in(name, value, shapes).items()
             outside = {key: tensor for key, tensor in found if id(tensor) not in owned}
-            self._coming.outside.update(sketches_of(variables.shards_of(outside)))
-            if state := variables.generator_state(value):
-                self._coming.generators[name] = state
-        for name, state in _global_generators().items():
-            # In a tamed run, only what was drawn since the latest batch has seeded it counts.
-            if not self._plan.is_tamed or self._seeded.get(name, state) != state:
-                self._coming.generators[name] = state
+            self.record.pending.outside.update(sketches_of(_shards_of(outside)))
+            if state := _generator_state(value):
+                self.record.pending.generators[name] = state
+        self._noise.record_generators()
 
     def _perturb(self, trained: _Trained) -> None:
-        for parameter in trained.parameters().values():
+        """Change each weight by about a rounding error, for a control run."""
+        for _, parameter in trained.parameters():
             if parameter.requires_grad and not opaque.is_opaque(parameter):
                 own = dtensors.local(parameter.detach())
                 wave = torch.arange(own.numel(), device="cpu").mul(1.7).sin().view(own.shape)
                 own.mul_(wave.mul(self._plan.perturbation).add(1).to(own.device))
 
-    # Between updates
-
-    def _note_batch(self, digest: str) -> None:
-        self._coming.batches.append(digest)
-        self._noise.is_on = True
-        if self._plan.is_tamed and not any(f.is_global for f in self.record.feeds.values()):
-            # One number for each batch, as mixup draws, is then the same on any number of ranks.
-            state = torch.get_rng_state()
-            random_state.seed_host(len(self.record.updates))
-            torch.set_rng_state(state)
-            self._seeded = _global_generators()
-
     def _note_layer(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        """The forward hook of every module. It adds up the inputs and outputs of leaf modules."""
         given = inputs[0] if inputs else None
         are_plain = type(given) is type(output) is torch.Tensor and not output.is_meta
         if are_plain and torch.is_grad_enabled() and next(layer.children(), None) is None:
             assert given is not None
-            self._coming.shape = self._coming.shape or tuple(given.shape)
+            self.record.pending.shape = self.record.pending.shape or tuple(given.shape)
             self.record.is_low_precision |= output.dtype in _HALVES
             name = self._layer_names.get(id(layer), type(layer).__name__)
-            before = self._coming.layers.get(name, (0.0, 0.0))
-            self._coming.layers[name] = before[0] + size_of(given), before[1] + size_of(output)
+            before = self.record.pending.layers.get(name, (0.0, 0.0))
+            self.record.pending.layers[name] = (
+                before[0] + size_of(given),
+                before[1] + size_of(output),
+            )
 
 
 def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -270,7 +247,65 @@ def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {name: float(each) if torch.is_tensor(each) else each for name, each in own.items()}
 
 
-def _global_generators() -> dict[str, str]:
-    states = random_state.capture(torch.device("cpu"))
-    names = {"Python's random": "python", "np.random": "numpy"}
-    return {name: digest_of(repr(states.get(key)).encode()) for name, key in names.items()}
+# Finding the weights and the random generators that a script keeps in its own variables.
+
+
+def _script_variables() -> Iterator[tuple[str, Any]]:
+    """The variables of the running functions, and the attributes of the script's own objects."""
+    seen: set[int] = set()
+
+    def visit(names: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+        for name, value in list(names.items()):
+            if id(value) not in seen and not name.startswith("__"):
+                seen.add(id(value))
+                yield prefix + name, value
+                if depth and _is_users(type(value)) and not issubclass(type(value), nn.Module):
+                    yield from visit(getattr(value, "__dict__", {}), f"{prefix}{name}.", depth - 1)
+
+    for frame in reversed(list(frames.user_frames(sys._getframe()))):
+        yield from visit(dict(frame.f_locals), "", _DEPTH)
+
+
+def _weights_in(name: str, value: Any, shapes: Collection[Any]) -> dict[str, torch.Tensor]:
+    """A variable's parameters, or its tensors if they look like a copy of a model with `shapes`."""
+    kind = type(value)
+    if issubclass(kind, (Engine, nn.Module)):
+        named = dict((value.module if issubclass(kind, Engine) else value).named_parameters())
+    elif issubclass(kind, nn.Parameter):
+        named = {"data": value}
+    elif issubclass(kind, (dict, list, tuple)) and len(value) <= 4 * len(shapes):
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        named = {key: each for key, each in pairs if torch.is_tensor(each)}
+        named = named if {each.shape for each in named.values()} >= set(shapes) else {}
+    else:
+        return {}
+    return {f"{name}.{key}": tensor for key, tensor in named.items()}
+
+
+def _shards_of(named: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """This rank's shard of each tensor. Gathering could hang if another rank lacks the variable.
+
+    The name includes the shard's shape, so that it is not compared with a shard of another size.
+    """
+    shards = {name: dtensors.local(tensor.detach()) for name, tensor in named.items()}
+    return {f"{name} {list(shard.shape)}": shard for name, shard in shards.items()}
+
+
+def _generator_state(value: Any) -> str | None:
+    """For a generator of torch, NumPy or Python, its library and a digest of its state."""
+    kind, numpy = type(value), sys.modules.get("numpy.random")
+    if issubclass(kind, torch.Generator):
+        state = value.get_state().tolist()
+    elif kind is random.Random:
+        state = value.getstate()
+    elif numpy and kind in (numpy.Generator, numpy.RandomState):
+        state = value.bit_generator.state if kind is numpy.Generator else value.get_state()
+    else:
+        return None
+    return f"{kind.__module__} {digest_of(repr(state).encode())}"
+
+
+def _is_users(kind: type) -> bool:
+    """Whether the class is from the script or its project, or is a library's weight average."""
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None) or os.__file__
+    return not (frames.is_library(path) or frames.is_ours(path)) or hasattr(kind, "copy_to")

@@ -13,13 +13,14 @@ from distctx._adapters import dtensors, opaque
 #: A prime, so that it does not divide the length of a weight's rows.
 _COLUMNS = 509
 
+#: A small summary of each tensor, by the tensor's name. See `sketches_of`.
 Sketches = dict[str, torch.Tensor]
-#: The line that has made or iterated over a loader, and how often it had done that before.
-Place = tuple[str, int]
+#: The line that has made or iterated over a loader, and how many times it has done so.
+CallSite = tuple[str, int]
 
 
 class UpdateKey(NamedTuple):
-    """Which update of a run this is, counted from 1, and of which of its trained models."""
+    """Identifies an update by its number, counted from 1, and by the index of the trained model."""
 
     number: int
     model: int
@@ -32,27 +33,28 @@ class Plan:
     Attributes:
         ranks: The number of ranks.
         updates: The run is stopped when any model is about to make more than this many.
-        backend: For `DISTCTX_BACKEND`, or None to leave that alone.
-        is_survey: Whether to note the script's noise and look into its datasets.
-        is_tamed: Whether to make noise independent of how the batch is split, and keep samples.
+        backend: The value for `DISTCTX_BACKEND`, or None to leave that variable alone.
+        is_survey: Whether to record the script's random draws and sample its datasets.
+        fixes_noise: Whether to make noise independent of how the batch is split, as `noise.py`
+            explains, and to keep the samples of each batch.
         perturbation: The relative amount by which the weights are changed before training.
-        limits: How many batches an epoch of each training loader has at most. With None, neither
-            those nor the loaders for evaluation are cut short.
+        limits: The most batches in an epoch of each training loader. With None, no loader is cut
+            short, whether it is for training or for evaluation.
         due: `due()` is true once after each of these numbers of updates.
         preempted: `requested()` is true after this many updates, if that is not None.
-        like: The ranks of another run, whose batches and learning rates this one takes.
+        replays: The records of another run, whose batches and learning rates this run uses.
     """
 
     ranks: int
     updates: int
     backend: str | None = None
     is_survey: bool = False
-    is_tamed: bool = False
+    fixes_noise: bool = False
     perturbation: float = 0.0
-    limits: Mapping[Place, int] | None = None
+    limits: Mapping[CallSite, int] | None = None
     due: tuple[int, ...] = ()
     preempted: int | None = None
-    like: tuple[Record, ...] = attrs.field(default=(), eq=False)
+    replays: tuple[Record, ...] = attrs.field(default=(), eq=False)
 
 
 @attrs.define
@@ -61,16 +63,16 @@ class Update:
 
     Attributes:
         batches: A digest of each training batch that was read.
-        shape: That of the first layer's first input.
+        shape: The shape of the first layer's first input.
         layers: For each layer, `size_of` all of its inputs and of all of its outputs.
         draws: For each line that has drawn noise, the first result's shape and digest, and whether
             that was a dropout mask. The digest is None if all values were equal.
         divisors: The numbers by which a loss was divided.
         settings: The numbers in each of the optimizers' `param_groups`.
-        gradients: As the optimizers got them. There are none under ZeRO.
+        gradients: The gradients that the optimizers received. There are none under ZeRO.
         before: The parameters before the update.
         after: The parameters after it.
-        outside: The weights that the script keeps and trains with no engine, before the update.
+        outside: The weights that the script keeps outside the trained models, before the update.
         generators: A digest of NumPy's and Python's generators, and of the script's own.
         loss: `engine.loss`.
         norm: The norm of the gradient, before the engine has clipped it.
@@ -98,13 +100,13 @@ class Update:
 
 
 @attrs.define
-class Feed:
-    """What a rank has seen of one training loader.
+class LoaderRecord:
+    """What a rank has recorded about one training loader.
 
     Attributes:
-        batches: How many it has yielded.
+        batches: How many batches the loader has yielded.
         length: The number of batches in an epoch, if that is known.
-        items: The length of its dataset, if the loader shares that out among the ranks.
+        items: The length of its dataset, if the loader divides the dataset among the ranks.
         probes: Digests that stand for the first items of that dataset.
         is_global: Whether it has a `global_batch_size`.
     """
@@ -121,28 +123,30 @@ class Record:
     """What one rank reports of one run.
 
     Attributes:
-        updates: In the order in which they were made.
-        feeds: The training loaders, by where they were made.
-        samples: For each iteration over one, each batch's pickled samples, or None for a batch
-            that was not made of a list of them.
-        shapes: Those of the trained parameters.
+        updates: The updates, in the order in which they were made.
+        pending: What has been recorded so far for the next update.
+        loaders: The training loaders, by where they were made.
+        samples: For each iteration over a training loader, the pickled samples of each batch. The
+            entry is None for a batch that was not collated from a list of samples.
+        shapes: The shapes of the trained parameters.
         windows: The `steps` of each call of `accumulate`.
-        data_parallel: The ranks that get different batches for the first model, with this one.
+        data_parallel: The ranks that get different batches for the first model, including this one.
         has_own_parameters: Whether any model has parameters that belong to one rank alone.
-        strategy: The name of that model's `Strategy`.
+        strategy: The name of the first engine's `Strategy`, or "" if no engine trains a model.
         is_low_precision: Whether anything was computed in 16 bits.
-        other_noise: A line whose noise from torch could not be tamed.
+        other_noise: A line whose noise from torch could not be fixed.
         saves: The number of updates before each save, by its step.
         asks_for_preemption: Whether the script has called `requested()`.
         restored: What each call of `restore` has returned.
-        is_finished: Whether the script has come to its own end.
-        seconds: How long it ran.
-        seconds_an_update: How long the quickest of its updates took, from the one before.
+        is_finished: Whether the script has ended by itself, without being stopped.
+        seconds: How long the script ran.
+        seconds_per_update: The shortest time between two updates.
     """
 
     updates: dict[UpdateKey, Update] = attrs.Factory(dict)
-    feeds: dict[Place, Feed] = attrs.Factory(dict)
-    samples: dict[Place, list[bytes | None]] = attrs.Factory(dict)
+    pending: Update = attrs.Factory(Update)
+    loaders: dict[CallSite, LoaderRecord] = attrs.Factory(dict)
+    samples: dict[CallSite, list[bytes | None]] = attrs.Factory(dict)
     shapes: set[tuple[int, ...]] = attrs.Factory(set)
     windows: list[int] = attrs.Factory(list)
     data_parallel: Sequence[int] = ()
@@ -155,16 +159,16 @@ class Record:
     restored: list[int | None] = attrs.Factory(list)
     is_finished: bool = False
     seconds: float = 0.0
-    seconds_an_update: float = float("inf")
+    seconds_per_update: float = float("inf")
 
     @property
     def count(self) -> int:
-        """How many updates the busiest model has made."""
+        """The highest number of updates that any model has made."""
         return max((key.number for key in self.updates), default=0)
 
 
 def sketches_of(named: Mapping[str, Any]) -> Sketches:
-    """A few hundred numbers for each float tensor. It is collective if any is a DTensor.
+    """Summarize each float tensor in a few hundred numbers. This is collective for a DTensor.
 
     A sketch is linear in its tensor, so the distance between two sketches is about that between
     the tensors. Records of a large model are therefore small.
@@ -181,7 +185,7 @@ def sketches_of(named: Mapping[str, Any]) -> Sketches:
 
 
 def size_of(tensor: torch.Tensor) -> float:
-    """A number that adds up over the samples of a batch, however that is split among the ranks.
+    """A measure that adds up over the samples of a batch, however ranks divide that batch.
 
     It is the sum of cubes, since a normalization would make the sum of squares a constant.
     """

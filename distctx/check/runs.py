@@ -9,6 +9,7 @@ import pickle
 import re
 import shutil
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -29,7 +30,7 @@ _WAIT_FOR_OTHERS = 30.0
 
 
 class CannotTell(Exception):
-    """Ends a check that can compare nothing. Its text is the reason."""
+    """Ends a check that cannot compare anything. The message gives the reason."""
 
 
 class RunFailed(CannotTell):
@@ -41,14 +42,14 @@ class RunFailed(CannotTell):
 
 
 class Runner:
-    """Runs one script again and again. Ranks are forked, so they need not import torch each time.
+    """Runs one script repeatedly. Ranks are forked, so they need not import torch each time.
 
     Args:
-        script: With an absolute path.
-        links: Inputs that each run's working directory shows.
-        folder: An empty one, for all that the runs write.
+        script: The script, with an absolute path.
+        links: The inputs that are linked into each run's working directory.
+        folder: An empty folder, for everything that the runs write.
         guardian: Ends the ranks' children if this process is killed.
-        announce: Is given each run's purpose as it begins.
+        announce: Called with each run's purpose when the run begins.
     """
 
     def __init__(
@@ -61,29 +62,31 @@ class Runner:
     ) -> None:
         self._script, self._links, self._folder = script, links, folder.resolve()
         self._guardian, self._announce = guardian, announce
-        self._count = 0
-        #: Seconds after which a run counts as stuck, once the first has shown what is usual.
+        #: The seconds after which a run counts as stuck. The first run's duration decides this.
         self._patience: float | None = None
 
-    def run(self, purpose: str, plan: Plan, goes_on: bool = False) -> Run:
-        """Run the script in an empty directory, or with `goes_on` in that of the run before.
+    def run(self, purpose: str, plan: Plan, *, resumes: bool = False) -> Run:
+        """Run the script once, and return the record of each rank.
+
+        Args:
+            purpose: What the user is told about this run.
+            plan: How to run the script.
+            resumes: Whether to keep the previous run's files. Otherwise the directory is empty.
 
         Raises:
-            RunFailed: It has neither ended by itself nor made its updates.
+            RunFailed: The script has failed before it ended or made its updates.
         """
         self._announce(purpose)
-        self._count += 1
-        results = self._folder / f"results-{self._count}"
-        results.mkdir()
+        results = Path(tempfile.mkdtemp(prefix="results-", dir=self._folder))
         root = self._folder / "run"
-        # Under the same path below `root`, so that a link to "../data" also stays inside it.
+        # The working directory keeps its path below `root`, so that "../data" also stays in there.
         here = root.joinpath(*Path.cwd().parts[1:])
-        if not goes_on:
+        if not resumes:
             shutil.rmtree(root, ignore_errors=True)
             here.mkdir(parents=True)
             for link in sorted(self._links):
                 inside = root.joinpath(*link.parts[1:])
-                if not inside.exists():  # as it does below another link
+                if not inside.exists():  # it exists already if it is below another link
                     inside.parent.mkdir(parents=True, exist_ok=True)
                     inside.symlink_to(link)
         task = tasks.join(tasks.alone("single", plan.ranks).info, plan.ranks, Timeouts())
@@ -95,7 +98,7 @@ class Runner:
             try:
                 self._be_a_rank(plan, root, here, results)
             finally:
-                os._exit(1)  # it must not go on with the parent's checks
+                os._exit(1)  # a forked rank must not continue with the parent's checks
         if parent.stop_signal:
             raise SystemExit(128 + parent.stop_signal)
         paths = [results / str(rank) for rank in range(plan.ranks)]
@@ -126,7 +129,7 @@ class Runner:
         def stop() -> NoReturn:
             if plan.is_survey:
                 with contextlib.suppress(Exception):  # a dataset may only work in a worker
-                    recorder.feeding.probe_datasets()
+                    recorder.probe_datasets()
             report()
             deadline = time.monotonic() + _WAIT_FOR_OTHERS
             paths = [results / str(each) for each in range(plan.ranks)]
@@ -149,7 +152,8 @@ class Runner:
 
 
 def _explain(verdict: Verdict, results: Path) -> str:
-    text = verdict.text or "a rank has exited without a word"
+    """Say why a run has failed, and suggest `--link` if it has missed a file."""
+    text = verdict.text or "a rank has exited without reporting an error"
     if "it raised" not in text:
         output = (results / f"output-{verdict.rank or 0}").read_text(errors="replace").strip()
         text += "".join(f", and its last line was {line!r}" for line in output.splitlines()[-1:])

@@ -1,4 +1,4 @@
-"""`distctx check`."""
+"""The command `distctx check`, which runs the checks in `distctx.check` and prints the verdicts."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ from distctx.supervision import script
 from distctx.supervision.signals import Guardian
 
 _NOTICE = (
-    "distctx check runs {} several times, each in an empty directory that also gets all of "
-    "distctx's saves and exports. What the script itself writes to an absolute path, a link or a "
-    "tracker happens in every run, unless it looks for DISTCTX_CHECK=1."
+    "distctx check runs {} several times, each time in an empty directory that also receives all "
+    "of distctx's saves and exports. Whatever the script itself writes to an absolute path, "
+    "through a link or to a tracker is written in every run, unless the script looks for the "
+    "environment variable DISTCTX_CHECK=1."
 )
 
 
@@ -37,8 +38,12 @@ def run(
     words: Sequence[str],
     as_json: bool,
 ) -> int:
-    """Print each check's verdict. Returns 1 if any differs, else 2 if none could compare, or 0."""
-    sys.dont_write_bytecode = True  # which would go into the user's directory
+    """Run each check and print its verdict.
+
+    Returns:
+        The exit status: 1 if any check differs, 2 if no check could compare anything, or else 0.
+    """
+    sys.dont_write_bytecode = True  # .pyc files would go into the user's directory
     try:
         target = script.from_command_line(words, is_module, preload)
         paths = [Path(os.path.abspath(link)) for link in links]

@@ -202,7 +202,7 @@ WRONG = {
     ),
     "a DataLoader with no sampler": wrong(
         "ranks",
-        "not shared out",
+        "not divided among the ranks",
         loader="DataLoader(data, batch_size=8)",
         after='del state["loader"]',
         epochs="range(3)",
