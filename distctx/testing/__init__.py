@@ -1,4 +1,4 @@
-"""Running distributed code in a unit test. torch is loaded on first use, not on import."""
+"""Running distributed code in a unit test. Importing this package does not import torch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

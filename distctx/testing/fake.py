@@ -1,4 +1,4 @@
-"""One rank of N, with no real peers."""
+"""`fake_context`: one rank of a job, whose other ranks do not exist."""
 
 from __future__ import annotations
 
@@ -25,20 +25,20 @@ from distctx.testing.stand_in import (
     PythonGroup,
     StandInContext,
     StandInSession,
-    backend_for_doubles,
+    choose_test_backend,
     new_state,
 )
 from distctx.training.strategy import Scope
 from distctx.transport.exchange import Links
 
-# A rank with no real peers: every other rank passes the same value that it does.
+# Communication with no real peers: every other rank is taken to pass the same value as this one.
 
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def connect_to_mirror(
+def _connect_to_mirror(
     state: RankState, name: str, members: Sequence[int], resources: contextlib.ExitStack
 ) -> Links:
     """Links on which this rank's data stands in for every other member's."""
@@ -46,43 +46,8 @@ def connect_to_mirror(
     return Links(mirror.rank(), mirror.size(), CPU, mirror, mirror)
 
 
-class MirroredContext(StandInContext):
-    """A context with mirrored peers. In a call that has one source rank, this rank plays it."""
-
-    def broadcast(self, value: T | None = None, *, src: int = 0, tag: object = None) -> T:
-        """`value`, which is what `src` would have passed."""
-        self._open("broadcast").check_rank("src", src)
-        return super().broadcast(value, src=self.rank, tag=tag)
-
-    def scatter(self, values: Sequence[T] | None = None, *, src: int = 0, tag: object = None) -> T:
-        """This rank's item of `values`, or None if it is not the source and passed nothing."""
-        if self._open("scatter").check_rank("src", src) != self.rank and values is None:
-            values = cast("list[T]", [None] * self.world_size)
-        return super().scatter(values, src=self.rank, tag=tag)
-
-    def from_leader(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """A follower gets None, since there is no leader to run `fn`."""
-        group = self._open("from_leader")
-        if self.is_leader or group.blocking_guard():
-            return super().from_leader(fn, *args, **kwargs)
-        return cast(T, leader.from_rank(group, self.rank, "from_leader()", lambda: None))
-
-    def _scope(self, what: str) -> Scope:
-        """A follower's export does nothing, since there is no leader to ask it for tensors."""
-        scope = super()._scope(what)
-        return scope if self.is_leader else attrs.evolve(scope, export=lambda *arguments: None)
-
-    @property
-    def _can_start_over_alone(self) -> bool:
-        return True
-
-    @property
-    def _storage_rank(self) -> int:
-        return self.rank
-
-
 class _Mirror(PythonGroup):
-    """Both the exchange and the process group."""
+    """Acts as both the exchange and the process group."""
 
     def merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
         """Merge one copy of `message` for each rank."""
@@ -106,7 +71,7 @@ class _Mirror(PythonGroup):
                 output.copy_(arguments[0][0])
 
 
-# `fake_context`: one rank of N, whose peers all pass the same value that it does.
+# The context, which records its calls and can be told what they return.
 
 
 _UNRECORDED = ("auto", "current", "open", "close")
@@ -120,7 +85,7 @@ _HANDED_OUT = {
     "checkpoints": tuple(f"checkpoints.{name}" for name in ("save", "restore", "wait", "steps")),
     "watch_preemption": ("preemption.requested", "preemption.request"),
 }
-# With an answer scripted, these do not touch the disk.
+# If one of these has a scripted answer, it does not read the disk.
 _READS = ("load", "checkpoints.restore", "checkpoints.steps")
 
 
@@ -136,29 +101,36 @@ class RecordedCall(NamedTuple):
 def fake_context(
     rank: int = 0, world_size: int = 1, *, nodes: int = 1, backend: Backend | str | None = None
 ) -> FakeContext:
-    """An open context for one rank of many, with no thread or socket.
+    """Return an open context for one rank of many, which uses no thread or socket.
 
-    Its peers pass whatever it passes, so `all_reduce(1)` is the world size.
+    The other ranks are taken to pass the same values as this one, so `all_reduce(1)` returns the
+    world size.
 
     Args:
-        rank: The rank that it plays.
-        world_size: The number of ranks that it pretends there are.
-        nodes: How many nodes they are spread over.
-        backend: What `ctx.prepare` trains with. One that starts process groups in its own way, as
-            DeepSpeed does, needs real processes and is refused.
+        rank: The rank that the context plays.
+        world_size: The number of ranks that the job pretends to have.
+        nodes: How many nodes those ranks are spread over.
+        backend: The backend that `ctx.prepare` trains with. A backend that starts process groups in
+            its own way, as DeepSpeed does, needs real processes and is refused.
     """
     placement = spread(world_size, nodes)
     if type(rank) is not int or not 0 <= rank < world_size:
-        raise UsageError(f"rank={rank!r} is not one of {world_size}. Give 0 to {world_size - 1}.")
-    session = StandInSession("fake", new_state(rank, placement, None), placement, connect_to_mirror)
-    return FakeContext(session, backend_for_doubles(backend))
+        raise UsageError(
+            f"rank={rank!r} does not exist among {world_size} ranks. Pass 0 to {world_size - 1}."
+        )
+    session = StandInSession(
+        "fake", new_state(rank, placement, None), placement, _connect_to_mirror
+    )
+    return FakeContext(session, choose_test_backend(backend))
 
 
-class FakeContext(MirroredContext):
-    """What `fake_context` returns. It runs the real code, so it refuses what a real one does.
+class FakeContext(StandInContext):
+    """What `fake_context` returns. It runs the real code, so it raises the same usage errors.
+
+    In a call that has one source rank, such as `broadcast`, this rank plays the source.
 
     Attributes:
-        calls: every call so far, each with `name`, `args` and `kwargs`.
+        calls: Every call so far, each with `name`, `args` and `kwargs`.
     """
 
     def __init__(self, session: StandInSession, backend: Backend) -> None:
@@ -169,27 +141,61 @@ class FakeContext(MirroredContext):
         open_contexts.note_unentered(self)
 
     def answer(self, name: str, *results: Any) -> None:
-        """Script what the next calls of a method return.
+        """Choose what the next calls of a method return.
 
         Args:
             name: The method, such as "all_reduce" or "preemption.requested".
-            *results: One for each call. After the last, calls give their usual result again.
+            *results: One result for each call. After the last, calls give their usual result again.
         """
         self._queue(name).extend((result, None) for result in results)
 
     def fail(self, name: str, error: BaseException) -> None:
-        """Have the next call of a method raise.
+        """Make the next call of a method raise an error.
 
         Args:
             name: The method, such as "barrier" or "checkpoints.save".
-            error: What it raises. A failure of the job, such as `RankFailure`, stays for good.
+            error: The exception to raise. If it is a failure of the job, such as `RankFailure`,
+                later collective calls raise it too.
         """
         self._queue(name).append((None, error))
+
+    def broadcast(self, value: T | None = None, *, src: int = 0, tag: object = None) -> T:
+        """Return `value`, as if `src` had passed it."""
+        self._open("broadcast").check_rank("src", src)
+        return super().broadcast(value, src=self.rank, tag=tag)
+
+    def scatter(self, values: Sequence[T] | None = None, *, src: int = 0, tag: object = None) -> T:
+        """Return this rank's item of `values`, or None if it is not `src` and passed no values."""
+        if self._open("scatter").check_rank("src", src) != self.rank and values is None:
+            values = cast("list[T]", [None] * self.world_size)
+        return super().scatter(values, src=self.rank, tag=tag)
+
+    def from_leader(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """On a rank other than the leader, return None, since there is no leader to run `fn`."""
+        group = self._open("from_leader")
+        if self.is_leader or group.blocking_guard():
+            return super().from_leader(fn, *args, **kwargs)
+        return cast(T, leader.from_rank(group, self.rank, "from_leader()", lambda: None))
+
+    def _scope(self, what: str) -> Scope:
+        """On a rank other than the leader, an export does nothing, since no leader collects it."""
+        scope = super()._scope(what)
+        return scope if self.is_leader else attrs.evolve(scope, export=lambda *arguments: None)
+
+    @property
+    def _can_start_over_alone(self) -> bool:
+        return True
+
+    @property
+    def _storage_rank(self) -> int:
+        return self.rank
 
     def _queue(self, name: str) -> collections.deque[tuple[Any, BaseException | None]]:
         known = [*_METHODS, *(each for names in _HANDED_OUT.values() for each in names)]
         if name.removeprefix("split.").removeprefix("node.") not in known:
-            raise UsageError(f"{name!r} is not a method to script. Choose from {', '.join(known)}.")
+            raise UsageError(
+                f"{name!r} is not a method that can be scripted. Choose from {', '.join(known)}."
+            )
         return self._script.setdefault(self._label + name, collections.deque())
 
     @property
@@ -220,7 +226,8 @@ class FakeContext(MirroredContext):
 
 
 def _recording(name: str) -> Callable[..., Any]:
-    method = getattr(MirroredContext, name)
+    """Wrap a method of `FakeContext`, so that its calls are recorded and can be scripted."""
+    method = getattr(FakeContext, name)
 
     @functools.wraps(getattr(DistributedContext, name))
     def record(self: FakeContext, /, *args: Any, **kwargs: Any) -> Any:

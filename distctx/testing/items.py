@@ -1,4 +1,4 @@
-"""Running one pytest item's body on every rank."""
+"""Running the body of one pytest test on every rank, as threads or as processes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PLAIN = (PurePath, str, bytes, int, float, type(None))
 
 
 class _Outcome(Exception):
-    """`pytest.skip`, `fail` or `xfail` by name and reason, since they do not pickle."""
+    """Carries the name and reason of `pytest.skip`, `fail` or `xfail`, which cannot be pickled."""
 
 
 def _arguments(item: pytest.Function) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def _call(
 def _patched_once(test: Any) -> Iterator[tuple[list[Any], dict[str, Any]]]:
     """Apply a test's `@mock.patch` decorators for all ranks. Yields the mocks that they pass.
 
-    Left to each rank, the patches would end out of order and stay in place after the test.
+    If each rank applied them, they would be undone out of order and stay in place after the test.
     """
     from unittest import mock
 
@@ -87,9 +87,10 @@ def run_in_threads(item: pytest.Function, world_size: int, nodes: int, backend: 
 def run_in_processes(
     item: pytest.Function, world_size: int, nodes: int, backend: Any, device: Any
 ) -> None:
-    """Each rank runs pytest on this one test, and so has fixtures and rewritten asserts.
+    """Start a process for each rank, which runs pytest on this one test.
 
-    Fixtures that are plain data, `tmp_path` among them, take this process's value on every rank.
+    Each rank therefore has its own fixtures, and pytest's rewritten asserts. Fixtures that are
+    plain data, such as `tmp_path`, take this process's value on every rank.
     """
     __tracebackhide__ = True
     config = item.config
@@ -122,7 +123,7 @@ def run_in_processes(
 
 
 def default_device(world_size: int) -> str | None:
-    """Ranks get GPUs only if there is one for each, so that a test runs on any machine."""
+    """Use GPUs only if there is one for each rank, so that a test runs on any machine."""
     from distctx._internal import accelerator
 
     kind = accelerator.present()

@@ -29,8 +29,8 @@ class _Setting(NamedTuple):
         return f"ranks={self.world_size}" + ("" if name is None else f"-{name}")
 
 
-class _NotYet:
-    """Fixtures are made once, before the ranks exist, so one cannot hold a rank's context."""
+class _Placeholder:
+    """What other fixtures get for `dist_ctx`. They are made once, before any rank exists."""
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -76,8 +76,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.fixture
 def dist_ctx() -> Any:
-    """In the test's body, the running rank's `DistributedContext`. One rank without the marker."""
-    return _NotYet()
+    """The running rank's `DistributedContext`, for use in the body of the test.
+
+    Without `@pytest.mark.ranks`, the test runs on one rank.
+    """
+    return _Placeholder()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -86,7 +89,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     __tracebackhide__ = True
     setting = getattr(getattr(pyfuncitem, "callspec", None), "params", {}).get(_FIXTURE)
     if not isinstance(setting, _Setting):
-        setting = _Setting() if isinstance(pyfuncitem.funcargs.get(_FIXTURE), _NotYet) else None
+        setting = (
+            _Setting() if isinstance(pyfuncitem.funcargs.get(_FIXTURE), _Placeholder) else None
+        )
     if setting is None:
         return None
     if inspect.iscoroutinefunction(pyfuncitem.obj):

@@ -1,4 +1,4 @@
-"""Simulating N ranks as threads."""
+"""`simulate`: running the ranks of a job as threads of one process."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
-
-import torch
+from unittest import mock
 
 from distctx._adapters import loader_private
 from distctx._internal import random_state
@@ -19,26 +18,26 @@ from distctx.errors import RankFailure, UsageError
 from distctx.health import reports
 from distctx.runtime import open_contexts
 from distctx.runtime.session import is_clean_exit
-from distctx.testing.stand_in import StandInContext, StandInSession, backend_for_doubles, new_state
+from distctx.testing.stand_in import StandInContext, StandInSession, choose_test_backend, new_state
 from distctx.testing.turns import ThreadNetwork, Turns
 from distctx.timeouts import Timeouts, check_timeouts
 
 # Having torchmetrics sync across simulated ranks.
 #
-# It asks torch whether there is a default process group. Threads have none, so each rank would
-# quietly report its own value, where the real job reports that of all ranks.
+# torchmetrics asks torch whether there is a default process group. Simulated ranks have none, so
+# each would silently report its own value, where the real job reports the value of all ranks.
 
 
 @contextlib.contextmanager
-def syncing_metrics(world_size: int) -> Iterator[None]:
-    """While this is entered, a metric on a rank's thread gathers through that rank's context."""
+def _syncing_metrics(world_size: int) -> Iterator[None]:
+    """Inside this `with` block, a metric on a rank's thread gathers through that rank's context."""
     metric: Any = getattr(sys.modules.get("torchmetrics"), "Metric", None)
     if metric is None:
         yield
         if world_size > 1 and "torchmetrics" in sys.modules:
             raise UsageError(
                 "torchmetrics was first imported inside simulate, so its metrics were not synced "
-                "across the ranks. Import it before, at the top of the test's module."
+                "across the ranks. Import it earlier, at the top of the test's module."
             )
         return
     plain = metric.sync
@@ -53,22 +52,22 @@ def syncing_metrics(world_size: int) -> Iterator[None]:
         ctx = DistributedContext.current(None)
         if ctx is not None and ctx.is_distributed and dist_sync_fn is None:
             if (process_group or self.process_group) not in (None, ctx.process_group):
-                raise UsageError("a metric on a group of its own needs processes=True.")
+                raise UsageError(
+                    "a metric with its own process_group cannot be synced on simulated ranks. Use "
+                    "@pytest.mark.ranks(..., processes=True) or distctx.spawn."
+                )
             dist_sync_fn, distributed_available = _gather_metric, lambda: True
         plain(self, dist_sync_fn, process_group, should_sync, distributed_available)
 
-    metric.sync = sync
-    try:
+    with mock.patch.object(metric, "sync", sync):
         yield
-    finally:
-        metric.sync = plain
 
 
 def _gather_metric(tensor: Any, group: Any = None) -> list[Any]:
     return DistributedContext.current().all_gather(tensor, tag="torchmetrics")
 
 
-# `simulate`: the product's own code on N threads, over real Gloo.
+# Running distctx's real code on one thread for each rank, over real Gloo connections.
 
 
 T = TypeVar("T")
@@ -86,30 +85,27 @@ def simulate(
 ) -> list[T]:
     """Call `fn(ctx, *args, **kwargs)` on one thread for each rank.
 
-    The threads take turns, so a seeded test gives the same bits every time, and a deadlock is a
-    `CollectiveMismatch` at once.
+    The threads take turns, so a seeded test gives exactly the same results every time, and a
+    deadlock raises `CollectiveMismatch` immediately.
 
     Args:
-        fn: What each rank runs, inside an open context.
+        fn: The function that each rank runs. Its first argument is the rank's open context.
         world_size: The number of ranks.
-        nodes: How many nodes they pretend to be spread over.
+        nodes: How many nodes the ranks pretend to be spread over.
         args: Passed to `fn` after the context.
         kwargs: Passed to `fn` by name.
-        timeouts: The context's timeouts. None of them ever fires here.
-        backend: What `ctx.prepare` trains with. One that starts process groups in its own way,
-            as DeepSpeed does, needs real processes and is refused.
+        timeouts: The context's timeouts. No timeout ever expires on simulated ranks.
+        backend: The backend that `ctx.prepare` trains with. A backend that starts process groups in
+            its own way, as DeepSpeed does, needs real processes and is refused.
 
     Returns:
-        Each rank's result, in rank order. If any rank fails, the first cause is raised instead.
+        Each rank's result, in rank order. If any rank fails, the error that came first is raised
+        instead.
     """
     __tracebackhide__ = True
-    job = _Job(spread(world_size, nodes), check_timeouts(timeouts), backend_for_doubles(backend))
-    callers_random_state = random_state.capture(torch.device("cpu"))
-    try:
-        with syncing_metrics(world_size):
-            job.run(lambda ctx: fn(ctx, *args, **(kwargs or {})))
-    finally:
-        random_state.restore(callers_random_state, torch.device("cpu"))
+    job = _Job(spread(world_size, nodes), check_timeouts(timeouts), choose_test_backend(backend))
+    with random_state.preserved(), _syncing_metrics(world_size):
+        job.run(lambda ctx: fn(ctx, *args, **(kwargs or {})))
     if job.errors:
         raise job.first_cause()
     return job.results
@@ -137,7 +133,7 @@ class _Job:
             self.turns.start()
             for thread in threads:
                 thread.join()
-        except BaseException as error:  # Ctrl-C or a test's deadline: let those that wait go
+        except BaseException as error:  # Ctrl-C or a test's timeout: wake the waiting ranks
             self.turns.fail(reports.raised(0, "the test", error))
             raise
         self._network.close()

@@ -1,4 +1,4 @@
-"""What simulated and fake ranks have in common: no launcher, and no process of their own."""
+"""What `simulate` and `fake_context` share. Their ranks have no launcher and no own process."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ from distctx.timeouts import Timeouts
 from distctx.transport.exchange import Links
 
 CPU = torch.device("cpu")
-#: Connects the given ranks under the given name, and puts the undoing on the stack.
+#: Connects the given ranks under the given name, and registers the cleanup on the stack.
 Connect = Callable[[RankState, str, Sequence[int], contextlib.ExitStack], Links]
-# A double supplies the process groups itself, so it could never call these.
+# A test context supplies the process groups itself, so it never calls these methods of a backend.
 _GROUP_METHODS = ("start", "new_group", "abort", "stop")
 
 
-def backend_for_doubles(backend: Backend | str | None) -> Backend:
-    """The backend that `backend=` means, if a double can run all that it does."""
+def choose_test_backend(backend: Backend | str | None) -> Backend:
+    """Resolve the argument `backend=`, and refuse a backend that needs real processes."""
     chosen = TorchBackend() if backend is None else choose_backend(backend)
     for name in _GROUP_METHODS:
         if getattr(type(chosen), name) not in (getattr(Backend, name), getattr(TorchBackend, name)):
@@ -45,13 +45,13 @@ def backend_for_doubles(backend: Backend | str | None) -> Backend:
 
 
 class StandInSession(Session):
-    """The session of a double. The process is the test's, so it leaves signals and exits alone.
+    """The session of a test context. It installs no signal or exit handlers in the test's process.
 
     Args:
-        launcher: What `launch_info` calls it.
-        state: The rank.
+        launcher: The launcher's name in `launch_info`.
+        state: The rank's state.
         nodes: The node of each rank.
-        connect: How this kind of double reaches its peers.
+        connect: How this kind of test context reaches the other ranks.
     """
 
     def __init__(self, launcher: str, state: RankState, nodes: list[int], connect: Connect) -> None:
@@ -72,7 +72,7 @@ class StandInSession(Session):
         self._connections: dict[str, contextlib.ExitStack] = {}
 
     def connect(self, name: str, members: Sequence[int]) -> Links:
-        """Connect in this double's own way."""
+        """Connect to `members` through the `connect` that this session was given."""
         self._connections[name] = self._resources.enter_context(contextlib.ExitStack())
         return self._connect(self.state, name, members, self._connections[name])
 
@@ -94,7 +94,7 @@ def new_state(rank: int, nodes: list[int], timeouts: Timeouts | None) -> RankSta
 
 
 class StandInContext(DistributedContext):
-    """A context over a session that exists already, and can be entered once."""
+    """A context over a session that exists already. It cannot be reopened once it is closed."""
 
     def __init__(self, session: StandInSession, backend: Backend) -> None:
         super().__init__(ExplicitResolver(session.world.rank, session.world.size), backend)
@@ -109,10 +109,10 @@ class StandInContext(DistributedContext):
     def _auto_inside(
         self, build: Callable[[Backend], DistributedContext], backend: Backend | str | None
     ) -> DistributedContext:
-        """The code under test gets this very context, so that a fake goes on recording."""
+        """Give the code under test this same context, so that a fake keeps recording its calls."""
         if backend is None:
             return self
-        chosen = backend_for_doubles(backend)
+        chosen = choose_test_backend(backend)
         if type(chosen) is type(self.backend) is TorchBackend:
             return self
         twin = self._twin(_backend=chosen)
@@ -121,7 +121,7 @@ class StandInContext(DistributedContext):
 
 
 class PythonGroup(c10d_private.CountedGroup):
-    """The process group that DDP and the bulk transfers see. Each operation is done on return."""
+    """The process group that DDP and large transfers use. Every operation is synchronous."""
 
     def getBackendName(self) -> str:
         """Not "gloo", or DDP would treat it as the C++ class."""

@@ -1,4 +1,4 @@
-"""Simulated ranks as threads: their turns, and their connections."""
+"""Scheduling the threads of simulated ranks, and connecting them."""
 
 from __future__ import annotations
 
@@ -27,11 +27,8 @@ from distctx.transport.exchange import GlooExchange, Links, new_device
 # Ranks as threads that take turns, in an order that is the same on every run.
 #
 # One rank runs at a time, with its own random state. It gives up its turn where it would wait for
-# others. Once all that it waits for have come, they communicate together, and queue for turns
-# again. When no rank can run, that is a deadlock, and is known at once.
-
-
-_CPU = torch.device("cpu")
+# others. Once all of those have arrived, they communicate together, and then queue for their next
+# turns. If no rank can run, that is a deadlock, and it is reported immediately.
 
 
 class Turns:
@@ -45,12 +42,11 @@ class Turns:
         self._states: dict[int, RankState] = {}
         self._lock = threading.RLock()
         self._gates = [threading.Semaphore(0) for _ in range(size)]
-        self._random: dict[int, Any] = {}
         self._running: int | None = None
         self._ready = set(range(size))
         self._communicating: set[int] = set()
+        #: For each rank that waits for others, the key and the description of its operation.
         self._waiting: dict[int, tuple[Hashable, str]] = {}
-        self._arrived: dict[Hashable, int] = {}
         self.failure: DistctxError | None = None
 
     def start(self) -> None:
@@ -67,7 +63,7 @@ class Turns:
             state.failure.subscribe(self.fail)
             if self.failure is not None:
                 state.failure.record(self.failure)
-        random_state.seed_host(state.rank)  # unseeded ranks differ, as processes do, yet repeat
+        random_state.seed_host(state.rank)  # unseeded ranks differ, as processes do, but repeatably
         try:
             yield
         finally:
@@ -79,18 +75,16 @@ class Turns:
     def together(
         self, rank: int, members: Sequence[int], key: Hashable, what: str
     ) -> Iterator[None]:
-        """Run the body on all of `members` at once, when each has come with an equal `key`."""
+        """Run the `with` block on all `members` at once, when all have arrived with this `key`."""
         state = self._states[rank]
         state.failure.check()
         if len(members) == 1:
             yield
             return
-        self._random[rank] = random_state.capture(_CPU)
+        own_random_state = random_state.capture(CPU)
         with self._lock:
             self._running, self._waiting[rank] = None, (key, what)
-            self._arrived[key] = self._arrived.get(key, 0) + 1
-            if self._arrived[key] == len(members):
-                del self._arrived[key]
+            if all(each in self._waiting and self._waiting[each][0] == key for each in members):
                 self._communicating.update(members)
                 for member in members:
                     del self._waiting[member]
@@ -103,10 +97,10 @@ class Turns:
             yield
         finally:
             self._queue(rank)
-            random_state.restore(self._random.pop(rank), _CPU)
+            random_state.restore(own_random_state, CPU)
 
     def fail(self, failure: DistctxError) -> None:
-        """Fail the job, and wake the ranks that wait. This is the watchdog's part."""
+        """Fail the job and wake the ranks that wait, as the watchdog does in a real job."""
         with self._lock:
             if self.failure is None:
                 self.failure = failure
@@ -118,13 +112,14 @@ class Turns:
     def _queue(self, rank: int) -> None:
         with self._lock:
             if rank not in self._communicating:
-                return  # woken by a failure, with the turn in hand
+                return  # a failure has woken the rank, and it has the turn already
             self._communicating.remove(rank)
             self._ready.add(rank)
             self._pass_on()
         self._gates[rank].acquire()
 
     def _pass_on(self) -> None:
+        """Give the turn to the lowest rank that is ready, if no rank is running."""
         if self._running is not None or self._communicating:
             return
         if self._waiting and not self._ready:
@@ -142,7 +137,7 @@ class Turns:
         return reports.different_paths(reports.merge_statuses(statuses))
 
 
-# The connections of simulated ranks: real Gloo, entered only once all ranks are there.
+# The connections of simulated ranks: real Gloo, which is called only once all ranks have arrived.
 
 
 T = TypeVar("T")
@@ -166,16 +161,15 @@ class ThreadNetwork:
         self.make_room(name, len(members) * len(members).bit_length())
         gloos = _Gloos(self, state.rank, name, members)
         resources.callback(gloos.close)
-        exchange = _Exchange(gloos)
-        resources.callback(exchange.close)
+        gloos.connect()
         lane_group = functools.cache(lambda lane: _Group(gloos, lane))
-        return Links(gloos.rank, gloos.size, CPU, exchange, lane_group(0), lane_group=lane_group)
+        return Links(gloos.rank, gloos.size, CPU, gloos, lane_group(0), lane_group=lane_group)
 
     def make_room(self, name: str, count: int) -> None:
         """Refuse connections for which there are too few descriptors, as Gloo would abort.
 
-        The first rank to come decides for all. One that was refused alone would leave the others
-        waiting inside Gloo.
+        The first rank to arrive decides for all. A rank that was refused alone would leave the
+        others waiting inside Gloo.
         """
         with self._lock:
             if name not in self._has_room:
@@ -191,7 +185,7 @@ class ThreadNetwork:
         self._retired[rank] += gloos
 
     def destroy_retired(self, rank: int) -> None:
-        """Call this outside the rank's turn, so that all ranks' connections close side by side."""
+        """Destroy those groups. Call this outside the rank's turn, so ranks do it in parallel."""
         with ending.dropping_meanwhile(self._retired.pop(rank, [])):
             pass
 
@@ -201,25 +195,36 @@ class ThreadNetwork:
 
 
 class _Gloos:
-    """One rank's Gloo groups among one set of members."""
+    """One rank's Gloo groups among one set of members, and its `Exchange` over them."""
 
     def __init__(self, network: ThreadNetwork, rank: int, name: str, members: Sequence[int]):
         self.rank, self.size = members.index(rank), len(members)
         self._network, self._rank_in_job, self._name, self._members = network, rank, name, members
         self._made: dict[str, Any] = {}
+        self._exchange: Any = None
+
+    def connect(self) -> None:
+        """Connect the exchange, together with the other members."""
+        connect = functools.partial(GlooExchange, self.rank, self.size, self.get)
+        self._exchange = self.together("connect", "making a group", connect)
+
+    def merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
+        """See `Exchange`."""
+        run: Callable[[], T] = functools.partial(self._exchange.merge_all, message, merge)
+        return self.together("exchange", "a collective", run)
 
     def get(self, name: str, rank: int, size: int) -> Any:
         """The group of this name, connected on first use."""
         if name not in self._made:
             store = dist.PrefixStore(f"{self._name}/{name}", self._network.store)
             device = self._network.device
-            if size == self.size:  # the exchange's pairs have had their room made together
+            if size == self.size:  # `ThreadNetwork.connect` has made room for the exchange's pairs
                 self._network.make_room(f"{self._name}/{name}", size * size)
             self._made[name] = c10d_private.new_gloo(store, rank, size, device, FOREVER)
         return self._made[name]
 
     def together(self, key: Hashable, what: str, operation: Callable[[], T]) -> T:
-        """Run `operation` once every member has come with an equal `key`."""
+        """Run `operation` once every member has arrived with an equal `key`."""
         turns = self._network.turns
         with turns.together(self._rank_in_job, self._members, (self._name, key), what):
             try:
@@ -231,27 +236,10 @@ class _Gloos:
                 raise
 
     def close(self) -> None:
-        """Give the groups up."""
+        """Release the groups, for the network to destroy later."""
+        self._exchange = None
         self._network.retire(self._rank_in_job, self._made.values())
         self._made.clear()
-
-
-class _Exchange:
-    """The product's own exchange, run in turns."""
-
-    def __init__(self, gloos: _Gloos) -> None:
-        self._gloos = gloos
-        connect = functools.partial(GlooExchange, gloos.rank, gloos.size, gloos.get)
-        self._exchange = gloos.together("connect", "making a group", connect)
-
-    def merge_all(self, message: T, merge: Callable[[T, T], T]) -> T:
-        """See `Exchange`."""
-        run = functools.partial(self._exchange.merge_all, message, merge)
-        return self._gloos.together("exchange", "a collective", run)
-
-    def close(self) -> None:
-        """Let its groups go."""
-        del self._exchange
 
 
 class _Group(PythonGroup):
@@ -268,7 +256,7 @@ class _Group(PythonGroup):
             gloo = self._gloos.get("all", self.rank(), self.size())
             getattr(gloo, name)(outputs, *arguments).wait()
 
-        # Gloo ends the process over unequal sizes, so ranks that differ must never meet.
+        # Gloo aborts the process if sizes are unequal, so the size is part of the key.
         first = next(t for _, t in nested.leaves((outputs, arguments)) if torch.is_tensor(t))
         what = "gradient sync" if name == "allreduce" else f"DDP's {name}"
         self._gloos.together((self._lane, name, first.is_sparse or first.nbytes), what, run)
