@@ -42,7 +42,7 @@ class BackgroundSave(threading.Thread):
         self.written, self.ended = threading.Event(), threading.Event()
         self.error: Exception | None = None
         self.nan: str | None = None
-        self._handed_over: list[Receipt] = []
+        self.gathered: list[Receipt] = []
         self._called_off = threading.Event()
         self._committing = threading.Lock()
 
@@ -71,10 +71,6 @@ class BackgroundSave(threading.Thread):
         if self._called_off.is_set():
             raise CheckpointError("the save was called off")
 
-    def hand_over(self, receipts: list[Receipt]) -> None:
-        """Give the writer every rank's receipt, in the order of the ranks."""
-        self._handed_over = receipts
-
     def call_off(self) -> None:
         """Keep the save from committing, unless it is doing so already."""
         self._called_off.set()
@@ -83,13 +79,13 @@ class BackgroundSave(threading.Thread):
 
     def _wait_for_receipts(self) -> None:
         save, clock, taken = self.save, Clock(), self.receipts
-        while save.snapshot.plan and len(taken) < save.world_size and not self._handed_over:
+        while save.snapshot.plan and len(taken) < save.world_size and not self.gathered:
             self._called_off.wait(min(clock.now() / 10, _LONGEST_POLL))
             self.check()
             save.take_receipts(taken)
-        if len(taken) < len(self._handed_over):
+        if len(taken) < len(self.gathered):
             save.take_receipts(taken)  # which removes the files that have come meanwhile
-            taken.update(enumerate(self._handed_over))
+            taken.update(enumerate(self.gathered))
 
 
 class InFlight:
@@ -145,7 +141,7 @@ class InFlight:
                 on_every_rank(group, _WAIT, lambda: wait_for(thread.written))
                 if thread.save.snapshot.plan:  # a receipt's file is lost if its folder is moved
                     own = thread.receipts[group.rank]
-                    thread.hand_over(gather_objects(Call(group, _WAIT, patient=True), own, writer))
+                    thread.gathered = gather_objects(Call(group, _WAIT, patient=True), own, writer)
                 nan = from_rank(group, writer, _WAIT, lambda: wait_for(thread.ended))
             except Exception as error:
                 if group.state.failure.error is None:

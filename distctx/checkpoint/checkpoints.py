@@ -23,7 +23,7 @@ from distctx.checkpoint.directory import Directory, mark_of
 from distctx.checkpoint.kinds import statefuls
 from distctx.checkpoint.locations import Location, open_storage
 from distctx.checkpoint.preemption import SaveInterval
-from distctx.checkpoint.restore import RESTORE, Found, Search, need_shared
+from distctx.checkpoint.restore import RESTORE, Found, Search, require_shared
 from distctx.checkpoint.save import Job, Save
 from distctx.checkpoint.snapshot import SAVE, Buffers, Snapshot
 from distctx.collectives import objects
@@ -68,7 +68,7 @@ class Checkpoints:
         #: The rank that reads and writes everything but shards.
         self._writer = writer
         self._in_flight, self._buffers = in_flight, Buffers()
-        self._base = self._find_frozen() if skip_frozen else None
+        self._base = frozen.FrozenBase(group, statefuls(state)) if skip_frozen else None
 
     @collective
     def save(self, step: int, *, pin: bool | str = False, background: bool = False) -> None:
@@ -192,11 +192,6 @@ class Checkpoints:
         observer.current.restored(manifest.step if manifest else None)
         return manifest.step if manifest else None
 
-    @collective
-    def _find_frozen(self) -> frozen.FrozenBase:
-        objects.meet(self._group, "checkpoints(skip_frozen=True)", patient=True)
-        return frozen.FrozenBase(self._group, statefuls(self._state))
-
     def _names(self) -> str:
         return str(sorted([*self._state, *self._per_rank]))
 
@@ -317,7 +312,7 @@ class Checkpoints:
 
             def check_shared() -> None:
                 try:
-                    need_shared(self._group, directory.storage, mark_of(entry), mark.__eq__)
+                    require_shared(self._group, directory.storage, mark_of(entry), mark.__eq__)
                 except CheckpointError:
                     directory.check_not_abandoned(entry)  # which is another reason for no mark
                     raise

@@ -25,7 +25,6 @@ from typing import BinaryIO, NamedTuple
 
 from distctx._internal.terminal import logger
 from distctx.checkpoint.history import (
-    FORMAT,
     ITSELF,
     JOB,
     MANIFEST,
@@ -284,10 +283,7 @@ class Directory:
         try:
             return self.manifest(entry)
         except NewerFormat as newer:
-            return CheckpointError(
-                f"{self.locate(entry)} has format {newer}, and this distctx reads up to {FORMAT}. "
-                "Upgrade distctx"
-            )
+            return newer
         except PermissionError as error:
             return CheckpointError(f"{self.locate(entry)} cannot be read ({error.strerror})")
         except Damaged as damage:

@@ -34,7 +34,7 @@ from distctx._internal import nested, terminal
 from distctx.checkpoint import locations
 from distctx.checkpoint.history import STATE, Damaged
 from distctx.checkpoint.locations import Location
-from distctx.checkpoint.storage import PIECE, Storage, move, without_passwords
+from distctx.checkpoint.storage import PIECE, LocalStorage, Storage, without_passwords
 from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank
 from distctx.errors import CheckpointError, DistctxError, UsageError
@@ -222,7 +222,7 @@ def _replace(target: Path, produce: Callable[[BinaryIO], None]) -> None:
             produce(file)
             file.flush()
             os.fsync(file.fileno())
-        move(partial, target)
+        LocalStorage(target.parent).move(partial.name, target.name)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -21,8 +21,10 @@ import torch
 from distctx._adapters import dtensors, opaque
 from distctx._adapters.dtensors import Box
 from distctx._internal.stateful import Stateful
-from distctx.collectives.call import Call
+from distctx.checkpoint.kinds import weights_in
+from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
+from distctx.collectives.objects import meet
 from distctx.errors import CheckpointError
 from distctx.training.model.replicas import is_plain
 from distctx.training.model.wrappers import plain_name
@@ -38,7 +40,9 @@ _BLOCK = 2**20
 class FrozenBase:
     """The frozen parameters of the models in a state, as they were at its making. Collective."""
 
+    @collective
     def __init__(self, group: Group, held: Mapping[str, Stateful]) -> None:
+        meet(group, "checkpoints(skip_frozen=True)", patient=True)
         self._group, self._first = group, {}
         for name, each in held.items():
             if each.model is not None:
@@ -49,7 +53,7 @@ class FrozenBase:
     def leave_out(self, state: dict[str, Any]) -> None:
         """Replace the unchanged ones in a captured `state` by their checksums. Collective."""
         for name, first in self._first.items():
-            weights = _weights_in(state[name])
+            weights = weights_in(state[name])
             now = _checksums(self._group, weights, first)
             changed = {key for key in first if now.get(key) != first[key]}
             with Call(self._group, "comparing frozen parameters", patient=True) as call:
@@ -71,19 +75,12 @@ def fill_in(group: Group, held: Mapping[str, Stateful], saved: Mapping[str, Any]
             found = _checksums(group, weights, expected, by_place)
             if other := next((key for key in expected if found.get(key) != expected[key]), None):
                 problem = problem or f"{name}/{other}"
-            _weights_in(saved[name]).update({key: weights[key] for key in found})
+            weights_in(saved[name]).update({key: weights[key] for key in found})
     if problem:
         raise CheckpointError(
             f"it was saved with skip_frozen=True on another base model: {problem} is missing here, "
             "or has other values. Load the same pretrained weights before you restore"
         )
-
-
-def _weights_in(saved: Mapping[str, Any]) -> dict[str, Any]:
-    weights: dict[str, Any] = (
-        saved["value"]["model"] if saved["kind"] == "engine" else saved["value"]
-    )
-    return weights
 
 
 def _can_be_summed(tensor: torch.Tensor | None) -> bool:

@@ -15,6 +15,7 @@ import attrs
 from attrs import validators
 
 from distctx.checkpoint.storage import Fingerprint
+from distctx.errors import CheckpointError
 
 # The manifest, whose presence commits a checkpoint. docs/format.md describes the format.
 
@@ -38,8 +39,8 @@ class Damaged(Exception):
     """A checkpoint is not as its manifest says, or has none."""
 
 
-class NewerFormat(Exception):
-    """A later distctx wrote the checkpoint. The argument is the number of its format."""
+class NewerFormat(CheckpointError):
+    """A later release of distctx wrote the checkpoint, in a format that this one cannot read."""
 
 
 @attrs.frozen
@@ -114,7 +115,10 @@ class Manifest:
         try:
             fields = json.loads(data)
             if fields["format"] > FORMAT:
-                raise NewerFormat(fields["format"])
+                raise NewerFormat(
+                    f"the checkpoint of step {fields.get('step', step)} has format "
+                    f"{fields['format']}, and this distctx reads up to {FORMAT}. Upgrade distctx"
+                )
             manifest = cls(
                 **{name: fields[name] for name in fields.keys() & attrs.fields_dict(cls)}
             )

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 import sys
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
@@ -41,6 +43,7 @@ def check_in_place(target: Mapping[Any, Any], saved: Any) -> None:
                 )
 
 
+@attrs.define(slots=False)
 class Restorer:
     """Writes saved values into the objects that hold their counterparts.
 
@@ -52,10 +55,10 @@ class Restorer:
         first_keys: By `id`, the keys that each dict had when `ctx.checkpoints` was called.
     """
 
-    def __init__(self, models: Collection[nn.Module], first_keys: FirstKeys) -> None:
-        self._models, self._first_keys = models, first_keys
-        self._written: set[int] = set()
-        self._of_models: set[int] | None = None
+    _models: Collection[nn.Module]
+    _first_keys: FirstKeys
+    #: The `id` of each container, and the address of each tensor, that has been written to.
+    _written: set[int] = attrs.Factory(set)
 
     def restore(
         self, name: str, target: MutableMapping[Any, Any], saved: Mapping[Any, Any]
@@ -122,21 +125,18 @@ class Restorer:
             or current.is_inference()
             or is_expanded
             or own.data_ptr() in self._written
-            or own.untyped_storage().data_ptr() in self._memory_of_models()
+            or own.untyped_storage().data_ptr() in self._memory_of_models
         ):
             return saved
         self._written.add(own.data_ptr())
         own.detach().copy_(dtensors.local(saved).detach())
         return current
 
+    @functools.cached_property
     def _memory_of_models(self) -> set[int]:
-        if self._of_models is None:
-            tensors = (t for m in self._models for t in (*m.parameters(), *m.buffers()))
-            plain = (dtensors.local(t) for t in tensors if not nn.parameter.is_lazy(t))
-            self._of_models = {
-                t.untyped_storage().data_ptr() for t in plain if t.layout == torch.strided
-            }
-        return self._of_models
+        tensors = (t for m in self._models for t in (*m.parameters(), *m.buffers()))
+        plain = (dtensors.local(t) for t in tensors if not nn.parameter.is_lazy(t))
+        return {t.untyped_storage().data_ptr() for t in plain if t.layout == torch.strided}
 
 
 def _fits_in_array(current: Any, saved: Any) -> bool:
@@ -152,6 +152,13 @@ def _fits_in_array(current: Any, saved: Any) -> bool:
 
 #: Kinds that may hold anything, so that nothing need say where a restored tensor belongs.
 FREE_FORM = ("dict", "object")
+#: For each kind that has a model, the keys that lead from its saved entry to the model's weights.
+WEIGHTS_AT = {"engine": ("value", "model"), "model": ("value",)}
+
+
+def weights_in(entry: Mapping[str, Any]) -> Any:
+    """The model's state dict within the saved entry of an engine or a model."""
+    return functools.reduce(operator.getitem, WEIGHTS_AT[entry["kind"]], entry)
 
 
 def statefuls(
@@ -182,7 +189,7 @@ def capture(held: Mapping[str, Stateful]) -> dict[str, Any]:
         if each.kind in (*FREE_FORM, "loader"):
             value = files.packed(value)
         state[name] = {"kind": each.kind, "value": value}
-        leaves = nested.leaves(state[name]["value"]) if each.kind in FREE_FORM else ()
+        leaves = nested.leaves(value) if each.kind in FREE_FORM else ()
         if on_device := [p for p, v in leaves if isinstance(v, torch.Tensor) and not v.is_cpu]:
             state[name]["on_device"] = on_device
         if each.model is not None and (found := conventions.of_model(each.model)):
@@ -197,10 +204,11 @@ def watched_paths(
     paths: dict[nested.Path, bool] = {}
     for name, each in held.items():
         if each.model is not None:
-            prefix = (name, "value", "model") if each.kind == "engine" else (name, "value")
             for key, tensor in (*each.model.named_parameters(), *each.model.named_buffers()):
                 if not opaque.is_opaque(tensor):
-                    paths[(*prefix, plain_name(each.model, key))] = tensor.requires_grad
+                    paths[(name, *WEIGHTS_AT[each.kind], plain_name(each.model, key))] = (
+                        tensor.requires_grad
+                    )
         elif each.kind == "dict":
             leaves = nested.leaves(state[name], (name,))
             paths.update({p: v.requires_grad for p, v in leaves if isinstance(v, nn.Parameter)})
@@ -269,7 +277,10 @@ def _stateful(name: str, value: Any, names: named_state.Names, restorer: Restore
         return Stateful("optimizer", named.capture, named.check, named.load)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return Stateful(
-            "object", value.state_dict, _accept_anything, functools.partial(_load_object, value)
+            "object",
+            value.state_dict,
+            lambda saved: None,  # only the object itself can tell what fits it
+            lambda saved: value.load_state_dict(_in_memory(saved, value.state_dict())),
         )
     if isinstance(value, MutableMapping):
         return Stateful(
@@ -284,10 +295,6 @@ def _stateful(name: str, value: Any, names: named_state.Names, restorer: Restore
     )
 
 
-def _accept_anything(saved: Any) -> None:
-    """Only the object itself can tell what fits it."""
-
-
 def _in_memory(saved: Any, current: Any) -> Any:
     """`saved`, with each tensor read and put where its counterpart in `current` lives."""
     likes = dict(nested.leaves(current))
@@ -299,7 +306,3 @@ def _in_memory(saved: Any, current: Any) -> Any:
         return leaf
 
     return nested.map_leaves(place, saved)
-
-
-def _load_object(target: Any, saved: Any) -> None:
-    target.load_state_dict(_in_memory(saved, target.state_dict()))

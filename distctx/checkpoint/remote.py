@@ -15,7 +15,11 @@ import io
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, NoReturn, TypeVar, cast
+from concurrent.futures import Future
+from typing import Any, BinaryIO, TypeVar, cast
+
+import attrs
+import fsspec
 
 from distctx._internal.threads import call_abandonably, in_parallel
 from distctx.checkpoint.storage import PASSWORD, PIECE, Fingerprint, Storage, without_passwords
@@ -38,8 +42,6 @@ _SHORTEST_SECRET = 3
 
 def _check_driver(url: str) -> None:
     """Raise `CheckpointError` unless fsspec has all that it needs for `url`."""
-    import fsspec
-
     shown = without_passwords(url)
     for link in url.split("::"):
         protocol = link.partition("://")[0]
@@ -106,18 +108,15 @@ class RemoteStorage(Storage):
         return b"".join(read(start=at, end=min(at + PIECE, end)) for at in range(start, end, PIECE))
 
     def write(
-        self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], None]
+        self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], object]
     ) -> Fingerprint:
         """The object appears only once all of it is there."""
         meanwhile()
-        with self._uploading(self._with_folder(name)) as send:
-            upload = _Upload(send)
+        # Closing `upload` drops whatever is still buffered after an error.
+        with self._uploading(self._with_folder(name)) as send, _Upload(send) as upload:
             buffered = io.BufferedWriter(upload, PIECE // 2)
-            try:
-                produce(cast(BinaryIO, buffered))
-                buffered.flush()
-            finally:
-                upload.close()  # so that what is still buffered after an error is dropped
+            produce(cast(BinaryIO, buffered))
+            buffered.flush()
         return [upload.size, upload.checksum]
 
     def create(self, name: str, data: bytes) -> None:
@@ -135,7 +134,7 @@ class RemoteStorage(Storage):
 
     def copy(self, name: str, target: str) -> None:
         """See `Storage.copy`."""
-        self._long_request(self._fs.cp_file, self._path(name), self._with_folder(target))
+        self._request(self._fs.cp_file, self._path(name), self._with_folder(target), is_long=True)
 
     def remove_if_empty(self, folder: str) -> None:
         """See `Storage.remove_if_empty`."""
@@ -169,7 +168,7 @@ class RemoteStorage(Storage):
         try:
             yield functools.partial(self._request, file.write)
             self._request(file.close)
-            self._long_request(file.commit)
+            self._request(file.commit, is_long=True)
         except BaseException as error:
             if not isinstance(error, ConnectionError):
                 with contextlib.suppress(Exception):
@@ -180,8 +179,6 @@ class RemoteStorage(Storage):
 
     @functools.cached_property
     def _connection(self) -> tuple[Any, str]:
-        import fsspec
-
         options = {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
         fs, root = self._request(fsspec.core.url_to_fs, self._url, **options)
         return fs, root.rstrip("/")
@@ -211,38 +208,31 @@ class RemoteStorage(Storage):
             self._request(self._fs.makedirs, path.rpartition("/")[0], exist_ok=True)
         return path
 
-    def _request(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Make a request, and give it up if it takes longer than the limit."""
-        return self._send(functools.partial(method, *args, **kwargs), self._give_up)
+    def _request(
+        self, method: Callable[..., T], *args: Any, is_long: bool = False, **kwargs: Any
+    ) -> T:
+        """Call a method of the file system, and give up if it takes longer than the limit.
 
-    def _long_request(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Make a request that may rightly take minutes, for as long as the store answers others."""
-        asked_at = [0.0]
+        A request that `is_long` can legitimately take minutes. It gets many times the limit, as
+        long as the store keeps answering other requests in the meantime.
+        """
+        probed_at = 0.0
 
-        def ask_something_else(waited: float) -> None:
-            if waited > self._limit() * _LONG_REQUEST_LIMITS:
-                self._give_up(waited)
-            if waited - asked_at[0] > self._limit():
-                self.names()
-                asked_at[0] = waited
-
-        return self._send(functools.partial(method, *args, **kwargs), ask_something_else)
-
-    def _give_up(self, waited: float) -> NoReturn:
-        raise ConnectionError(
-            f"{self._shown} has not answered for {waited:.0f} s. If it is only slow, raise "
-            "Timeouts(unreachable=...)"
-        )
-
-    def _send(self, request: Callable[[], T], when_late: Callable[[float], None]) -> T:
         def check(waited: float) -> None:
+            nonlocal probed_at
             self._check()
-            if waited > self._limit():
-                when_late(waited)
+            if waited > self._limit() * (_LONG_REQUEST_LIMITS if is_long else 1):
+                raise ConnectionError(
+                    f"{self._shown} has not answered for {waited:.0f} s. If it is only slow, raise "
+                    "Timeouts(unreachable=...)"
+                )
+            if is_long and waited - probed_at > self._limit():
+                self.names()
+                probed_at = waited
 
         def ask() -> T:
             try:
-                return request()
+                return method(*args, **kwargs)
             except Exception as error:
                 raise self._explained(self._without_password(error)) from error.__cause__
 
@@ -294,3 +284,114 @@ class _Upload(io.RawIOBase):
         self._send(piece)
         self.size, self.checksum = self.size + len(piece), zlib.crc32(piece, self.checksum)
         return len(piece)
+
+
+# S3 has a subclass of its own, because s3fs uploads the parts of a file one at a time, and its
+# listings drop a leading slash.
+
+
+_PARTS_AT_ONCE = 4
+# An object may have 10,000 parts, and its size is not known beforehand. Some stores want equal
+# parts, so they grow only towards the end: by then to 4 GiB, for an object of 2 TiB.
+_EQUAL_PARTS, _PARTS_OF_EACH_LARGER_SIZE = 8000, 250
+
+
+def part_size(index: int) -> int:
+    """The bytes in an object's part, counted from 0."""
+    doublings = (index - _EQUAL_PARTS) // _PARTS_OF_EACH_LARGER_SIZE + 1
+    return PIECE << max(doublings, 0)
+
+
+class S3Storage(RemoteStorage):
+    """The directory at an s3:// URL. Requests go through s3fs, and so have the user's options."""
+
+    def _list(self, path: str) -> list[str]:
+        bucket, _, key = path.partition("/")
+        prefix, names = f"{key}/" if key else "", []
+        query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", **self._fs.req_kw}
+        while True:
+            try:
+                page = self._request(self._fs.call_s3, "list_objects_v2", **query)
+            except FileNotFoundError:
+                raise self._no_bucket() from None
+            keys = [each["Key"] for each in page.get("Contents", ())]
+            keys += [each["Prefix"] for each in page.get("CommonPrefixes", ())]
+            names += [each.removeprefix(prefix).rstrip("/") for each in keys]
+            if not page.get("IsTruncated"):
+                return list(filter(None, names))
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _put_new(self, path: str, data: bytes) -> None:
+        """Where the store has no conditional PUT, look first. Two jobs could then both succeed."""
+        try:
+            super()._put_new(path, data)
+        except OSError as error:
+            if error.errno != errno.ENOSYS:
+                raise
+            with contextlib.suppress(FileNotFoundError):
+                self._request(self._fs.cat_file, path)
+                raise FileExistsError(path) from None
+            self._request(self._fs.pipe_file, path, data)
+
+    @contextlib.contextmanager
+    def _uploading(self, path: str) -> Iterator[Callable[[bytes], object]]:
+        bucket, _, key = path.partition("/")
+
+        def call(method: str, **arguments: Any) -> Any:
+            is_long = method == "complete_multipart_upload" or "PartNumber" in arguments
+            return self._request(
+                self._fs.call_s3, method, is_long=is_long, Bucket=bucket, Key=key, **arguments
+            )
+
+        upload = _MultipartUpload(call)
+        try:
+            yield upload.send
+            upload.complete()
+        except BaseException as error:
+            if upload.id and not isinstance(error, ConnectionError):
+                with contextlib.suppress(Exception):
+                    call("abort_multipart_upload", UploadId=upload.id)
+            raise
+
+
+@attrs.define
+class _MultipartUpload:
+    """The upload of one S3 object, with several parts in flight. A small object takes one request.
+
+    Args:
+        call: Makes a request about the object, given the method's name and further arguments.
+
+    Attributes:
+        id: The store's name for the upload, once the first part has been sent.
+    """
+
+    _call: Callable[..., Any]
+    _unsent: bytearray = attrs.Factory(bytearray)
+    _parts: list[Future[Any]] = attrs.Factory(list)
+    id: str | None = None
+
+    def send(self, data: bytes) -> None:
+        """Add bytes to the object. This waits while too many parts are on their way."""
+        self._unsent += data
+        while len(self._unsent) > (size := part_size(len(self._parts))):
+            self._send_part(size)
+
+    def complete(self) -> None:
+        """Make the object appear."""
+        if self.id is None:
+            self._call("put_object", Body=bytes(self._unsent))
+            return
+        self._send_part(len(self._unsent))
+        parts = [
+            {"PartNumber": number, "ETag": part.result()["ETag"]}
+            for number, part in enumerate(self._parts, 1)
+        ]
+        self._call("complete_multipart_upload", UploadId=self.id, MultipartUpload={"Parts": parts})
+
+    def _send_part(self, size: int) -> None:
+        self.id = self.id or self._call("create_multipart_upload")["UploadId"]
+        if len(self._parts) >= _PARTS_AT_ONCE:
+            self._parts[-_PARTS_AT_ONCE].result()
+        part = {"PartNumber": len(self._parts) + 1, "Body": bytes(memoryview(self._unsent)[:size])}
+        del self._unsent[:size]
+        self._parts.append(in_parallel(self._call, "upload_part", UploadId=self.id, **part))

@@ -16,7 +16,7 @@ from distctx.checkpoint import candidates, differences, files, sharded
 from distctx.checkpoint.candidates import Candidates
 from distctx.checkpoint.directory import Directory
 from distctx.checkpoint.files import Archive
-from distctx.checkpoint.history import MANIFEST, STATE, Damaged, Entry, Manifest, NewerFormat
+from distctx.checkpoint.history import MANIFEST, STATE, Damaged, Entry, Manifest
 from distctx.checkpoint.storage import Storage
 from distctx.collectives import objects
 from distctx.collectives.call import Call
@@ -89,8 +89,13 @@ class _Own(NamedTuple):
     differences: torch.Tensor | None = None
 
 
-def need_shared(group: Group, storage: Storage, name: str, is_it: Callable[[bytes], bool]) -> None:
-    """Refuse to go on unless this rank sees the same file `name` as the writer does."""
+def require_shared(
+    group: Group, storage: Storage, name: str, is_it: Callable[[bytes], bool]
+) -> None:
+    """Raise `CheckpointError` unless this rank sees the same file `name` as the writer does.
+
+    `is_it` is given the content of the file, and says whether that is the writer's.
+    """
     for waited in polls():
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, Damaged):
             if is_it(storage.read(name)):
@@ -137,24 +142,18 @@ class Search:
                 return None
             entry, manifest = candidate
             with files.reporting(f"restore {self._directory.locate(entry)}"):
-                if self._try(entry, manifest, into_shards, load):
-                    return cast(Manifest, manifest)
-
-    def _try(
-        self, entry: Entry, manifest: Manifest, into_shards: bool, load: Callable[[Found], None]
-    ) -> bool:
-        """Load one checkpoint. False if it is damaged, or was pruned while it was being read."""
-        try:
-            with self._resources:
-                load(self._open(entry, manifest, into_shards))
-        except Exception as error:
-            if isinstance(error, DistctxError) and not isinstance(error, CheckpointError):
-                raise
-            if self._on_reader(functools.partial(self._candidates.pass_over, entry, error)):
-                return False
-            raise
-        candidates.warn(self._on_reader(lambda: self._candidates.about_nan(manifest)))
-        return True
+                try:
+                    with self._resources:
+                        load(self._open(entry, manifest, into_shards))
+                except Exception as error:
+                    if isinstance(error, DistctxError) and not isinstance(error, CheckpointError):
+                        raise
+                    if self._on_reader(functools.partial(self._candidates.pass_over, entry, error)):
+                        continue
+                    raise
+                about_nan = functools.partial(self._candidates.about_nan, manifest)
+                candidates.warn(self._on_reader(about_nan))
+            return cast(Manifest, manifest)
 
     def _open(self, entry: Entry, manifest: Manifest, into_shards: bool) -> Found:
         shards = sharded.Files(self._directory.storage, entry, manifest, verify=False)
@@ -190,10 +189,15 @@ class Search:
         share = names[group.rank :: group.size]
 
         def verify() -> None:
-            need_shared(group, directory.storage, entry.file(MANIFEST), _decodes_to(manifest))
+            require_shared(
+                group,
+                directory.storage,
+                entry.file(MANIFEST),
+                lambda data: Manifest.decode(data, manifest.step) == manifest,
+            )
             for name in share[:1]:
-                file = self._resources.enter_context(directory.verified(entry, manifest, name))
-                shards.hold(name, file)
+                file = directory.verified(entry, manifest, name)
+                shards.open_files[name] = self._resources.enter_context(file)
             directory.verify(entry, manifest, share[1:])
 
         if names:
@@ -202,7 +206,7 @@ class Search:
     def _all_see(self, entry: Entry, manifest: Manifest) -> bool:
         try:
             sees = self._directory.manifest(entry) == manifest
-        except (Damaged, NewerFormat, CheckpointError, OSError):
+        except (Damaged, CheckpointError, OSError):
             sees = False
         return objects.vote(self._group, RESTORE, sees, every=True)
 
@@ -288,7 +292,3 @@ def _check_resize(differing: Mapping[str, Any], saved_size: int, size: int) -> N
         "A model's buffers take the leader's values.",
         DivergenceWarning,
     )
-
-
-def _decodes_to(manifest: Manifest) -> Callable[[bytes], bool]:
-    return lambda data: Manifest.decode(data, manifest.step) == manifest

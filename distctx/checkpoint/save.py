@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import operator
 import secrets
@@ -23,32 +24,33 @@ from distctx.errors import CheckpointError, DistctxError
 # A job's place in a directory's history, as the rank that commits keeps it.
 
 
+@attrs.define(eq=False)
 class Job:
     """The saves that are made in one directory between one restore and the next.
 
     Attributes:
-        run: The run that it has resumed or begun, or None before it has done either.
-        furthest: The highest step that it knows the run to have reached.
-        damaged: The checkpoints that a restore has found not to be whole.
+        run: The run that the job has resumed or begun, or None before it has done either.
+        furthest: The highest step that the job knows the run to have reached.
+        damaged: The checkpoints that a restore has found to be damaged.
     """
 
-    def __init__(self) -> None:
-        self.run: str | None = None
-        self.furthest = -1
-        self.damaged: set[Entry] = set()
-        self._has_restored = False
-        #: The latest job of the run that its restore has seen. A later listing may show none, if
-        #: a job that still runs prunes each checkpoint between the listing and the reading.
-        self._latest_seen = ""
-        #: Set by the first save, which is when a resumed job takes the run over.
-        self._owner: Owner | None = None
-        #: Its latest commit, and how many it has tried, since one that has raised may yet exist.
-        self._last: Manifest | None = None
-        self._saves, self._is_superseded = 0, False
-        self._beside: list[str] = []
-        self._known: Known = {}
-        #: By step, the folders that a save need not look at. See `Run.settled`.
-        self._settled: dict[int, str] = {}
+    run: str | None = None
+    furthest: int = -1
+    damaged: set[Entry] = attrs.Factory(set)
+    _has_restored: bool = False
+    #: The latest job of the run that the restore has seen. A later listing may show no job at all,
+    #: if one that is still running prunes each checkpoint between the listing and the reading.
+    _latest_seen: str = ""
+    #: Set by the first save, which is when a resumed job takes the run over.
+    _owner: Owner | None = None
+    #: The manifest of the job's latest commit.
+    _last: Manifest | None = None
+    #: How many commits the job has tried. Failed ones count, because they may exist nonetheless.
+    _saves: int = 0
+    _is_superseded: bool = False
+    _known: Known = attrs.Factory(dict)
+    #: By step, the folders that a save does not need to read. See `Run.settled`.
+    _settled: dict[int, str] = attrs.Factory(dict)
 
     def resume(self, history: History, run: str | None) -> None:
         """Note a restore from `run`, or with None one that has found nothing. It writes nothing."""
@@ -78,19 +80,27 @@ class Job:
         self.damaged.discard(entry)
         return entry, mark
 
-    def look_around(self, directory: Directory, keep: int | None) -> Run:
-        """The run as it is just before a commit.
+    def commit(
+        self,
+        directory: Directory,
+        entry: Entry,
+        manifest: Manifest,
+        keep: int | None,
+        check: Callable[[], None],
+    ) -> Run:
+        """Commit a folder as this job's next checkpoint, unless `check` raises at the last moment.
 
-        Manifests that pruning may remove are read again, since a later job may have put its own
-        checkpoint under such a name. With `keep=None` a step is never gone, so no name comes back.
+        Returns the run, including the new checkpoint.
         """
         assert self._owner
+        # Manifests that pruning may remove are read again, because a later job may have reused the
+        # folder's name. With `keep=None` no step is ever removed, so no name is reused.
         if keep is not None:
             self._known = {e: m for e, m in self._known.items() if m is None or m.pinned}
             self._settled = {}
         history = directory.history_since(self._known, self._settled.values())
         others = {each for each in history.unfinished.values() if each and each != self._owner}
-        run, self._beside = history.run(self.run), sorted(each.job for each in others)
+        run = history.run(self.run)
         later = [each for each in run.commits.values() if each.job > self._owner.job]
         # One that knows nothing of this job's last commit has come from a copy of the directory.
         is_superseded = any(self._last is None or each.knows(self._last) for each in later)
@@ -102,11 +112,7 @@ class Job:
                 "go on, give each a directory of its own.",
                 directory.storage.locate(),
             )
-        return run
-
-    def commit(self, directory: Directory, run: Run, entry: Entry, manifest: Manifest) -> Run:
-        """Commit a folder as this job's next, and return `run` with it."""
-        assert self._owner
+        check()
         self._saves += 1
         line, rivals = run.continued_by(self._last)
         manifest = attrs.evolve(
@@ -116,7 +122,7 @@ class Job:
             superseded=self._is_superseded,
             line=line,
             rivals=rivals,
-            beside=self._beside,
+            beside=sorted(each.job for each in others),
         )
         directory.commit(entry, manifest)
         self._known[entry] = self._last = manifest
@@ -221,7 +227,6 @@ class Save:
         content, chunks = self.snapshot.content, self.snapshot.chunks
         written: dict[str, Fingerprint] = {}
         bounds: list[int] = []
-        found: list[str | None] = []
 
         def write_file(name: str, produce: Callable[[BinaryIO], None]) -> None:
             if self.entry is None:
@@ -234,18 +239,18 @@ class Save:
         def write_state(file: BinaryIO) -> None:
             files.write({**files.unpacked(content), "seal": self.mark.decode()}, file)
 
-        def inspect() -> None:
+        @functools.cache
+        def inspect() -> str | None:
             """Check the snapshot once, while the storage is busy with the first file."""
-            if not found:
-                files.check_loadable(content)
-                found.append(first_not_finite(self.snapshot.watched))
+            files.check_loadable(content)
+            return first_not_finite(self.snapshot.watched)
 
         if chunks:
             name = f"{SHARDS}/{index.FILE.format(self.rank)}"
             write_file(name, write_shards)
         if content is not None:
             write_file(STATE, write_state)
-        return Receipt(written, bounds, (found[0] if found else None) or self.snapshot.nan)
+        return Receipt(written, bounds, (inspect() if written else None) or self.snapshot.nan)
 
     def leave_receipt(self, receipt: Receipt) -> None:
         """Put a receipt where the writer looks for it."""
@@ -281,11 +286,17 @@ class Save:
                 produce = operator.methodcaller("write", content)
                 written[name] = directory.storage.write(entry.file(name), produce, lambda: None)
         pins = {self.pin: 1} if isinstance(self.pin, str) else {}
-        manifest = Manifest(self.step, self.world_size, self.pin is True, written, pins, nan)
-        manifest = attrs.evolve(manifest, seal=self.mark.decode(), pace=self.pace)
-        run = job.look_around(directory, self.keep)
-        check()
-        run = job.commit(directory, run, entry, manifest)
+        manifest = Manifest(
+            step=self.step,
+            world_size=self.world_size,
+            pinned=self.pin is True,
+            files=written,
+            pins=pins,
+            nan=nan,
+            seal=self.mark.decode(),
+            pace=self.pace,
+        )
+        run = job.commit(directory, entry, manifest, self.keep, check)
         self.entry = None
         job.prune(directory, run, entry, self.keep)
         return nan

@@ -58,12 +58,8 @@ class Files:
     def __init__(self, storage: Storage, entry: Entry, manifest: Manifest, verify: bool) -> None:
         self._storage, self._entry, self._seal, self._verify = storage, entry, manifest.seal, verify
         self.index = index.INDEX if index.INDEX in manifest.files else index.TORCH_INDEX
-        self._open: dict[str, BinaryIO] = {}
+        self.open_files: dict[str, BinaryIO] = {}
         self._recognised: set[str] = set()
-
-    def hold(self, name: str, file: BinaryIO) -> None:
-        """From now on, read the manifest's file `name` from `file`, which the caller closes."""
-        self._open[name] = file
 
     def put_in(self, state: Any, keys: Mapping[nested.Path, str], path: nested.Path = ()) -> Any:
         """`state`, which is at `path` in the state file, with a reader for each sharded tensor.
@@ -107,7 +103,7 @@ class Files:
         return chunk
 
     def _read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
-        if name not in self._open:
+        if name not in self.open_files:
             return self._storage.read(self._entry.file(name), start, length)
-        self._open[name].seek(start)
-        return self._open[name].read(-1 if length is None else length)
+        self.open_files[name].seek(start)
+        return self.open_files[name].read(-1 if length is None else length)

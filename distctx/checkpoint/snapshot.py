@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 from torch import nn
 
@@ -30,6 +31,7 @@ _COPYING_THREADS = 4
 _WORTH_A_THREAD = 2**20
 
 
+@attrs.define(eq=False)
 class Buffers:
     """Host memory that is kept from one background save to the next.
 
@@ -38,14 +40,14 @@ class Buffers:
     a device share *slabs*, whose sizes are the powers of two that add up to what is expected.
     """
 
-    def __init__(self) -> None:
-        self._kept: list[torch.Tensor] = []
-        self._used = 0
-        #: The unused end of each slab that this save has begun.
-        self._room: list[torch.UntypedStorage] = []
-        self._expected_bytes = 0
-        #: The buffer and the source of each large copy within the host that is still to be made.
-        self._pending: list[tuple[torch.Tensor, torch.Tensor]] = []
+    _kept: list[torch.Tensor] = attrs.Factory(list)
+    #: How many of the kept buffers the current save has used.
+    _used: int = 0
+    #: The unused end of each slab that the current save has allocated.
+    _room: list[torch.UntypedStorage] = attrs.Factory(list)
+    _expected_bytes: int = 0
+    #: The buffer and the source of each large host-to-host copy that `finish` still has to make.
+    _pending: list[tuple[torch.Tensor, torch.Tensor]] = attrs.Factory(list)
 
     def expect(self, sizes: Iterable[int]) -> None:
         """Announce the sizes in bytes of tensors that are about to be copied from a device."""

@@ -43,6 +43,9 @@ class Storage(ABC):
     `ConnectionError`. Neither is ever taken for the other.
     """
 
+    #: How many bytes `fingerprint` reads at a time.
+    _read_size = PIECE
+
     @abstractmethod
     def locate(self, name: str = "") -> str:
         """The path or URL of `name`, for a message."""
@@ -61,7 +64,7 @@ class Storage(ABC):
 
     @abstractmethod
     def write(
-        self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], None]
+        self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], object]
     ) -> Fingerprint:
         """Make a file of what `produce` writes. It is durable when this returns.
 
@@ -97,22 +100,20 @@ class Storage(ABC):
         """`read(item)` for each item, where each takes a few small requests."""
         return [read(item) for item in items]
 
-    def fingerprint(self, name: str, copy_to: BinaryIO | None = None) -> Fingerprint:
-        """Read a whole file, and pass it on to `copy_to` if that is given."""
-        size, checksum = self.size(name), 0
-        for start in range(0, size, PIECE):
-            data = self.read(name, start, min(PIECE, size - start))
-            checksum = zlib.crc32(data, checksum)
-            if copy_to:
-                copy_to.write(data)
+    def fingerprint(self, name: str) -> Fingerprint:
+        """Read an entire file, and return its size and checksum."""
+        size, checksum, buffer = 0, 0, memoryview(bytearray(self._read_size))
+        with self.open(name) as file:
+            while count := file.readinto(buffer):  # type: ignore[attr-defined]
+                size, checksum = size + count, zlib.crc32(buffer[:count], checksum)
         return [size, checksum]
 
     def fetch(self, name: str) -> tuple[BinaryIO, Fingerprint]:
-        """A file that is about to be read whole, and its fingerprint, in one transfer."""
+        """Download a file once, and return it in memory together with its fingerprint."""
         copy = io.BytesIO()
-        fingerprint = self.fingerprint(name, copy)
-        copy.seek(0)
-        return copy, fingerprint
+        shutil.copyfileobj(self.open(name), copy, PIECE)
+        data = copy.getvalue()  # which shares the memory
+        return io.BytesIO(data), [len(data), zlib.crc32(data)]
 
     def open(self, name: str) -> BinaryIO:
         """A file of which only what is asked for is read."""
@@ -153,6 +154,8 @@ _WORTH_A_THREAD = 2**20
 class LocalStorage(Storage):
     """The directory `root`, which is made at the first write."""
 
+    _read_size = 2**20  # fits in the processor's cache
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -191,18 +194,8 @@ class LocalStorage(Storage):
         fingerprint = self.fingerprint(name)
         return self.open(name), fingerprint
 
-    def fingerprint(self, name: str, copy_to: BinaryIO | None = None) -> Fingerprint:
-        """In pieces that fit the processor's cache."""
-        size, checksum, buffer = 0, 0, memoryview(bytearray(2**20))
-        with (self.root / name).open("rb", buffering=0) as file:
-            while count := file.readinto(buffer):
-                size, checksum = size + count, zlib.crc32(buffer[:count], checksum)
-                if copy_to:
-                    copy_to.write(buffer[:count])
-        return [size, checksum]
-
     def write(
-        self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], None]
+        self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], object]
     ) -> Fingerprint:
         """Checksums and `meanwhile` run beside the writes and the sync, which hides their cost."""
         path = self._with_folder(name)
@@ -243,8 +236,19 @@ class LocalStorage(Storage):
         _sync_directory((self.root / target).parent)
 
     def move(self, name: str, target: str) -> None:
-        """See `Storage.move`."""
-        move(self.root / name, self._with_folder(target))
+        """Rename a file durably.
+
+        A mounted bucket cannot rename. It gets a copy, which it shows only once it is complete.
+        """
+        source, path = self.root / name, self._with_folder(target)
+        try:
+            source.replace(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            shutil.copyfile(source, path)
+            source.unlink()
+        _sync_directory(path.parent)
 
     def remove_if_empty(self, folder: str) -> None:
         """See `Storage.remove_if_empty`."""
@@ -287,21 +291,8 @@ class _Fingerprinting:
 
         This advice does that without waiting. An early sync would end a mounted bucket's upload.
         """
-        if hasattr(os, "posix_fadvise"):
-            with contextlib.suppress(OSError):
-                os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
-
-
-def move(source: Path, target: Path) -> None:
-    """Rename a file durably. A mounted bucket cannot, but shows a copy only once it is whole."""
-    try:
-        source.replace(target)
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
-            raise
-        shutil.copyfile(source, target)
-        source.unlink()
-    _sync_directory(target.parent)
+        with contextlib.suppress(OSError, AttributeError):  # macOS has no posix_fadvise
+            os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
 
 
 def _sync_directory(path: Path) -> None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from distctx._internal import frames, nested, observer, terminal
+from distctx._internal import frames, observer, terminal
 from distctx.checkpoint import files, locations, sharded
 from distctx.checkpoint.candidates import Candidates, check_step, warn
 from distctx.checkpoint.directory import Directory
 from distctx.checkpoint.files import Archive
 from distctx.checkpoint.history import STATE, Damaged, Entry, Manifest
+from distctx.checkpoint.kinds import WEIGHTS_AT, weights_in
 from distctx.checkpoint.locations import Location
 from distctx.errors import CheckpointError, DivergenceWarning
 from distctx.training.state.conventions import DtypeOf, cast
@@ -74,8 +75,7 @@ def use_weights(
     while candidate := candidates.next():
         entry, manifest = candidate
         try:
-            with _opened(directory, entry, manifest, name, needs_all) as found:
-                result = use(*found)
+            result = _use_checkpoint(directory, entry, manifest, name, use, needs_all)
         except Exception as error:
             if candidates.pass_over(entry, error):
                 continue
@@ -85,11 +85,19 @@ def use_weights(
     raise CheckpointError("there is no checkpoint")
 
 
-@contextlib.contextmanager
-def _opened(
-    directory: Directory, entry: Entry, manifest: Manifest, name: str | None, needs_all: bool
-) -> Iterator[tuple[Weights, Mapping[str, Any]]]:
-    """One model's state. The files' checksums would need all read, so each tensor's is checked."""
+def _use_checkpoint(
+    directory: Directory,
+    entry: Entry,
+    manifest: Manifest,
+    name: str | None,
+    use: Callable[[Weights, Mapping[str, Any]], T],
+    needs_all: bool,
+) -> T:
+    """`use_weights` for one checkpoint.
+
+    Verifying the checksums of the files would mean reading all of them, optimizer state included.
+    So each tensor's own checksum is verified as the tensor is read.
+    """
     storage = directory.storage
     shards = sharded.Files(storage, entry, manifest, verify=True)
     directory.check_sizes(entry, manifest)
@@ -99,16 +107,16 @@ def _opened(
             if archive.content.get("seal", "") != manifest.seal:
                 raise Damaged(f"{STATE} is not this checkpoint's")
             for each in manifest.shard_files[:_MOST_OPEN]:
-                shards.hold(each, stack.enter_context(storage.open(entry.file(each))))
-            path, weights = _find_model(archive.content["state"], name)
-            saved = archive.content["state"][path[0]]
+                shards.open_files[each] = stack.enter_context(storage.open(entry.file(each)))
+            name = _find_model(archive.content["state"], name)
+            saved = archive.content["state"][name]
             _check_has_all(saved, needs_all)
-            weights = archive.load(weights, lambda path: len(path) == 1)
+            weights = archive.load(weights_in(saved), lambda path: len(path) == 1)
             if keys := archive.content["sharded"]:
                 directory.verify(entry, manifest, [shards.index])
-            _check_is_one_model(archive.content.get("differences"), path[0], needs_all)
-            weights = shards.put_in(weights, keys, path)
-            yield weights, saved.get("conventions", {})
+            _check_is_one_model(archive.content.get("differences"), name, needs_all)
+            weights = shards.put_in(weights, keys, (name, *WEIGHTS_AT[saved["kind"]]))
+            return use(weights, saved.get("conventions", {}))
     except (Damaged, CheckpointError, ConnectionError):
         raise
     except Exception:
@@ -140,31 +148,24 @@ def _check_has_all(saved: Mapping[str, Any], needs_all: bool) -> None:
 
 def read_all(weights: Weights, dtype_of: DtypeOf = lambda _, own: own) -> dict[str, Any]:
     """All of `weights` in memory."""
-    sizes = {id(value): _size(value) for value in weights.values()}
+    sizes = {id(value): value.nbytes for value in weights.values() if isinstance(value, Deferred)}
     with terminal.progress("reading weights", sum(sizes.values())) as advance:
 
         def read(key: str, value: Any) -> Any:
             tensor = whole(value)
-            advance(sizes[id(value)])
+            advance(sizes.get(id(value), 0))
             is_tensor = isinstance(tensor, torch.Tensor)
             return cast(key, tensor, dtype_of(key, tensor.dtype)) if is_tensor else tensor
 
         return once_for_tied(read, weights)
 
 
-def _find_model(state: Mapping[str, Any], name: str | None) -> tuple[nested.Path, Any]:
-    models = [key for key, each in state.items() if each["kind"] in ("engine", "model")]
+def _find_model(state: Mapping[str, Any], name: str | None) -> str:
+    """The name of the model to read: `name`, or by default that of the only model in `state`."""
+    models = [key for key, each in state.items() if each["kind"] in WEIGHTS_AT]
     if name is None and len(models) == 1:
-        (name,) = models
-    if name not in models:
-        problem = "no name was given" if name is None else f"{name!r} is no model"
-        raise CheckpointError(f"{problem}, and the models in it are {models}")
-    assert name is not None
-    value = state[name]["value"]
-    if state[name]["kind"] == "engine":
-        return (name, "value", "model"), value["model"]
-    return (name, "value"), value
-
-
-def _size(value: Any) -> int:
-    return value.nbytes if isinstance(value, Deferred) else 0
+        return models[0]
+    if name is None or name not in models:
+        problem = "no name was given" if name is None else f"{name!r} is not a model"
+        raise CheckpointError(f"{problem}, and the models in the checkpoint are {models}")
+    return name

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from distctx import CheckpointError, UsageError
-from distctx.checkpoint.restore import need_shared
+from distctx.checkpoint.restore import require_shared
 from distctx.checkpoint.storage import LocalStorage
 from distctx.testing import fake_context, simulate
 from distctx.training.state.deferred import Deferred
@@ -159,7 +159,7 @@ def test_a_shared_file_system_gets_a_moment_to_show_a_new_file(tmp_path):
         def names(self, folder=""):
             (tmp_path / "mark").write_text("token")
 
-    need_shared(fake_context()._group, Caching(tmp_path), "mark", b"token".__eq__)
+    require_shared(fake_context()._group, Caching(tmp_path), "mark", b"token".__eq__)
     assert (tmp_path / "mark").exists()
 
 

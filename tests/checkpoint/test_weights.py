@@ -61,7 +61,7 @@ def test_a_damaged_weight_falls_back_and_a_wrong_name_lists_the_models(tmp_path,
     assert "step-00000002 is damaged" in caplog.text
     for arguments, words in [
         ((tmp_path,), r"no name was given.*\['student', 'teacher'\]"),
-        ((tmp_path, "model"), "'model' is no model"),
+        ((tmp_path, "model"), "'model' is not a model"),
         ((tmp_path / "elsewhere",), "there is no checkpoint"),
     ]:
         with pytest.raises(CheckpointError, match=words):
