@@ -1,1 +1,1 @@
-"""Saving and resuming."""
+"""Saving checkpoints, and resuming from them."""

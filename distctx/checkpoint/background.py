@@ -1,4 +1,4 @@
-"""Running a save on a thread, and bringing its end back to all ranks."""
+"""Running a save on a background thread, and reporting its outcome to all ranks."""
 
 from __future__ import annotations
 
@@ -24,14 +24,17 @@ _LONGEST_POLL = 1.0
 
 
 class BackgroundSave(threading.Thread):
-    """The thread that writes one rank's snapshot. On the writer it also commits.
+    """The thread that writes one rank's snapshot. On the writer rank it also commits.
 
     Attributes:
-        save: What it does.
-        receipts: By rank, this rank's own receipt, and on the writer those that have arrived.
-        written: Set when this rank's own files are done, or have failed.
+        save: The save that the thread carries out.
+        receipts: By rank, this rank's own receipt, and on the writer also those that have arrived
+            as files.
+        gathered: On the writer, every rank's receipt in rank order, once `InFlight.finish` has
+            gathered them.
+        written: Set when this rank's own files are written, or writing them has failed.
         ended: Set when the thread has nothing more to do.
-        error: What ended it, if not success.
+        error: The exception that ended the thread, if any.
         nan: After a commit, the manifest's `nan`.
     """
 
@@ -43,11 +46,11 @@ class BackgroundSave(threading.Thread):
         self.error: Exception | None = None
         self.nan: str | None = None
         self.gathered: list[Receipt] = []
-        self._called_off = threading.Event()
+        self._cancelled = threading.Event()
         self._committing = threading.Lock()
 
     def run(self) -> None:
-        """Write, wait for the other ranks' receipts, and commit."""
+        """Write this rank's files. On the writer, then wait for all receipts and commit."""
         save = self.save
         try:
             receipt = self.receipts[save.rank] = save.write()
@@ -60,40 +63,40 @@ class BackgroundSave(threading.Thread):
                     self.nan = save.commit(self.receipts, self.check)
         except Exception as error:
             self.error = error
-            if not self._called_off.is_set():  # training may go on for long before anyone asks
+            if not self._cancelled.is_set():  # the error may not be raised for a long time
                 output.warn(f"cannot {save.action}: {type(error).__name__}: {error}")
         finally:
             self.written.set()
             self.ended.set()
 
     def check(self) -> None:
-        """Raise if the save may no longer commit."""
-        if self._called_off.is_set():
-            raise CheckpointError("the save was called off")
+        """Raise `CheckpointError` if the save has been cancelled."""
+        if self._cancelled.is_set():
+            raise CheckpointError("the save was cancelled")
 
-    def call_off(self) -> None:
-        """Keep the save from committing, unless it is doing so already."""
-        self._called_off.set()
+    def cancel(self) -> None:
+        """Keep the save from committing, unless the commit has already begun."""
+        self._cancelled.set()
         if self._committing.acquire(timeout=_LONGEST_POLL):
             self._committing.release()
 
     def _wait_for_receipts(self) -> None:
         save, clock, taken = self.save, Clock(), self.receipts
         while save.snapshot.plan and len(taken) < save.world_size and not self.gathered:
-            self._called_off.wait(min(clock.now() / 10, _LONGEST_POLL))
+            self._cancelled.wait(min(clock.now() / 10, _LONGEST_POLL))
             self.check()
             save.take_receipts(taken)
         if len(taken) < len(self.gathered):
-            save.take_receipts(taken)  # which removes the files that have come meanwhile
+            save.take_receipts(taken)  # removes the receipt files that have arrived since
             taken.update(enumerate(self.gathered))
 
 
 class InFlight:
-    """The one background save that a set of ranks may have at a time.
+    """Tracks the background save of a set of ranks, which may have only one at a time.
 
     Attributes:
-        jobs: By directory, the job that these ranks have last saved or restored as.
-        intervals: By directory, when its next save is due.
+        jobs: By directory, the `Job` of these ranks' latest save or restore there.
+        intervals: By directory, the record that says when the next save is due.
     """
 
     def __init__(self, exit_hooks: ExitHooks) -> None:
@@ -106,7 +109,7 @@ class InFlight:
     def is_writing(self) -> bool:
         """Whether this rank's thread is still writing its files.
 
-        The commit does not count, as it would wait for good for a rank whose write has failed.
+        The commit does not count, because it would wait forever for a rank whose write has failed.
         """
         return self._current is not None and not self._current[2].written.is_set()
 
@@ -122,7 +125,7 @@ class InFlight:
 
     @collective
     def finish(self) -> None:
-        """Wait until the save is committed, if there is one. Its error is raised on every rank."""
+        """Wait until any background save is committed. If it failed, raise on every rank."""
         if self._current is None:
             return
         group, writer, thread = self._current
@@ -137,16 +140,16 @@ class InFlight:
 
         with files.reporting(thread.save.action):
             try:
-                # First the writes alone: the writer would wait for good for a rank's that failed.
+                # Check the writes first: the commit would wait forever for one that has failed.
                 on_every_rank(group, _WAIT, lambda: wait_for(thread.written))
-                if thread.save.snapshot.plan:  # a receipt's file is lost if its folder is moved
+                if thread.save.snapshot.plan:  # receipt files are lost if the folder is moved
                     own = thread.receipts[group.rank]
                     thread.gathered = gather_objects(Call(group, _WAIT, patient=True), own, writer)
                 nan = from_rank(group, writer, _WAIT, lambda: wait_for(thread.ended))
             except Exception as error:
                 if group.state.failure.error is None:
                     self._current = None
-                    thread.call_off()
+                    thread.cancel()
                     thread.join()
                     thread.save.abandon(error)
                 raise
@@ -155,7 +158,10 @@ class InFlight:
         warn_of_nan(thread.save.step, nan)
 
     def _wind_down(self) -> None:
-        """The job has failed. The snapshot is from before that, so it gets some time to commit."""
+        """At the exit of a failed job, give a background save some time to commit.
+
+        The snapshot was taken before the failure, so it is still worth committing.
+        """
         if self._current is None:
             return
         (group, _, thread), self._current = self._current, None
@@ -163,17 +169,20 @@ class InFlight:
         if not (thread.save.snapshot.plan and lacks_a_rank):
             thread.join(min(group.state.timeouts.grace / 2, threading.TIMEOUT_MAX))
         if thread.is_alive():
-            thread.call_off()
+            thread.cancel()
             thread.join(_LONGEST_POLL)
         if thread.save.is_writer and (thread.save.entry or thread.error or thread.is_alive()):
             output.warn(
-                f"the job failed before it could {thread.save.action}. Earlier checkpoints are as "
-                "they were."
+                f"the job failed before it could {thread.save.action}. Earlier checkpoints are "
+                "unchanged."
             )
 
 
 def check_on_this_thread(group: Group) -> None:
-    """Raise if the calling thread should stop waiting for storage."""
+    """Raise if the calling thread should stop waiting for storage.
+
+    A background save stops when it is cancelled, and any other thread when the job has failed.
+    """
     thread = threading.current_thread()
     if isinstance(thread, BackgroundSave):
         thread.check()
@@ -182,10 +191,10 @@ def check_on_this_thread(group: Group) -> None:
 
 
 def warn_of_nan(step: int, tensor: str | None) -> None:
-    """Say that a checkpoint is not finite, if `tensor` is a name."""
+    """Warn that the checkpoint of `step` is not finite, if `tensor` names such a tensor."""
     if tensor:
         frames.warn(
-            f"{describe_nan(step, tensor)}. It replaces no checkpoint that is finite, and "
-            "restore() prefers one that is.",
+            f"{describe_nan(step, tensor)}. It will not replace or prune a checkpoint whose "
+            "values are finite, and restore() prefers such a checkpoint.",
             RuntimeWarning,
         )

@@ -1,4 +1,4 @@
-"""Choosing the checkpoint to read: a run's last that is whole, or the one that was asked for."""
+"""Choosing the checkpoint to read: a run's latest intact one, or the one that was asked for."""
 
 from __future__ import annotations
 
@@ -10,28 +10,28 @@ from distctx.checkpoint.directory import Directory
 from distctx.checkpoint.history import Damaged, Entry, History, Manifest, Run
 from distctx.errors import CheckpointError, UsageError
 
-#: How often a reader starts over because a live job has pruned what it was reading.
+#: How many times a reader may start over because a running job has pruned what it was reading.
 _MOST_STARTS = 20
 
 
 def check_step(step: object) -> int:
-    """`step` as an int, if it can name a checkpoint."""
+    """Return `step` as an int, or raise `UsageError` if it cannot name a checkpoint."""
     if not hasattr(step, "__index__") or step.__index__() < 0:
-        raise UsageError(f"step={step!r} is not a step. Give a whole number from 0.")
+        raise UsageError(f"step={step!r} is not a step. Pass an integer that is 0 or more.")
     return int(step.__index__())
 
 
 class Candidates:
-    """Offers checkpoints one after another, the best first, until one proves to be whole.
+    """Offers checkpoints one after another, the best first, until one proves to be intact.
 
     Args:
-        directory: Where they are.
-        wanted: A step, the name of a pin, or None for the last commit.
-        run: The run that is meant, if the caller has one of its own.
+        directory: The directory that holds the checkpoints.
+        wanted: A step, the name of a pin, or None for the latest commit.
+        run: The run to choose from, if the caller already belongs to one.
 
     Attributes:
-        history: What the directory held when it was last looked at.
-        damaged: What was wrong with each that was passed over as damaged.
+        history: What the directory held when it was last listed.
+        damaged: For each checkpoint that was skipped as damaged, what was wrong with it.
     """
 
     def __init__(
@@ -44,24 +44,26 @@ class Candidates:
         self._candidates, self._starts = self._in_order(), 1
 
     def next(self) -> tuple[Entry, Manifest] | None:
-        """The next to try, or None if nothing was ever committed.
+        """The next checkpoint to try, or None if nothing was ever committed.
 
         Raises:
-            CheckpointError: All are damaged, or several runs have what is wanted.
+            CheckpointError: All are damaged, none is what was asked for, or several runs have what
+                was asked for.
         """
         candidate = next(self._candidates, None)
         if candidate is None and self.damaged:
             problems = [f"{e.name or 'this folder'}: {text}" for e, text in self.damaged.items()]
             raise CheckpointError(
-                f"no checkpoint is whole ({'; '.join(problems[:5])}). Mend one, or remove them to "
-                "start from zero"
+                f"no checkpoint is intact ({'; '.join(problems[:5])}). Repair one, or remove them "
+                "all to start from scratch"
             )
         return candidate
 
-    def pass_over(self, entry: Entry, error: Exception) -> bool:
+    def should_skip(self, entry: Entry, error: Exception) -> bool:
         """Whether to go on to the next candidate, now that reading `entry` has raised `error`.
 
-        No error counts if a live job has pruned the checkpoint meanwhile, since it has a newer one.
+        The answer is yes if the checkpoint is damaged. It is also yes if a running job has pruned
+        the checkpoint in the meantime, since that job must have committed a newer one.
         """
         if isinstance(error, ConnectionError):
             return False
@@ -70,22 +72,22 @@ class Candidates:
             self._candidates, self._starts = self._in_order(), self._starts + 1
             if self._starts > _MOST_STARTS:
                 raise CheckpointError(
-                    "a live job prunes its checkpoints faster than they can be read. Give it a "
-                    "higher keep=, or read a pinned one"
+                    "a running job prunes its checkpoints faster than they can be read. Give that "
+                    "job a higher keep=, or read a pinned checkpoint"
                 )
             return True
         if isinstance(error, Damaged):
             self._reject(entry, error)
         return isinstance(error, Damaged)
 
-    def about_nan(self, chosen: Manifest) -> str | None:
-        """What to warn of, once `chosen` is known to be whole."""
+    def nan_warning(self, chosen: Manifest) -> str | None:
+        """The text of any warning about NaN, once `chosen` is known to be intact."""
         if chosen.nan:
             return f"{describe_nan(chosen.step, chosen.nan)}."
         if self._with_nan:
             _, passed = self._with_nan[0]
             return (
-                f"{describe_nan(passed.step, passed.nan)}, so that of step {chosen.step} is used."
+                f"{describe_nan(passed.step, passed.nan)}, so step {chosen.step} is used instead."
             )
         return None
 
@@ -96,9 +98,10 @@ class Candidates:
         self.damaged[entry] = str(damage)
 
     def _in_order(self) -> Iterator[tuple[Entry, Manifest]]:
+        """List the directory, and yield the wanted checkpoints. Those with NaN come last."""
         self.history = history = self._directory.history()
         self._with_nan = []
-        # A manifest that cannot be read has no known place in the order, so it may be the last.
+        # A manifest that cannot be read has no known place in the order, so it may be the latest.
         for entry, error in history.unreadable.items():
             if self._wanted in (None, entry.step) and not isinstance(error, Damaged):
                 raise error
@@ -116,7 +119,7 @@ class Candidates:
         yield from self._with_nan
 
     def _entries(self) -> list[Entry]:
-        """Those that are wanted, of the one run that has any."""
+        """The wanted checkpoints, best first. They must all belong to one run."""
         runs, wanted = self.history.runs(), self._wanted
         runs = {self._run: runs[self._run]} if self._run and self._run in runs else runs
         found = {name: entries for name, run in runs.items() if (entries := self._wanted_in(run))}
@@ -124,16 +127,16 @@ class Candidates:
             lasts = {name: entries[0] for name, entries in found.items()}
             listed = ", ".join(f"{name} (in {e.name or '.'})" for name, e in lasts.items())
             raise CheckpointError(
-                f"it holds {len(found)} runs, and which is meant cannot be known: {listed}. Remove "
-                "the others with `distctx checkpoints DIR --remove-run ID`, or give one "
-                "checkpoint's own folder in place of the directory"
+                f"the directory holds {len(found)} runs, and it is not clear which one you mean: "
+                f"{listed}. Remove the others with `distctx checkpoints DIR --remove-run ID`, or "
+                "pass the folder of one checkpoint instead of the directory"
             )
         if not found and isinstance(wanted, str):
             pins = sorted({name for run in runs.values() for name in run.pins()})
             raise CheckpointError(f"there is no pin {wanted!r}; the pins are {pins}")
         if not found and wanted is not None and not self.damaged:
             steps = sorted({m.step for run in runs.values() for m in run.commits.values()})
-            raise CheckpointError(f"there is no step {wanted}; the steps there are {steps}")
+            raise CheckpointError(f"there is no step {wanted}; the saved steps are {steps}")
         return next(iter(found.values()), [])
 
     def _wanted_in(self, run: Run) -> list[Entry]:
@@ -142,8 +145,8 @@ class Candidates:
             last = next(iter(run.commits.values()))
             if news := [entry for entry in run.rivals if not last.knows(run.commits[entry])]:
                 logger.warning(
-                    "the run in %s has also gone on in another copy or job, up to step %d. Step %d "
-                    "is used, and the other checkpoints stay until you remove them.",
+                    "the run in %s was also continued in another copy or job, up to step %d. Step "
+                    "%d is used, and the other checkpoints stay until you remove them.",
                     self._directory.storage.locate(),
                     max(news).step,
                     last.step,
@@ -152,16 +155,16 @@ class Candidates:
         if isinstance(wanted, str):
             return [entry for name, entry in run.pins().items() if name == wanted]
         entries = [entry for entry, manifest in run.commits.items() if manifest.step == wanted]
-        # One that is pinned for good has no other name than its step.
+        # A checkpoint with pin=True comes first, because its step is the only way to ask for it.
         return sorted(entries, key=lambda entry: not run.commits[entry].pinned)
 
 
 def describe_nan(step: int, tensor: str | None) -> str:
-    """The start of a warning about a manifest's `nan`."""
+    """The start of a warning about the tensor that a manifest names in its `nan` field."""
     return f"the checkpoint of step {step} has NaN in {tensor}, or infinity"
 
 
 def warn(text: str | None) -> None:
-    """Give the warning that `Candidates.about_nan` has returned, if any."""
+    """Give the warning that `Candidates.nan_warning` has returned, if any."""
     if text:
         frames.warn(text, RuntimeWarning)

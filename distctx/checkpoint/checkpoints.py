@@ -1,4 +1,4 @@
-"""Saving a run's whole state at a step, and resuming from the last commit."""
+"""`Checkpoints`, which saves a run's state at a step, and resumes from the latest save."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from distctx.checkpoint.directory import Directory, mark_of
 from distctx.checkpoint.kinds import statefuls
 from distctx.checkpoint.locations import Location, open_storage
 from distctx.checkpoint.preemption import SaveInterval
-from distctx.checkpoint.restore import RESTORE, Found, Search, require_shared
+from distctx.checkpoint.restore import RESTORE, CheckpointReader, OpenCheckpoint, require_shared
 from distctx.checkpoint.save import Job, Save
-from distctx.checkpoint.snapshot import SAVE, Buffers, Snapshot
+from distctx.checkpoint.snapshot import SAVE, HostBuffers, Snapshot
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
@@ -35,7 +35,7 @@ from distctx.timeouts import seconds
 
 
 class Checkpoints:
-    """Saves a run's state in one directory, and resumes from it. `ctx.checkpoints` makes one."""
+    """Saves a run's state in one directory, and restores it. Get one from `ctx.checkpoints`."""
 
     def __init__(
         self,
@@ -50,9 +50,12 @@ class Checkpoints:
         skip_frozen: bool,
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
-            raise UsageError(f"keep={keep!r} is not a count. Give an int from 1, or None for all.")
+            raise UsageError(
+                f"keep={keep!r} is not a number of checkpoints. Pass an int of at least 1, or None "
+                "to keep all of them."
+            )
         for each in (state, per_rank):
-            samples = kinds.samples_of_wrappers(statefuls(each))  # which refuses unknown kinds
+            samples = kinds.samples_of_wrappers(statefuls(each))  # also refuses unsupported objects
             with files.reporting("save this model's weights"):
                 files.check_loadable([] if skip_frozen else samples)
         check = functools.partial(check_on_this_thread, group)
@@ -61,42 +64,44 @@ class Checkpoints:
         self._job: Job | None = None
         self._location = storage.locate().rstrip("/")
         self._interval = in_flight.intervals.setdefault(self._location, SaveInterval())
-        #: By `id`, the keys that each listed dict has now. Those stay if a checkpoint lacks them.
         listed = (*state.values(), *per_rank.values())
+        #: By `id`, the keys that each listed dict has now. Those stay if a checkpoint lacks them.
         self._first_keys = {id(each): set(each) for each in listed if isinstance(each, Mapping)}
         self._group, self._state, self._per_rank = group, state, per_rank
         #: The rank that reads and writes everything but shards.
         self._writer = writer
-        self._in_flight, self._buffers = in_flight, Buffers()
+        self._in_flight, self._buffers = in_flight, HostBuffers()
         self._base = frozen.FrozenBase(group, statefuls(state)) if skip_frozen else None
 
     @collective
     def save(self, step: int, *, pin: bool | str = False, background: bool = False) -> None:
-        """Write a checkpoint, after waiting for any that is still in flight. Collective.
+        """Write a checkpoint, after waiting for any background save. Collective.
 
         Args:
-            step: Names the checkpoint. Usually `engine.updates`.
-            pin: True keeps this checkpoint for good. A name, such as "best", keeps it until that
-                name is given to a later save, and can be passed to `restore`.
-            background: Return as soon as the state is copied, and write it on a thread. The next
-                `save`, `restore` or `wait`, or the end of the block, raises any error. Without
-                this, the checkpoint is durable when the call returns.
+            step: The number that names the checkpoint, usually `engine.updates`.
+            pin: True protects this checkpoint from pruning permanently. A name, such as "best",
+                protects it until you give that name to a later save. You can pass the name to
+                `restore`.
+            background: If true, return as soon as the state has been copied, and write the copy on
+                a thread. The next `save`, `restore` or `wait`, or the end of the `with` block,
+                raises any error. If false, the checkpoint is durable when the call returns.
 
         Raises:
-            CheckpointError: It could not be written, and earlier checkpoints are as they were. Or
-                the background save before it has failed, which is raised once this one is durable.
+            CheckpointError: The checkpoint could not be written, and earlier checkpoints are
+                unchanged. If the previous background save has failed, its error is raised here too,
+                but only after this checkpoint has been written.
         """
         step = check_step(step)
         self._refuse_torn_state()
         pin = pin if isinstance(pin, str) and pin else bool(pin)
         if isinstance(pin, str) and pin.isdecimal():
-            raise UsageError(f"pin={pin!r} would be taken for a step. Give a name, such as 'best'.")
+            raise UsageError(f"pin={pin!r} would be taken for a step. Pass a name, such as 'best'.")
         background = observer.current.saving(step, background)
         how = ", background" if background else ""
         try:
             self._begin(f"checkpoints.save({step}{how}) of {self._names()}")
         except CheckpointError as earlier:
-            self._save(step, pin, background=False)  # the error may end the job
+            self._save(step, pin, background=False)  # first, since the error may end the job
             raise CheckpointError(f"{earlier} Step {step} has been saved since.") from (
                 earlier.__cause__
             )
@@ -107,14 +112,15 @@ class Checkpoints:
 
     @collective
     def due(self, every: float | timedelta | None = None) -> bool:
-        """Whether to save now. Collective: all ranks get the same answer.
+        """Whether it is time to save. Collective: all ranks get the same answer.
 
-        It is false while a background save is still being written.
+        The answer is false while a background save is still being written.
 
         Args:
-            every: Seconds from one save to the next. The default is as often as keeps training
-                blocked for about 1% of the time, and at most every 5 seconds. Once the run has
-                been restarted after a fault, it is as often as loses least at that rate of faults.
+            every: The seconds from one save to the next. By default the interval is chosen so that
+                saves block training for about 1% of the time, and is at least 5 seconds. Once the
+                run has been restarted after a fault, the default shortens to the interval that
+                loses the least time at that rate of faults.
         """
         interval = None if every is None else seconds(every, "every")
         is_due = self._interval.is_due(interval) and not self._in_flight.is_writing
@@ -125,16 +131,16 @@ class Checkpoints:
 
     @collective
     def wait(self) -> None:
-        """Return once the background save that is in flight, if any, is committed. Collective.
+        """Wait until the current background save, if there is one, is committed. Collective.
 
         Raises:
-            CheckpointError: It could not be written. Earlier checkpoints are as they were.
+            CheckpointError: The checkpoint could not be written. Earlier checkpoints are unchanged.
         """
         self._begin("checkpoints.wait()")
 
     @collective
     def steps(self) -> list[int]:
-        """The steps of this run that have a committed checkpoint, in rising order. Collective."""
+        """The steps at which this run has a checkpoint, in ascending order. Collective."""
 
         def list_steps() -> list[int]:
             history, job = self._directory.history(), self._job_so_far()
@@ -152,17 +158,18 @@ class Checkpoints:
         """Load a checkpoint into the objects of the state, in place. Collective.
 
         Args:
-            step: The step to load, or the name of a pin. The default is the run's last commit
-                that is whole, and that is finite if there is such a one.
-            missing_ok: Names in the state that the checkpoint need not have, such as one that was
-                added since. Those objects then stay as they are.
+            step: The step to load, or the name of a pin. The default is the run's most recently
+                written checkpoint that is intact. A checkpoint with NaN in it is chosen only if
+                there is no other.
+            missing_ok: Names in the state that the checkpoint may lack, such as an object that you
+                have added since the save. Such an object is then left as it is.
 
         Returns:
-            The step that was loaded, or None if nothing was ever committed.
+            The step that was loaded, or None if no checkpoint was ever completed.
 
         Raises:
-            CheckpointError: Every checkpoint is damaged, the chosen one does not fit the state,
-                the directory holds several runs, or the storage cannot be reached.
+            CheckpointError: Every checkpoint is damaged, the chosen one does not fit the state, the
+                directory holds several runs, or the storage cannot be reached.
         """
         group = self._group
         step = step if step is None or isinstance(step, str) else check_step(step)
@@ -172,17 +179,17 @@ class Checkpoints:
         self._begin(f"checkpoints.restore({step}) of {self._names()}")
         job = self._job_so_far()
         candidates = Candidates(self._directory, step, job.run if job else None)
-        search = Search(group, self._writer, self._directory, candidates)
+        reader = CheckpointReader(group, self._writer, self._directory, candidates)
 
-        def load(found: Found) -> None:
+        def load(found: OpenCheckpoint) -> None:
             fill_in = functools.partial(frozen.fill_in, group, statefuls(self._state), found.state)
             on_every_rank(group, RESTORE, fill_in, alone=False)
             loads = on_every_rank(group, RESTORE, lambda: self._fit(found, optional))
-            with restore.keeping_draws_alike(group, statefuls(self._state)):
+            with restore.keeping_generators_in_sync(group, statefuls(self._state)):
                 on_every_rank(group, RESTORE, lambda: _load_all(loads), alone=False)
 
         with _with_ordinary_tensors(), terminal.progress("restoring", None, not group.state.rank):
-            manifest = search.restore(kinds.holds_shards(statefuls(self._state)), load)
+            manifest = reader.restore(kinds.holds_shards(statefuls(self._state)), load)
         run = manifest.run if manifest else None
         job = job if job and job.run in (None, run or job.run) else Job()
         job.resume(candidates.history, run)
@@ -199,11 +206,12 @@ class Checkpoints:
         return from_rank(self._group, self._writer, what, work)
 
     def _begin(self, what: str) -> None:
+        """Check that all ranks make the call `what`, and wait for any background save."""
         objects.meet(self._group, what, patient=True)
         self._in_flight.finish()
 
     def _job_so_far(self) -> Job | None:
-        """This object's job, or else that of another over the same directory in this block."""
+        """This object's job, or else the one that the `with` block has for the same directory."""
         return self._job or self._in_flight.jobs.get(self._location)
 
     def _act_as(self, job: Job) -> Job:
@@ -213,10 +221,11 @@ class Checkpoints:
     # Saving
 
     def _refuse_torn_state(self) -> None:
-        """Refuse a save while an optimizer's step or a restore is cut short.
+        """Refuse to save in the middle of an optimizer step or a restore.
 
-        A signal handler has such a call below it on the stack, and an `except` clause has it in the
-        traceback. An engine also knows of its own updates, whatever has become of the exception.
+        In a signal handler the interrupted call is further up the stack, and in an `except` clause
+        it is in the traceback. An engine also tracks its own updates, so it refuses even after the
+        exception has been handled.
         """
         listed = [*self._state.values(), *self._per_rank.values()]
         optimizers = {id(each) for each in listed if isinstance(each, torch.optim.Optimizer)}
@@ -228,7 +237,7 @@ class Checkpoints:
             )
             if is_step or frame.f_code is _load_all.__code__:
                 what = "optimizer.step()" if is_step else "checkpoints.restore()"
-                raise CheckpointError(f"{what} has been cut short, {INTERRUPTED}")
+                raise CheckpointError(f"{what} was interrupted, {INTERRUPTED}")
 
     def _save(self, step: int, pin: bool | str, background: bool) -> None:
         group, directory, job = self._group, self._directory, self._job_so_far()
@@ -250,7 +259,8 @@ class Checkpoints:
                 raise
         warn_of_nan(step, nan)
 
-    def _snapshot(self, buffers: Buffers | None) -> Snapshot:
+    def _snapshot(self, buffers: HostBuffers | None) -> Snapshot:
+        """Capture the state, and divide the writing among the ranks. Collective."""
         group, writer, held = self._group, self._writer, statefuls(self._state)
         state, own = on_every_rank(group, SAVE, lambda: self._capture(held), alone=False)
         ranks = objects.gather_objects(Call(group, SAVE, patient=True), own, writer)
@@ -262,7 +272,7 @@ class Checkpoints:
             own_names = {path[0] for path in comparison.own if held[path[0]].even_out}
             uneven = call.exchange(own_names, set.union)
         for even_out in filter(None, (held[name].even_out for name in sorted(uneven))):
-            even_out(group.members, differences.digest_of_weight)  # in what was captured, too
+            even_out(group.members, differences.digest_of_weight)  # also changes `captured`
         if uneven:
             state, comparison = self._compare(held, captured)
 
@@ -273,7 +283,7 @@ class Checkpoints:
                 if buffers:
                     buffers.finish(group.device)
 
-        # This also ends in the job's failure if there is one, after which values may be wrong.
+        # This also raises if the job has failed, in which case the values may be wrong.
         taken: Snapshot = on_every_rank(group, SAVE, take, alone=False)
         if taken.content is not None:
             taken.content["ranks"] = ranks
@@ -282,16 +292,16 @@ class Checkpoints:
     def _compare(
         self, held: Mapping[str, Stateful], captured: Mapping[str, Any]
     ) -> tuple[dict[str, Any], differences.Comparison]:
-        """The state with the parts of each model joined, and how it differs from the writer's."""
+        """Join the stages of each model, and find how the result differs from the writer's."""
         group = self._group
         join = functools.partial(stages.joined, group, held, captured)
         state = differences.with_own_shards(group, on_every_rank(group, SAVE, join, alone=False))
-        # A loader has put every rank's part into its state by itself.
+        # A loader's state already includes the part of every rank.
         compared = {name: each for name, each in state.items() if each["kind"] != "loader"}
         return state, differences.compare(group, self._writer, compared)
 
     def _capture(self, held: Mapping[str, Stateful]) -> tuple[dict[str, Any], torch.Tensor]:
-        """The listed state, and the bytes of this rank's random state and `per_rank` state."""
+        """Return the listed state, and this rank's serialized random and `per_rank` state."""
         per_rank = kinds.capture(statefuls(self._per_rank))
         if per_rank:
             files.check_loadable(per_rank)
@@ -304,7 +314,10 @@ class Checkpoints:
         return kinds.capture(held), files.as_bytes(own)
 
     def _open_folder(self, save: Save) -> None:
-        """If all ranks write, they must learn the folder's name. Else the writer finds it alone."""
+        """If all ranks write files, have the writer claim a folder and tell them its name.
+
+        Otherwise only the writer needs the folder, and claims it when it writes its first file.
+        """
         if save.snapshot.plan:
             directory = self._directory
             entry, mark = self._on_writer(SAVE, lambda: save.job.begin(directory, save.step))
@@ -314,7 +327,7 @@ class Checkpoints:
                 try:
                     require_shared(self._group, directory.storage, mark_of(entry), mark.__eq__)
                 except CheckpointError:
-                    directory.check_not_abandoned(entry)  # which is another reason for no mark
+                    directory.check_not_abandoned(entry)  # also explains a missing mark
                     raise
 
             on_every_rank(self._group, SAVE, check_shared)
@@ -329,13 +342,13 @@ class Checkpoints:
 
     # Restoring
 
-    def _fit(self, found: Found, optional: set[str]) -> list[Callable[[], None]]:
-        """What loading will do, once everything is known to fit."""
+    def _fit(self, found: OpenCheckpoint, optional: set[str]) -> list[Callable[[], None]]:
+        """Check that the checkpoint fits the state, and return the calls that will load it."""
         group, saved_size = self._group, found.manifest.world_size
         if self._per_rank.keys() - optional and saved_size != group.size:
             raise CheckpointError(
                 f"its per_rank state is for {saved_size} ranks, and there are {group.size}. Resume "
-                f"on {saved_size}, or name that state in missing_ok to go on without it"
+                f"on {saved_size} ranks, or name that state in missing_ok to continue without it"
             )
 
         def plan(wanted: Mapping[str, Any], saved: Mapping[str, Any]) -> list[Callable[[], None]]:
@@ -345,10 +358,12 @@ class Checkpoints:
                 if name in saved or name not in optional
             ]
 
-        # Where the saved ranks differed, one that is new has no value of its own to get back.
+        # Where the saved ranks differed, a new rank has no saved value, so it keeps its own.
         named = {name: self._state[name] for name, *_ in found.differing if name in self._state}
         built = files.unpacked(kinds.capture(statefuls(named)))
-        loads = plan(self._state, differences.keeping(found.state, built, found.differing))
+        loads = plan(
+            self._state, differences.with_built_values(found.state, built, found.differing)
+        )
         if found.own is not None:  # a rank that the saved run did not have keeps its random state
             mine = files.from_bytes(found.own)
             loads += plan(self._per_rank, mine["state"] if saved_size == group.size else {})
@@ -362,13 +377,14 @@ class Checkpoints:
 
 
 def _load_all(loads: list[Callable[[], None]]) -> None:
+    """Make the calls. `_refuse_torn_state` recognizes a restore by this function's frame."""
     for load in loads:
         load()
 
 
 @contextlib.contextmanager
 def _with_ordinary_tensors() -> Iterator[None]:
-    """Leave any `inference_mode`, whose tensors could not be trained, or have views taken."""
+    """Leave any `inference_mode`, whose tensors could not be trained or have views taken."""
     is_grad_enabled = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
         yield

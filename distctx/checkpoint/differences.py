@@ -1,8 +1,9 @@
-"""Finding what a rank's state has that the writer's has not, so that each gets its own back.
+"""Finding where a rank's state differs from the writer's, so that each rank gets its own back.
 
 Nearly all state is the same on every rank, and is written once. But a counter, or an expert that
-has the same name on each rank, is not, and nothing says so. So each rank takes a digest of every
-part of its state, and compares it with the writer's. Only the parts that differ are saved for it.
+has the same name on each rank, differs without being marked in any way. So each rank takes a digest
+of every part of its state, and compares it with the writer's digest. Only the parts that differ are
+saved for that rank.
 """
 
 from __future__ import annotations
@@ -28,22 +29,23 @@ from distctx.training.state.deferred import Deferred, Held, as_own_shard
 from distctx.transport.packing import raw_view
 
 COMPARING = "comparing the ranks' state"
-# A tensor is summed as a table with this many columns. A prime shares no period with its own rows.
+# A tensor is summed as a table with this many columns. A prime does not line up with its real rows.
 _COLUMNS = 1021
 _SMALLEST_SUMMED = 2**16
 _ABSENT = object()
 
-#: For each container and each leaf of a state, a text that is equal where they are.
+#: For each container and each leaf of a state, a digest that is equal for equal values.
 Digests = dict[Path, str]
 
 
 class Comparison(NamedTuple):
-    """One rank's state beside the writer's.
+    """How one rank's state compares with the writer's.
 
     Attributes:
-        own: The largest parts that differ, by path. None lies inside another.
-        digests: Those of this rank's state.
-        writers: Those of the writer's.
+        own: By path, the outermost parts of this rank's state that differ. None lies inside
+            another.
+        digests: The digests of this rank's state.
+        writers: The digests of the writer's state.
     """
 
     own: dict[Path, Any]
@@ -51,18 +53,21 @@ class Comparison(NamedTuple):
     writers: Digests
 
     def suffix(self, path: Path) -> str:
-        """What tells this rank's sharded tensor at `path` from the writer's, in its key."""
+        """The ending that keeps the key of a sharded tensor apart from the writer's, if needed."""
         digest = self.digests.get(path)
         return "" if digest == self.writers.get(path) else f"@{digest_of(str(digest).encode())}"
 
     def identity(self) -> str:
-        """A text that is equal on ranks that differ from the writer in the same way."""
+        """A digest that is equal on ranks that differ from the writer in the same way."""
         paths = (leaf for path, part in self.own.items() for leaf, _ in _nodes(part, path))
         return digest_of(repr([(path, self.digests[path]) for path in paths]).encode())
 
 
 def _digests_of(group: Group, state: Mapping[str, Any]) -> Digests:
-    """The digests of this rank's `state`. A DTensor's is as yet that of this rank's shard."""
+    """The digests of this rank's `state`.
+
+    That of a DTensor on a smaller mesh covers only the local shard, until `compare` combines them.
+    """
     digests: Digests = {}
     sums: dict[Path, torch.Tensor] = {}
     for path, node in _nodes(state, ()):
@@ -78,18 +83,18 @@ def _digests_of(group: Group, state: Mapping[str, Any]) -> Digests:
             sums[path] = _condensed(values, both_ways=not is_learnt)
         else:
             digests[path] = _digest_of_object(node)
-    for path, condensed in sums.items():  # only now, so that a device works through them in a row
+    for path, condensed in sums.items():  # afterwards, so that the device is not left idle
         digests[path] += _hash_of_bytes_in(condensed)
     return digests
 
 
 def digest_of_weight(tensor: torch.Tensor) -> str:
-    """A text that is equal where `compare` takes two weights of one shape for equal."""
+    """A digest that is equal for two weights of one shape if `compare` considers them equal."""
     return _hash_of_bytes_in(_condensed(tensor, both_ways=not tensor.is_floating_point()))
 
 
 def compare(group: Group, writer: int, state: Mapping[str, Any]) -> Comparison:
-    """Set this rank's `state`, as `kinds.capture` gives it, beside the writer's. Collective."""
+    """Compare this rank's `state`, as `kinds.capture` gives it, with the writer's. Collective."""
     if group.size == 1:
         return Comparison({}, {}, {})
     digests = on_every_rank(group, COMPARING, lambda: _digests_of(group, state))
@@ -98,7 +103,7 @@ def compare(group: Group, writer: int, state: Mapping[str, Any]) -> Comparison:
         if dtensors.is_dtensor(leaf) and not _spans(group, leaf):
             by_mesh.setdefault(leaf.device_mesh, []).append(path)
             digests[path] += repr(leaf.placements)
-    # Such a tensor equals one on another mesh if all of its shards do.
+    # A DTensor on a smaller mesh equals one on another mesh if all of their shards are equal.
     for mesh, paths in by_mesh.items():
         if set(dtensors.ranks_of(mesh)) <= set(group.members):  # or else the save is refused
             texts = (f"{digests[path]} {list(mesh.get_coordinate())}".encode() for path in paths)
@@ -111,9 +116,10 @@ def compare(group: Group, writer: int, state: Mapping[str, Any]) -> Comparison:
 
 
 def with_own_shards(group: Group, state: dict[str, Any]) -> dict[str, Any]:
-    """`state`, with each quantized DTensor as a value that differs by rank. Collective.
+    """Replace each quantized DTensor in `state` with this rank's shard of it. Collective.
 
-    A shard of one has scales of its own, and so is no box of a whole tensor.
+    Each shard has its own scales, so it is not a slice of a full tensor. It is therefore saved as a
+    value that differs between the ranks.
     """
     sharded = (pair for pair in nested.leaves(state) if dtensors.is_dtensor(pair[1]))
     own = {path for path, leaf in sharded if len(opaque.pieces(leaf)) > 1}
@@ -125,7 +131,7 @@ def with_own_shards(group: Group, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_own(value: Any, own: Mapping[Path, Any]) -> Any:
-    """The inverse of `compare`: the writer's state `value`, with a rank's `own` parts in it."""
+    """The inverse of `compare`: the writer's state `value`, with a rank's `own` parts put in."""
     above = {path[:length] for path in own for length in range(len(path))}
 
     def replace(node: Any, path: Path) -> Any:
@@ -138,9 +144,9 @@ def with_own(value: Any, own: Mapping[Path, Any]) -> Any:
 
 
 def free_form_paths(state: Mapping[str, Any], own: Mapping[Path, Any]) -> set[Path]:
-    """Where a rank's `own` parts differ from the writer's `state`, in the user's dicts and objects.
+    """The paths in the user's dicts and objects at which a rank's `own` parts differ from `state`.
 
-    Only a dict is looked into, key by key. A list is one value, since its length may differ.
+    Only dicts are compared key by key. A list counts as one value, because its length may differ.
     """
 
     def unequal(writers: Any, theirs: Any, path: Path) -> Iterator[Path]:
@@ -157,11 +163,14 @@ def free_form_paths(state: Mapping[str, Any], own: Mapping[Path, Any]) -> set[Pa
     return {path for name in names for path in unequal(state[name], changed[name], (name,))}
 
 
-def keeping(saved: Mapping[str, Any], built: Mapping[str, Any], paths: Collection[Path]) -> Any:
-    """The `saved` state, with what a new rank has `built` at these `free_form_paths`.
+def with_built_values(
+    saved: Mapping[str, Any], built: Mapping[str, Any], paths: Collection[Path]
+) -> Any:
+    """The `saved` state, but with the values that a new rank has `built` at the given `paths`.
 
-    Where it has nothing, a dict goes without the key. An object could not load such a state, and
-    gets the writer's value.
+    The paths come from `free_form_paths`. If the rank has no value at one of them, a listed dict
+    goes without that key. An object could not load a state that lacks a key, so it gets the
+    writer's value.
     """
     above = {path[:length] for path in paths for length in range(len(path))}
 
@@ -205,11 +214,12 @@ def _spans(group: Group, tensor: Any) -> bool:
 
 
 def _condensed(tensor: torch.Tensor, both_ways: bool) -> torch.Tensor:
-    """A small tensor that stands for a large one, made on its device at the speed of one read.
+    """Reduce a large tensor to a small one for hashing, on its device and in a single read.
 
-    It has the sums of the bit patterns in each row. Values that have only changed places, as in a
-    permutation or a mask, may leave those as they were. `both_ways` adds the sums of the columns,
-    which take three times as long, and which a model's or optimizer's floats can do without.
+    The result holds the sum of the bit patterns in each row. Values that have only changed places,
+    as in a permutation or a mask, may leave those sums unchanged. `both_ways` therefore adds the
+    sums of the columns. They take three times as long, and are not needed for the floats of a model
+    or an optimizer.
     """
     data = opaque.bytes_of(tensor)
     if len(data) < _SMALLEST_SUMMED:
@@ -229,7 +239,7 @@ def _digest_of_object(value: Any) -> str:
         return digest_of(value.data)
     try:
         return fingerprint(value)
-    except Exception:  # then it counts as equal where it would be written in the same bytes
+    except Exception:  # fall back to comparing the bytes that would be written
         file = io.BytesIO()
         files.write(value, file)
         return digest_of(file.getbuffer())

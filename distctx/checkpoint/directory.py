@@ -1,17 +1,17 @@
 """A directory of checkpoints: reading what is in it, and adding and removing folders safely.
 
 Object stores and mounted buckets cannot rename a folder, so a checkpoint is written under its final
-name, and exists once its manifest does. A folder with no manifest may then be a save that was
-killed, which is harmless, or a checkpoint that has lost its manifest, which must be reported. A
-*mark* tells them apart: a file that is there for as long as a folder is being written or removed.
-It lies beside the folder, so that there is no moment at which a folder has neither. Only one job
-can create it, which gives that job the folder.
+name, and exists once its manifest does. A folder without a manifest can then be one of two things:
+a save that was killed, which is harmless, or a checkpoint that has lost its manifest, which must be
+reported. A *mark* tells them apart. It is a file that exists for as long as a folder is being
+written or removed. It lies beside the folder, so that at every moment the folder has a mark or a
+manifest. Only one job can create the mark, and that job then owns the folder.
 
-No storage can say whether the owner of a mark is dead, or only stalled. So a job that clears away
-another's folder first leaves a *tombstone* for good: an empty file, which keeps the name from being
-used again. Whatever the owner still writes or removes then harms nobody. The owner looks for a
-tombstone after it has written its manifest, and the other job looks for a manifest after it has
-written the tombstone, so no save both succeeds and is cleared away.
+No storage can tell whether the owner of a mark is dead or only stalled. So a job that clears away
+another job's folder first leaves a permanent *tombstone*: an empty file that keeps the name from
+being used again. Whatever the owner still writes or removes then does no harm. The owner checks for
+a tombstone after it has written its manifest, and the other job checks for a manifest after it has
+written the tombstone. So a save cannot both succeed and be cleared away.
 """
 
 from __future__ import annotations
@@ -43,17 +43,17 @@ from distctx.errors import CheckpointError
 _MARK, _TOMBSTONE = ".unfinished", ".abandoned"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
-#: What was found in each folder that no job was working on: a manifest, or None if it was emptied.
-Known = dict[Entry, Manifest | None]
+#: For each folder that no job was working on, its manifest, or None if the folder was emptied.
+ManifestCache = dict[Entry, Manifest | None]
 
 
 def mark_of(entry: Entry) -> str:
-    """The name of the file that says that a folder is unfinished."""
+    """The name of the file that marks a folder as unfinished."""
     return f".{entry.name}{_MARK}"
 
 
 class _Listing(NamedTuple):
-    """The names in a directory, sorted by what they are."""
+    """The entries of a directory that have a folder, a mark and a tombstone, respectively."""
 
     folders: set[Entry]
     marked: set[Entry]
@@ -72,11 +72,13 @@ class Directory:
 
     # Reading
 
-    def history(self, known: Known | None = None) -> History:
-        """What is here. It has each run's last commit, even beside a job that saves and prunes.
+    def history(self, known: ManifestCache | None = None) -> History:
+        """Read what the directory holds.
+
+        The result has each run's latest commit, even while another job is saving and pruning.
 
         Args:
-            known: Gets what is found, for `history_since`.
+            known: A cache to fill with what is found, for later calls of `history_since`.
         """
         known = {} if known is None else known
         listing = self._list()
@@ -85,37 +87,37 @@ class Directory:
             if history.commits.keys() >= listing.folders:
                 return history
             listing, before = self._list(), listing
-            if listing == before:  # or else a checkpoint may have gone for one that was not listed
+            if listing == before:  # or else a newer checkpoint may have replaced a listed one
                 return history
 
-    def history_since(self, known: Known, skipped: Iterable[str] = ()) -> History:
-        """The same in one look, which reads only the manifests that are not `known`.
+    def history_since(self, known: ManifestCache, skipped: Iterable[str] = ()) -> History:
+        """Like `history`, but list the directory once, and read only manifests not yet `known`.
 
-        It leaves out the folders whose names are `skipped`, at next to no cost for each.
+        The folders whose names are in `skipped` are left out, at almost no cost for each.
         """
         return self._examine(self._list(skipped), known)
 
     def manifest(self, entry: Entry) -> Manifest:
-        """The manifest. Raises `Damaged` or `NewerFormat` if there is none that can be read."""
+        """Read a checkpoint's manifest, or raise `Damaged` or `NewerFormat`."""
         with _as_damage(MANIFEST):
             data = self.storage.read(entry.file(MANIFEST))
         return Manifest.decode(data, None if entry == ITSELF else entry.step)
 
     def verify(self, entry: Entry, manifest: Manifest, names: Iterable[str]) -> None:
-        """Raise `Damaged` unless these files are as the manifest says."""
+        """Raise `Damaged` unless these files have the sizes and checksums in the manifest."""
         for name in names:
             with _as_damage(name):
                 _compare(name, self.storage.fingerprint(entry.file(name)), manifest)
 
     def check_sizes(self, entry: Entry, manifest: Manifest) -> None:
-        """As much of `verify` as needs no reading."""
+        """Raise `Damaged` unless every file has the size in the manifest. No file is read."""
         for name, (_, checksum) in manifest.files.items():
             with _as_damage(name):
                 _compare(name, [self.storage.size(entry.file(name)), checksum], manifest)
 
     @contextlib.contextmanager
     def verified(self, entry: Entry, manifest: Manifest, name: str) -> Iterator[BinaryIO]:
-        """One file, open, once it is known to be as the manifest says."""
+        """Open one file of a checkpoint, after verifying its size and checksum."""
         with _as_damage(name):
             file, fingerprint = self.storage.fetch(entry.file(name))
         with file:
@@ -127,7 +129,8 @@ class Directory:
     def begin(self, step: int, owner: Owner, taken: Collection[Entry]) -> tuple[Entry, bytes]:
         """Mark a new folder for `step`, with a version above those that are known to be `taken`.
 
-        Returns the entry, and the mark's content, by which other ranks know that they see it.
+        Returns the entry and the content of the mark. Other ranks compare that content to check
+        that they see the same directory.
         """
         entry = Entry(step, max((e.version + 1 for e in taken if e.step == step), default=0))
         while True:
@@ -140,7 +143,7 @@ class Directory:
         return entry, content
 
     def commit(self, entry: Entry, manifest: Manifest) -> None:
-        """Make the checkpoint exist. All of its files must be durable by now."""
+        """Write the manifest, and remove the mark. All other files must be durable by now."""
         self.storage.create(entry.file(MANIFEST), manifest.encode())
         missing = self._missing_files(entry, manifest)
         self.check_not_abandoned(entry)
@@ -149,9 +152,11 @@ class Directory:
         self._unmark(entry)
 
     def _missing_files(self, entry: Entry, manifest: Manifest) -> list[str]:
-        """Writes to an open file succeed wherever its folder has gone, and later ones make it anew.
+        """The files that the manifest names and the folder lacks.
 
-        This goes by names, as a shared file system may show another host's sizes only later.
+        A save does not otherwise notice that its folder was moved: writes to an open file still
+        succeed, and later writes create the folder again. Only names are checked, because a shared
+        file system may show the sizes of another host's files with a delay.
         """
         folders = {entry.file(name).rpartition("/")[0] for name in manifest.files}
         there = {f"{folder}/{name}" for folder in folders for name in self.storage.names(folder)}
@@ -163,22 +168,22 @@ class Directory:
             self.storage.read(f".{entry.name}{_TOMBSTONE}")
             raise CheckpointError(
                 "a later job has resumed this run, and has cleared this unfinished save away. If "
-                "both are meant to go on, give each a directory of its own"
+                "both jobs are meant to continue, give each its own directory"
             )
 
     def discard(self, entry: Entry) -> None:
-        """Remove a folder that this job has marked, and to which none of its ranks still writes."""
+        """Remove a folder that this job has marked. No rank may still be writing there."""
         self._empty(entry.name)
         self.storage.remove(mark_of(entry))
 
     def clear_away(self, entry: Entry) -> None:
-        """Remove an unfinished folder, whose owner may yet wake up. A fault is only logged."""
-        with _costing_only_space(self.locate(entry)):
+        """Remove an unfinished folder whose owner may only be stalled. A failure is just logged."""
+        with _logging_failure(self.locate(entry)):
             with _unless_full():
                 self._leave_tombstone(entry)
             if not self._is_complete(entry):
                 self._empty(entry.name)
-                self._leave_tombstone(entry)  # in case there was no room for it
+                self._leave_tombstone(entry)  # in case the disk was full before
                 self.storage.remove(mark_of(entry))
 
     def remove(self, entry: Entry, manifest: Manifest, owner: Owner) -> None:
@@ -188,20 +193,20 @@ class Directory:
             if not (is_marked_by_us := bool(self._mark(entry, owner))):
                 self._leave_tombstone(entry)
         with contextlib.suppress(Damaged, NewerFormat):
-            if self.manifest(entry) == manifest:  # the name may be another checkpoint's by now
+            if self.manifest(entry) == manifest:  # the name may have been reused by now
                 self.discard(entry)
                 return
         if is_marked_by_us:
             self._unmark(entry)
 
     def prune(self, manifests: dict[Entry, Manifest], owner: Owner) -> None:
-        """Remove these checkpoints. A fault is only logged."""
-        with _costing_only_space(f"old checkpoints in {self.storage.locate()}"):
+        """Remove these checkpoints. A failure is just logged."""
+        with _logging_failure(f"old checkpoints in {self.storage.locate()}"):
             for entry, manifest in manifests.items():
                 self.remove(entry, manifest, owner)
 
     def can_remove(self, entry: Entry) -> bool:
-        """Whether the folder is this directory's own, and not a link or the directory itself."""
+        """Whether the entry is a real subfolder, and not a link or the directory itself."""
         return entry != ITSELF and self.storage.is_own(entry.name)
 
     def _mark(self, entry: Entry, owner: Owner) -> bytes | None:
@@ -214,7 +219,7 @@ class Directory:
         return content
 
     def _unmark(self, entry: Entry) -> None:
-        """Remove a mark if the storage allows. One that stays beside a manifest does no harm."""
+        """Remove a mark if the storage allows that. A mark left beside a manifest is harmless."""
         with contextlib.suppress(OSError, CheckpointError):
             self.storage.remove(mark_of(entry))
 
@@ -223,7 +228,7 @@ class Directory:
             self.storage.create(f".{entry.name}{_TOMBSTONE}", b"")
 
     def _empty(self, folder: str) -> None:
-        """Remove a checkpoint's files, the manifest first. Those that the user has added stay."""
+        """Remove a checkpoint's files, the manifest first. Files that the user has added stay."""
         storage, shards = self.storage, f"{folder}/{SHARDS}"
         if not storage.is_own(folder):
             return
@@ -237,7 +242,7 @@ class Directory:
     def _shard_files(self, folder: str) -> list[str]:
         return [name for name in self.storage.names(folder) if name.startswith((".metadata", "__"))]
 
-    # Telling what each folder is
+    # Classifying the folders
 
     def _list(self, skipped: Iterable[str] = ()) -> _Listing:
         names = set(self.storage.names()).difference(skipped)
@@ -253,7 +258,8 @@ class Directory:
             folders.add(ITSELF)
         return _Listing(folders, entries(".", _MARK), entries(".", _TOMBSTONE))
 
-    def _examine(self, listing: _Listing, known: Known) -> History:
+    def _examine(self, listing: _Listing, known: ManifestCache) -> History:
+        """Classify each entry of a listing, and bring the cache `known` up to date."""
         settled = listing.folders - listing.marked - listing.tombstones
         for entry in known.keys() - settled:
             del known[entry]
@@ -305,6 +311,7 @@ class Directory:
         return True
 
     def _owner_of(self, entry: Entry) -> Owner | None:
+        """The job that a folder's mark names, or None if the mark cannot be read."""
         try:
             run, job, _ = json.loads(self.storage.read(mark_of(entry)))
         except (FileNotFoundError, PermissionError, ValueError, TypeError):
@@ -319,7 +326,10 @@ def _compare(name: str, found: Fingerprint, manifest: Manifest) -> None:
 
 @contextlib.contextmanager
 def _as_damage(name: str) -> Iterator[None]:
-    """Take a file's absence for damage. No other error says that an older step is the last."""
+    """Turn a missing file into `Damaged`.
+
+    Other errors pass through, because they do not justify falling back to an older checkpoint.
+    """
     try:
         yield
     except OSError as error:
@@ -330,7 +340,7 @@ def _as_damage(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unless_full() -> Iterator[None]:
-    """Do without a mark or a tombstone that has no room, since only removing makes some."""
+    """Go on without a mark or a tombstone if the disk is full, since removing frees space."""
     try:
         yield
     except OSError as error:
@@ -339,8 +349,8 @@ def _unless_full() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _costing_only_space(what: str) -> Iterator[None]:
-    """Log a failure to remove something, which is no reason to fail a save."""
+def _logging_failure(what: str) -> Iterator[None]:
+    """Log a failure to remove something. It only wastes space, so it must not fail a save."""
     try:
         yield
     except (OSError, CheckpointError) as error:

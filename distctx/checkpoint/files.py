@@ -1,4 +1,4 @@
-"""Writing and reading the files of `torch.save`."""
+"""Writing and reading files in the format of `torch.save`."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ from distctx.health.recovery.interrupt import shielded
 from distctx.training.state.deferred import Deferred
 from distctx.transport.packing import raw_bytes, raw_view
 
-# Writing one file whole or not at all, and reading one without running its code.
+# Writing a file atomically, and reading one without running code from it.
 
 
 Options = Mapping[str, Any] | None
@@ -54,19 +54,22 @@ _HARMLESS = (
 )
 #: The name of a temporary file. The groups are the host and the process that write it.
 _PARTIAL = re.compile(r"\..+\.(?:([0-9a-f]{8})-([0-9]{1,9})-)?[0-9a-f]{8}\.partial")
-#: Seconds after which one that is no longer written to is taken to have lost its writer.
+#: Seconds without a write after which a temporary file of another host counts as abandoned.
 _ABANDONED_AFTER = 3600
-# torch's list of allowed classes belongs to the whole process.
+# Guards torch's list of allowed classes, which all threads of the process share.
 _allowing = threading.Lock()
 
 
 class MissingFile(CheckpointError, FileNotFoundError):
-    """A file is absent. Callers may catch either of its base classes."""
+    """A file does not exist. Callers can catch either of the base classes."""
 
 
 @contextlib.contextmanager
 def reporting(action: str) -> Iterator[None]:
-    """Turn whatever goes wrong into a `CheckpointError` that says what was being done."""
+    """Turn an error into a `CheckpointError` whose message begins with "cannot `action`".
+
+    The other errors of distctx, such as the failure of a rank, pass through unchanged.
+    """
     try:
         yield
     except Exception as error:
@@ -82,13 +85,16 @@ def reporting(action: str) -> Iterator[None]:
 
 
 def _reduce_defaultdict(value: collections.defaultdict[Any, Any]) -> tuple[Any, ...]:
-    """A lambda cannot be saved. The dict that is restored in place has its own again."""
+    """Drop a factory that cannot be pickled, such as a lambda.
+
+    A dict that is restored in place keeps its own factory.
+    """
     is_nameless = "<" in getattr(value.default_factory, "__qualname__", "")
     return collections.defaultdict, (None if is_nameless else value.default_factory, dict(value))
 
 
 class _Pickler(pickle.Pickler):
-    """Passes a container's items to its constructor, as torch's safe loading cannot add them."""
+    """Pickles a container as a call of its constructor, since `weights_only` cannot add items."""
 
     dispatch_table = collections.ChainMap[Any, Any](
         {
@@ -102,19 +108,19 @@ class _Pickler(pickle.Pickler):
 _PICKLE = types.SimpleNamespace(__name__=pickle.__name__, Pickler=_Pickler)
 
 
-#: A container with this many items is worth a try at `packed`.
+#: `packed` tries to pack a container that has at least this many items.
 _LONG = 1000
 
 
 class Packed:
-    """A long container without tensors, such as a list of losses, as one leaf of a state.
+    """A long container without tensors, such as a list of losses, as a single leaf of a state.
 
-    A save walks its state several times in Python, which takes seconds for such a list. One
-    pickling in C both copies it and gives bytes that the ranks can compare.
+    A save walks its state several times in Python, which takes seconds for such a list. Pickling
+    the list once, in C, both copies it and gives bytes that the ranks can compare.
 
     Attributes:
         data: The pickle.
-        is_builtin: Whether it is made of Python's basic types alone, and so is known to load.
+        is_builtin: Whether the container holds only Python's basic types, and so is known to load.
     """
 
     def __init__(self, container: Any) -> None:
@@ -135,9 +141,9 @@ class Packed:
 
 
 def packed(value: Any) -> Any:
-    """`value`, with each long container that has no tensor in it as a `Packed`."""
+    """Replace each long container in `value` that holds no tensor with a `Packed`."""
     if isinstance(value, (list, tuple, dict, collections.deque)) and len(value) >= _LONG:
-        # What is wrong with an item that cannot be pickled is reported when it is written.
+        # An item that cannot be pickled is reported later, when the state is written.
         with contextlib.suppress(Exception):
             return Packed(value)
     pairs = [(child, packed(child)) for _, child in nested.children(value) or ()]
@@ -150,7 +156,7 @@ def unpacked(value: Any) -> Any:
 
 
 def write(obj: object, file: BinaryIO) -> None:
-    """`torch.save`, raising the file's own error if writing fails."""
+    """Call `torch.save`, and raise the file's own error if writing fails."""
     try:
         torch.save(obj, file, pickle_module=_PICKLE)
     except RuntimeError as error:
@@ -165,7 +171,10 @@ def write(obj: object, file: BinaryIO) -> None:
 
 @shielded
 def save(obj: object, location: Location, options: Options, state: RankState | None) -> None:
-    """`ctx.save` on the leader. A failure of the job calls it off, as the values may be wrong."""
+    """The leader's part of `ctx.save`.
+
+    If the job fails during the save, the file is not replaced, because the values may be wrong.
+    """
 
     def produce(file: BinaryIO) -> None:
         write(obj, file)
@@ -182,7 +191,7 @@ def write_whole(
     state: RankState | None,
     produce: Callable[[BinaryIO], None],
 ) -> None:
-    """Make a file of what `produce` writes. If that raises, any old file stays as it was."""
+    """Write a file atomically. If `produce` raises, any existing file is left unchanged."""
     if path := locations.local_path(location):
         _replace(Path(os.path.realpath(path)), produce)
     else:
@@ -191,7 +200,10 @@ def write_whole(
 
 
 def refuse_shards(obj: object) -> None:
-    """The leader alone would write one shard of a DTensor, under the whole tensor's shape."""
+    """Raise `UsageError` if `obj` holds a sharded DTensor.
+
+    The leader would write only its own shard, labelled with the shape of the full tensor.
+    """
     if "torch.distributed.tensor" not in sys.modules:
         return
     for path, leaf in nested.leaves(obj):
@@ -205,7 +217,7 @@ def refuse_shards(obj: object) -> None:
 
 
 def _replace(target: Path, produce: Callable[[BinaryIO], None]) -> None:
-    """Write through a temporary file, so that the old one stays whole until the new one is."""
+    """Write through a temporary file, so that the old file stays until the new one is complete."""
     if target.exists() and not target.is_file():  # a directory, or a device such as /dev/null
         with target.open("wb") as file:
             produce(file)
@@ -228,7 +240,10 @@ def _replace(target: Path, produce: Callable[[BinaryIO], None]) -> None:
 
 
 def _remove_abandoned_partials(folder: Path) -> None:
-    """Remove the temporary files of saves that were killed. Of another host's, only age tells."""
+    """Remove the temporary files of saves that were killed.
+
+    A file of this host is removed if its process has gone, and one of another host once it is old.
+    """
     for path in folder.glob(".*.partial"):
         with contextlib.suppress(OSError):
             if found := _PARTIAL.fullmatch(path.name):
@@ -246,14 +261,14 @@ def _is_running(pid: int) -> bool:
 
 
 def _host_tag() -> str:
-    """Containers can share a host's name, and still number their processes apart."""
+    """Identify this host and PID namespace. Containers can share a host name but not their PIDs."""
     namespace = os.path.basename(os.path.realpath("/proc/self/ns/pid"))
     return f"{zlib.crc32(f'{socket.gethostname()} {namespace}'.encode()):08x}"
 
 
 @contextlib.contextmanager
 def allowing_plain_data(source: Path | BinaryIO) -> Iterator[None]:
-    """Let torch's safe loading take a few harmless classes, and name any others in `source`."""
+    """Let `weights_only` loading accept a few harmless classes, and name any others in `source`."""
     with _allowing:
         allowed = torch.serialization.get_safe_globals()
         extra = [
@@ -270,19 +285,19 @@ def allowing_plain_data(source: Path | BinaryIO) -> Iterator[None]:
                 refused = torch.serialization.get_unsafe_globals_in_checkpoint(source)
                 raise CheckpointError(
                     f"it holds {', '.join(sorted(refused)) or 'an object that torch refuses'}, and "
-                    "loading that could run code. Store plain data, or allow the class with "
+                    "loading that could run code. Save plain data, or allow the class with "
                     "torch.serialization.add_safe_globals"
                 ) from (None if refused else error)
 
 
 def load(source: Path | BinaryIO, **options: Any) -> Any:
-    """`torch.load` of plain data only."""
+    """Call `torch.load`, by default accepting only tensors and plain data."""
     with allowing_plain_data(source):
         return torch.load(source, **{"weights_only": True, **options})
 
 
 def as_bytes(value: Any) -> torch.Tensor:
-    """What `write` makes of `value`, as a tensor that another file can hold."""
+    """Serialize `value` with `write`, into a byte tensor that another file can hold."""
     file = io.BytesIO()
     write(value, file)
     return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
@@ -294,7 +309,7 @@ def from_bytes(data: torch.Tensor) -> Any:
 
 
 def check_loadable(content: Any) -> None:
-    """Refuse now what `load` would refuse later. Plain tensors are known to load."""
+    """Raise at save time for anything that `load` would refuse. Plain tensors are skipped."""
     skeleton = io.BytesIO()
     plain = (torch.Tensor, torch.nn.Parameter)
 
@@ -327,7 +342,7 @@ def load_everywhere(
 
 
 def storage_at(folder: Location, options: Options, state: RankState | None) -> Storage:
-    """The storage of a folder, whose requests end when the job of the rank `state` fails."""
+    """Open the storage of a folder. If `state` is given, requests stop when its job fails."""
     if state is None:
         return locations.open_storage(folder, options)
     return locations.open_storage(folder, options, lambda: state.timeouts, state.failure.check)
@@ -336,24 +351,24 @@ def storage_at(folder: Location, options: Options, state: RankState | None) -> S
 # Reading a checkpoint's state file, or only some of its tensors, wherever that file is.
 #
 # `torch.save` writes a zip archive of one pickle and a record for each tensor's data. `torch.load`
-# reads every record, unless it can map a local file. Here the pickle is loaded over memory that is
-# not yet filled, which costs nothing, and a record is read when its tensor is asked for.
+# reads every record, unless it can map a local file. Here the pickle is loaded with uninitialized
+# memory for its tensors, which costs nothing, and a record is read when its tensor is asked for.
 
 
-# The fixed part of the header before a record ends with the lengths of the two that follow it.
+# A record's zip header. It ends with the lengths of the name and the extra field that follow it.
 _HEADER = struct.Struct("<26xHH")
 
 
-class Archive:
-    """An open state file.
+class StateFile:
+    """An open state file, whose tensors are read only when they are asked for.
 
     Args:
         file: The file.
-        verify: Check a record's checksum even if only a part of it is asked for, since the file
-            has not been verified whole.
+        verify: Verify a record's checksum even when only a part of the record is read. This is for
+            a file whose own checksum has not been verified.
 
     Attributes:
-        content: What was saved. Its tensors have no values until they go through `load`.
+        content: What was saved. Its tensors are uninitialized until they are passed to `load`.
     """
 
     def __init__(self, file: BinaryIO, verify: bool = False) -> None:
@@ -369,12 +384,15 @@ class Archive:
             raise Damaged(f"{STATE} cannot be read ({error})") from None
         with allowing_plain_data(file):
             self.content = save_private.unpickle_saved(pickled, self._memory_for)
-        if "ranks" not in self.content:  # with its own index lost, an archive inside it was found
+        if "ranks" not in self.content:  # zipfile has found an archive nested in this one
             raise Damaged(f"{STATE} has lost its index")
         self._records = {memory.data_ptr(): record for record, memory in self._memory.items()}
 
     def load(self, part: Any, defers: Callable[[nested.Path], bool] = lambda path: False) -> Any:
-        """A part of `content` with its values, less the tensors that `defers` puts off."""
+        """Read the tensors in `part`, which is any part of `content`, and return it.
+
+        A plain tensor for whose path `defers` is true is not read, but replaced with a `Deferred`.
+        """
         deferred: dict[object, Deferred] = {}
 
         def convert(path: nested.Path, leaf: Any) -> Any:
@@ -397,14 +415,14 @@ class Archive:
         return self._memory[record]
 
     def _fill(self, value: Any) -> None:
-        """Read the data of every tensor that is anywhere in `value`, as pickling finds them."""
+        """Read the data of every tensor in `value`, including those inside other objects."""
         for address in _storages_in(value):
             if address and (record := self._records.get(address)) and record not in self._filled:
                 self._filled.add(record)
                 self._read_record(record, self._memory[record])
 
     def _read_record(self, record: str, memory: torch.Tensor | None) -> None:
-        """The archive checks the record's own checksum, which with no `memory` is the purpose."""
+        """Read a record into `memory`, if given. Either way `zipfile` verifies its checksum."""
         try:
             with self._zip.open(f"{self._folder}/data/{record}") as source:
                 for start in range(0, len(self._memory[record]), PIECE):
@@ -437,7 +455,7 @@ class Archive:
 
 
 def _storages_in(value: Any) -> set[int]:
-    """The address of each tensor's memory."""
+    """The address of the storage of each tensor that pickling finds in `value`."""
     if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized:
         return {value.untyped_storage().data_ptr()}  # the usual case, which needs no search
     found = set()

@@ -1,13 +1,13 @@
-"""Leaving frozen parameters out of a checkpoint, and making sure that a resumed job has the same.
+"""Leaving frozen parameters out of a checkpoint, and checking that a resumed job has the same.
 
-A checkpoint keeps a checksum in place of each. It is a sum of the values' bit patterns, so the
-ranks can add it up from their shards, and it is the same under any backend and world size. Each
-pattern is first multiplied by a number that stands for its place, or a mask whose ones have moved
-would pass for unchanged. Format 1 has the plain sum.
+A checkpoint keeps a checksum in place of each such parameter. The checksum is a sum of the values'
+bit patterns, so the ranks can add it up from their shards, and it is the same under any backend and
+world size. Each pattern is first multiplied by a number that depends on its position. Otherwise a
+mask whose ones have moved would look unchanged. Format 1 has the plain sum.
 
-Not every frozen parameter can be had again: a layer may be frozen once it has been trained, and a
-momentum teacher is written without gradients. So only those are left out that were frozen when
-`ctx.checkpoints` was called, and that still have the values of that moment.
+Not every frozen parameter can be loaded again from the base model: a layer may be frozen after it
+has been trained, and a momentum teacher is updated without gradients. So a parameter is left out
+only if it was frozen when `ctx.checkpoints` was called, and still has the values that it had then.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from distctx.training.model.replicas import is_plain
 from distctx.training.model.wrappers import plain_name
 from distctx.training.state.deferred import Deferred, own_boxes
 
-#: By a parameter's name, its shape and its sum, and after format 1 also `_BY_PLACE`.
+#: For each parameter's name, its shape and its checksum, and since format 2 also `_BY_PLACE`.
 Checksums = dict[str, tuple[Any, ...]]
 _BY_PLACE = "by place"
 #: How many elements are summed at a time, which bounds the memory that their products take.
@@ -38,7 +38,7 @@ _BLOCK = 2**20
 
 
 class FrozenBase:
-    """The frozen parameters of the models in a state, as they were at its making. Collective."""
+    """The checksums of a state's frozen parameters, taken when this is created. Collective."""
 
     @collective
     def __init__(self, group: Group, held: Mapping[str, Stateful]) -> None:
@@ -51,7 +51,7 @@ class FrozenBase:
                 self._first[name] = _checksums(group, each.weights(), frozen)
 
     def leave_out(self, state: dict[str, Any]) -> None:
-        """Replace the unchanged ones in a captured `state` by their checksums. Collective."""
+        """Replace the unchanged parameters in a captured `state` with checksums. Collective."""
         for name, first in self._first.items():
             weights = weights_in(state[name])
             now = _checksums(self._group, weights, first)
@@ -64,7 +64,11 @@ class FrozenBase:
 
 
 def fill_in(group: Group, held: Mapping[str, Stateful], saved: Mapping[str, Any]) -> None:
-    """Put the models' own values where `saved` has left them out, if they fit. Collective."""
+    """Add the frozen parameters that `saved` lacks, taking them from the models. Collective.
+
+    Raises:
+        CheckpointError: A model's parameter does not have the checksum that was saved for it.
+    """
     problem = None
     for name, each in held.items():
         if each.model is not None and (listed := saved.get(name, {}).get("frozen")):
@@ -92,9 +96,9 @@ def _can_be_summed(tensor: torch.Tensor | None) -> bool:
 def _checksums(
     group: Group, weights: Mapping[str, Any], names: Collection[str], by_place: bool = True
 ) -> Checksums:
-    """Those of the `weights` with these names, where they are tensors of an ordinary kind."""
+    """The checksums of the `weights` with these `names`, except those that cannot be summed."""
     sums: dict[str, torch.Tensor] = {}
-    #: The names of the sharded ones, by how they are sharded.
+    #: The names of the sharded weights, by how they are sharded.
     layouts: dict[Any, list[str]] = {}
     for name in sorted(weights.keys() & set(names)):
         value = weights[name]
@@ -116,7 +120,7 @@ def _checksums(
     for layout, sharded in layouts.items():
         parts = torch.stack([sums[name] for name in sharded])
         if layout is None:
-            # As tensors, whose sums wrap around. `all_reduce` would refuse that as an overflow.
+            # The sums are meant to wrap around, which `all_reduce` would refuse as an overflow.
             with Call(group, "summing frozen parameters", patient=True) as call:
                 parts = call.exchange(parts.cpu(), torch.add)
         else:
@@ -128,7 +132,7 @@ def _checksums(
 
 
 def _sum(box: Box, data: torch.Tensor, by_place: bool) -> torch.Tensor:
-    """One box's part of a checksum, modulo 2**64. A place's factor is a product over its axes."""
+    """One box's part of a checksum, modulo 2**64. Each factor is a product over the axes."""
     if not (by_place and box.sizes):
         return data.float().contiguous().view(torch.int32).sum(dtype=torch.int64)
     factors = [_factors(axis, *run, data.device) for axis, run in enumerate(zip(*box, strict=True))]
@@ -144,7 +148,7 @@ def _sum(box: Box, data: torch.Tensor, by_place: bool) -> torch.Tensor:
 
 
 def _factors(axis: int, start: int, count: int, device: torch.device) -> torch.Tensor:
-    """An odd number without any pattern for each index. Checkpoints rely on these very ones."""
+    """A pseudo-random odd number for each index. Saved checksums depend on these exact numbers."""
     mixed = torch.arange(start + 1, start + count + 1, device=device) + (axis << 40)
     for _ in range(3):
         mixed = mixed * 0x2545F4914F6CDD1D

@@ -1,4 +1,4 @@
-"""The manifests in a directory of checkpoints, and the history that they tell."""
+"""The manifests in a directory of checkpoints, and the history of runs that they describe."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _NUMBERS = validators.deep_iterable(validators.instance_of((int, float)))
 
 
 class Damaged(Exception):
-    """A checkpoint is not as its manifest says, or has none."""
+    """A checkpoint's files do not match its manifest, or it has no readable manifest."""
 
 
 class NewerFormat(CheckpointError):
@@ -45,26 +45,28 @@ class NewerFormat(CheckpointError):
 
 @attrs.frozen
 class Manifest:
-    """What one checkpoint consists of.
+    """The description of one checkpoint.
 
     Attributes:
-        step: Its step.
+        step: The step that was saved.
         world_size: The number of ranks that saved it.
         pinned: Whether it is never pruned.
-        files: The fingerprint of each of its other files.
-        pins: The names that it was given, each with a count. See `Run.pins`.
-        nan: A tensor of a model that holds NaN, or a trained one that holds infinity, if any does.
+        files: The size and checksum of each of its other files.
+        pins: The names that it was pinned under, each with a count. See `Run.pins`.
+        nan: The name of a model's tensor that holds NaN, or of a trained one that holds infinity,
+            if there is any.
         run: The run that it belongs to.
-        job: The job that saved it. Within a run, a later job's name sorts after an earlier one's.
-        order: Its place among that job's saves.
-        superseded: Whether a later job of the run had committed before it was.
-        line: For each earlier job whose work it goes on from, the `order` of the last such commit.
-            It is None in format 1, where that is every job with a lower name.
-        rivals: The same for commits that it knew of, but that lay on another line. See `Run`.
-        beside: The jobs that had an unfinished save in its directory as it was committed. Those
-            are in no other copy, so the names of the jobs say which comes after which.
-        seal: A text that its files have too, which tells them from those of another checkpoint.
-        pace: What `due` has learnt so far. See `SaveInterval.state`.
+        job: The job that saved it. Within a run, a later job's name sorts after an earlier job's.
+        order: Its position among that job's saves.
+        superseded: Whether a later job of the run had already committed when this was committed.
+        line: Its ancestry: for each job whose work it continues, the `order` of that job's last
+            such commit. It is None in format 1, where every job with a lower name counts.
+        rivals: The same for commits that were in the directory, but are not its ancestors. See
+            `Run`.
+        beside: The jobs that had an unfinished save in the directory when this was committed. Those
+            jobs used this very copy of the directory, so their names say which of them came later.
+        seal: A text that is also written into its files, to tell them from another checkpoint's.
+        pace: What `Checkpoints.due` has measured so far. See `SaveInterval.state`.
     """
 
     step: int = attrs.field(validator=_NUMBER)
@@ -90,23 +92,23 @@ class Manifest:
     pace: list[float] = attrs.field(factory=list, validator=_NUMBERS)
 
     def follows(self, other: Manifest) -> bool:
-        """Whether it is `other`, or goes on from it."""
+        """Whether this checkpoint is `other`, or continues from it."""
         have_met = self.job in (other.job, *other.beside) or other.job in self.beside
         if self.line is None or (have_met and self.job >= other.job):
             return (other.job, other.order) <= (self.job, self.order)
         return other.order <= self.line.get(other.job, -1)
 
     def knows(self, other: Manifest) -> bool:
-        """Whether `other` had been in its directory by the time that it was committed."""
+        """Whether `other` had been in the directory by the time that this was committed."""
         return self.follows(other) or other.order <= self.rivals.get(other.job, -1)
 
     @property
     def shard_files(self) -> list[str]:
-        """The names of the files that hold sharded tensors, and of their index."""
+        """The names of the files that hold sharded tensors, and of their indexes."""
         return sorted(name for name in self.files if name.startswith(f"{SHARDS}/"))
 
     def encode(self) -> bytes:
-        """The file's content."""
+        """The content of the manifest's file."""
         return json.dumps({"format": FORMAT, **attrs.asdict(self)}, indent=1).encode()
 
     @classmethod
@@ -131,14 +133,15 @@ class Manifest:
         return manifest
 
 
-# What a directory's checkpoints mean: which is a run's last, which holds a pin, and which may go.
+# Interpreting a directory's checkpoints: which is a run's latest, which holds a pin, and which may
+# be pruned. Nothing here reads or writes.
 #
-# A *job* is whatever saves between one `restore` and the next. A *run* is one job, and those that
-# resume from it. Steps cannot order a run, because a rollback goes back to a lower one, and clocks
-# cannot, because hosts disagree. So each job takes a number above those of the run's earlier jobs,
-# and counts its own saves. Those numbers mean nothing between two copies of a directory that were
-# both trained on, and then merged. So each commit also says which others it goes on from. Nothing
-# here reads or writes.
+# A *job* is whatever saves between one `restore` and the next. A *run* is one job together with
+# those that resume from it. Steps cannot order a run, because a rollback goes back to a lower step.
+# Clocks cannot either, because hosts disagree. So each job takes a number above those of the run's
+# earlier jobs, and counts its own saves. Those numbers cannot be compared between two copies of a
+# directory that were both trained on and then merged. So each commit also records which other
+# commits it continues from.
 
 
 _FOLDER = re.compile(r"step-([0-9]{8,})(?:\.([0-9]+))?")
@@ -146,7 +149,7 @@ _FOLDER = re.compile(r"step-([0-9]{8,})(?:\.([0-9]+))?")
 
 @attrs.frozen(order=True)
 class Entry:
-    """One checkpoint's folder."""
+    """Identifies one checkpoint's folder within a directory."""
 
     step: int
     #: Each save has a folder of its own, so saving a step again takes a higher version.
@@ -154,7 +157,7 @@ class Entry:
 
     @classmethod
     def named(cls, name: str) -> Entry | None:
-        """The entry whose folder has this name, if it is that of a checkpoint."""
+        """The entry for a folder's name, or None if that is not the name of a checkpoint."""
         found = _FOLDER.fullmatch(name)
         entry = cls(int(found[1]), int(found[2] or 0)) if found else None
         return entry if entry and entry.name == name else None
@@ -167,7 +170,7 @@ class Entry:
         return f"step-{self.step:08d}" + (f".{self.version}" if self.version else "")
 
     def file(self, name: str) -> str:
-        """The name, within the directory, of one of its files."""
+        """The path of one of the checkpoint's files, relative to the directory."""
         return f"{self.name}/{name}".removeprefix("/")
 
 
@@ -186,11 +189,11 @@ class Run:
     """One run's checkpoints.
 
     Attributes:
-        commits: Their manifests, the last commit first. What a superseded job committed after it
-            was superseded comes behind all others but the rivals.
-        rivals: Those that the last commit does not go on from, since they were made in another copy
-            of the directory. Where lines have parted in that way, the one that has come to the
-            highest step is the run's. The others are never pruned.
+        commits: Their manifests, the latest commit first. Whatever a job committed after it was
+            superseded comes near the end, and the rivals come last.
+        rivals: The checkpoints that the latest commit does not continue from, because they were
+            made in another copy of the directory. When a run has branched in that way, the branch
+            that has reached the highest step counts as the run. The others are never pruned.
     """
 
     def __init__(self, commits: Mapping[Entry, Manifest]) -> None:
@@ -205,7 +208,7 @@ class Run:
         self.commits = {e: commits[e] for e in sorted(ordered, key=self.rivals.__contains__)}
 
     def continued_by(self, previous: Manifest | None) -> tuple[dict[str, int], dict[str, int]]:
-        """The `line` and the `rivals` of a job's next commit, given its last one, if any."""
+        """The `line` and the `rivals` of a job's next commit, given its previous commit, if any."""
         line: dict[str, int] = {}
         rivals: dict[str, int] = {}
         standing = [(m, e not in self.rivals) for e, m in self.commits.items() if not m.superseded]
@@ -218,9 +221,10 @@ class Run:
         return line, {job: order for job, order in rivals.items() if order > line.get(job, -1)}
 
     def best_first(self) -> list[Entry]:
-        """The order in which a restore tries them, NaN aside, and in which pruning keeps them.
+        """The order in which a restore tries the checkpoints, and in which pruning keeps them.
 
-        It is that of the commits, except that the steps which a rollback has undone come last.
+        It is the order of `commits`, except that steps which a rollback has undone come last. The
+        callers deal with checkpoints that have NaN.
         """
         current: list[Entry] = []
         undone: list[Entry] = []
@@ -234,9 +238,10 @@ class Run:
         return current + undone
 
     def pins(self) -> dict[str, Entry]:
-        """The checkpoint that each name belongs to: the last that was given it, NaN aside.
+        """The checkpoint that each pin name belongs to: the last one given it, preferring finite.
 
-        So moving a name is part of a commit. The count orders those that do not record a job.
+        Moving a name therefore takes nothing but a commit. The count in `Manifest.pins` orders old
+        checkpoints, which do not record a job.
         """
         claims = [
             (
@@ -257,41 +262,42 @@ class Run:
         return {name: claim[-1] for claim, name in sorted(claims)}
 
     def prunable(self, newest: Entry, keep: int | None, damaged: Collection[Entry]) -> list[Entry]:
-        """What may go, now that `newest` is committed.
+        """The checkpoints that may be removed, now that `newest` is committed.
 
         Args:
             newest: The commit that was just made.
-            keep: How many stay besides the pinned ones, or None for one of each step.
-            damaged: Those that are known not to be whole, and so do not count.
+            keep: How many stay besides the pinned ones, or None to keep one of each step.
+            damaged: The checkpoints that are known to be damaged, which do not count towards
+                `keep`.
         """
         own, entries = self.commits[newest], [e for e in self.best_first() if e not in self.rivals]
-        if own.superseded:  # it must leave alone all that its successor may rely on
+        if own.superseded:  # the later job may rely on any of the other checkpoints
             entries = [e for e in entries if self.commits[e].superseded]
             entries = [e for e in entries if self.commits[e].job == own.job]
         good = [entry for entry in entries if not self.commits[entry].nan]
         with_nan = [entry for entry in entries if self.commits[entry].nan]
-        if own.nan:  # which never causes the removal of one without
-            return list(self._beyond(with_nan, 1 if good else keep, damaged))
+        if own.nan:  # a checkpoint with NaN never causes a finite one to be removed
+            return list(self._surplus(with_nan, 1 if good else keep, damaged))
         replaced = [entry for entry in with_nan if self.commits[entry].step == own.step]
         others = [entry for entry in with_nan if entry not in replaced]
         return [
-            *self._beyond(good, keep, damaged),
-            *self._beyond(replaced, 0, ()),
-            *self._beyond(others, 1, ()),
+            *self._surplus(good, keep, damaged),
+            *self._surplus(replaced, 0, ()),
+            *self._surplus(others, 1, ()),
         ]
 
     def settled(self) -> list[Entry]:
-        """Those that no later save needs to look at under `keep=None`, unless it has their step."""
+        """The checkpoints that a later save of another step can ignore under `keep=None`."""
         counts = collections.Counter(manifest.step for manifest in self.commits.values())
         finite = [entry for entry, manifest in self.commits.items() if not manifest.nan]
         lasts = {self.commits[entry].job: entry for entry in reversed(finite)}
         needed = {*lasts.values(), *self.pins().values()}
         return [entry for entry in finite if entry not in needed and counts[entry.step] == 1]
 
-    def _beyond(
+    def _surplus(
         self, entries: list[Entry], keep: int | None, damaged: Collection[Entry]
     ) -> Iterator[Entry]:
-        """The unpinned ones that repeat a step, or that come after `keep` others."""
+        """The unpinned `entries` that repeat an earlier one's step, or come after `keep` others."""
         named, steps, kept = set(self.pins().values()), set(), 0
         for entry in entries:
             manifest = self.commits[entry]
@@ -307,29 +313,35 @@ class Run:
 
 
 def _last_of(manifests: Sequence[Manifest]) -> Manifest | None:
-    """Of the commits that no other knew of, the furthest. The latest job's last one comes first."""
+    """The commit with the highest step, among those that no other commit knew of.
+
+    `manifests` must be ordered with the most recent first.
+    """
     of_jobs = list({each.job: each for each in reversed(manifests)}.values())[::-1]
     tips = [m for m in of_jobs if not any(other.knows(m) for other in of_jobs if other is not m)]
     return max(tips or of_jobs, key=lambda manifest: manifest.step, default=None)
 
 
 def _raise_to(orders: dict[str, int], least: Mapping[str, int]) -> None:
+    """Raise each job's number in `orders` to at least its number in `least`."""
     orders.update({job: order for job, order in least.items() if order > orders.get(job, -1)})
 
 
 @attrs.frozen
 class History:
-    """What one look at a directory has found.
+    """What one reading of a directory has found.
 
     Attributes:
         commits: The manifest of each checkpoint.
-        unreadable: For each that was committed, but whose manifest cannot be read, the reason.
-        emptied: Folders that hold none of a checkpoint's files. Pruning leaves one where the user
-            has put a file into it, and always in a bucket that has real folders.
-        unfinished: Folders that are being written or removed, or were when their job ended. The
-            owner is None where the mark does not say.
-        abandoned: Unfinished folders that another job has given up, and whose files may go.
-        taken: All names that a new save must not use.
+        unreadable: For each checkpoint that was committed but whose manifest cannot be read, the
+            reason.
+        emptied: Folders that hold none of a checkpoint's files. Pruning leaves such a folder if the
+            user has put a file into it, and always in a bucket that has real folders.
+        unfinished: Folders that are being written or removed, or were when their job ended, each
+            with its owner. The owner is None if the mark does not name one.
+        abandoned: Unfinished folders that another job has given up on, and whose files may be
+            removed.
+        taken: All entries that a new save must not use.
     """
 
     commits: dict[Entry, Manifest] = attrs.Factory(dict)

@@ -1,9 +1,9 @@
 """Which rank writes each chunk of the sharded tensors, and the index that says where they are.
 
-A 70B model with Adam's state has two million chunks on 1,024 ranks, so nothing here may make a
-Python object for each chunk. But it has only a handful of shapes, and tensors of one shape are
-nearly always cut in the same way. They therefore share one `Layout`, and all that is left for each
-tensor are three columns of numbers, which are compressed.
+A 70B model with Adam's state has two million chunks on 1,024 ranks, so nothing here may create a
+Python object for each chunk. But such a model has only a handful of shapes, and tensors of one
+shape are nearly always sharded in the same way. They therefore share one `Layout`. All that is
+stored for each tensor is three columns of numbers, which are compressed.
 """
 
 from __future__ import annotations
@@ -44,21 +44,21 @@ class Outline(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """How some tensors are cut: their shape and dtype, and the ranks that hold each box."""
+    """How some tensors are sharded: their shape and dtype, and the ranks that hold each box."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     holders: dict[Box, list[int]]
 
 
-#: The layout of each set of tensors that some rank holds in the same way, by their keys.
+#: For each set of tensors that some rank holds in the same way, their keys and their layout.
 Holdings = dict[tuple[str, ...], Layout]
 #: The layout of each tensor by its key, in the order in which they are written.
 Plan = dict[str, Layout]
 
 
 def holdings_of(rank: int, outlines: Mapping[str, Outline]) -> Holdings:
-    """One rank's message to the others."""
+    """Describe the chunks that one rank holds, as its message to the other ranks."""
     keys: dict[Outline, list[str]] = {}
     for key, outline in sorted(outlines.items()):
         if outline.boxes or 0 in outline.shape:
@@ -70,7 +70,7 @@ def holdings_of(rank: int, outlines: Mapping[str, Outline]) -> Holdings:
 
 
 def merge(low: Holdings, high: Holdings) -> Holdings:
-    """The message of two runs of ranks."""
+    """Merge the messages of two neighbouring ranges of ranks."""
     return {**low, **{k: _joined([low[k], v]) if k in low else v for k, v in high.items()}}
 
 
@@ -82,7 +82,12 @@ def _joined(layouts: Sequence[Layout]) -> Layout:
 
 
 def plan(holdings: Holdings, own: Iterable[str]) -> Plan:
-    """The plan for the `holdings` of all ranks. It must cover this rank's `own` keys."""
+    """Make the plan from the merged `holdings` of all ranks.
+
+    Raises:
+        CheckpointError: The ranks together hold only a part of some tensor. That includes any of
+            this rank's `own` keys of which no rank holds a chunk.
+    """
     layouts = list(holdings.values())
     sources: dict[str, list[int]] = {key: [] for key in own}
     for number, keys in enumerate(holdings):
@@ -90,25 +95,25 @@ def plan(holdings: Holdings, own: Iterable[str]) -> Plan:
             sources.setdefault(key, []).append(number)
 
     @functools.cache
-    def whole_layout(*numbers: int) -> Layout | None:
+    def complete_layout(*numbers: int) -> Layout | None:
         layout = _joined([layouts[number] for number in numbers])
         count = sum(math.prod(box.sizes) for box in layout.holders)
         return layout if count == math.prod(layout.shape) else None
 
     found: Plan = {}
     for key, numbers in sources.items():
-        if (layout := whole_layout(*numbers) if numbers else None) is None:
+        if (layout := complete_layout(*numbers) if numbers else None) is None:
             raise CheckpointError(
                 f"{key} is sharded over ranks that are not in this context, so a part would be "
                 "missing. Save through the whole job's context: ctx.checkpoints(...)"
             )
         found[key] = layout
-    # Replicas take turns at writing, which is fairest if tensors of one size follow each other.
+    # Replicas take turns at writing, which is fairest if tensors of one size are adjacent.
     return dict(sorted(found.items(), key=lambda pair: (math.prod(pair[1].shape), pair[0])))
 
 
 def share_of(rank: int, planned: Plan, outlines: Mapping[str, Outline]) -> list[tuple[str, Box]]:
-    """The chunks that `rank` writes, in their order in its file."""
+    """The chunks that `rank` writes, in the order in which they go into its file."""
     return [
         (key, box)
         for turn, (key, layout) in enumerate(planned.items())
@@ -121,11 +126,12 @@ def share_of(rank: int, planned: Plan, outlines: Mapping[str, Outline]) -> list[
 
 
 def dump(planned: Plan, bounds: Mapping[int, Sequence[int]]) -> dict[str, bytes]:
-    """The content of each index, by its name.
+    """Return the content of both index files, by file name.
 
     Args:
-        planned: What the ranks have written.
-        bounds: For each rank, the byte at which its first chunk starts, and then where each ends.
+        planned: The plan by which the ranks have written their chunks.
+        bounds: For each rank, the offset at which its first chunk starts, followed by the offset at
+            which each chunk ends.
     """
     starts = {rank: iter(own) for rank, own in bounds.items()}
     lengths = {rank: map(operator.sub, own[1:], own) for rank, own in bounds.items()}
@@ -143,8 +149,8 @@ def dump(planned: Plan, bounds: Mapping[int, Sequence[int]]) -> dict[str, bytes]
     return {INDEX: own.getvalue(), TORCH_INDEX: _dump_for_torch(layouts, tensors)}
 
 
-class _Call:
-    """Is pickled as the result of `function(*arguments)`, which only the reader works out."""
+class _LazyCall:
+    """Pickles as a call of `function(*arguments)`, which is made only when the pickle is loaded."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._reduced = function, arguments
@@ -156,51 +162,55 @@ class _Call:
 def _dump_for_torch(layouts: Sequence[Any], tensors: Mapping[str, Any]) -> bytes:
     """A pickle of torch's `Metadata`, which has several objects for each chunk.
 
-    Making those would take minutes. So the pickle has the columns, and has its reader make the
-    objects from them, with functions of the standard library alone. It calls each class with the
-    arguments that all supported releases of torch take, although their fields differ.
+    Creating those objects would take minutes. So the pickle holds the columns, and builds the
+    objects from them as it is loaded, using only functions of the standard library. It calls each
+    of torch's classes with the arguments that all supported releases accept, although their fields
+    differ.
     """
     from torch.distributed.checkpoint import metadata
 
     stored, offsets = [], []
     for shape, dtype, boxes in layouts:
         sizes = [tuple(map(torch.Size, box)) for box in boxes]
-        chunks = _Call(list, _Call(itertools.starmap, metadata.ChunkStorageMetadata, sizes))
-        properties = _Call(metadata.TensorProperties, dtype)
-        stored.append(_Call(metadata.TensorStorageMetadata, properties, torch.Size(shape), chunks))
+        chunks = _LazyCall(list, _LazyCall(itertools.starmap, metadata.ChunkStorageMetadata, sizes))
+        properties = _LazyCall(metadata.TensorProperties, dtype)
+        stored.append(
+            _LazyCall(metadata.TensorStorageMetadata, properties, torch.Size(shape), chunks)
+        )
         offsets.append([each for each, _ in sizes])
     places, place_class = [], save_private.dcp_storage_info()
     for key, (number, *columns) in tensors.items():
         count = len(offsets[number])
         writers, starts, lengths = (
-            _Call(struct.unpack, f"<{count}q", _Call(zlib.decompress, each)) for each in columns
+            _LazyCall(struct.unpack, f"<{count}q", _LazyCall(zlib.decompress, each))
+            for each in columns
         )
-        keys = _Call(itertools.repeat, key)
-        names = _Call(map, metadata.MetadataIndex, keys, offsets[number], range(count))
-        where = _Call(map, place_class, _Call(map, FILE.format, writers), starts, lengths)
-        places.append(_Call(zip, names, where))
+        keys = _LazyCall(itertools.repeat, key)
+        names = _LazyCall(map, metadata.MetadataIndex, keys, offsets[number], range(count))
+        where = _LazyCall(map, place_class, _LazyCall(map, FILE.format, writers), starts, lengths)
+        places.append(_LazyCall(zip, names, where))
     by_key = {key: stored[number] for key, (number, *_) in tensors.items()}
-    every = _Call(dict, _Call(itertools.chain, *places))
-    return pickle.dumps(_Call(metadata.Metadata, by_key, None, every), 4)
+    every = _LazyCall(dict, _LazyCall(itertools.chain, *places))
+    return pickle.dumps(_LazyCall(metadata.Metadata, by_key, None, every), 4)
 
 
 # Reading.
 
 
 class ChunkPlace(NamedTuple):
-    """Where a chunk is: in which file of the shards' folder, from which byte, and how long."""
+    """Where a chunk is: its file in the shards' folder, its offset, and its length in bytes."""
 
     file: str
     start: int
     length: int
 
 
-class Stored(NamedTuple):
-    """One sharded tensor.
+class StoredTensor(NamedTuple):
+    """One sharded tensor in a checkpoint.
 
     Attributes:
-        overlapping: Given a box, returns the number and the box of each chunk that has part of it.
-        place: Given the number of a chunk, says where it is.
+        overlapping: Given a box, returns the number and the box of each chunk that overlaps it.
+        place: Given the number of a chunk, returns where that chunk is.
     """
 
     shape: tuple[int, ...]
@@ -209,8 +219,8 @@ class Stored(NamedTuple):
     place: Callable[[int], ChunkPlace]
 
 
-def load(content: bytes) -> dict[str, Stored]:
-    """Each tensor of `INDEX`, by its key."""
+def load(content: bytes) -> dict[str, StoredTensor]:
+    """Parse the content of `INDEX`, and return each tensor by its key."""
     index = files.load(io.BytesIO(content))
     layouts = [(shape, dtype, _search_in(boxes)) for shape, dtype, boxes in index["layouts"]]
     unpacked = functools.lru_cache(maxsize=3)(zlib.decompress)
@@ -222,18 +232,21 @@ def load(content: bytes) -> dict[str, Stored]:
     tensors = {}
     for key, (number, *columns) in index["tensors"].items():
         shape, dtype, overlapping = layouts[number]
-        tensors[key] = Stored(shape, dtype, overlapping, functools.partial(place, columns))
+        tensors[key] = StoredTensor(shape, dtype, overlapping, functools.partial(place, columns))
     return tensors
 
 
 def _search_in(pairs: Iterable[Any]) -> Callable[[Box], list[tuple[int, Box]]]:
-    """`Stored.overlapping`. A rank asks for the same box of all tensors that share a layout."""
+    """Make a `StoredTensor.overlapping`.
+
+    It is cached, because a rank asks for the same box of all tensors that share a layout.
+    """
     boxes = list(enumerate(Box(tuple(offsets), tuple(sizes)) for offsets, sizes in pairs))
     return functools.cache(lambda wanted: [pair for pair in boxes if wanted.overlap(pair[1])])
 
 
-def load_format_1(content: bytes) -> dict[str, Stored]:
-    """The same for a checkpoint of format 1, which has only `TORCH_INDEX`, with every object."""
+def load_format_1(content: bytes) -> dict[str, StoredTensor]:
+    """Like `load`, for format 1. Its only index is `TORCH_INDEX`, an ordinary pickle."""
     index = _Unpickler(io.BytesIO(content)).load().fields
     places = {
         (name.fields["fqn"], tuple(name.fields["offset"])): ChunkPlace(
@@ -246,14 +259,17 @@ def load_format_1(content: bytes) -> dict[str, Stored]:
         boxes = [(each.fields["offsets"], each.fields["sizes"]) for each in tensor.fields["chunks"]]
         own = [places[key, tuple(offsets)] for offsets, _ in boxes]
         dtype = tensor.fields["properties"].fields[0]
-        tensors[key] = Stored(tensor.fields["size"], dtype, _search_in(boxes), own.__getitem__)
+        tensors[key] = StoredTensor(
+            tensor.fields["size"], dtype, _search_in(boxes), own.__getitem__
+        )
     return tensors
 
 
 class _Record:
-    """Stands for an object of any of torch's classes, and only keeps its pickled `fields`.
+    """Stands in for an instance of any of torch's classes, and only keeps its pickled `fields`.
 
-    Those differ between releases, and this way it never matters which of them wrote the index.
+    The fields differ between releases of torch. This way it does not matter which release wrote the
+    index.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -264,10 +280,10 @@ class _Record:
 
 
 class _Unpickler(pickle.Unpickler):
-    """torch reads its index with plain pickle, which would run whatever is in it."""
+    """Reads torch's index without running code from it, as plain `pickle.load` could."""
 
     def find_class(self, module: str, name: str) -> Any:
-        """A size or a dtype is itself, and whatever else an index is made of is a record."""
+        """Allow sizes and dtypes, and use `_Record` for the other classes of an index."""
         if module.startswith(("torch.distributed.checkpoint.", "torch.serialization", "pathlib")):
             return _Record
         found = vars(torch).get(name) if module == "torch" else None

@@ -1,4 +1,4 @@
-"""Capturing and restoring each kind of thing that a checkpoint's state may list."""
+"""Capturing and restoring each kind of object that a checkpoint's state may list."""
 
 from __future__ import annotations
 
@@ -24,14 +24,17 @@ from distctx.training.model.wrappers import plain_name
 from distctx.training.state import conventions, named_state
 from distctx.training.state.deferred import laid_out_like
 
-# Restoring a dict so that whatever refers to its tensors and lists sees the restored values.
+# Restoring a dict in place, so that other references to its tensors and lists stay valid.
 
 
 FirstKeys = Mapping[int, Collection[Any]]
 
 
 def check_in_place(target: Mapping[Any, Any], saved: Any) -> None:
-    """A tensor that is being trained cannot be replaced, so it must keep its shape."""
+    """Raise `CheckpointError` if a trained tensor in the dict `target` has another saved shape.
+
+    An optimizer refers to such a tensor, so it must be restored in place and cannot be replaced.
+    """
     stored = dict(nested.leaves(saved))
     for path, leaf in nested.leaves(target):
         if isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf.is_leaf:
@@ -44,14 +47,14 @@ def check_in_place(target: Mapping[Any, Any], saved: Any) -> None:
 
 
 @attrs.define(slots=False)
-class Restorer:
-    """Writes saved values into the objects that hold their counterparts.
+class DictRestorer:
+    """Restores dicts by writing the saved values into the objects that the dicts already hold.
 
-    An object is replaced instead where writing into it would change something else: when it has
-    been written already under another key, or is a view of a model's own tensor.
+    An object is replaced instead if writing into it would change something else. That is so if it
+    has already been written under another key, or if it is a view of a model's tensor.
 
     Args:
-        models: The models that are restored beside the dicts.
+        models: The models that are restored together with the dicts.
         first_keys: By `id`, the keys that each dict had when `ctx.checkpoints` was called.
     """
 
@@ -63,10 +66,11 @@ class Restorer:
     def restore(
         self, name: str, target: MutableMapping[Any, Any], saved: Mapping[Any, Any]
     ) -> None:
-        """Give each key of the state's dict `name` its saved value.
+        """Give each key of `target`, the dict that the state lists as `name`, its saved value.
 
-        Its first keys are the program's variables, so one that the saved program lacked stays as it
-        is. Later ones are data, as are those of a dict inside it, or of a `Counter` and its like.
+        The keys that the dict had at first are the program's variables, so one that the checkpoint
+        lacks keeps its value. Keys that were added later are data, and are removed if the
+        checkpoint lacks them. So are all keys of a nested dict, a `Counter` or a `defaultdict`.
         """
         first = self._first_keys.get(id(target), target)
         new = {key: value for key, value in target.items() if key in first and key not in saved}
@@ -81,7 +85,7 @@ class Restorer:
         target.update(items)
 
     def _merged(self, current: Any, saved: Any) -> Any:
-        """`current` with the values of `saved`, or else `saved` itself."""
+        """Write `saved` into `current` and return that, or return `saved` if that is impossible."""
         if current is saved:
             return current
         if isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor):
@@ -150,7 +154,7 @@ def _fits_in_array(current: Any, saved: Any) -> bool:
 # A `Stateful` for each thing that a user may list in a checkpoint's state.
 
 
-#: Kinds that may hold anything, so that nothing need say where a restored tensor belongs.
+#: The kinds that may hold anything, so that a restored tensor may have no counterpart to go by.
 FREE_FORM = ("dict", "object")
 #: For each kind that has a model, the keys that lead from its saved entry to the model's weights.
 WEIGHTS_AT = {"engine": ("value", "model"), "model": ("value",)}
@@ -164,25 +168,31 @@ def weights_in(entry: Mapping[str, Any]) -> Any:
 def statefuls(
     objects: Mapping[str, Any], first_keys: FirstKeys | None = None
 ) -> dict[str, Stateful]:
-    """How to save each of `objects`. An optimizer's state is named after the models among them."""
+    """A `Stateful` for each of `objects`, by name.
+
+    An optimizer's state is saved under the parameter names of the models among `objects`.
+    """
     if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
-        raise UsageError("checkpoints takes its state by name, as in {'model': model}.")
+        raise UsageError(
+            "checkpoints takes its state by name. Pass a dict with strings as keys, as in "
+            "{'model': model}."
+        )
     names: dict[int, str] = {}
     models = []
     for name, value in objects.items():
         if isinstance(value, nn.Module):
             for _, module in dtensors.sharded_modules(value):
-                module.reshard()  # a forward pass leaves copies in place, which no optimizer has
+                module.reshard()  # a forward pass leaves unsharded copies, which no optimizer has
             names = {**named_state.parameter_names(value, f"{name}."), **names}
             models.append(value)
         elif isinstance(value, OffersStateful):
             models += [each for each in [value.__distctx_stateful__().model] if each is not None]
-    restorer = Restorer(models, first_keys or {})
+    restorer = DictRestorer(models, first_keys or {})
     return {name: _stateful(name, value, names, restorer) for name, value in objects.items()}
 
 
 def capture(held: Mapping[str, Stateful]) -> dict[str, Any]:
-    """The state of each, with its kind."""
+    """Capture the state of each object, together with its kind."""
     state: dict[str, Any] = {}
     for name, each in held.items():
         value = each.capture()
@@ -200,7 +210,7 @@ def capture(held: Mapping[str, Stateful]) -> dict[str, Any]:
 def watched_paths(
     held: Mapping[str, Stateful], state: Mapping[str, Any]
 ) -> dict[nested.Path, bool]:
-    """Where parameters and buffers are in a captured `state`, and whether each is trained."""
+    """The path of each parameter and buffer in a captured `state`, and whether it is trained."""
     paths: dict[nested.Path, bool] = {}
     for name, each in held.items():
         if each.model is not None:
@@ -216,14 +226,14 @@ def watched_paths(
 
 
 def samples_of_wrappers(held: Mapping[str, Stateful]) -> list[torch.Tensor]:
-    """The smallest of the models' parameters of each class that consists of other tensors."""
+    """For each wrapper subclass among the models' parameters, the smallest such parameter."""
     every = (p for each in held.values() if each.model is not None for p in each.model.parameters())
     wrappers = sorted(filter(opaque.is_wrapper, every), key=torch.Tensor.numel, reverse=True)
     return list({type(each): each for each in wrappers}.values())
 
 
 def holds_shards(held: Mapping[str, Stateful]) -> bool:
-    """Whether FSDP, tensor parallelism or ZeRO has divided any of their models' state."""
+    """Whether FSDP, tensor parallelism or ZeRO has sharded the state of any of the models."""
     parameters = (
         p for each in held.values() if each.model is not None for p in each.model.parameters()
     )
@@ -233,11 +243,14 @@ def holds_shards(held: Mapping[str, Stateful]) -> bool:
 
 
 def pick(name: str, stateful: Stateful, saved: Mapping[str, Any], device: torch.device) -> Any:
-    """The saved state for `stateful`, checked. A plain model may take an engine's weights."""
+    """Return the saved state for `stateful`, after checking that it fits.
+
+    A plain model may take the weights of a saved engine.
+    """
     if name not in saved:
         raise CheckpointError(
-            f"it has no {name!r}, only {', '.join(map(repr, saved)) or 'nothing'}. If that is "
-            f"new, pass missing_ok=[{name!r}]"
+            f"it has no {name!r}, only {', '.join(map(repr, saved)) or 'nothing'}. If you have "
+            f"added that since the save, pass missing_ok=[{name!r}]"
         )
     kind, value = saved[name]["kind"], saved[name]["value"]
     if (kind, stateful.kind) == ("engine", "model"):
@@ -255,11 +268,14 @@ def pick(name: str, stateful: Stateful, saved: Mapping[str, Any], device: torch.
     return value
 
 
-def _stateful(name: str, value: Any, names: named_state.Names, restorer: Restorer) -> Stateful:
+def _stateful(name: str, value: Any, names: named_state.Names, restorer: DictRestorer) -> Stateful:
     if isinstance(value, OffersStateful):
         return value.__distctx_stateful__()
     if named_state.is_held_by_zero(value):
-        raise UsageError(f"ZeRO holds the real state of {name!r}. Checkpoint its engine instead.")
+        raise UsageError(
+            f"ZeRO holds the real state of {name!r}, so it cannot be saved by itself. Checkpoint "
+            "its engine instead."
+        )
     if isinstance(value, nn.Module):
         weights = functools.partial(named_state.model_state, value)
         load = functools.partial(named_state.load_model, value)
@@ -296,7 +312,7 @@ def _stateful(name: str, value: Any, names: named_state.Names, restorer: Restore
 
 
 def _in_memory(saved: Any, current: Any) -> Any:
-    """`saved`, with each tensor read and put where its counterpart in `current` lives."""
+    """Read each tensor of `saved`, and place it like its counterpart in `current`."""
     likes = dict(nested.leaves(current))
 
     def place(path: nested.Path, leaf: Any) -> Any:

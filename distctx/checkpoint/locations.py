@@ -19,7 +19,7 @@ Location = str | os.PathLike[str]
 
 
 def local_path(location: Location) -> Path | None:
-    """The absolute path that `location` means, or None if it is a URL of somewhere else."""
+    """The absolute path that `location` names, or None if it is a remote URL."""
     text = _text(location).removeprefix("file://")
     if _is_url(text):
         return None
@@ -27,7 +27,8 @@ def local_path(location: Location) -> Path | None:
     if colon and scheme in fsspec.available_protocols():
         raise UsageError(
             f"{without_passwords(text)} looks like a URL that has lost a slash, as it does in "
-            "pathlib.Path. Pass it as a string. For a folder of that name, start it with ./"
+            "pathlib.Path. Pass the URL as a string. If you mean a local folder of that name, "
+            "start the path with ./"
         )
     return Path(text).expanduser().absolute()
 
@@ -38,7 +39,7 @@ def open_storage(
     timeouts: Callable[[], Timeouts] = Timeouts,
     check: Callable[[], None] = lambda: None,
 ) -> Storage:
-    """The storage of the directory `location`. See `RemoteStorage` for `options` and `check`."""
+    """Open the directory `location`. See `RemoteStorage` for `options` and `check`."""
     if path := local_path(location):
         return LocalStorage(path)
     options = {**getattr(location, "storage_options", {}), **(options or {})}
@@ -47,15 +48,15 @@ def open_storage(
 
 
 def split(location: Location) -> tuple[str, str]:
-    """The folder that has `location`, and its name there."""
+    """Split `location` into its parent folder and its name there."""
     folder, _, name = str(local_path(location) or _text(location)).rstrip("/").rpartition("/")
     return f"{folder}/", name
 
 
 def _text(location: Location) -> str:
-    """A path object for object stores shows its URL as a string, and may download on `fspath`."""
+    """`location` as a string. A path object of an object store may download on `os.fspath`."""
     if not (isinstance(location, (str, os.PathLike)) or _is_url(str(location))):
-        raise UsageError(f"{location!r:.80} is no place to save or load. Give a path or a URL.")
+        raise UsageError(f"{location!r:.80} is not a place to save or load. Pass a path or a URL.")
     return str(location) if _is_url(str(location)) else os.fspath(location)
 
 

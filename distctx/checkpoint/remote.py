@@ -1,9 +1,9 @@
 """Storage behind a URL, through fsspec.
 
-Its file systems have habits that would lose work. Listings are cached; `exists` is false when the
-server is down; a file that is dropped half-written is published; and an upload to a frozen server
-never ends. So this turns caches off, never asks whether something exists, commits each upload
-itself, and gives up any request that takes longer than a limit.
+Several defaults of fsspec's file systems could lose work. Listings are cached, `exists` returns
+false when the server is down, a file that is dropped half-written is published, and an upload to a
+frozen server never ends. So this module turns caches off, never calls `exists`, commits each upload
+explicitly, and gives up on any request that takes longer than a limit.
 """
 
 from __future__ import annotations
@@ -29,19 +29,19 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# The store was reached, and had something to say about the request itself.
+# Errors which show that the store was reached, and has answered the request.
 _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 _MISUSE = (TypeError, ValueError, NotImplementedError, ImportError)
 _FINAL = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.ENOSYS)
 _READS_AT_ONCE = 16
 #: How many times the limit of an ordinary request a long one may take.
 _LONG_REQUEST_LIMITS = 60
-#: Blanking less than this would garble a message, and hide nothing.
+#: Hiding shorter parts of a password would garble a message, and protect nothing.
 _SHORTEST_SECRET = 3
 
 
 def _check_driver(url: str) -> None:
-    """Raise `CheckpointError` unless fsspec has all that it needs for `url`."""
+    """Raise `CheckpointError` unless fsspec knows the protocols in `url`, and has their drivers."""
     shown = without_passwords(url)
     for link in url.split("::"):
         protocol = link.partition("://")[0]
@@ -57,13 +57,13 @@ def _check_driver(url: str) -> None:
 
 
 class RemoteStorage(Storage):
-    """The directory at a URL. It connects at its first use.
+    """The directory at a URL. It connects when it is first used.
 
     Args:
-        url: Any that fsspec knows.
-        options: Passed to the file system.
-        limit: Gives the most seconds that one request may take.
-        check: Called now and then during a request. It ends the wait by raising.
+        url: Any URL that fsspec knows.
+        options: Passed to fsspec's file system.
+        limit: Returns the most seconds that one request may take.
+        check: Called periodically during a request. It can end the wait by raising.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class RemoteStorage(Storage):
         self._shown = without_passwords(url)
 
     def locate(self, name: str = "") -> str:
-        """The URL, less its password."""
+        """The URL, without its password."""
         return f"{self._shown.rstrip('/')}/{name}" if name else self._shown
 
     def names(self, folder: str = "") -> list[str]:
@@ -86,7 +86,7 @@ class RemoteStorage(Storage):
         return self._list(self._path(folder))
 
     def map(self, read: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Several at a time if there are many, since each mostly waits."""
+        """See `Storage.map`. Many items are read several at a time, since each mostly waits."""
         if len(items) <= _READS_AT_ONCE:
             return super().map(read, items)
         results = []
@@ -110,7 +110,7 @@ class RemoteStorage(Storage):
     def write(
         self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], object]
     ) -> Fingerprint:
-        """The object appears only once all of it is there."""
+        """See `Storage.write`. The object appears only once it is complete."""
         meanwhile()
         # Closing `upload` drops whatever is still buffered after an error.
         with self._uploading(self._with_folder(name)) as send, _Upload(send) as upload:
@@ -120,7 +120,10 @@ class RemoteStorage(Storage):
         return [upload.size, upload.checksum]
 
     def create(self, name: str, data: bytes) -> None:
-        """A client repeats a request whose answer was lost, and then meets its own object."""
+        """See `Storage.create`. An existing object with the same content is not an error.
+
+        A client repeats a request whose response was lost, and then finds its own object.
+        """
         try:
             self._put_new(self._with_folder(name), data)
         except FileExistsError:
@@ -143,7 +146,11 @@ class RemoteStorage(Storage):
                 self._request(self._fs.rmdir, self._path(folder))
 
     def _list(self, path: str) -> list[str]:
-        """`ls` fails alike for a prefix with no objects and for a bucket that does not exist."""
+        """List a folder.
+
+        `ls` fails in the same way for an empty prefix and for a missing bucket, so `find` is used
+        to tell them apart.
+        """
         try:
             found = self._request(self._fs.ls, path, detail=False)
         except FileNotFoundError:
@@ -163,7 +170,7 @@ class RemoteStorage(Storage):
 
     @contextlib.contextmanager
     def _uploading(self, path: str) -> Iterator[Callable[[bytes], object]]:
-        """Yield a function that sends the next bytes. The object appears at a clean exit."""
+        """Yield a function that sends the next bytes. The object appears if the body succeeds."""
         file = self._request(self._fs.open, path, "wb", block_size=PIECE, autocommit=False)
         try:
             yield functools.partial(self._request, file.write)
@@ -185,7 +192,7 @@ class RemoteStorage(Storage):
 
     @functools.cached_property
     def _root(self) -> str:
-        """A doubled slash counts as one, as on a disk, unless the store has objects under it."""
+        """The directory's path. A doubled slash counts as one, unless objects exist under it."""
         given = self._connection[1]
         single = re.sub(r"(?<=[^:/])//+", "/", given)
         return given if given == single or self._list(given) else single
@@ -196,7 +203,7 @@ class RemoteStorage(Storage):
 
     @property
     def _has_folders(self) -> bool:
-        """Object stores, whose drivers are the asynchronous ones, would make a bucket instead."""
+        """False for object stores, whose drivers are asynchronous and would create a bucket."""
         return not self._fs.async_impl
 
     def _path(self, name: str) -> str:
@@ -240,6 +247,7 @@ class RemoteStorage(Storage):
         return call_abandonably(ask, check)
 
     def _explained(self, error: Exception) -> Exception:
+        """Tell a refused login and an unreachable store from an answer to the request itself."""
         kind = type(error).__name__
         if _is_refusal(error):
             return CheckpointError(
@@ -250,7 +258,7 @@ class RemoteStorage(Storage):
         return ConnectionError(f"{self._shown} cannot be reached ({kind}: {error})")
 
     def _without_password(self, error: Exception) -> Exception:
-        """Blank the URL's password in a driver's error, which may quote all of it or a part."""
+        """Hide the URL's password in a driver's error, which may quote all of it or a part."""
         found = PASSWORD.search(self._url)
         parts = [found[2], *re.split(r"[/@?#:]", found[2])] if found else []
         secrets = [re.escape(part) for part in parts if len(part) >= _SHORTEST_SECRET]
@@ -261,13 +269,13 @@ class RemoteStorage(Storage):
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Whether the store has turned the credentials down. gcsfs has no class for that."""
+    """Whether the store has rejected the credentials. gcsfs has no exception class for that."""
     is_of_gcs = str(error).startswith("Forbidden:") or getattr(error, "code", None) == 401
     return is_of_gcs or isinstance(error, PermissionError) or "Credential" in type(error).__name__
 
 
 class _Upload(io.RawIOBase):
-    """Passes what is written on to `send`, a piece at a time, and takes its fingerprint."""
+    """A file that passes what is written to `send` in pieces, and takes its fingerprint."""
 
     def __init__(self, send: Callable[[bytes], object]) -> None:
         self._send = send
@@ -280,7 +288,7 @@ class _Upload(io.RawIOBase):
         return self.size
 
     def write(self, data: Any) -> int:
-        piece = bytes(data[:PIECE])  # a request that is given up must not read freed memory
+        piece = bytes(data[:PIECE])  # an abandoned request must not read freed memory
         self._send(piece)
         self.size, self.checksum = self.size + len(piece), zlib.crc32(piece, self.checksum)
         return len(piece)
@@ -297,7 +305,7 @@ _EQUAL_PARTS, _PARTS_OF_EACH_LARGER_SIZE = 8000, 250
 
 
 def part_size(index: int) -> int:
-    """The bytes in an object's part, counted from 0."""
+    """The size in bytes of an object's part number `index`, counted from 0."""
     doublings = (index - _EQUAL_PARTS) // _PARTS_OF_EACH_LARGER_SIZE + 1
     return PIECE << max(doublings, 0)
 
@@ -322,7 +330,7 @@ class S3Storage(RemoteStorage):
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     def _put_new(self, path: str, data: bytes) -> None:
-        """Where the store has no conditional PUT, look first. Two jobs could then both succeed."""
+        """If the store has no conditional PUT, check first. Two jobs could then both succeed."""
         try:
             super()._put_new(path, data)
         except OSError as error:
@@ -371,13 +379,13 @@ class _MultipartUpload:
     id: str | None = None
 
     def send(self, data: bytes) -> None:
-        """Add bytes to the object. This waits while too many parts are on their way."""
+        """Add bytes to the object. This blocks while too many parts are in flight."""
         self._unsent += data
         while len(self._unsent) > (size := part_size(len(self._parts))):
             self._send_part(size)
 
     def complete(self) -> None:
-        """Make the object appear."""
+        """Send the remaining bytes, and make the object appear."""
         if self.id is None:
             self._call("put_object", Body=bytes(self._unsent))
             return

@@ -15,7 +15,7 @@ from distctx._internal.stateful import Stateful
 from distctx.checkpoint import candidates, differences, files, sharded
 from distctx.checkpoint.candidates import Candidates
 from distctx.checkpoint.directory import Directory
-from distctx.checkpoint.files import Archive
+from distctx.checkpoint.files import StateFile
 from distctx.checkpoint.history import MANIFEST, STATE, Damaged, Entry, Manifest
 from distctx.checkpoint.storage import Storage
 from distctx.collectives import objects
@@ -24,15 +24,13 @@ from distctx.collectives.group import Group
 from distctx.collectives.leader import from_rank, on_every_rank
 from distctx.errors import CheckpointError, DistctxError, DivergenceWarning
 
-# What a restore must know of ranks that compute one model together.
-
 
 @contextlib.contextmanager
-def keeping_draws_alike(group: Group, held: Mapping[str, Stateful]) -> Iterator[None]:
-    """Have tensor-parallel peers that drew alike before a restore do so after it. Collective.
+def keeping_generators_in_sync(group: Group, held: Mapping[str, Stateful]) -> Iterator[None]:
+    """Keep tensor-parallel peers' generators in sync across a restore, if they were. Collective.
 
-    They must drop out the same units. But under another mesh, the random states that they get back
-    are those of ranks that were no peers, or none at all.
+    Such peers must draw the same dropout masks. But if the checkpoint was saved under another mesh,
+    they get back the random states of ranks that were not peers, or get none at all.
     """
     every = (each.holders for each in held.values() if each.holders)
     holders = next((each for each in every if len(each.layout.peers) > 1), None)
@@ -52,7 +50,7 @@ def keeping_draws_alike(group: Group, held: Mapping[str, Stateful]) -> Iterator[
     random_state.restore({**own, **{name: first[name] for name in were_alike}}, group.device)
 
 
-# Finding a whole checkpoint together, and bringing its state within each rank's reach.
+# Finding an intact checkpoint together, and making its state available to each rank.
 
 
 RESTORE = "checkpoints.restore()"
@@ -60,15 +58,16 @@ RESTORE = "checkpoints.restore()"
 _CACHE_DELAY = 3.0
 
 
-class Found(NamedTuple):
-    """A checkpoint that is whole.
+class OpenCheckpoint(NamedTuple):
+    """An intact checkpoint, opened for one rank.
 
     Attributes:
-        manifest: Its manifest.
-        state: This rank's `state`, by name. Large tensors may be deferred.
-        own: The bytes of its random and `per_rank` state, or None if the job had no such rank.
-        differing: On a rank that the saved job lacked, the paths at which that job's ranks
-            differed.
+        manifest: The checkpoint's manifest.
+        state: This rank's saved state, by name. Tensors in it may be `Deferred`.
+        own: This rank's serialized random and `per_rank` state, or None if the saved job did not
+            have this rank.
+        differing: If the saved job did not have this rank, the paths at which that job's ranks
+            differed from each other.
     """
 
     manifest: Manifest
@@ -77,12 +76,12 @@ class Found(NamedTuple):
     differing: set[nested.Path]
 
 
-class _Own(NamedTuple):
-    """The bytes that a state file holds for one rank alone.
+class _RankData(NamedTuple):
+    """The serialized data that a state file holds for one rank alone.
 
     Attributes:
-        listed: See `Found.own`.
-        differences: The parts of `state` in which it differed from the writer, if it did.
+        listed: The rank's random and `per_rank` state.
+        differences: The parts of the state in which the rank differed from the writer, if any.
     """
 
     listed: torch.Tensor | None = None
@@ -109,14 +108,14 @@ def require_shared(
     )
 
 
-class Search:
-    """One restore's search. Every method is collective.
+class CheckpointReader:
+    """Finds the best intact checkpoint for one restore, and reads it. All ranks take part.
 
     Args:
         group: The ranks that restore.
-        reader: The rank that chooses, and that reads what is not sharded.
-        directory: Where the checkpoints are.
-        choices: Offers them in order. Only the reader's is used.
+        reader: The rank that chooses the checkpoint, and reads the state that is not sharded.
+        directory: The directory that holds the checkpoints.
+        choices: Offers the checkpoints in order. Only the reader's is used.
     """
 
     def __init__(
@@ -127,12 +126,16 @@ class Search:
         #: Keeps a candidate's files open for as long as deferred tensors may be read.
         self._resources = contextlib.ExitStack()
 
-    def restore(self, into_shards: bool, load: Callable[[Found], None]) -> Manifest | None:
-        """Load the best checkpoint that is whole, and return its manifest, if there is any.
+    def restore(self, into_shards: bool, load: Callable[[OpenCheckpoint], None]) -> Manifest | None:
+        """Load the best intact checkpoint, and return its manifest, or None if there is none.
+
+        A checkpoint that is damaged, or is pruned while it is being read, is skipped.
 
         Args:
-            into_shards: Whether the state that it is for is sharded, and so may not fit one rank.
-            load: Puts a checkpoint into the user's objects. If one rank raises, all must.
+            into_shards: Whether the state to restore is sharded, and so may not fit in one rank's
+                memory.
+            load: Loads a checkpoint into the user's objects. If it raises on one rank, it must
+                raise on all.
         """
         searching = f"restore from {self._directory.storage.locate()}"
         while True:
@@ -142,21 +145,31 @@ class Search:
                 return None
             entry, manifest = candidate
             with files.reporting(f"restore {self._directory.locate(entry)}"):
-                try:
-                    with self._resources:
-                        load(self._open(entry, manifest, into_shards))
-                except Exception as error:
-                    if isinstance(error, DistctxError) and not isinstance(error, CheckpointError):
-                        raise
-                    if self._on_reader(functools.partial(self._candidates.pass_over, entry, error)):
-                        continue
-                    raise
-                about_nan = functools.partial(self._candidates.about_nan, manifest)
-                candidates.warn(self._on_reader(about_nan))
-            return cast(Manifest, manifest)
+                if self._try(entry, manifest, into_shards, load):
+                    return cast(Manifest, manifest)
 
-    def _open(self, entry: Entry, manifest: Manifest, into_shards: bool) -> Found:
-        shards = sharded.Files(self._directory.storage, entry, manifest, verify=False)
+    def _try(
+        self,
+        entry: Entry,
+        manifest: Manifest,
+        into_shards: bool,
+        load: Callable[[OpenCheckpoint], None],
+    ) -> bool:
+        """Load one checkpoint. Return False if it is damaged, or was pruned in the meantime."""
+        try:
+            with self._resources:
+                load(self._open(entry, manifest, into_shards))
+        except Exception as error:
+            if isinstance(error, DistctxError) and not isinstance(error, CheckpointError):
+                raise
+            if self._on_reader(functools.partial(self._candidates.should_skip, entry, error)):
+                return False
+            raise
+        candidates.warn(self._on_reader(lambda: self._candidates.nan_warning(manifest)))
+        return True
+
+    def _open(self, entry: Entry, manifest: Manifest, into_shards: bool) -> OpenCheckpoint:
+        shards = sharded.ShardReader(self._directory.storage, entry, manifest, verify=False)
         self._verify_shards(entry, manifest, shards)
         in_parts = into_shards and self._all_see(entry, manifest)
         content, own = (self._read_in_parts if in_parts else self._read_on_reader)(entry, manifest)
@@ -179,10 +192,10 @@ class Search:
                 keys = {**{path: keys[path] for path in outside}, **mine["sharded"]}
             return shards.put_in(state, keys)
 
-        return Found(manifest, self._on_every_rank(assemble), own.listed, differing)
+        return OpenCheckpoint(manifest, self._on_every_rank(assemble), own.listed, differing)
 
-    def _verify_shards(self, entry: Entry, manifest: Manifest, shards: sharded.Files) -> None:
-        """Each rank checks some of the files, and keeps the first, which may well be its own."""
+    def _verify_shards(self, entry: Entry, manifest: Manifest, shards: sharded.ShardReader) -> None:
+        """Each rank verifies some of the files, and keeps open the first, often its own."""
         group, directory = self._group, self._directory
         # By rank, so "__2_0" before "__10_0", and then the indexes.
         names = sorted(manifest.shard_files, key=lambda n: (not n.endswith(".distcp"), len(n), n))
@@ -204,37 +217,39 @@ class Search:
             self._on_every_rank(verify)
 
     def _all_see(self, entry: Entry, manifest: Manifest) -> bool:
+        """Whether every rank can read this checkpoint from the directory itself."""
         try:
             sees = self._directory.manifest(entry) == manifest
         except (Damaged, CheckpointError, OSError):
             sees = False
         return objects.vote(self._group, RESTORE, sees, every=True)
 
-    def _read_on_reader(self, entry: Entry, manifest: Manifest) -> tuple[Any, _Own]:
+    def _read_on_reader(self, entry: Entry, manifest: Manifest) -> tuple[Any, _RankData]:
+        """Have the reader read the entire state file, and send its content to the other ranks."""
         group, ranks = self._group, []
 
         def read() -> Any:
             with self._directory.verified(entry, manifest, STATE) as file:
-                archive = Archive(file)
+                archive = StateFile(file)
                 content = archive.load(archive.content)
             ranks.extend(_take_own_parts(content))
             return {**content, "differing": self._differing(content["state"], ranks)}
 
         content = self._on_reader(read)
-        padded = (ranks + [_Own()] * group.size)[: group.size]
+        padded = (ranks + [_RankData()] * group.size)[: group.size]
         call = Call(group, RESTORE, patient=True)
         return content, objects.scatter_objects(call, padded, self._reader)
 
-    def _read_in_parts(self, entry: Entry, manifest: Manifest) -> tuple[Any, _Own]:
-        """Even of a checkpoint that was saved whole, a rank then reads only what it needs."""
+    def _read_in_parts(self, entry: Entry, manifest: Manifest) -> tuple[Any, _RankData]:
+        """Have each rank open the state file, and read only the parts of tensors that it needs."""
         self._on_reader(lambda: self._directory.verify(entry, manifest, [STATE]))
 
-        def read() -> tuple[Any, _Own, Callable[[], list[_Own]]]:
+        def read() -> tuple[Any, _RankData, Callable[[], list[_RankData]]]:
             file = self._resources.enter_context(self._directory.storage.open(entry.file(STATE)))
-            archive, rank = Archive(file), self._group.rank
+            archive, rank = StateFile(file), self._group.rank
             content, saved = archive.content, archive.content["state"]
             ranks = _take_own_parts(content)
-            own = archive.load(ranks[rank]) if rank < len(ranks) else _Own()
+            own = archive.load(ranks[rank]) if rank < len(ranks) else _RankData()
             state = archive.load(saved, lambda p: _kind_at(saved, p) in ("model", "optimizer"))
             return {**content, "state": state}, own, lambda: archive.load(ranks)
 
@@ -244,8 +259,8 @@ class Search:
             content["differing"] = paths
         return content, own
 
-    def _differing(self, state: Mapping[str, Any], ranks: list[_Own]) -> set[nested.Path]:
-        """See `Found.differing`. It is worked out once, and only if there are new ranks."""
+    def _differing(self, state: Mapping[str, Any], ranks: list[_RankData]) -> set[nested.Path]:
+        """Compute `OpenCheckpoint.differing`. That takes work only if there are new ranks."""
         blobs = {id(own.differences): own.differences for own in ranks}.values()
         return {
             path
@@ -258,30 +273,30 @@ class Search:
         return from_rank(self._group, self._reader, RESTORE, work)
 
     def _on_every_rank(self, work: Callable[..., Any]) -> Any:
-        """Every rank raises the same error, so that all go on to the same checkpoint."""
+        """Run `work` on all ranks. They raise the same error, so all skip the same checkpoint."""
         return on_every_rank(self._group, RESTORE, work, alike=True)
 
 
-def _take_own_parts(content: dict[str, Any]) -> list[_Own]:
-    """Take each rank's bytes out of a state file's content."""
+def _take_own_parts(content: dict[str, Any]) -> list[_RankData]:
+    """Remove each rank's own data from a state file's content, and return it in rank order."""
     listed = content.pop("ranks")
     differing = content.get("differences", {}).pop("ranks", [None] * len(listed))
-    return list(map(_Own, listed, differing))
+    return list(map(_RankData, listed, differing))
 
 
 def _kind_at(state: Mapping[str, Any], path: nested.Path) -> Any:
-    """The kind of the entry that has `path`, or of an engine's part, such as "model"."""
+    """The kind of the entry that contains `path`, or within an engine its part, such as "model"."""
     kind = state[path[0]]["kind"]
     return path[2] if kind == "engine" and len(path) > 2 else kind
 
 
 def _check_resize(differing: Mapping[str, Any], saved_size: int, size: int) -> None:
-    """Say what becomes of the state that differed, or refuse if trained weights would be lost."""
+    """At a new world size, warn about state that differed, or refuse to lose trained weights."""
     if trained := differing["trained"]:
         raise CheckpointError(
             f"{trained} is trained, and differed between the {saved_size} ranks that saved it, so "
-            f"{size} cannot take it over. Resume on {saved_size}, or take the leader's weights "
-            "with distctx.read_weights"
+            f"it cannot be restored on {size} ranks. Resume on {saved_size} ranks, or read the "
+            "leader's weights with distctx.read_weights"
         )
     names = differing["names"]
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""

@@ -15,13 +15,13 @@ import attrs
 
 from distctx._internal.terminal import logger
 from distctx.checkpoint import files, index, sharded
-from distctx.checkpoint.directory import Directory, Known
+from distctx.checkpoint.directory import Directory, ManifestCache
 from distctx.checkpoint.history import SHARDS, STATE, Entry, History, Manifest, Owner, Run
 from distctx.checkpoint.snapshot import Snapshot, first_not_finite
 from distctx.checkpoint.storage import Fingerprint
 from distctx.errors import CheckpointError, DistctxError
 
-# A job's place in a directory's history, as the rank that commits keeps it.
+# A job's position in a directory's history. Only the rank that commits keeps it up to date.
 
 
 @attrs.define(eq=False)
@@ -48,13 +48,13 @@ class Job:
     #: How many commits the job has tried. Failed ones count, because they may exist nonetheless.
     _saves: int = 0
     _is_superseded: bool = False
-    _known: Known = attrs.Factory(dict)
+    _known: ManifestCache = attrs.Factory(dict)
     #: By step, the folders that a save does not need to read. See `Run.settled`.
     _settled: dict[int, str] = attrs.Factory(dict)
 
     def resume(self, history: History, run: str | None) -> None:
-        """Note a restore from `run`, or with None one that has found nothing. It writes nothing."""
-        if run is None:  # the job before may have ended, or may still be, in its first save
+        """Record a restore from `run`, or with None one that found nothing. Nothing is written."""
+        if run is None:  # an earlier job may have died during its first save, or still be in it
             owners = filter(None, history.unfinished.values())
             run = self.run or max((owner.run for owner in owners), default=None)
         steps = (manifest.step for manifest in history.run(run).commits.values())
@@ -63,7 +63,7 @@ class Job:
         self._latest_seen = max((m.job for m in history.run(run).commits.values()), default="")
 
     def begin(self, directory: Directory, step: int) -> tuple[Entry, bytes]:
-        """Clear away what earlier saves have left, and mark a folder. See `Directory.begin`."""
+        """Clear away the leftovers of earlier saves, and mark a folder. See `Directory.begin`."""
         if self._owner:
             self._settled.pop(step, None)
             history = directory.history_since(self._known, self._settled.values())
@@ -102,14 +102,14 @@ class Job:
         others = {each for each in history.unfinished.values() if each and each != self._owner}
         run = history.run(self.run)
         later = [each for each in run.commits.values() if each.job > self._owner.job]
-        # One that knows nothing of this job's last commit has come from a copy of the directory.
+        # A later commit that does not know this job's last one came from a copy of the directory.
         is_superseded = any(self._last is None or each.knows(self._last) for each in later)
         if is_superseded and not self._is_superseded:
             self._is_superseded = True
             logger.warning(
                 "another job has resumed the run in %s and has saved, so restore() will choose its "
-                "checkpoints, and not those that this job saves from now on. If both are meant to "
-                "go on, give each a directory of its own.",
+                "checkpoints, and not those that this job saves from now on. If both jobs are "
+                "meant to continue, give each its own directory.",
                 directory.storage.locate(),
             )
         check()
@@ -129,7 +129,7 @@ class Job:
         return Run({**run.commits, entry: manifest})
 
     def prune(self, directory: Directory, run: Run, newest: Entry, keep: int | None) -> None:
-        """Remove those checkpoints of `run` that the commit of `newest` has made superfluous."""
+        """Remove the checkpoints of `run` that are no longer needed now that `newest` exists."""
         assert self._owner
         going = run.prunable(newest, keep, self.damaged)
         directory.prune({e: run.commits[e] for e in going if directory.can_remove(e)}, self._owner)
@@ -137,14 +137,14 @@ class Job:
             self._settled.update({entry.step: entry.name for entry in run.settled()})
 
     def _join(self, directory: Directory, history: History) -> Owner:
-        """Take the number after those of the run's other jobs, or begin a run."""
+        """Name this job, with a number after those of its run's other jobs, or begin a new run."""
         if self.run is None:
             self.run = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
             if history.commits:
                 logger.warning(
                     "%s holds another run, and this job has restored nothing, so it begins the "
-                    "run %s beside it. A later restore() cannot know which is meant, until you "
-                    "remove one with `distctx checkpoints DIR --remove-run ID`.",
+                    "run %s beside it. A later restore() cannot tell which run you mean, until "
+                    "you remove one with `distctx checkpoints DIR --remove-run ID`.",
                     directory.storage.locate(),
                     self.run,
                 )
@@ -157,7 +157,7 @@ class Job:
         return Owner(self.run, f"{int(number or 0) + 1:08d}-{secrets.token_hex(4)}")
 
     def _supersedes(self, owner: Owner | None) -> bool:
-        """Whether an unfinished folder of `owner` is this job's to clear away at its first save."""
+        """Whether this job should clear away an unfinished folder of `owner` at its first save."""
         return self._has_restored and (owner is None or owner.run == self.run)
 
 
@@ -169,12 +169,12 @@ class Job:
 
 
 class Receipt(NamedTuple):
-    """What one rank has made durable.
+    """One rank's report of what it has written durably.
 
     Attributes:
-        files: The fingerprint of each of its files.
-        bounds: Where its chunks are in its file. See `write_chunks`.
-        nan: A tensor that it found not to be finite. See `Manifest.nan`.
+        files: The fingerprint of each of the rank's files.
+        bounds: Where the rank's chunks are in its file. See `sharded.write_chunks`.
+        nan: The name of a tensor that the rank found not to be finite. See `Manifest.nan`.
     """
 
     files: dict[str, Fingerprint]
@@ -187,17 +187,17 @@ class Save:
     """One rank's part in one save.
 
     Attributes:
-        directory: Where it goes.
-        job: Its place in that directory's history. Only the writer's is used.
-        keep: How many unpinned checkpoints stay after it, or None for all.
-        step: Its step.
-        pin: The user's `pin=`.
+        directory: The directory that the checkpoint goes into.
+        job: The job that the save belongs to. Only the writer's is used.
+        keep: How many unpinned checkpoints stay after the save, or None for all.
+        step: The step that is saved.
+        pin: The user's `pin` argument.
         rank: This rank.
         world_size: The number of ranks that save.
         snapshot: What this rank writes.
         pace: See `Manifest.pace`.
-        entry: Its folder, once that is marked.
-        mark: The content of that mark, which is also the checkpoint's `seal`.
+        entry: The checkpoint's folder, from when it is marked until it is committed.
+        mark: The content of the folder's mark, which is also the checkpoint's `seal`.
     """
 
     directory: Directory
@@ -219,7 +219,7 @@ class Save:
 
     @property
     def action(self) -> str:
-        """What an error says could not be done."""
+        """The description of this save in an error, after the word "cannot"."""
         return f"save step {self.step} in {self.directory.storage.locate()}"
 
     def write(self) -> Receipt:
@@ -253,11 +253,11 @@ class Save:
         return Receipt(written, bounds, (inspect() if written else None) or self.snapshot.nan)
 
     def leave_receipt(self, receipt: Receipt) -> None:
-        """Put a receipt where the writer looks for it."""
+        """Write a receipt to the file in which the writer looks for it."""
         self.directory.storage.create(self._receipt_of(self.rank), json.dumps(receipt).encode())
 
     def take_receipts(self, taken: dict[int, Receipt]) -> None:
-        """Add to `taken` those that have arrived since the last call, and remove their files."""
+        """Add the receipts that have arrived as files to `taken`, and remove those files."""
         assert self.entry
         storage, folder = self.directory.storage, self.entry.file(SHARDS)
         there = {f"{folder}/{name}" for name in storage.names(folder)}
@@ -265,14 +265,14 @@ class Save:
         def take(rank: int) -> None:
             with contextlib.suppress(ValueError):  # it is still being written
                 taken[rank] = Receipt(*json.loads(storage.read(self._receipt_of(rank))))
-                with contextlib.suppress(OSError, CheckpointError):  # pruning will, then
+                with contextlib.suppress(OSError, CheckpointError):  # or else pruning removes it
                     storage.remove(self._receipt_of(rank))
 
         storage.map(take, [r for r in range(self.world_size) if self._receipt_of(r) in there])
-        self.directory.check_not_abandoned(self.entry)  # or some would never arrive
+        self.directory.check_not_abandoned(self.entry)  # in which case some would never arrive
 
     def commit(self, receipts: Mapping[int, Receipt], check: Callable[[], None]) -> str | None:
-        """Make the checkpoint exist, unless `check` raises, and then prune.
+        """Write the indexes and commit the checkpoint, unless `check` raises. Then prune.
 
         Returns the manifest's `nan`.
         """
@@ -302,10 +302,10 @@ class Save:
         return nan
 
     def abandon(self, error: BaseException) -> None:
-        """On the writer, remove the folder of a save that has failed, if all writing has ended.
+        """On the writer, remove the folder of a failed save, if all writing is known to have ended.
 
-        That is not known after the job has failed, or a request has gone unanswered. The next save
-        then clears the folder away.
+        That is not known after the job has failed, or after a request has gone unanswered. The next
+        save then clears the folder away.
         """
         has_ended = isinstance(error, CheckpointError) or (
             isinstance(error, Exception) and not isinstance(error, (ConnectionError, DistctxError))

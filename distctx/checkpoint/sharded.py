@@ -1,8 +1,8 @@
-"""The files of state that no one rank holds, in the format of `torch.distributed.checkpoint`.
+"""Writing and reading sharded tensors, in the format of `torch.distributed.checkpoint`.
 
-Each rank writes one file, of its chunks as `torch.save` gives them, and an index says where each
-chunk is. torch's own writer needs collective calls and a rename, so it can serve neither a
-background thread nor an object store. Its reader opens what is written here.
+Each rank writes one file, which holds the `torch.save` of each of its chunks, and an index says
+where each chunk is. torch's own writer needs collective calls and a rename, so it can serve neither
+a background thread nor an object store. torch's reader can open what is written here.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from distctx._adapters.dtensors import Box
 from distctx._internal import nested, terminal
 from distctx.checkpoint import files, index
 from distctx.checkpoint.history import SHARDS, Damaged, Entry, Manifest
-from distctx.checkpoint.index import ChunkPlace, Stored
+from distctx.checkpoint.index import ChunkPlace, StoredTensor
 from distctx.checkpoint.storage import Storage
 from distctx.training.state.deferred import Deferred
 
 
 def write_chunks(seal: str, name: str, chunks: Iterable[torch.Tensor], file: BinaryIO) -> list[int]:
-    """Write a rank's file. Returns where the first chunk starts, and where each ends."""
+    """Write a rank's file. Return the offset of the first chunk, and the end offset of each."""
     file.write(_heading(seal, name))
     bounds = [file.tell()]
     for chunk in chunks:
@@ -40,19 +40,20 @@ def _heading(seal: str, name: str) -> bytes:
     return f"{seal} {name}\n".encode()
 
 
-class Files:
-    """The files of one checkpoint's shards, some of which may be open already.
-
-    One that is open need not be fetched again, and on a disk it outlasts pruning.
+class ShardReader:
+    """Reads the sharded tensors of one checkpoint.
 
     Args:
-        storage: The checkpoint's directory.
-        entry: Its folder.
-        manifest: Its manifest.
-        verify: Check each chunk as it is read, since the files have not been verified whole.
+        storage: The directory that holds the checkpoint.
+        entry: The checkpoint's folder.
+        manifest: The checkpoint's manifest.
+        verify: Verify each chunk as it is read. This is for files whose own checksums have not been
+            verified.
 
     Attributes:
-        index: The name of the index that is read.
+        index: The name of the index file that is read.
+        open_files: Files that the caller has opened and will close, by their names in the manifest.
+            Such a file is not fetched again, and on a disk it stays readable even if it is pruned.
     """
 
     def __init__(self, storage: Storage, entry: Entry, manifest: Manifest, verify: bool) -> None:
@@ -62,9 +63,15 @@ class Files:
         self._recognised: set[str] = set()
 
     def put_in(self, state: Any, keys: Mapping[nested.Path, str], path: nested.Path = ()) -> Any:
-        """`state`, which is at `path` in the state file, with a reader for each sharded tensor.
+        """Return `state` with a `Deferred` in place of each sharded tensor.
 
-        Asked for a box of its tensor, such a reader reads just the chunks that overlap it.
+        When a `Deferred` is asked for a box of its tensor, it reads only the chunks that overlap
+        it.
+
+        Args:
+            state: The saved state, or a part of it.
+            keys: For the path of each sharded tensor, its key in the index.
+            path: Where `state` is within the entire saved state.
         """
         if not keys:
             return state
@@ -76,7 +83,7 @@ class Files:
             tensors[key] = Deferred(stored.shape, stored.dtype, fetch, part)
         return nested.map_leaves(lambda p, v: tensors[keys[p]] if p in keys else v, state, path)
 
-    def _read_box(self, key: str, stored: Stored, box: Box) -> torch.Tensor:
+    def _read_box(self, key: str, stored: StoredTensor, box: Box) -> torch.Tensor:
         result = torch.empty(box.sizes, dtype=stored.dtype, device="cpu")
         for number, held in stored.overlapping(box):
             chunk = self._read_chunk(key, stored.place(number))

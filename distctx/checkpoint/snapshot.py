@@ -26,18 +26,19 @@ from distctx.training.state.named_state import once_for_tied
 
 
 _ALIGNMENT = 64
-#: One core cannot use all of the memory's bandwidth, and a few can.
+#: One core cannot saturate the memory's bandwidth, but a few can.
 _COPYING_THREADS = 4
 _WORTH_A_THREAD = 2**20
 
 
 @attrs.define(eq=False)
-class Buffers:
-    """Host memory that is kept from one background save to the next.
+class HostBuffers:
+    """Host memory that is reused from one background save to the next.
 
-    Fresh memory costs more than the copy into it, and pinned memory far more. torch also rounds
-    each pinned allocation up to a power of two, which would waste up to half of it. So tensors from
-    a device share *slabs*, whose sizes are the powers of two that add up to what is expected.
+    Allocating memory costs more than copying into it, and allocating pinned memory far more. torch
+    also rounds each pinned allocation up to a power of two, which would waste up to half of it. So
+    tensors from a device share *slabs*, whose sizes are powers of two that add up to the expected
+    total.
     """
 
     _kept: list[torch.Tensor] = attrs.Factory(list)
@@ -54,12 +55,12 @@ class Buffers:
         self._expected_bytes += sum(map(_aligned, sizes))
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy in the next buffer. It may have its values only after `finish`."""
+        """Copy `tensor` into the next buffer. The copy may not be complete until `finish`."""
         index, self._used = self._used, self._used + 1
         kept = self._kept[index] if index < len(self._kept) else None
         if kept is None or (kept.shape, kept.dtype) != (tensor.shape, tensor.dtype):
             del kept
-            self._kept[index : index + 1] = [torch.empty(0)]  # the old one goes first
+            self._kept[index : index + 1] = [torch.empty(0)]  # free the old buffer first
             with torch.inference_mode(False):
                 self._kept[index] = self._new_buffer(tensor)
         if not tensor.is_cpu:
@@ -70,7 +71,7 @@ class Buffers:
         return self._kept[index].copy_(tensor.detach(), non_blocking=True)
 
     def finish(self, device: torch.device) -> None:
-        """Wait for the copies, drop the buffers that were not needed, and start from the first."""
+        """Wait for the copies, free the buffers that were not used, and reset for the next save."""
         pending, self._pending = self._pending, []
 
         def copy_every_nth(first: int) -> None:
@@ -91,7 +92,7 @@ class Buffers:
         return torch.empty(0, dtype=like.dtype, device="cpu").set_(memory).view(like.shape)
 
     def _take_pinned(self, size: int) -> torch.UntypedStorage:
-        """A part of the first slab that has room, as a storage of its own for `torch.save`."""
+        """Take `size` bytes from the first slab with room, as their own storage for saving."""
         needed = _aligned(size)
         index = next((i for i, room in enumerate(self._room) if room.nbytes() >= needed), -1)
         if index < 0:
@@ -109,16 +110,17 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-# Finding the values that show a ruined model, so that its checkpoint replaces no good one.
+# Detecting a model that has diverged, so that its checkpoint does not replace a good one.
 
 
-class Watched(NamedTuple):
-    """A parameter or buffer, or a part of one.
+class ModelTensor(NamedTuple):
+    """A parameter or buffer, or a shard of one, that a save checks for NaN and infinity.
 
     Attributes:
-        name: What a warning calls it.
-        values: What is saved of it.
-        is_trained: If not, it may be an attention mask, whose infinities are meant.
+        name: The tensor's name in a warning.
+        values: The values that are saved.
+        is_trained: Whether it is trained. If not, it may be an attention mask, whose infinities are
+            intended.
     """
 
     name: str
@@ -126,8 +128,8 @@ class Watched(NamedTuple):
     is_trained: bool
 
 
-def first_not_finite(tensors: Iterable[Watched]) -> str | None:
-    """The name of the first that holds NaN, or that is trained and holds infinity."""
+def first_not_finite(tensors: Iterable[ModelTensor]) -> str | None:
+    """The name of the first tensor that holds NaN, or that is trained and holds infinity."""
     for name, tensor, is_trained in tensors:
         if tensor.layout != torch.strided or not tensor.numel() or tensor.is_meta:
             continue
@@ -136,7 +138,7 @@ def first_not_finite(tensors: Iterable[Watched]) -> str | None:
         if not values.is_floating_point():
             continue
         values = values.float() if values.element_size() == 1 else values
-        if values.sum().isfinite():  # the quickest look, which a large sum can fail by overflowing
+        if values.sum().isfinite():  # the fastest test, but a sum of finite values may overflow
             continue
         extremes = torch.stack([values.amin(), values.amax()])
         if extremes.isnan().any() or (is_trained and extremes.isinf().any()):
@@ -155,16 +157,17 @@ class Snapshot(NamedTuple):
 
     Attributes:
         content: What goes into the state file, or None if this rank is not the writer.
-        chunks: Its parts of the sharded tensors, in the order of `plan`.
-        plan: Which ranks hold each sharded tensor. If there is any, all ranks take part in writing.
-        watched: Those of its tensors that belong to a model.
-        nan: A tensor of another rank's own that is known not to be finite.
+        chunks: This rank's parts of the sharded tensors, in the order of `plan`.
+        plan: Which ranks hold each sharded tensor. If it is not empty, all ranks take part in
+            writing.
+        watched: The tensors in this snapshot that belong to a model.
+        nan: The name of a tensor that differs on some other rank, and is not finite there.
     """
 
     content: dict[str, Any] | None
     chunks: list[torch.Tensor]
     plan: index.Plan
-    watched: list[Watched]
+    watched: list[ModelTensor]
     nan: str | None = None
 
 
@@ -174,17 +177,18 @@ def take(
     state: dict[str, Any],
     comparison: Comparison,
     watched: Mapping[nested.Path, bool],
-    buffers: Buffers | None,
+    buffers: HostBuffers | None,
 ) -> Snapshot:
-    """Divide a captured state among the ranks. Collective.
+    """Decide what each rank writes of a captured state, and return this rank's part. Collective.
 
     Args:
         group: The ranks that save.
-        writer: The one that writes all that is not sharded.
+        writer: The rank that writes everything that is not sharded.
         state: This rank's state.
-        comparison: How it differs from the writer's.
+        comparison: How `state` differs from the writer's.
         watched: The paths of the models' tensors in `state`, and whether each is trained.
-        buffers: Where to copy everything, so that training can go on. None if it waits.
+        buffers: Where to copy everything so that training can go on, or None if training waits for
+            the save.
     """
     leaves = dict(nested.leaves(state))
     sharded = {
@@ -200,7 +204,7 @@ def take(
         buffers.expect(t.numel() * t.element_size() for t in tensors.values() if not t.is_cpu)
         chunks = [(key, buffers.copy(data)) for key, data in chunks]
     is_trained = {keys[path]: watched[path] for path in keys.keys() & watched.keys()}
-    named = [Watched(key, data, is_trained[key]) for key, data in chunks if key in is_trained]
+    named = [ModelTensor(key, data, is_trained[key]) for key, data in chunks if key in is_trained]
 
     def without_shards(part: Any, path: nested.Path) -> Any:
         return nested.map_leaves(lambda p, leaf: None if p in keys else _resolved(leaf), part, path)
@@ -224,10 +228,11 @@ def _gather_differences(
     identity: str,
     watched: Mapping[nested.Path, bool],
 ) -> tuple[dict[str, Any], str | None]:
-    """Bring each rank's `own` parts to the writer, once for all ranks that have the same.
+    """Gather each rank's `own` parts on the writer. Ranks with equal parts send only one copy.
 
     Returns:
-        On the writer, what they add to the state file, and a tensor in them that is not finite.
+        On the writer, the entries to add to the state file, and the name of any tensor among the
+        parts that is not finite.
     """
     identities = gather_objects(_call(group), identity if own else None)
     if not any(identities):
@@ -257,7 +262,7 @@ def _gather_differences(
 
 
 def _resolved(leaf: Any) -> Any:
-    """A view that is only marked as conjugated or negated gets memory with its real values."""
+    """Materialize a view that is only flagged as conjugated or negated."""
     return leaf.resolve_conj().resolve_neg() if type(leaf) is torch.Tensor else leaf
 
 
@@ -267,22 +272,22 @@ def _call(group: Group) -> Call:
 
 def _watched_in(
     parts: Mapping[nested.Path, Any], watched: Mapping[nested.Path, bool]
-) -> list[Watched]:
+) -> list[ModelTensor]:
     leaves = (pair for path, part in parts.items() for pair in nested.leaves(part, path))
     return [
-        Watched(name_of(path), leaf, watched[path])
+        ModelTensor(name_of(path), leaf, watched[path])
         for path, leaf in leaves
         if path in watched and isinstance(leaf, torch.Tensor)
     ]
 
 
 def name_of(path: nested.Path) -> str:
-    """A tensor's name: its path, less the "value" key that `stateful.capture` puts second."""
+    """A tensor's name: its path, without the "value" key that `kinds.capture` puts second."""
     return "/".join(map(str, (*path[:1], *path[2:])))
 
 
-def _copy_of(state: Any, buffers: Buffers) -> Any:
-    """A deep copy, whose plain tensors are in `buffers`."""
+def _copy_of(state: Any, buffers: HostBuffers) -> Any:
+    """A deep copy of `state`, whose plain tensors are in `buffers`."""
     copies: dict[int, Any] = {}
     for _, leaf in nested.leaves(state):
         leaf = leaf if (shard := shard_in(leaf)) is None else shard
@@ -299,9 +304,9 @@ def _copy_of(state: Any, buffers: Buffers) -> Any:
 def _own_chunks(
     group: Group, tensors: Mapping[str, Any]
 ) -> tuple[index.Plan, list[tuple[str, torch.Tensor]]]:
-    """The plan of all ranks, and the key and the data of each chunk that this rank writes.
+    """Return the plan of all ranks, and the key and data of each chunk that this rank writes.
 
-    Shards stay where they are. Of the ranks that have the same one, one writes it.
+    No shard moves between ranks. If several ranks have the same shard, one of them writes it.
     """
     views = {key: own_boxes(tensor) for key, tensor in tensors.items()}
     outlines = {

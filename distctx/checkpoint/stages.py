@@ -1,8 +1,8 @@
-"""Joining the states of a model's parts into that of one model, without moving any tensor.
+"""Joining the states of a model's stages into the state of one model, without moving tensors.
 
-Every rank gets the same tree, with an entry for each name that any part has. A `Held` stands for
-each tensor, and the snapshot treats it as sharded: one of the ranks that have it writes it. So
-what is left for `differences` are only the names that collide.
+Every rank gets the same tree, with an entry for each name that any stage has. A `Held` stands in
+for each tensor, and the snapshot treats it as sharded, so one of the ranks that have the tensor
+writes it. Only names that collide between stages are left for `differences` to deal with.
 """
 
 from __future__ import annotations
@@ -28,24 +28,24 @@ from distctx.training.state.deferred import Held
 
 
 def joined(group: Group, held: Mapping[str, Stateful], state: Mapping[str, Any]) -> dict[str, Any]:
-    """A captured `state`, in which each model that `group` has all parts of is one. Collective."""
+    """Join each model in a captured `state` whose stages are all in `group`. Collective."""
     result = dict(state)
     for name, each in held.items():
         holders = each.holders
         if holders and holders.names_differ and set(holders.layout.ranks) <= set(group.members):
             parts.check_ties(holders, state[name]["value"]["model"])
-            result[name] = _Joining(holders, state[name]).entry
+            result[name] = _StageJoiner(holders, state[name]).entry
     return result
 
 
-class _Joining:
-    """Joins one engine's `entry` of a captured state with those of the other parts."""
+class _StageJoiner:
+    """Joins one engine's `entry` of a captured state with the entries of the other stages."""
 
     def __init__(self, holders: Holders, entry: Mapping[str, Any]) -> None:
         self._holders, value = holders, entry["value"]
         comparison = differences.compare(holders.stage, 0, {"": entry})
         writers = comparison.writers
-        #: Where a copy differs from that on the stage's first rank, as a buffer's may.
+        #: The paths at which this rank differs from its stage's first rank, as buffers may.
         self._differing = {p for p, own in comparison.digests.items() if writers.get(p, own) != own}
         self._wrapped: dict[int, Held] = {}
         self._outlines: dict[int, Held] = {}
@@ -61,7 +61,11 @@ class _Joining:
             self.entry["frozen"] = self._table(entry["frozen"], ("", "frozen"), {})
 
     def _optimizer(self, state: Mapping[str, Any], path: nested.Path) -> dict[str, Any]:
-        """If the parts' groups have other settings, each keeps its own, as a difference."""
+        """Join one optimizer's state.
+
+        If the stages' parameter groups have different settings, each stage keeps its own groups,
+        which are then saved as a difference between the ranks.
+        """
         ties, groups = self._holders.ties, state["groups"]
         settings = fingerprint([{**group, "params": None} for group in groups])
         names = [dict.fromkeys(ties.get(n, n) for n in group["params"]) for group in groups]
@@ -73,7 +77,7 @@ class _Joining:
     def _table(
         self, own: Mapping[str, Any], path: nested.Path, renames: Mapping[str, str]
     ) -> dict[str, Any]:
-        """A dict by parameter name, with the entries of all parts."""
+        """Join a dict whose keys are parameter names, so that it has the entries of all stages."""
         holders, mine, offered = self._holders, {}, {}
         for name, value in own.items():
             leaves = [leaf for _, leaf in nested.leaves(value) if isinstance(leaf, torch.Tensor)]
@@ -91,12 +95,13 @@ class _Joining:
         return {**dict.fromkeys(every), **mine, **theirs}
 
     def _outline(self, path: nested.Path, leaf: Any) -> Any:
-        """What other parts get in place of a leaf. Tied tensors stay one object, here and below."""
+        """What other stages get in place of a leaf. Tied tensors stay one object."""
         if not isinstance(leaf, torch.Tensor):
             return leaf
         return self._outlines.setdefault(id(leaf), Held(leaf.shape, leaf.dtype, None))
 
     def _held(self, path: nested.Path, leaf: Any) -> Any:
+        """What this rank keeps in place of a leaf. Tied tensors stay one object."""
         is_own = path in self._differing and not dtensors.is_dtensor(leaf)
         if is_own or not isinstance(leaf, torch.Tensor):
             return leaf
@@ -108,7 +113,7 @@ class _Joining:
 
 
 def _with_both_names(low: Any, high: Any) -> Any:
-    """The settings of two parts' groups and the names in each, or None if the settings differ."""
+    """Merge two stages' group settings and parameter names. None if the settings differ."""
     if low and high and low[0] == high[0]:
         return low[0], list(map(operator.or_, low[1], high[1]))
     return None

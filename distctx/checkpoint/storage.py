@@ -1,4 +1,4 @@
-"""The interface of storage, and storage on a file system."""
+"""The `Storage` interface, and its implementation for a file system."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 from distctx._internal import terminal
 from distctx._internal.threads import in_parallel
 
-# The little that checkpoints ask of a disk or an object store.
+# The operations that checkpoints need from a disk or an object store.
 
 
 T = TypeVar("T")
@@ -25,22 +25,22 @@ R = TypeVar("R")
 
 #: A file's size and CRC-32.
 Fingerprint = list[int]
-#: The most that one request carries, so that a request that takes long means a fault.
+#: The most bytes that one request carries, so that a slow request indicates a fault.
 PIECE = 16 * 2**20
 #: The password in a URL's "user:password@". It may itself have slashes and at signs.
 PASSWORD = re.compile(r"(:/+[^:/@\s]*:)(\S+)(@)")
 
 
 def without_passwords(text: str) -> str:
-    """`text` with stars in place of the password of any URL in it."""
+    """Replace the password of any URL in `text` with stars."""
     return PASSWORD.sub(r"\1***\3", text)
 
 
 class Storage(ABC):
     """One directory. Names are relative to it, with "/" between their parts.
 
-    A file that is absent gives `FileNotFoundError`, and storage that cannot be reached gives
-    `ConnectionError`. Neither is ever taken for the other.
+    A missing file raises `FileNotFoundError`, and storage that cannot be reached raises
+    `ConnectionError`. One is never mistaken for the other.
     """
 
     #: How many bytes `fingerprint` reads at a time.
@@ -52,7 +52,7 @@ class Storage(ABC):
 
     @abstractmethod
     def names(self, folder: str = "") -> list[str]:
-        """What is directly in `folder`, which is nothing if it has not been made yet."""
+        """The names directly inside `folder`. A folder that does not exist yet has none."""
 
     @abstractmethod
     def size(self, name: str) -> int:
@@ -60,31 +60,31 @@ class Storage(ABC):
 
     @abstractmethod
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
-        """All of a small file, or a range that lies within any file."""
+        """Read all of a small file, or a range of any file. The range must lie within the file."""
 
     @abstractmethod
     def write(
         self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], object]
     ) -> Fingerprint:
-        """Make a file of what `produce` writes. It is durable when this returns.
+        """Write a file by calling `produce` with it. The file is durable when this returns.
 
-        `meanwhile` is work that can be done while the storage is busy.
+        `meanwhile` is called once, if possible while the storage is busy.
         """
 
     @abstractmethod
     def create(self, name: str, data: bytes) -> None:
-        """Make a small, durable file. One that exists gives `FileExistsError`."""
+        """Write a small file durably, or raise `FileExistsError` if it exists."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """Remove a file, if it is there."""
+        """Remove a file, if it exists."""
 
     @abstractmethod
     def copy(self, name: str, target: str) -> None:
-        """Give a file a second name, in place of any file that has it."""
+        """Copy a file to `target`, replacing any file of that name."""
 
     def move(self, name: str, target: str) -> None:
-        """Rename a file, so that `target` is at every moment either its old file or this one."""
+        """Rename a file. At every moment, `target` is either the old file or the new one."""
         self.copy(name, target)
         self.remove(name)
 
@@ -93,11 +93,11 @@ class Storage(ABC):
         """Remove a folder, unless something is left in it."""
 
     def is_own(self, name: str) -> bool:
-        """False if `name` is, or lies behind, a link to somewhere else."""
+        """False if `name` is a symbolic link, or lies behind one."""
         return True
 
     def map(self, read: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """`read(item)` for each item, where each takes a few small requests."""
+        """Return `read(item)` for each item. Each call is expected to make a few small requests."""
         return [read(item) for item in items]
 
     def fingerprint(self, name: str) -> Fingerprint:
@@ -116,12 +116,12 @@ class Storage(ABC):
         return io.BytesIO(data), [len(data), zlib.crc32(data)]
 
     def open(self, name: str) -> BinaryIO:
-        """A file of which only what is asked for is read."""
+        """Open a file for reading. Only the parts that are asked for are transferred."""
         return cast(BinaryIO, io.BufferedReader(_Ranges(self, name), 2**16))
 
 
 class _Ranges(io.RawIOBase):
-    """A file whose every read is one of `Storage.read`."""
+    """A read-only file that turns each read into a call of `Storage.read`."""
 
     def __init__(self, storage: Storage, name: str) -> None:
         self._storage, self._name = storage, name
@@ -152,7 +152,7 @@ _WORTH_A_THREAD = 2**20
 
 
 class LocalStorage(Storage):
-    """The directory `root`, which is made at the first write."""
+    """The directory `root`, which is created at the first write."""
 
     _read_size = 2**20  # fits in the processor's cache
 
@@ -164,7 +164,7 @@ class LocalStorage(Storage):
         return str(self.root / name)
 
     def names(self, folder: str = "") -> list[str]:
-        """A dangling link is no empty directory: what it leads to is probably not mounted."""
+        """See `Storage.names`. A dangling link is an error: its target is probably not mounted."""
         path = self.root / folder
         try:
             return os.listdir(path)
@@ -190,14 +190,14 @@ class LocalStorage(Storage):
         return (self.root / name).open("rb")
 
     def fetch(self, name: str) -> tuple[BinaryIO, Fingerprint]:
-        """The file is read twice, which is cheap since the system caches it."""
+        """Open a file and take its fingerprint. Reading it twice is cheap, since it is cached."""
         fingerprint = self.fingerprint(name)
         return self.open(name), fingerprint
 
     def write(
         self, name: str, produce: Callable[[BinaryIO], object], meanwhile: Callable[[], object]
     ) -> Fingerprint:
-        """Checksums and `meanwhile` run beside the writes and the sync, which hides their cost."""
+        """See `Storage.write`. Checksums overlap the writes, and `meanwhile` overlaps the sync."""
         path = self._with_folder(name)
         with path.open("wb") as file:
             counted = _Fingerprinting(file)
@@ -226,7 +226,7 @@ class LocalStorage(Storage):
         (self.root / name).unlink(missing_ok=True)
 
     def copy(self, name: str, target: str) -> None:
-        """A hard link, where the file system has those."""
+        """See `Storage.copy`. This makes a hard link, if the file system has those."""
         self.remove(target)
         try:
             os.link(self.root / name, self.root / target)
@@ -266,7 +266,7 @@ class LocalStorage(Storage):
 
 
 class _Fingerprinting:
-    """Passes what is written on to `file`, and takes its fingerprint."""
+    """A file that passes what is written on to `file`, and takes its fingerprint."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.flush, self.tell = file, file.flush, file.tell
@@ -287,9 +287,10 @@ class _Fingerprinting:
         return count
 
     def _start_writing_back(self, start: int, length: int) -> None:
-        """Have the disk work while the rest is serialized, and not only at the final sync.
+        """Have the disk start writing now, while the rest is serialized, and not at the final sync.
 
-        This advice does that without waiting. An early sync would end a mounted bucket's upload.
+        `posix_fadvise` does that without waiting. An early `fsync` would end a mounted bucket's
+        upload.
         """
         with contextlib.suppress(OSError, AttributeError):  # macOS has no posix_fadvise
             os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
@@ -297,7 +298,7 @@ class _Fingerprinting:
 
 def _sync_directory(path: Path) -> None:
     """Force a directory's entries to disk, so that a new file in it survives a power cut."""
-    with contextlib.suppress(OSError):  # some file systems refuse, having no need of it
+    with contextlib.suppress(OSError):  # some file systems do not support this
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -12,7 +12,7 @@ from distctx._internal import frames, observer, terminal
 from distctx.checkpoint import files, locations, sharded
 from distctx.checkpoint.candidates import Candidates, check_step, warn
 from distctx.checkpoint.directory import Directory
-from distctx.checkpoint.files import Archive
+from distctx.checkpoint.files import StateFile
 from distctx.checkpoint.history import STATE, Damaged, Entry, Manifest
 from distctx.checkpoint.kinds import WEIGHTS_AT, weights_in
 from distctx.checkpoint.locations import Location
@@ -21,11 +21,11 @@ from distctx.training.state.conventions import DtypeOf, cast
 from distctx.training.state.deferred import Deferred, whole
 from distctx.training.state.named_state import once_for_tied
 
-#: How many files of shards a reader keeps open, well within the usual limit of a process.
+#: How many shard files a reader keeps open. This is well within the usual limit of a process.
 _MOST_OPEN = 256
 
 T = TypeVar("T")
-#: A model's state dict, in which tensors may be `Deferred`. Tied ones are one object.
+#: A model's state dict, in which tensors may be `Deferred`. Tied weights are one object.
 Weights = Mapping[str, Any]
 
 
@@ -36,18 +36,21 @@ def read_weights(
     step: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """One model's state dict, whole and on the CPU, whatever wrote the checkpoint.
+    """Read one model's full state dict from a checkpoint, onto the CPU.
 
-    It needs one process and no context. The optimizer's state is not read.
+    This needs only one process and no context, whichever backend wrote the checkpoint. The
+    optimizer's state is not read.
 
     Args:
-        directory_or_url: What `ctx.checkpoints` was given, or one checkpoint's own folder.
-        name: The name of the engine or model in the state. It may be left out if there is one.
+        directory_or_url: The directory that was given to `ctx.checkpoints`, or the folder of one
+            checkpoint in it.
+        name: The name of the engine or model in the saved state. You can leave it out if the
+            checkpoint has only one.
         step: The step, or the name of a pin. The default is what `restore()` would choose.
         storage_options: Passed to fsspec's file system, for a URL.
 
     Raises:
-        CheckpointError: There is no such checkpoint or model, or none that is whole.
+        CheckpointError: There is no such checkpoint or model, or every such checkpoint is damaged.
     """
     directory_or_url = observer.current.location(directory_or_url, is_read=True)
     with files.reporting(f"read weights from {directory_or_url}"):
@@ -62,13 +65,11 @@ def use_weights(
     use: Callable[[Weights, Mapping[str, Any]], T],
     needs_all: bool = False,
 ) -> T:
-    """Call `use` with one model's state, whose tensors are read as they are fetched.
+    """Return `use(weights, conventions)` for one model, whose tensors are read as they are fetched.
 
-    `use` also gets the model's `conventions`.
-
-    If the checkpoint proves to be damaged, or is pruned meanwhile, `use` is called with the next.
-    See `read_weights` for `name` and `step`. With `needs_all`, it is an error if the checkpoint
-    has left frozen parameters out, or if the ranks had different ones.
+    If the checkpoint proves to be damaged, or is pruned in the meantime, `use` is called again with
+    the next one. See `read_weights` for `name` and `step`. With `needs_all`, it is an error if the
+    checkpoint has left frozen parameters out, or if trained parameters differed between the ranks.
     """
     wanted = step if step is None or isinstance(step, str) else check_step(step)
     candidates = Candidates(directory, wanted)
@@ -77,10 +78,10 @@ def use_weights(
         try:
             result = _use_checkpoint(directory, entry, manifest, name, use, needs_all)
         except Exception as error:
-            if candidates.pass_over(entry, error):
+            if candidates.should_skip(entry, error):
                 continue
             raise
-        warn(candidates.about_nan(manifest))
+        warn(candidates.nan_warning(manifest))
         return result
     raise CheckpointError("there is no checkpoint")
 
@@ -99,11 +100,11 @@ def _use_checkpoint(
     So each tensor's own checksum is verified as the tensor is read.
     """
     storage = directory.storage
-    shards = sharded.Files(storage, entry, manifest, verify=True)
+    shards = sharded.ShardReader(storage, entry, manifest, verify=True)
     directory.check_sizes(entry, manifest)
     try:
         with contextlib.ExitStack() as stack:
-            archive = Archive(stack.enter_context(storage.open(entry.file(STATE))), verify=True)
+            archive = StateFile(stack.enter_context(storage.open(entry.file(STATE))), verify=True)
             if archive.content.get("seal", "") != manifest.seal:
                 raise Damaged(f"{STATE} is not this checkpoint's")
             for each in manifest.shard_files[:_MOST_OPEN]:
@@ -129,11 +130,11 @@ def _check_is_one_model(differences: Mapping[str, Any] | None, name: str, needs_
         if needs_all:
             raise CheckpointError(
                 f"{differences['trained']} differed between the ranks, so the leader's weights are "
-                "not the whole model. If they will do, export to a .pt file"
+                "not the whole model. If they are enough for you, export to a .pt file"
             )
         frames.warn(
             f"{differences['trained']} differed between the ranks, and these weights are the "
-            "leader's. Restore on as many ranks as saved it to get each one's own.",
+            "leader's. To get each rank's own, restore on the same number of ranks.",
             DivergenceWarning,
         )
 
@@ -147,7 +148,7 @@ def _check_has_all(saved: Mapping[str, Any], needs_all: bool) -> None:
 
 
 def read_all(weights: Weights, dtype_of: DtypeOf = lambda _, own: own) -> dict[str, Any]:
-    """All of `weights` in memory."""
+    """Read all of `weights` into memory, and cast each tensor to what `dtype_of` returns."""
     sizes = {id(value): value.nbytes for value in weights.values() if isinstance(value, Deferred)}
     with terminal.progress("reading weights", sum(sizes.values())) as advance:
 

@@ -1,4 +1,4 @@
-"""`distctx checkpoints`."""
+"""The command `distctx checkpoints`, which lists and verifies checkpoints, or removes a run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from distctx.errors import CheckpointError
 
 
 def show(location: str, as_json: bool, remove_run: str | None) -> int:
-    """List a directory's checkpoints. The exit status is 1 if any is damaged, or there is none."""
+    """Run the command. A listing exits with 1 if any checkpoint is damaged, or there is none."""
     if remove_run is not None:
         return _remove_run(location, remove_run)
     with files.reporting(f"list {location}"):
@@ -52,7 +52,7 @@ def _remove_run(location: str, name: str) -> int:
                 f"{directory.locate(foreign[0])} is a link, or the directory itself. Remove it "
                 "by hand"
             )
-        for entry in reversed(commits):  # if this is cut short, the last commit is still the last
+        for entry in reversed(commits):  # oldest first, in case this is interrupted
             directory.remove(entry, commits[entry], Owner(name, ""))
         for entry in unfinished:
             directory.clear_away(entry)
@@ -67,7 +67,7 @@ def _size(manifest: Manifest) -> int:
 def _examine(
     directory: Directory, run: Run, advance: Callable[[int], object]
 ) -> Iterator[dict[str, Any]]:
-    """A row for each of a run's checkpoints, in the order in which they were committed."""
+    """Verify a run's checkpoints, and yield a row for each, in the order of their commits."""
     pins = run.pins()
     for entry, manifest in reversed(run.commits.items()):
         problem = None
@@ -77,7 +77,7 @@ def _examine(
                 advance(size)
         except (Damaged, PermissionError) as error:
             problem = error
-            if entry not in directory.history().commits:  # a live job has pruned it
+            if entry not in directory.history().commits:  # a running job has pruned it
                 continue
         yield {
             **_row(entry, problem),
@@ -94,7 +94,7 @@ def _examine(
 
 
 def _row(entry: Entry, problem: Exception | None) -> dict[str, Any]:
-    """What can be said of a checkpoint without its manifest."""
+    """The row for a checkpoint, with only what is known without its manifest."""
     return {
         "run": None,
         "folder": entry.name or ".",
@@ -112,12 +112,12 @@ def _row(entry: Entry, problem: Exception | None) -> dict[str, Any]:
 def _as_text(row: dict[str, Any]) -> tuple[str, ...]:
     size = row["bytes"] and tqdm.format_sizeof(row["bytes"], "B")
     pins = ", ".join(["pinned", *row["pins"]] if row["pinned"] else row["pins"]) or "-"
-    state = "whole" if row["whole"] else f"damaged: {row['problem']}"
+    state = "intact" if row["whole"] else f"damaged: {row['problem']}"
     if row["nan"]:
         state += f", with NaN in {row['nan']}, or infinity"
     if row["superseded"]:
         state += ", from a job that was superseded"
     if row["rival"]:
-        state += ", from a copy that went its own way"
+        state += ", from a copy of the directory that diverged"
     cells = (row["run"], row["folder"], row["step"], size, row["world_size"], pins, state)
     return tuple("?" if cell is None else str(cell) for cell in cells)

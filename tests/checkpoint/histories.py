@@ -237,7 +237,7 @@ class Play:
                 player.step = player.checkpoints.restore() or 0
             except CheckpointError as error:
                 assert not isinstance(error.__cause__, AssertionError), error
-                is_ambiguous = "cannot be known" in str(error) and self.has_several_runs()
+                is_ambiguous = "which one you mean" in str(error) and self.has_several_runs()
                 assert is_ambiguous or (struck and struck != ["stall"]), error
                 return False
         number = player.state["number"]

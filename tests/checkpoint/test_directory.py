@@ -73,7 +73,7 @@ def test_a_damaged_checkpoint_is_reported_and_never_a_start_from_zero(damage, tm
     DAMAGE[damage](tmp_path / "step-00000002")
     assert checkpoints.restore() == 1 == state["step"] and "step-00000002 is damaged" in caplog.text
     DAMAGE[damage](tmp_path / "step-00000001")
-    with pytest.raises(CheckpointError, match="no checkpoint is whole"):
+    with pytest.raises(CheckpointError, match="no checkpoint is intact"):
         checkpoints.restore()
 
 

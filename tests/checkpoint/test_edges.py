@@ -56,7 +56,7 @@ def test_a_save_of_half_an_update_is_refused(where, has_engine, tmp_path):
             raise KeyboardInterrupt
 
     def save():
-        with pytest.raises(CheckpointError, match=r"cut short.*watch_preemption"):
+        with pytest.raises(CheckpointError, match=r"(cut short|interrupted).*watch_preemption"):
             checkpoints.save(1)
 
     ctx, model = fake_context(), nn.Linear(1, 1)
@@ -92,7 +92,7 @@ def test_a_save_after_ctrl_c_between_updates_is_made_but_not_one_within_a_restor
     try:
         checkpoints.restore()
     except KeyboardInterrupt:
-        with pytest.raises(CheckpointError, match=r"restore\(\) has been cut short"):
+        with pytest.raises(CheckpointError, match=r"restore\(\) was interrupted"):
             checkpoints.save(2)
     assert checkpoints.steps() == [1]
 
@@ -183,7 +183,7 @@ def test_damage_to_weights_that_are_views_of_one_buffer_is_found(tmp_path):
     torch.testing.assert_close(read_weights(tmp_path), model.state_dict())
     path = tmp_path / "step-00000001" / "state.pt"
     path.write_bytes(path.read_bytes().replace(flat[:16].numpy().tobytes(), bytes(64)))
-    with pytest.raises(CheckpointError, match="no checkpoint is whole"):
+    with pytest.raises(CheckpointError, match="no checkpoint is intact"):
         read_weights(tmp_path)
 
 
@@ -250,9 +250,9 @@ def test_a_copy_that_is_merged_back_neither_wins_nor_is_pruned(tmp_path, caplog,
     job("cluster", range(100, 1001, 100)), job("laptop", [11]), job("laptop", [12])
     shutil.copytree(tmp_path / "laptop", tmp_path / "cluster", dirs_exist_ok=True)
     assert job("cluster", [1100]) == (1000, [11, 12, 900, 1000, 1100])
-    assert caplog.text.count("has also gone on in another copy or job, up to step 12") == 1
+    assert caplog.text.count("was also continued in another copy or job, up to step 12") == 1
     assert cli.main(["checkpoints", str(tmp_path / "cluster")]) == 0
-    assert capsys.readouterr().out.count("from a copy that went its own way") == 2
+    assert capsys.readouterr().out.count("from a copy of the directory that diverged") == 2
 
 
 def test_a_rollback_drops_the_keys_that_a_dict_has_gained(tmp_path):

@@ -184,7 +184,7 @@ def test_one_checkpoints_own_folder_restores_under_any_name(tmp_path):
         torch.testing.assert_close(read_weights(folder), model.state_dict())
     Job(copy, keep=1).resumed().save(501, 502)
     assert Job(copy).checkpoints.steps() == [500, 502]
-    with pytest.raises(CheckpointError, match="no checkpoint is whole"):
+    with pytest.raises(CheckpointError, match="no checkpoint is intact"):
         Job(tmp_path / "run" / "step-00000400").restore()
 
 

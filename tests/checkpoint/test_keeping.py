@@ -102,7 +102,7 @@ def test_pruning_never_follows_a_link(tmp_path):
 
 @pytest.mark.parametrize(
     ("link", "words"),
-    [("runs", "is a link to"), ("runs/a", "is a link to"), ("runs/a/step-00000001", "is whole")],
+    [("runs", "is a link to"), ("runs/a", "is a link to"), ("runs/a/step-00000001", "is intact")],
 )
 def test_a_dangling_link_is_not_a_fresh_start(tmp_path, link, words):
     (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)

@@ -203,7 +203,7 @@ def test_no_error_shows_a_password(url):
 
 
 def test_no_directory_is_a_usage_error():
-    with pytest.raises(UsageError, match="None is no place"):
+    with pytest.raises(UsageError, match="None is not a place"):
         fake_context().checkpoints(None, {})
 
 

@@ -19,7 +19,7 @@ from distctx.checkpoint import index
 from distctx.checkpoint.directory import Directory
 from distctx.checkpoint.history import Entry
 from distctx.checkpoint.locations import open_storage
-from distctx.checkpoint.sharded import Files
+from distctx.checkpoint.sharded import ShardReader
 from distctx.testing import simulate
 from tests import jobs, training
 from tests.checkpoint.test_directory import FIXTURES
@@ -64,7 +64,7 @@ def test_torchs_own_reader_opens_the_shards_and_needs_no_distctx(kind, tmp_path)
         return state
 
     directory = Directory(open_storage(tmp_path, None))
-    ours = Files(directory.storage, Entry(2), directory.manifest(Entry(2)), verify=True)
+    ours = ShardReader(directory.storage, Entry(2), directory.manifest(Entry(2)), verify=True)
     readers = ours.put_in(dict.fromkeys(stored), {(key,): key for key in stored})
     theirs = jobs.alone(read_with_torch)
     torch.testing.assert_close(theirs, {key: each.fetch() for key, each in readers.items()})
