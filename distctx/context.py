@@ -27,7 +27,7 @@ from distctx.backends.base import Backend
 from distctx.backends.ddp import wrapper
 from distctx.checkpoint import files
 from distctx.checkpoint.checkpoints import Checkpoints
-from distctx.checkpoint.preemption import Notice, Preemption
+from distctx.checkpoint.preemption import Preemption, StopRequest
 from distctx.collectives import concat, leader, objects
 from distctx.collectives import reduce as reductions
 from distctx.collectives.group import Group, outside_block
@@ -245,7 +245,7 @@ class DistributedContext:
         reported to the other ranks, as it would be at the end of a `with` block.
         """
         if self._session is not None:
-            self.__exit__(None, self._session.state.passing_exception(), None)
+            self.__exit__(None, self._session.state.handled_exception(), None)
 
     def _begin(self) -> Session:
         """Join the job. The test doubles override this."""
@@ -1073,6 +1073,6 @@ class DistributedContext:
             signals: The signals to catch.
         """
         session = self._open_session("watch_preemption")
-        notice = Notice(session.was_told_to_stop)
+        notice = StopRequest(session.was_told_to_stop)
         session.notices.append(notice)
         return Preemption(self._open("watch_preemption"), signals, session.catch_signals, notice)

@@ -7,7 +7,7 @@ import functools
 import importlib
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,25 +23,15 @@ _WAIT, _HURRIED_WAIT = 5.0, 0.2
 def check() -> None:
     """Refuse a torch that lacks what this module needs."""
     require(
-        "torch.utils.data:DataLoader._index_sampler",
         "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
         "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers",
         "torch.utils.data._utils.worker:_worker_info",
     )
-    require_in_source(
-        "torch.utils.data.dataloader", "self._iterator", "self._workers", "loader._index_sampler"
-    )
+    require_in_source("torch.utils.data.dataloader", "self._iterator", "self._workers")
 
 
-class PlannedLoader(DataLoader[Any]):
-    """A DataLoader whose subclass chooses which indices each iteration fetches."""
-
-    def _plan(self, indices: Iterable[Any]) -> Iterable[Any]:
-        return indices
-
-    @property
-    def _index_sampler(self) -> Iterable[Any]:
-        return self._plan(super()._index_sampler)
+class AdjustableLoader(DataLoader[Any]):
+    """A DataLoader that can start an iteration with some of its attributes replaced."""
 
     def _start_with(self, **replaced: Any) -> Iterator[Any]:
         """Create torch's own iterator, as if the loader had the `replaced` attribute values."""

@@ -180,7 +180,12 @@ def across_a_restart(gap: Gap, unbroken: Updates, resumed: Updates) -> Differenc
         return found("a module outside the engines", f"{name} differs", "An average or a module")
     if gap.part == "a weight":
         return _plain(gap, _UNSAVED.format("The optimizer"))
-    return _plain(gap, _UNSAVED.format("A counter, a buffer or a random generator"))
+    unsaved = _UNSAVED.format("A counter, a buffer or a random generator of your own")
+    return _plain(
+        gap,
+        f"{unsaved} Or the resumed run does not go on from the line that has saved: it may fetch a "
+        "batch or evaluate once more, which draws random numbers. Save last in the loop's body.",
+    )
 
 
 def between_backends(gap: Gap, ddp: Updates, other: Updates) -> Difference:

@@ -30,7 +30,7 @@ class BackgroundSave(threading.Thread):
         save: The save that the thread carries out.
         receipts: By rank, this rank's own receipt, and on the writer also those that have arrived
             as files.
-        gathered: On the writer, every rank's receipt in rank order, once `InFlight.finish` has
+        gathered: On the writer, every rank's receipt in rank order, once `BackgroundSaves.finish` has
             gathered them.
         written: Set when this rank's own files are written, or writing them has failed.
         ended: Set when the thread has nothing more to do.
@@ -91,7 +91,7 @@ class BackgroundSave(threading.Thread):
             taken.update(enumerate(self.gathered))
 
 
-class InFlight:
+class BackgroundSaves:
     """Tracks the background save of a set of ranks, which may have only one at a time.
 
     Attributes:

@@ -17,7 +17,7 @@ from distctx._adapters import tracing
 from distctx._internal import frames, observer, random_state, terminal
 from distctx._internal.stateful import INTERRUPTED, Stateful
 from distctx.checkpoint import differences, files, frozen, kinds, restore, snapshot, stages
-from distctx.checkpoint.background import InFlight, check_on_this_thread, warn_of_nan
+from distctx.checkpoint.background import BackgroundSaves, check_on_this_thread, warn_of_nan
 from distctx.checkpoint.candidates import Candidates, check_step
 from distctx.checkpoint.directory import Directory, mark_of
 from distctx.checkpoint.kinds import statefuls
@@ -41,7 +41,7 @@ class Checkpoints:
         self,
         group: Group,
         writer: int,
-        in_flight: InFlight,
+        in_flight: BackgroundSaves,
         location: Location,
         state: Mapping[str, Any],
         per_rank: Mapping[str, Any],
@@ -229,7 +229,7 @@ class Checkpoints:
         """
         listed = [*self._state.values(), *self._per_rank.values()]
         optimizers = {id(each) for each in listed if isinstance(each, torch.optim.Optimizer)}
-        error = self._group.state.passing_exception()
+        error = self._group.state.handled_exception()
         ended = [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
         for frame in [*frames.outwards(inspect.currentframe()), *ended]:
             is_step = (

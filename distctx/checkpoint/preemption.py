@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import signal
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -56,6 +57,10 @@ class SaveInterval:
         if len(state) > 1 and not self._has_begun:
             seconds, self._faults, *self._costs = state
             self._origin = self._since - seconds
+        # A fault before the first save, or a second one since the last, is in no checkpoint. But
+        # `distctx run` and torchrun both count their restarts in this variable.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        self._faults = max(self._faults, int(restarts) if restarts.isdecimal() else 0)
         self._has_begun = True
 
     def note_save(self, began: float) -> None:
@@ -92,7 +97,7 @@ CatchSignals = Callable[[Collection[int], Callable[[], None]], None]
 
 
 @attrs.define
-class Notice:
+class StopRequest:
     """Whether this rank has been told to stop."""
 
     received: bool = False
@@ -102,7 +107,7 @@ class Preemption:
     """Tells whether the job is about to be stopped. Get one from `ctx.watch_preemption`."""
 
     def __init__(
-        self, group: Group, signals: Iterable[int], catch_signals: CatchSignals, notice: Notice
+        self, group: Group, signals: Iterable[int], catch_signals: CatchSignals, notice: StopRequest
     ) -> None:
         numbers = list(signals) if isinstance(signals, Iterable) else [signals]
         catchable = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGURG}

@@ -139,7 +139,7 @@ class Call(Wait):
                 "Make collective calls from one thread at a time, and not from a signal handler. "
                 "To save when a signal comes, use ctx.watch_preemption()."
             )
-        self.handling = state.passing_exception()
+        self.handling = state.handled_exception()
         state.progress.begin(self)
         return self
 

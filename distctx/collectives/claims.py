@@ -17,7 +17,7 @@ from typing import NamedTuple
 # exchange.
 
 
-class Must(enum.Enum):
+class Requirement(enum.Enum):
     """What a rule requires of the ranks' claims."""
 
     AGREE = "no two ranks say different things, though some may say more than others"
@@ -37,7 +37,7 @@ class Rule(NamedTuple):
         part: Separates claims that are compared independently, such as those of each loader worker.
     """
 
-    must: Must
+    must: Requirement
     problem: str
     advice: str
     is_mismatch: bool = False
@@ -45,7 +45,7 @@ class Rule(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """What a rank says about its data. See `Must.BE_SHARED` for `is_binding`."""
+    """What a rank says about its data. See `Requirement.BE_SHARED` for `is_binding`."""
 
     text: str
     is_binding: bool = False
@@ -120,12 +120,12 @@ def first_broken(merged: ClaimsByRule) -> Rule | None:
     return next((rule for rule, said in merged.items() if not _holds(rule.must, said)), None)
 
 
-def _holds(must: Must, said: ClaimSets) -> bool:
+def _holds(must: Requirement, said: ClaimSets) -> bool:
     texts = [{claim.text for claim in claims} for claims in said.sets]
-    if must is Must.AGREE:
+    if must is Requirement.AGREE:
         return set().union(*texts) in texts
     said_by_all = set.intersection(*texts)
-    if must is Must.DIFFER:
+    if must is Requirement.DIFFER:
         return said.ranks.bit_count() < 2 or not said_by_all
     binding = {claim.text for claims in said.sets for claim in claims if claim.is_binding}
     return binding <= said_by_all
@@ -169,14 +169,14 @@ class IterationLog:
         self.current: Iterations = frozenset()
         self._has_ended: dict[int, bool] = {}
 
-    def begin(self, identity: int, may_be_a_peek: bool) -> None:
+    def begin(self, identity: int, may_stop_early: bool) -> None:
         """Note that an iteration has begun, or has been asked for its second batch.
 
         Args:
             identity: The number of collective calls that were made before the iteration.
-            may_be_a_peek: Whether it may still stop after one batch, as `next(iter(loader))` does.
+            may_stop_early: Whether it may still stop after one batch, as `next(iter(loader))` does.
         """
-        if may_be_a_peek and identity in self._has_ended:
+        if may_stop_early and identity in self._has_ended:
             return  # one rank's single read must not reopen an iteration that all have finished
         self._has_ended.pop(identity, None)
         self._has_ended[identity] = False

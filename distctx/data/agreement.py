@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from distctx._internal import frames
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
-from distctx.collectives.claims import Claim, Must, Rule
+from distctx.collectives.claims import Claim, Requirement, Rule
 from distctx.collectives.group import Group
 from distctx.data import cursor
 from distctx.data.cursor import END
@@ -17,7 +17,7 @@ from distctx.data.cursor import END
 
 
 SAME_ORDER = Rule(
-    Must.AGREE,
+    Requirement.AGREE,
     "ranks disagree on how the data is shared out",
     "Every rank must give a sampler or loader the same dataset, seed and epoch, because it does\n"
     "the sharding itself. If only some ranks iterate over it, call set_epoch on all ranks before\n"
@@ -25,7 +25,7 @@ SAME_ORDER = Rule(
     is_mismatch=True,
 )
 ALL_READ = Rule(
-    Must.BE_SHARED,
+    Requirement.BE_SHARED,
     "some ranks have read their part of the data to its end, and others have not begun theirs",
     "The result therefore covers only a part of the data. To read all of it on one rank, use\n"
     "ctx.from_leader or ctx.loader(..., shard=False). If the ranks take turns, first call\n"
@@ -33,26 +33,26 @@ ALL_READ = Rule(
     is_mismatch=True,
 )
 SAME_ITEMS = Rule(
-    Must.AGREE,
+    Requirement.AGREE,
     "the stream differs from rank to rank, so slicing it would lose or repeat items",
     "If it splits itself among ranks, pass shard=False and tail='pad'. If all ranks read the same "
     "samples in the same order, with private noise or timestamps, pass shard='items'. If it "
     "shuffles with its own generator, give that generator the same seed on all ranks.",
 )
 SAME_SHUFFLE = Rule(
-    Must.AGREE,
+    Requirement.AGREE,
     "each rank shuffles the Hugging Face stream differently, so rows would be lost or repeated",
     "Give its shuffle() the same seed= on all ranks. If each rank has its own data, pass "
     "shard=False.",
 )
 SAME_INDICES = Rule(
-    Must.AGREE,
+    Requirement.AGREE,
     "the sampler's indices differ by rank, so shard='sampler' would lose or repeat samples",
     "Give its generator the same seed on all ranks. If the sampler already yields only this "
     "rank's part, leave shard= out.",
 )
 OWN_INDICES = Rule(
-    Must.DIFFER,
+    Requirement.DIFFER,
     "the sampler yields the same indices on every rank, so all ranks would use the same samples",
     "To divide them among the ranks, pass shard='sampler'. If this is intended, or if each rank "
     "has its own dataset, pass shard=False.",

@@ -43,7 +43,7 @@ from distctx.data.workers import Delivery
 from distctx.errors import UsageError
 
 
-class Loader(loader_private.PlannedLoader):
+class Loader(loader_private.AdjustableLoader):
     """A `DataLoader` that shards, reshuffles each epoch, and can resume. `ctx.loader` makes one.
 
     Its methods do not communicate with other ranks, so one rank may call them alone.
@@ -378,7 +378,7 @@ class Loader(loader_private.PlannedLoader):
         is_logged = self._may_be_uneven and threading.get_ident() == group.state.thread
         log = group.communicator.passes if is_logged else IterationLog()
         number = group.state.progress.counts[group.communicator.channel]
-        log.begin(number, may_be_a_peek=True)
+        log.begin(number, may_stop_early=True)
 
         def run_out() -> None:
             cursor.note_second_batch(iteration)
@@ -405,7 +405,7 @@ class Loader(loader_private.PlannedLoader):
                 yield batch
                 if not count:
                     cursor.note_second_batch(iteration)
-                    log.begin(number, may_be_a_peek=False)
+                    log.begin(number, may_stop_early=False)
         except BaseException:
             log.end(number, ran_out=False)
             raise

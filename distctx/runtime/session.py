@@ -20,8 +20,8 @@ import torch.distributed as dist
 from distctx._adapters import c10d_private, dtensors
 from distctx._internal import accelerator, frames
 from distctx._internal.patches import ExitHooks
-from distctx.checkpoint.background import InFlight
-from distctx.checkpoint.preemption import Notice
+from distctx.checkpoint.background import BackgroundSaves
+from distctx.checkpoint.preemption import StopRequest
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Communicator, Group, channel_name
 from distctx.collectives.objects import gather_objects, meet
@@ -93,10 +93,10 @@ class Session(ABC):
         self.state = state
         self.exit_hooks = ExitHooks()
         self.data_defaults = DataDefaults()
-        self._saves_in_flight: dict[str, InFlight] = {}
+        self._saves_in_flight: dict[str, BackgroundSaves] = {}
         self._engines: Engines | None = None
         self._meshes: list[Any] = []
-        self.notices: list[Notice] = []
+        self.notices: list[StopRequest] = []
         self.was_told_to_stop = False
         self._placement = placement
         self._resources = resources
@@ -147,10 +147,10 @@ class Session(ABC):
             group, self.exit_hooks, self._engines, group_of, new_mesh, export, ranks_on_node
         )
 
-    def save_in_flight(self, group: Group) -> InFlight:
+    def save_in_flight(self, group: Group) -> BackgroundSaves:
         """Return the slot for `group`'s background save, which all its `Checkpoints` share."""
         return self._saves_in_flight.setdefault(
-            group.communicator.channel, InFlight(self.exit_hooks)
+            group.communicator.channel, BackgroundSaves(self.exit_hooks)
         )
 
     def rank_info(self, group: Group) -> RankInfo:

@@ -58,6 +58,17 @@ def test_a_fault_shortens_the_interval_by_youngs_formula_and_a_planned_stop_does
     assert seconds_until_due(second, clock, 2) == expected  # 60 is the root of 2 * 2 * 900
 
 
+@pytest.mark.parametrize(("restarts", "is_due"), [("0", False), ("1", True), ("many", False)])
+def test_a_fault_before_the_first_save_also_shortens_the_interval(
+    clock, monkeypatch, tmp_path, restarts, is_due
+):
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", restarts)
+    checkpoints = fake_context().checkpoints(tmp_path, {})
+    assert checkpoints.restore() is None
+    clock.now += 1
+    assert checkpoints.due() == is_due
+
+
 def test_the_interval_belongs_to_the_run_and_not_to_one_object_or_job(clock, tmp_path):
     ctx, saved = fake_context(), []
     for clock.now in range(20):

@@ -284,7 +284,7 @@ class RankState:
         """Note that this process is a forked child of the rank, and not a rank itself."""
         self.forked = True
 
-    def passing_exception(self) -> BaseException | None:
+    def handled_exception(self) -> BaseException | None:
         """The exception being handled now, unless the `with` block was opened while handling it."""
         exception = sys.exc_info()[1]
         return None if exception is self._handled_before_the_block else exception

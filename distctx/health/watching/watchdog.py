@@ -77,8 +77,8 @@ class Watchdog:
 
     Args:
         state: The rank to watch.
-        rendezvous: The result of the rendezvous, which says where the other ranks' watchdogs listen.
-            It is None in a job of one rank, whose watchdog only warns and answers `distctx status`.
+        rendezvous: Says where the other ranks' watchdogs listen. It is None in a job of one rank,
+            whose watchdog only warns and answers `distctx status`.
         world: The channel of the whole job's collective calls.
     """
 
