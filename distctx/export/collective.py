@@ -49,7 +49,11 @@ def export(
     with files.reporting(f"export to {location}"):
         parts.check_names(holders, weights)
         parts.check_ties(holders, weights)
-    outlines = once_for_tied(lambda name, value: _outline(value), weights)
+    # The leader must know the shape and dtype of the tensors that only other ranks hold.
+    outlines = once_for_tied(
+        lambda _, each: Held(each.shape, each.dtype, None) if torch.is_tensor(each) else None,
+        weights,
+    )
     with Call(group, _EXPORT, patient=True) as call:
         of_parts = call.exchange(outlines if holders.owners else {}, operator.or_)
 
@@ -88,21 +92,15 @@ def export(
     tell(None)
 
 
-def _outline(value: Any) -> Held | None:
-    """What the leader must know of another part's tensor. Nothing else can be exported."""
-    return Held(value.shape, value.dtype, None) if isinstance(value, torch.Tensor) else None
-
-
 def _write(storage: Storage, model: nn.Module, tensors: dict[str, Deferred], max_size: int) -> None:
     written: set[int] = set()
 
-    def noting(tensor: Deferred) -> Deferred:
+    def tracked(name: str, tensor: Deferred) -> Deferred:
         def fetch() -> torch.Tensor:
-            written.add(id(noted))
+            written.add(id(tensor))
             return tensor.fetch()
 
-        noted = Deferred(tensor.shape, tensor.dtype, fetch)
-        return noted
+        return Deferred(tensor.shape, tensor.dtype, fetch)
 
     def check() -> None:
         named = model.named_parameters()
@@ -114,14 +112,12 @@ def _write(storage: Storage, model: nn.Module, tensors: dict[str, Deferred], max
                     "it in modules_to_save. Or save engine.full_state_dict()"
                 )
 
-    tensors = once_for_tied(lambda _, tensor: noting(tensor), tensors)
     ignored = pretrained.left_out_on_purpose(model)
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        local, is_base = Path(name), False
+        local = Path(name)
         with pretrained.as_plain(model):
-            by_stem, can_shard = pretrained.save(model, tensors, local)
-        if pretrained.has_adapters(model):
-            is_base = pretrained.is_base_of(storage.locate(), model)
+            by_stem, can_shard = pretrained.save(model, once_for_tied(tracked, tensors), local)
+        is_base = pretrained.has_adapters(model) and pretrained.is_base_of(storage.locate(), model)
         if "README.md" in storage.names():  # the user may have written the model's card
             (local / "README.md").unlink(missing_ok=True)
         every = _copies_of(local)

@@ -13,20 +13,24 @@ from torch import nn
 
 from distctx._adapters import module_private
 from distctx._internal import observer
-from distctx._internal.stateful import Stateful
-from distctx.collectives import objects
-from distctx.collectives.call import Call
+from distctx._internal.stateful import INTERRUPTED, Stateful
+from distctx.collectives import leader, objects
+from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
-from distctx.errors import UsageError
+from distctx.errors import CheckpointError, UsageError
 from distctx.training.loop.accumulation import Accumulation, SizedAccumulation
-from distctx.training.loop.steps import Steps
+from distctx.training.loop.tracker import LoopTracker
+from distctx.training.loop.window import Phase
 from distctx.training.model import replicas
 from distctx.training.model.wrappers import to_device, unwrap
-from distctx.training.options import LoopOptions, check_dtype
-from distctx.training.state import engine_state
+from distctx.training.options import LoopOptions, as_list, check_dtype
+from distctx.training.state import named_state, parts
+from distctx.training.state.deferred import Deferred, whole
+from distctx.training.state.named_state import once_for_tied
 from distctx.training.strategy import Scope, Strategy
 
 T = TypeVar("T")
+_LOAD = "engine.load_full_state_dict()"
 
 
 class Engine:
@@ -52,15 +56,15 @@ class Engine:
     ) -> None:
         self._group, self._strategy = callers, strategy
         self.data_parallel = strategy.ctx
-        self._steps = Steps(scope, strategy, options)
-        self._updater = self._steps.updater
+        self._tracker = LoopTracker(scope, strategy, options)
+        self._updater = self._tracker.updater
         self.module: nn.Module = unwrap(strategy.model)
-        self.optimizer: Any = _in_the_form_of(optimizer, list(strategy.optimizers))
-        self.scheduler: Any = _in_the_form_of(options.scheduler, self._updater.schedulers.all)
+        self.optimizer: Any = _one_or_list(list(strategy.optimizers), optimizer)
+        self.scheduler: Any = _one_or_list(self._updater.schedulers.all, options.scheduler)
         self._export = scope.export
         if strategy.optimizers:
-            scope.engines.add(self._steps)
-        observer.current.prepared(self, self._steps)
+            scope.engines.add(self._tracker)
+        observer.current.prepared(self, self._tracker)
 
     @property
     def updates(self) -> int:
@@ -70,8 +74,8 @@ class Engine:
     @property
     def will_update(self) -> bool:
         """Whether this batch ends its window, so that `step` will update."""
-        self._steps.settle()
-        return self._steps.window.role.last
+        self._tracker.settle()
+        return self._tracker.window.role.last
 
     @property
     def grad_norm(self) -> float | None:
@@ -101,7 +105,7 @@ class Engine:
                 it by the number of batches or of ranks.
         """
         self._check_not_frozen("backward")
-        self._steps.backward(loss)
+        self._tracker.backward(loss)
 
     def step(self) -> bool:
         """End a batch. If it ends a window: clip, update, step the scheduler and zero gradients.
@@ -113,7 +117,7 @@ class Engine:
             FloatingPointError: The gradient is not finite, and `nonfinite=` says to raise.
         """
         self._check_not_frozen("step")
-        return self._steps.step()
+        return self._tracker.step()
 
     def accumulate(
         self,
@@ -149,12 +153,12 @@ class Engine:
         if weight is not None and not callable(weight):
             raise UsageError(f"accumulate got weight={weight!r:.80}. Give a function of a batch.")
         kind = SizedAccumulation if isinstance(batches, Sized) else Accumulation
-        return kind(self._steps, batches, steps and observer.current.window_length(steps), weight)
+        return kind(self._tracker, batches, steps and observer.current.window_length(steps), weight)
 
     def discard(self) -> None:
         """Drop the gradients that were gathered since the last update. Call it on every rank."""
         self._group.check_open("engine.discard")
-        self._steps.discard()
+        self._tracker.discard()
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """The autocast of `engine(x)`, for work outside it: the loss, or `model.loss(x)`."""
@@ -210,14 +214,27 @@ class Engine:
         As with `export`, all ranks that hold a part of the model call it, and it has all parts.
         But if the parts have different parameters under one name, it has only the leader's.
         """
-        return engine_state.gather_full_state(self._group, self._strategy)
+        group, fetchers = self._weight_fetchers("engine.full_state_dict()")
+        objects.meet(group, "engine.full_state_dict()")
+
+        def copy_to_leader(name: str, fetch: Callable[[], Any]) -> Any:
+            value = fetch()  # every rank takes part in fetching it
+            if self._group.rank != 0:
+                return None
+            return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+        state = once_for_tied(copy_to_leader, fetchers)
+        return state if self._group.rank == 0 else None
 
     def full_weights(self) -> Iterator[tuple[str, Any]]:
         """Yield each name of the plain model's state, with its whole tensor. Collective at each.
 
         Every rank gets them, one at a time. Copy one that you keep, as it may be the model's own.
         """
-        return engine_state.full_state_by_tensor(self._group, self._strategy)
+        group, fetchers = self._weight_fetchers("engine.full_weights()")
+        for name, fetch in fetchers.items():
+            objects.meet(group, f"engine.full_weights() at {name}", patient=True)
+            yield name, fetch()
 
     def export(
         self,
@@ -256,6 +273,7 @@ class Engine:
                 storage_options,
             )
 
+    @collective
     def load_full_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Overwrite the model's state on every rank: the inverse of `full_state_dict`. Collective.
 
@@ -265,7 +283,32 @@ class Engine:
         Raises:
             UsageError: Its names or shapes are not the model's. Nothing has been changed.
         """
-        engine_state.load_full_state(self._group, self._strategy, state)
+        group, current = self._group, self._strategy.weights()
+        with Call(group, _LOAD, patient=True) as call:
+            are_alike = len(call.exchange({objects.fingerprint(list(current))}, set.union)) == 1
+        if not are_alike:
+            raise UsageError(
+                f"{_LOAD} cannot load ranks that have parameters of their own under different "
+                "names, because it sends the same tensors to every rank. Have each rank call "
+                "load_state_dict(state, strict=False) inside engine.editing()."
+            )
+        shapes = leader.from_rank(group, 0, _LOAD, lambda: self._shapes_of(state, current))
+        given: Any = state
+
+        def fetch(name: str, dtype: torch.dtype) -> torch.Tensor:
+            tensor = torch.zeros(shapes[name], dtype=dtype, device=group.device)
+            if group.rank == 0:
+                tensor.copy_(given[name].detach())
+            objects.sync_params(group, tensor, 0, name)
+            return tensor
+
+        def defer(name: str, like: Any) -> Any:
+            if name not in shapes:
+                return self._strategy.ctx.broadcast(given[name] if group.rank == 0 else None)
+            return Deferred(shapes[name], like.dtype, functools.partial(fetch, name, like.dtype))
+
+        self._strategy.load_weights({name: defer(name, like) for name, like in current.items()})
+        torch.clear_autocast_cache()
         self._updater.note_loaded_weights()
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -288,9 +331,9 @@ class Engine:
     def __distctx_stateful__(self) -> Stateful:
         return Stateful(
             "engine",
-            functools.partial(engine_state.capture, self._steps),
-            functools.partial(engine_state.check, self._steps),
-            functools.partial(engine_state.load, self._steps),
+            self._capture_state,
+            self._check_state,
+            self._load_state,
             self.module,
             self._strategy.weights,
             is_sharded=not self._strategy.exposes_gradients,
@@ -299,6 +342,95 @@ class Engine:
             if self._updater.compares
             else None,
         )
+
+    def _capture_state(self) -> dict[str, Any]:
+        """The engine's part of a checkpoint. docs/format.md describes it."""
+        strategy, tracker, window = self._strategy, self._tracker, self._tracker.window
+        if self._updater.is_torn:
+            raise CheckpointError(
+                f"an update or a restore of the engine has been cut short, {INTERRUPTED}"
+            )
+        tracker.settle(needs_gradients=False)
+        self._updater.readbacks.flush()
+        is_in_its_loop = window.source is not None and window.phase is not Phase.TAKEN
+        if window.has_gradients or (
+            tracker.has_unused_batches and is_in_its_loop and not window.role.last
+        ):
+            raise CheckpointError(
+                "the engine is in the middle of a window of gradient accumulation, whose gradients "
+                "would be lost. Save when engine.step() returns true. To save when a signal comes, "
+                "use ctx.watch_preemption(), and check its requested() at that point"
+            )
+        return {
+            "model": strategy.weights(),
+            "optimizer": _one_or_list(strategy.optimizer_states()),
+            "scheduler": _one_or_list([each.state_dict() for each in self._updater.schedulers.all]),
+            "scaler": strategy.scaler and strategy.scaler.state_dict(),
+            "updates": self._updater.count,
+        }
+
+    def _check_state(self, saved: Mapping[str, Any]) -> None:
+        """Raise `CheckpointError` unless `_load_state` can load `saved`."""
+        strategy, schedulers = self._strategy, self._updater.schedulers.all
+        saved = parts.own_part(strategy.holders, saved)
+        named_state.check_weights(strategy.model, strategy.weights(), saved["model"])
+        for part, own in (("optimizer", strategy.optimizers), ("scheduler", schedulers)):
+            count = len(as_list(saved[part]))
+            if bool(own) != bool(count):
+                raise CheckpointError(f"only the {'engine' if own else 'checkpoint'} has a {part}")
+            if len(own) != count:
+                raise CheckpointError(
+                    f"the engine has {len(own)} {part}s, and the checkpoint {count}"
+                )
+        strategy.check_optimizer_states(as_list(saved["optimizer"]))
+
+    def _load_state(self, saved: Mapping[str, Any]) -> None:
+        """Load what `_capture_state` has returned."""
+        strategy, updater = self._strategy, self._updater
+        saved = parts.own_part(strategy.holders, saved)
+        self._tracker.restart()
+        updater.count, updater.is_torn = saved["updates"], True
+        updater.schedulers.are_watched = False
+        strategy.load_weights(saved["model"])
+        updater.note_loaded_weights()
+        strategy.load_optimizer_states(as_list(saved["optimizer"]))
+        for each, state in zip(updater.schedulers.all, as_list(saved["scheduler"]), strict=True):
+            each.load_state_dict(state)
+        if strategy.scaler and saved["scaler"]:
+            strategy.scaler.load_state_dict(saved["scaler"])
+        updater.is_torn = False
+        torch.clear_autocast_cache()
+
+    def _weight_fetchers(self, what: str) -> tuple[Group, dict[str, Any]]:
+        """The ranks that gather the full state dict, and a function that fetches each entry.
+
+        If the parts of the model have different parameters under one name, only this rank's part
+        is fetched.
+        """
+        holders, weights = self._strategy.holders, self._strategy.weights()
+        if holders.colliding or not holders.names_differ:
+            fetchers = once_for_tied(lambda _, value: functools.partial(whole, value), weights)
+            return self._group, fetchers
+        fetch = functools.partial(parts.from_owner, holders, weights, what=what)
+        return holders.group, {name: functools.partial(fetch, name) for name in holders.owners}
+
+    def _shapes_of(self, state: Any, current: Mapping[str, Any]) -> dict[str, Any]:
+        """Check that `state` fits the model, and return the shape of each parameter and buffer."""
+        if not isinstance(state, Mapping):
+            raise UsageError(
+                f"{_LOAD} got {type(state).__name__} on the leader. Pass a state dict."
+            )
+        own = {name: state[name] for name in state if name not in self._strategy.holders.elsewhere}
+        try:
+            named_state.check_weights(self._strategy.model, current, own, "state dict")
+        except CheckpointError as error:
+            raise UsageError(f"{_LOAD} got a state that does not fit: {error}.") from None
+        return {
+            name: state[name].shape
+            for name, like in current.items()
+            if isinstance(like, (torch.Tensor, Deferred))
+            and not name.endswith(module_private.EXTRA_STATE)
+        }
 
     def _check_not_frozen(self, method: str) -> None:
         if not self._strategy.optimizers:
@@ -312,12 +444,12 @@ class Engine:
         objects.meet(self._group, what)
         torch.clear_autocast_cache()
         weights = self._strategy.whole_weights() if gather else contextlib.nullcontext()
-        was_evaluating, self._steps.is_evaluating = self._steps.is_evaluating, True
+        was_evaluating, self._tracker.is_evaluating = self._tracker.is_evaluating, True
         try:
             with weights, torch.no_grad():
                 yield self.module
         finally:
-            self._steps.is_evaluating = was_evaluating
+            self._tracker.is_evaluating = was_evaluating
             torch.clear_autocast_cache()
 
 
@@ -332,7 +464,7 @@ def _undo_changes_of(structure: module_private.Structure) -> str | None:
     )
 
 
-def _in_the_form_of(argument: Any, values: list[Any]) -> Any:
+def _one_or_list(values: list[Any], argument: Any = None) -> Any:
     """A list where `prepare` was given one or there are several, and else the one or None."""
     if isinstance(argument, (list, tuple)) or len(values) > 1:
         return values

@@ -36,7 +36,7 @@ def freeze(scope: Scope, model: nn.Module, scheduler: Any) -> None:
         raise UsageError("prepare got a scheduler, and no optimizer. Pass that too.")
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizers = (
-        each for steps in scope.engines.others(None) for each in steps.strategy.optimizers
+        each for tracker in scope.engines.others(None) for each in tracker.strategy.optimizers
     )
     trained = set(map(id, parameters_of(list(optimizers))))
     if shared := [name for name, parameter in trainable.items() if id(parameter) in trained]:

@@ -15,7 +15,7 @@ from distctx.collectives.call import Call, collective
 from distctx.data import cursor
 from distctx.data.cursor import END, ReadAhead, Turn
 from distctx.errors import UsageError
-from distctx.training.loop.steps import Steps
+from distctx.training.loop.tracker import LoopTracker
 from distctx.training.loop.window import BatchRole
 
 T = TypeVar("T")
@@ -57,18 +57,19 @@ class Accumulation(Iterator[T]):
 
     def __init__(
         self,
-        steps: Steps,
+        tracker: LoopTracker,
         batches: Iterable[T],
         length: int | None,
         weight: Callable[[T], Any] | None,
     ) -> None:
-        self._group, self._steps, self._length, self._weight = steps.group, steps, length, weight
+        self._group, self._tracker = tracker.group, tracker
+        self._length, self._weight = length, weight
         self._batches, self._unread = batches, iter(batches)
         self._window: collections.deque[tuple[_Read, BatchRole]] = collections.deque()
         self._end: ReadAhead | None = None
         # The engine must not keep this object alive, so it knows it by a token.
         self._token = object()
-        weakref.finalize(self, steps.note_end, self._token).atexit = False
+        weakref.finalize(self, tracker.note_end, self._token).atexit = False
         #: Puts the generators back as they were before the first batch was seeded.
         self._seeding = contextlib.ExitStack()
         weakref.finalize(self, self._seeding.close).atexit = False
@@ -83,27 +84,27 @@ class Accumulation(Iterator[T]):
             try:
                 yield batch
             except GeneratorExit:
-                self._steps.note_break(self._token, at_first_batch=count == 1)
+                self._tracker.note_break(self._token, at_first_batch=count == 1)
                 self._seeding.close()
                 raise
 
     def __next__(self) -> T:
-        self._steps.note_going_on()
-        if not (self._window and self._steps.window.source is self._token):
+        self._tracker.note_going_on()
+        if not (self._window and self._tracker.window.source is self._token):
             self._read_window()
         (ahead, turn), role = self._window.popleft()
         batch: T = ahead.hand_out()
         if turn:
             self._seed(turn.seed)
-        self._steps.window.begin_batch(self._token, role)
-        self._steps.has_unused_batches = True
+        self._tracker.window.begin_batch(self._token, role)
+        self._tracker.has_unused_batches = True
         return batch
 
     def close(self) -> None:
         """End the iteration, as closing a generator does."""
         self._unread, self._end = iter(()), ReadAhead(END, [])
         self._window.clear()
-        self._steps.note_end(self._token)
+        self._tracker.note_end(self._token)
         self._seeding.close()
 
     def _seed(self, seed: int) -> None:
@@ -140,7 +141,7 @@ class Accumulation(Iterator[T]):
         )
 
     def _read_window(self) -> None:
-        self._steps.finish_window(self._token)
+        self._tracker.finish_window(self._token)
         # Batches are left over if the engine was used for something else in the meantime.
         read = [each for each, _ in self._window]
         while not self._is_full(read) and self._end is None:
@@ -151,10 +152,8 @@ class Accumulation(Iterator[T]):
         if not read:
             assert self._end
             self._end.hand_out()
-            self._end = ReadAhead(END, [])
-            self._steps.note_end(self._token)
-            self._steps.has_unused_batches = False
-            self._seeding.close()
+            self.close()
+            self._tracker.has_unused_batches = False
             raise StopIteration
         self._window = collections.deque(zip(read, self._roles(read), strict=True))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,19 +30,13 @@ from distctx.training.strategy import Update
 _DELAY = 2
 
 
-class _Pending(NamedTuple):
-    due: int
-    copy: torch.Tensor
-    arrived: Any
-    look: Callable[[torch.Tensor], None]
-
-
 class Readbacks:
     """The values of one engine that are on their way to the host."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._pending: collections.deque[_Pending] = collections.deque()
+        #: Each check, with the number of the update at which it is due.
+        self._pending: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
         self._updates = 0
 
     def request(self, value: torch.Tensor, look: Callable[[torch.Tensor], None]) -> None:
@@ -52,23 +46,23 @@ class Readbacks:
             return
         copy = value.to("cpu", non_blocking=True)
         arrived = accelerator.mark_current_work(self._device)
-        self._pending.append(_Pending(self._updates + _DELAY, copy, arrived, look))
+
+        def deliver() -> None:
+            arrived.synchronize()
+            look(copy)
+
+        self._pending.append((self._updates + _DELAY, deliver))
 
     def advance(self) -> None:
-        """Count an update, and look at the values that are now due."""
+        """Count an update, and run the checks that are now due."""
         self._updates += 1
-        while self._pending and self._pending[0].due <= self._updates:
-            self._look_at_oldest()
+        self.flush(until=self._updates)
 
-    def flush(self) -> None:
-        """Look at every value now, as no later update may come."""
-        while self._pending:
-            self._look_at_oldest()
-
-    def _look_at_oldest(self) -> None:
-        oldest = self._pending.popleft()
-        oldest.arrived.synchronize()
-        oldest.look(oldest.copy)
+    def flush(self, until: float = math.inf) -> None:
+        """Run the checks that are due by update `until`, which by default is all of them."""
+        while self._pending and self._pending[0][0] <= until:
+            _, deliver = self._pending.popleft()
+            deliver()
 
 
 # What all ranks do about an update whose gradient is NaN or infinite.
@@ -84,7 +78,7 @@ class NonfiniteWatch:
     """Applies one engine's `nonfinite=` policy."""
 
     def __init__(self, group: Group, policy: str, readbacks: Readbacks) -> None:
-        self.policy = policy
+        self._policy = policy
         self._group, self._readbacks = group, readbacks
         self._in_a_row = 0
 
@@ -99,7 +93,7 @@ class NonfiniteWatch:
 
         if not update.applied:
             self._report(number, update, loss)
-        elif self.policy == "apply" and update.norm is not None:
+        elif self._policy == "apply" and update.norm is not None:
             self._readbacks.request(update.norm, look)
         else:
             self._in_a_row = 0
@@ -121,7 +115,7 @@ class NonfiniteWatch:
             cause += "" if loss is None else ", though every rank's loss was"
         self._in_a_row += 1
 
-        if self.policy == "raise":
+        if self._policy == "raise":
             raise FloatingPointError(
                 f"update {number} was not applied: {cause}. To pass over such updates, give "
                 "prepare nonfinite='skip'."

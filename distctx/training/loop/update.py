@@ -116,6 +116,10 @@ class Schedulers:
 # The update. `engine.step()`, `optimizer.step()` and `optimizer.step(closure)` all end here.
 
 
+#: Replicas are compared after updates 1, 2, 4 and so on, and at this interval.
+_COMPARE_EVERY = 32
+
+
 class _Skipped(Exception):
     """Ends an optimizer's step at the first evaluation of its closure, which was not finite."""
 
@@ -146,8 +150,8 @@ class Updater:
         self.loss: torch.Tensor | None = None
         given = as_list(options.scheduler) or strategy.schedulers
         self.schedulers = Schedulers(given, strategy.optimizers, scope.engines.scheduler_steps)
-        self._readbacks = Readbacks(scope.group.device)
-        self._nonfinite = NonfiniteWatch(strategy.holders.group, options.nonfinite, self._readbacks)
+        self.readbacks = Readbacks(scope.group.device)
+        self._nonfinite = NonfiniteWatch(strategy.holders.group, options.nonfinite, self.readbacks)
         self._skips = options.nonfinite != "apply"
         self._statistics = RunningStatistics(strategy.model, patches)
         self.compares = options.compare_weights and strategy.holders.stage.size > 1
@@ -156,7 +160,7 @@ class Updater:
         #: The ranks that must get the same batches as some rank of the group does.
         self._others = frozenset(strategy.layout.ranks).difference(scope.group.members)
         self._optimized = len(parameters_of(strategy.optimizers))
-        scope.exit_hooks.on_clean_exit(self._readbacks.flush)
+        scope.exit_hooks.on_clean_exit(self.readbacks.flush)
 
     def note_loss(self, loss: torch.Tensor, factor: float) -> None:
         """Add a batch's share to the window's loss. With a factor of 0, even NaN adds nothing."""
@@ -167,18 +171,10 @@ class Updater:
         so_far = self._strategy.own_loss
         self._strategy.own_loss = share if so_far is None else so_far + share
 
-    def forget_losses(self) -> None:
-        """Note that the gradients of the losses so far are gone."""
-        self._strategy.own_loss = None
-
     def note_loaded_weights(self) -> None:
         """Make the running statistics that were just loaded those to go back to after a NaN."""
         self._statistics.remember()
         self._were_loaded = True
-
-    def finish_checks(self) -> None:
-        """Look now at whatever is still on its way from the device. Collective."""
-        self._readbacks.flush()
 
     def check(self) -> None:
         """Refuse an update that could not be right, before anything has changed."""
@@ -236,11 +232,10 @@ class Updater:
             Whether the update was applied, and what `step` returned.
         """
         updates: list[Update] = []
-        losses: list[Any] = [None]
         own_losses = [] if self._strategy.own_loss is None else [self._strategy.own_loss]
         self.loss = None
 
-        def treat_gradients() -> None:
+        def average_and_clip(loss: Any) -> None:
             self.share()
             update = self._strategy.clip_gradients(skip_nonfinite=self._skips)
             if not updates:  # the loss is that of the weights which the update began with
@@ -253,7 +248,7 @@ class Updater:
                 )
             updates.append(update)
             if not update.applied:
-                raise _Skipped
+                raise _Skipped(loss)
 
         def closure() -> Any:
             loss = evaluate()
@@ -263,25 +258,25 @@ class Updater:
                 own_losses.append(torch.as_tensor(own).clone())
             elif self._strategy.own_loss is not None:
                 own_losses.append(self._strategy.own_loss)
-            losses.append(loss)
-            treat_gradients()
+            average_and_clip(loss)
             return loss
 
         with tracing.named_range("update"):
             try:
                 if has_gradients:
-                    treat_gradients()
+                    average_and_clip(None)
                 self.is_torn = True
                 with self._strategy.stepping():
                     result = step(closure)
-            except _Skipped:
-                result, self.is_torn = losses[-1], False
+            except _Skipped as skipped:
+                result, self.is_torn = skipped.args[0], False
             applied = not updates or self._examine(updates[0], next(iter(own_losses), None))
             return self._conclude(applied), result
 
     def _is_due(self, number: int) -> bool:
         """Whether the ranks' copies are compared at this update."""
-        return self.compares and (self._were_loaded or replicas.is_due(number))
+        is_regular = number.bit_count() == 1 or number % _COMPARE_EVERY == 0
+        return self.compares and (self._were_loaded or is_regular)
 
     def _take_loss(self) -> None:
         # Every rank takes part, since one cannot know whether the others have a loss.
@@ -305,9 +300,9 @@ class Updater:
             self.schedulers.step()
         self.count += 1
         self.is_torn = False
-        self._readbacks.advance()
+        self.readbacks.advance()
         if self._is_due(self.count):
-            replicas.compare(self._strategy, f"after update {self.count}", self._readbacks)
+            replicas.compare(self._strategy, f"after update {self.count}", self.readbacks)
         self._were_loaded = False
         lane.after_update(self._group, self.count)
         return applied

@@ -146,7 +146,7 @@ class Arrivals:
     """
 
     def __init__(self, patches: Patches, listener: Callable[[torch.Tensor], None]) -> None:
-        self.count, self.are_averaged = 0, False
+        self.are_averaged = False
         self.local: GradientSnapshot | None = None
         self._patches = patches
         #: By each parameter's `id`, its hook. A weak reference to it would make `Module.to` fail.
@@ -177,7 +177,6 @@ class Arrivals:
 
     def note(self, parameter: torch.Tensor) -> None:
         """Note that the running backward pass has added to the gradient of `parameter`."""
-        self.count += 1
         self.are_averaged, self.local = False, None
         if listener := self._listener():
             listener(parameter)

@@ -26,12 +26,10 @@ from distctx.collectives.group import Group
 from distctx.collectives.reduce import reduce
 from distctx.errors import CollectiveMismatch
 from distctx.training.loop.nonfinite import Readbacks
+from distctx.training.model.holders import Named
 from distctx.training.model.wrappers import plain_name
 from distctx.training.strategy import Strategy
 
-Named = Mapping[str, torch.Tensor]
-
-_CHECK_EVERY = 32
 #: The largest difference that counts as rounding, as a share of a parameter's largest value.
 _ROUNDING = 1e-5
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -54,11 +52,6 @@ _CAUSES_ALONG_PEERS = (
 )
 
 
-def is_due(number: int) -> bool:
-    """Whether replicas are compared at this update: at 1, 2, 4 and so on, then at an interval."""
-    return number % _CHECK_EVERY == 0 or number.bit_count() == 1
-
-
 def compare(strategy: Strategy, when: str, readbacks: Readbacks) -> None:
     """Compare an engine's replicas. On a GPU, the checksums are looked at two updates later."""
     holders = strategy.holders
@@ -67,7 +60,8 @@ def compare(strategy: Strategy, when: str, readbacks: Readbacks) -> None:
     for group, own in holders.copies(named, holders.layout.stage).items():
         copies = _comparable({plain_name(strategy.model, name): own[name] for name in own})
         settle = functools.partial(_settle, group, copies, (when, _CAUSES))
-        readbacks.request(_checksums(group, copies), settle)
+        sums = [checksum(each).to(group.device, non_blocking=True) for each in copies.values()]
+        readbacks.request(torch.stack(sums) if sums else torch.zeros(0), settle)
 
 
 def even_out(
@@ -102,11 +96,6 @@ def _comparable(named: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """This rank's part of each value that is a tensor of an ordinary kind."""
     own = {name: dtensors.local(value) for name, value in named.items() if torch.is_tensor(value)}
     return {name: tensor.detach() for name, tensor in own.items() if is_plain(tensor)}
-
-
-def _checksums(group: Group, copies: Named) -> torch.Tensor:
-    sums = [checksum(each).to(group.device, non_blocking=True) for each in copies.values()]
-    return torch.stack(sums) if sums else torch.zeros(0)
 
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor:

@@ -78,7 +78,7 @@ class ForwardWrites:
 _SHARE_OF_FREE_MEMORY = 0.5
 #: Gathering a tensor may hold so many copies of it on the device: padded, joined and cut to size.
 _COPIES_WHILE_GATHERING = 3
-EXPORT_INSIDE = "To keep its weights, call engine.export(folder) inside the block."
+_EXPORT_INSIDE = "To keep its weights, call engine.export(folder) inside the block."
 
 
 class ShardedWeights(ABC):
@@ -144,10 +144,6 @@ class ShardedWeights(ABC):
         """Where the model is after the block: where its shards are."""
         return torch.device("cpu") if self.is_offloaded else self._group.device
 
-    def all_have_room(self) -> bool:
-        """Whether the whole model fits in `home` on every rank, beside its shards. Collective."""
-        return all_have_room(self._scope, self.sizes(), self.home)
-
     def give_back(self, device: torch.device) -> None:
         """Leave a plain model for good, on `device`. Collective."""
         self._let_go(self.gather(device))
@@ -158,7 +154,7 @@ class ShardedWeights(ABC):
 
         Collective. If there is no room even now, it says so.
         """
-        if self.all_have_room():
+        if all_have_room(self._scope, self.sizes(), self.home):
             hook = functools.partial(_give_back_if_kept, self._scope, weakref.ref(self))
             self._scope.exit_hooks.on_clean_exit(hook)
         else:
@@ -178,7 +174,7 @@ class ShardedWeights(ABC):
                 "a whole copy of this model (%.1f GB) on each rank is not sure to fit in memory, "
                 "so it stays sharded when the block ends. %s",
                 sum(self.sizes()) / 1e9,
-                EXPORT_INSIDE,
+                _EXPORT_INSIDE,
             )
 
     def _let_go(self, values: Sequence[torch.Tensor]) -> None:
@@ -211,7 +207,7 @@ def all_have_room(scope: Scope, sizes: Sequence[int] | None, where: torch.device
 
 def _refuse_after_the_block(*arguments: object) -> NoReturn:
     """A module's hook that raises the error for using a model that has stayed sharded."""
-    raise UsageError(f"this model has stayed sharded, and its block has ended. {EXPORT_INSIDE}")
+    raise UsageError(f"this model has stayed sharded, and its block has ended. {_EXPORT_INSIDE}")
 
 
 def refuse_cast() -> NoReturn:
@@ -253,7 +249,7 @@ def _give_back_if_kept(scope: Scope, reference: weakref.ref[ShardedWeights]) -> 
     is_here = weights is not None and weights.is_sharded
     if objects.vote(scope.group, "giving a sharded model's weights back", is_here, every=True):
         assert weights
-        if weights.all_have_room():
+        if all_have_room(scope, weights.sizes(), weights.home):
             weights.give_back(weights.home)
         else:
             weights.warn_of_no_room()

@@ -79,11 +79,9 @@ def to_device(batch: T, device: torch.device) -> T:
 
 def hook_outputs(output: Any, hook: Callable[[torch.Tensor], None]) -> bool:
     """Have a backward pass call `hook` at each tensor in `output`. False if there is none."""
-    hooked = False
     is_plain = type(output) is torch.Tensor  # the usual case, which needs no search
     leaves = [output] if is_plain else [leaf for _, leaf in nested.leaves(output)]
-    for leaf in leaves:
-        if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
-            leaf.register_hook(hook)
-            hooked = True
-    return hooked
+    tensors = [leaf for leaf in leaves if torch.is_tensor(leaf) and leaf.grad_fn is not None]
+    for tensor in tensors:
+        tensor.register_hook(hook)
+    return bool(tensors)

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from distctx._adapters import autograd_private
+from distctx._adapters import autograd_private, dtensors
 from distctx._internal import frames, observer, random_state
 from distctx.collectives import objects
 from distctx.collectives.call import Call, collective
 from distctx.errors import UsageError
-from distctx.training.loop.gradients import Change, HeldGradients, OutsideGradients, refuse
 from distctx.training.loop.update import Updater
 from distctx.training.loop.window import AFTER_STEP, Event, Phase, Window, transition
-from distctx.training.model import blocks
-from distctx.training.model.arrivals import Arrivals, GradientSnapshot, zeroing_gradients
-from distctx.training.options import LoopOptions
-from distctx.training.strategy import Scope, Strategy
+from distctx.training.model import arrivals, blocks
+from distctx.training.model.arrivals import Arrivals, GradientSnapshot
+from distctx.training.options import LoopOptions, parameters_of
+from distctx.training.strategy import Action, Scope, Strategy
 
 _NOT_DIVIDED = (
     "a batch of a longer or weighted window had only a plain backward pass, which does not give it "
@@ -48,7 +48,13 @@ _LEFT_OVER = (
 )
 
 
-class Steps:
+def refuse(strategy: Strategy, action: Action) -> None:
+    """Raise the strategy's reason why the loop may not take `action`, if it has one."""
+    if reason := strategy.refusal(action):
+        raise UsageError(reason)
+
+
+class LoopTracker:
     """Turns one engine's calls into events of its window, and does what each stands for.
 
     Attributes:
@@ -68,7 +74,10 @@ class Steps:
         self.group, self.strategy, self._engines = scope.group, strategy, scope.engines
         self.window = Window(strategy.accumulation_steps or 1)
         self._arrivals = Arrivals(patches, self._note_arrival)
-        self.held = HeldGradients(strategy, self._arrivals, scope.engines.kept_gradients)
+        #: The gradients as the engine's last backward pass left them, if the loop must not edit
+        #: them before the engine's next call.
+        self._snapshot: GradientSnapshot | None = None
+        self._has_new_gradients = False
         self.outside = OutsideGradients(strategy, options.outside_gradients)
         self.updater = Updater(scope, strategy, self._arrivals, patches, options)
         self.has_unused_batches = False
@@ -98,7 +107,9 @@ class Steps:
         self._begin_unannounced_batch()
         transition(self.window.phase, Event.BACKWARD)  # so that an error comes before the pass
         self.outside.check()
-        self.held.drop_kept()
+        if kept := self._engines.kept_gradients:
+            for parameter in self.strategy.parameters():
+                kept.drop(parameter)
         self._refuse_changes()
         if (reason := self.strategy.refusal("edit")) and self._has_only_plain_gradients():
             raise UsageError(reason)
@@ -152,7 +163,7 @@ class Steps:
             needs_gradients: Whether the caller would miss what a plain pass has added since.
         """
         if self._left is not None and self._left is self.window.source:
-            if needs_gradients and self.held.change() is Change.ADDED_TO:
+            if needs_gradients and self._was_added_to():
                 raise UsageError(_LEFT_OVER)
             self._give_up_window()
 
@@ -222,23 +233,27 @@ class Steps:
             transition(window.phase, Event.BACKWARD)  # whose errors name the cause
         refuse(self.strategy, "closure")
         if window.role.length > 1:
-            problem = "would see one batch of a longer window. Loop over them inside the closure"
-        elif len(self.strategy.optimizers) > 1:
-            problem = "steps only some of the engine's optimizers. Call prepare once for each"
-        else:
+            raise UsageError(
+                "optimizer.step(closure) would see one batch of a longer window, and not all of "
+                "them. Leave out engine.accumulate, and loop over the batches inside the closure."
+            )
+        if len(self.strategy.optimizers) > 1:
+            raise UsageError(
+                "optimizer.step(closure) steps only some of the engine's optimizers, but an engine "
+                "updates with all of them at once. Call prepare once for each optimizer."
+            )
+        self._adopt_other_gradients()
+
+        def evaluate() -> Any:
+            window.take(Event.BEGIN_CLOSURE)
+            loss = closure()
             self._adopt_other_gradients()
+            window.take(Event.BEGIN_UPDATE)
+            return loss if loss is None else loss * window.role.factor
 
-            def evaluate() -> Any:
-                window.take(Event.BEGIN_CLOSURE)
-                loss = closure()
-                self._adopt_other_gradients()
-                window.take(Event.BEGIN_UPDATE)
-                return loss if loss is None else loss * window.role.factor
-
-            result = self._update((step, evaluate))
-            self._end_batch()
-            return result
-        raise UsageError(f"optimizer.step(closure) {problem}.")
+        result = self._update(step, evaluate)
+        self._end_batch()
+        return result
 
     def allows_zero_grad(self) -> bool:
         """Whether `zero_grad()` should act. Between two batches of a window it must not."""
@@ -248,7 +263,7 @@ class Steps:
             window.take(Event.ZERO_GRAD_IN_WINDOW)
         if not window.has_gradients or (window.phase is Phase.BACKWARD and window.role.length == 1):
             return True
-        if window.phase is not Phase.PARTLY_STEPPED and self.held.change() is Change.ADDED_TO:
+        if window.phase is not Phase.PARTLY_STEPPED and self._was_added_to():
             raise UsageError(
                 "zero_grad() came after a backward pass of your own in the middle of a window, and "
                 "would drop part of the window with it. To get a gradient without adding to the "
@@ -264,7 +279,7 @@ class Steps:
         if of_all:
             self.window.take(Event.ZERO_GRAD)
             self.outside.forget()
-            self.updater.forget_losses()
+            self.strategy.own_loss = None
         elif self.window.has_gradients:
             refuse(self.strategy, "partial zero_grad")
         if is_out_of_reach:
@@ -276,6 +291,7 @@ class Steps:
         self._stage_has_run |= torch.is_grad_enabled()
 
     def _note_arrival(self, parameter: torch.Tensor) -> None:
+        self._has_new_gradients = True
         self.strategy.note_gradient(parameter)
         number = autograd_private.backward_id()
         if not (self.is_in_backward or number < 0 or number in self._plain_passes):
@@ -335,7 +351,7 @@ class Steps:
     def _add_gradient(self, loss: torch.Tensor | None) -> None:
         """Make a backward pass. With no `loss` it adds nothing, but does this rank's part."""
         role = self.window.role
-        self.held.release()
+        self._release_snapshot()
         self._arrivals.watch(self.strategy.parameters())
         others = self._engines.others(self)
         with contextlib.ExitStack() as stack:
@@ -346,7 +362,7 @@ class Steps:
             if loss is None:
                 loss = torch.zeros((), device=self.group.device, requires_grad=True)
             elif not role.factor:  # the pass still runs, as the other ranks may need its part in it
-                stack.enter_context(zeroing_gradients(self.strategy.receivers()))
+                stack.enter_context(arrivals.zeroing_gradients(self.strategy.receivers()))
                 loss = loss if loss.requires_grad else loss.detach().float().requires_grad_()
             self.strategy.backward(loss if role.factor == 1 else loss * role.factor, last=role.last)
             if role.last:
@@ -357,7 +373,7 @@ class Steps:
         self.window.take(Event.BACKWARD)
         self.outside.is_in_a_batch = True
         if not role.last or self.strategy.refusal("edit"):
-            self.held.hold()
+            self._take_snapshot()
 
     def _has_only_plain_gradients(self) -> bool:
         """Whether the optimizers have gradients that no pass of the engine's has made."""
@@ -384,27 +400,50 @@ class Steps:
             if window.role.length > 1 or window.role.total_weight is not None:
                 raise UsageError(_NOT_DIVIDED)
             window.take(Event.BACKWARD)
-        elif self._refuse_changes() is Change.ADDED_TO:
-            if window.phase is Phase.CARRYING:
+        else:
+            self._refuse_changes()
+            if self._was_added_to() and window.phase is Phase.CARRYING:
                 raise UsageError(_NOT_DIVIDED)
-            if window.phase is Phase.BACKWARD:
-                self.held.hold()
+            if self._was_added_to() and window.phase is Phase.BACKWARD:
+                self._take_snapshot()
         if window.phase is Phase.CARRYING and window.role.last:  # it counts as a loss of zero
             self._add_gradient(None)
 
-    def _refuse_changes(self) -> Change:
-        """Say what the loop has done to the held gradients, unless that cannot be right."""
-        change = self.held.change()
-        if change is not Change.NONE:
-            refuse(self.strategy, "edit")
-        if change is Change.EDITED:
-            raise UsageError(_EDITED)
-        return change
+    def _take_snapshot(self) -> None:
+        """Remember the gradients, in order to tell later what the loop has done to them."""
+        pairs = self.strategy.gradients()
+        # Clipping DTensors leaves their version counters alone, so only their norms show it. Norms
+        # cost a wait for the device, and such clipping is wrong only where edits are refused.
+        is_strict = self.strategy.refusal("edit") is not None
+        by_norm = is_strict and any(dtensors.is_dtensor(gradient) for _, gradient in pairs)
+        self._snapshot = GradientSnapshot(pairs, by_norm)
+        self._has_new_gradients = False
 
-    def _update(self, closure: Any = None) -> Any:
+    def _release_snapshot(self) -> None:
+        """Forget the snapshot, after putting back any gradient that the loop has set to None."""
+        if self._snapshot:
+            self._snapshot.put_back()
+        self._snapshot = None
+
+    def _was_added_to(self) -> bool:
+        """Whether a backward pass of the loop's own has added to the gradients of the snapshot."""
+        return self._snapshot is not None and self._has_new_gradients
+
+    def _refuse_changes(self) -> None:
+        """Raise if the loop has changed the gradients of the snapshot in a way that is wrong.
+
+        A backward pass changes a gradient's version counter just as clipping does, so the snapshot
+        counts as edited only if no gradient has arrived since it was taken.
+        """
+        if self._was_added_to():
+            refuse(self.strategy, "edit")
+        elif self._snapshot and self._snapshot.was_edited():
+            raise UsageError(self.strategy.refusal("edit") or _EDITED)
+
+    def _update(self, step: Any = None, evaluate: Any = None) -> Any:
         """End the window with its update. The only way here to `Updater.update`."""
         window = self.window
-        if window.phase is Phase.ZEROED and closure is None:
+        if window.phase is Phase.ZEROED and step is None:
             frames.warn(
                 "this update changes nothing, because zero_grad() came between engine.backward() "
                 "and engine.step(). Remove it, or call engine.discard() if you mean that."
@@ -415,12 +454,11 @@ class Steps:
         self._arrivals.watch(self.strategy.parameters())
         had_gradients = window.has_gradients
         window.take(Event.BEGIN_UPDATE)
-        self.held.release()
+        self._release_snapshot()
         applied = False
         try:
-            with observer.current.updating(self, has_closure=bool(closure)):
-                if closure:
-                    step, evaluate = closure
+            with observer.current.updating(self, has_closure=step is not None):
+                if step is not None:
                     applied, result = self.updater.update_by_closure(step, evaluate, had_gradients)
                     return result
                 with random_state.seeded(window.role.update_seed, self.group.device):
@@ -443,11 +481,24 @@ class Steps:
 
     def _drop_gradients(self, keep_for_other_optimizers: bool = False) -> None:
         if self.group.is_open:
-            self.held.drop(keep_for_other_optimizers)
+            kept = self._gradients_for_other_optimizers() if keep_for_other_optimizers else []
+            self._snapshot = None
+            self._arrivals.note_settled(are_averaged=False)
+            self.strategy.discard()
+            for parameter, gradient in kept:
+                self._engines.kept_gradients.keep(parameter, gradient)
         self._stage_has_run = False
         self._plain_passes = set()  # one that has raised an error never ends
         self.outside.forget()
-        self.updater.forget_losses()
+        self.strategy.own_loss = None
+
+    def _gradients_for_other_optimizers(self) -> arrivals.Pairs:
+        """The gradients of trainable parameters that none of the engine's optimizers holds."""
+        if self.strategy.refusal("other optimizer"):
+            return []
+        optimized = set(map(id, parameters_of(self.strategy.optimizers)))
+        others = (p for p in self.strategy.parameters() if id(p) not in optimized)
+        return [(p, p.grad) for p in others if p.grad is not None and p.requires_grad]
 
     def _check_loss(self, loss: torch.Tensor) -> None:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -459,3 +510,80 @@ class Steps:
                 f"the loss is {loss.dtype}, which keeps only two or three digits. Compute it "
                 "inside `with engine.autocast():`, or from output.float()."
             )
+
+
+# Gradients that one engine's backward pass would leave in another engine's model.
+#
+# A GAN's generator is trained through the discriminator, whose next update must not include that
+# gradient. But a shared trunk may be meant to learn from the loss of a head's engine. So the
+# gradient is dropped unless `outside_gradients="keep"` says otherwise. Where nothing has said which
+# is meant, only the GAN's order is taken as clear: the model lies between the other one and its
+# loss, and the other engine has called `step` before this one goes on. Any other order is an error.
+
+
+class OutsideGradients:
+    """Keeps or drops the gradients that another engine's backward pass sends into this model.
+
+    Args:
+        strategy: The engine's.
+        policy: The user's `outside_gradients=`.
+
+    Attributes:
+        is_in_a_batch: Whether the engine has called `backward`, and not yet `step`.
+        has_kept: Whether this batch has got a gradient from another engine, and has kept it.
+    """
+
+    def __init__(self, strategy: Strategy, policy: str | None) -> None:
+        self._strategy, self._policy = strategy, policy
+        self.is_in_a_batch = self.has_kept = False
+        #: Each engine whose gradient was dropped, and whether its `step` will make that right.
+        self._senders: weakref.WeakKeyDictionary[OutsideGradients, bool] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    @contextlib.contextmanager
+    def sending(self, others: Sequence[OutsideGradients]) -> Iterator[None]:
+        """Keep or block what the backward pass in the body brings to the other engines' models."""
+        own, reached = self._strategy.receivers(), list[bool]()
+        own_ids = set(map(id, own))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(arrivals.noticing_gradients(own, lambda _: reached.append(True)))
+            for other in others:
+                theirs = [p for p in other._strategy.receivers() if id(p) not in own_ids]
+                if other._policy == "keep":
+                    stack.enter_context(arrivals.noticing_gradients(theirs, other._note_kept))
+                else:
+                    note = functools.partial(other._note_dropped, self, reached)
+                    stack.enter_context(arrivals.blocking_gradients(theirs, note))
+            yield
+        keepers = [other for other in others if other.has_kept]
+        for each in (self, *keepers) if keepers else ():
+            refuse(each._strategy, "keep")
+
+    def check(self) -> None:
+        """Refuse to go on if a gradient was dropped that the loop may have meant to keep."""
+        if self._senders:
+            raise UsageError(
+                "another engine's backward pass reached this engine's model, and the order of the "
+                "calls does not say whether that gradient should count. Give this model's prepare "
+                "outside_gradients='keep', as for a shared trunk, or 'drop', as for a GAN."
+            )
+
+    def end_batch(self, others: Sequence[OutsideGradients]) -> None:
+        """Note that the engine has called `step`."""
+        self.is_in_a_batch = self.has_kept = False
+        for other in others:
+            if other._senders.get(self):
+                del other._senders[self]
+
+    def forget(self) -> None:
+        """Note that the model's gradients are gone, so that nothing from outside matters."""
+        self._senders.clear()
+        self.has_kept = False
+
+    def _note_kept(self, parameter: torch.Tensor) -> None:
+        self.has_kept = True
+
+    def _note_dropped(self, sender: OutsideGradients, reached_sender: list[bool]) -> None:
+        if self._policy is None:
+            self._senders.setdefault(sender, not (reached_sender or self.is_in_a_batch))
