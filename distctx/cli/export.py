@@ -1,4 +1,4 @@
-"""`distctx export`."""
+"""`distctx export`: write the weights of a model in a checkpoint to a folder or a file."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def run(
     location: str, out: str, name: str | None, step: str | None, dtype: str | None, size: str
 ) -> int:
-    """Write one model's whole weights to `out`, which is a folder or one file."""
+    """Write one model's full weights to `out`, which is a folder or a single file."""
     max_size, wanted = folder.parse_size(size), _DTYPES[dtype] if dtype else None
     path = locations.local_path(out)
     is_pickle = out.endswith((".pt", ".pth", ".bin"))
@@ -36,7 +36,8 @@ def run(
         write = functools.partial(_to_folder, out, max_size)
     else:
         raise UsageError(
-            f"{out} says no format. End it with .safetensors or .pt, or with / for a folder."
+            f"{out} says no format by its ending. End it with .safetensors or .pt for one file, or "
+            "with / for a folder."
         )
 
     def use(weights: Weights, found: Mapping[str, Any]) -> int:
@@ -53,7 +54,10 @@ def run(
 
 
 def _check_needs_no_library(weights: Weights, found: Mapping[str, Any]) -> None:
-    """Of the libraries that have a folder of their own, only transformers reads a plain one."""
+    """Raise if the model's library could not load a plain folder of safetensors files.
+
+    Of the libraries that have a `save_pretrained`, only transformers can.
+    """
     # Checkpoints of earlier releases do not name their library.
     has_adapter = any(".base_layer." in name for name in weights)
     library = found.get("library", "peft" if has_adapter else "transformers")
@@ -73,7 +77,7 @@ def _to_folder(out: str, max_size: int, dtype_of: DtypeOf, weights: Weights) -> 
 
 
 def _to_one_file(out: str, dtype_of: DtypeOf, weights: Weights) -> int:
-    """A tied weight is written under each name, so that `load_state_dict` takes the file."""
+    """Write one safetensors file, with a tied weight under each name for `load_state_dict`."""
     tensors = folder.as_deferred(weights, dtype_of)
     with terminal.progress("exporting", sum(each.nbytes for each in tensors.values())) as advance:
         files.write_whole(
@@ -83,7 +87,7 @@ def _to_one_file(out: str, dtype_of: DtypeOf, weights: Weights) -> int:
 
 
 def _to_pickle(out: str, dtype_of: DtypeOf, weights: Weights) -> int:
-    """`torch.save` needs all tensors at once."""
+    """Write one file with `torch.save`, which needs all tensors in memory at once."""
     state = read_all(weights, dtype_of)
     files.write_whole(out, None, None, functools.partial(files.write, state))
     return len(state)

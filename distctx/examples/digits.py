@@ -16,11 +16,11 @@ from tqdm import tqdm
 import distctx
 from distctx import DistributedContext
 
-BATCH = 64  # over all ranks
+BATCH = 64  # the global batch size, summed over all ranks
 
 
 def digits() -> tuple[TensorDataset, TensorDataset]:
-    """1,437 images to train on, and every fifth one held out."""
+    """Return 1,437 images to train on, and a held-out set of every fifth image."""
     data = load_digits()
     images, labels = torch.tensor(data.images).float().unsqueeze(1) / 16, torch.tensor(data.target)
     held = torch.arange(len(labels)) % 5 == 0
@@ -46,14 +46,15 @@ class Trainer:
 
     def __init__(self, ctx: DistributedContext, data: TensorDataset, out: Path) -> None:
         self.ctx, self.out = ctx, out
-        ctx.seed(0, per_rank=True)  # each rank its own dropout; all start from the leader's weights
+        # Each rank draws its own dropout masks. `prepare` gives all ranks the leader's weights.
+        ctx.seed(0, per_rank=True)
         model = cnn()
         self.engine = ctx.prepare(model, torch.optim.AdamW(model.parameters(), lr=5e-3))
         self.loader = ctx.loader(data, train=True, batch_size=max(BATCH // ctx.world_size, 1))
         self.checkpoints = ctx.checkpoints(out, {"engine": self.engine, "loader": self.loader})
 
     def fit(self, epochs: int) -> bool:
-        """Go on from the last checkpoint. Returns false if a scheduler asked us to stop."""
+        """Train from the last checkpoint on. Returns False if the job was told to stop early."""
         ctx, engine = self.ctx, self.engine
         preemption = ctx.watch_preemption()
         if step := self.checkpoints.restore():
@@ -74,7 +75,7 @@ class Trainer:
         return True
 
     def accuracy(self, data: TensorDataset) -> float:
-        """Exact: every image counts once, however many ranks there are."""
+        """The exact accuracy on `data`. Every image counts once, however many ranks there are."""
         ctx, correct = self.ctx, 0
         with self.engine.evaluating() as model:
             for images, labels in map(ctx.to_device, ctx.loader(data, train=False, batch_size=256)):
@@ -83,7 +84,7 @@ class Trainer:
 
 
 def run(ctx: DistributedContext, epochs: int, out: Path) -> None:
-    """What each rank does."""
+    """Train and evaluate the model. Every rank runs this."""
     train, held_out = digits()
     trainer = Trainer(ctx, train, out)
     if trainer.fit(epochs):

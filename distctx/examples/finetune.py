@@ -5,7 +5,7 @@ python -m distctx.examples.finetune book.txt --nproc 2 --zero 3
 DISTCTX_BACKEND=fsdp python -m distctx.examples.finetune book.txt --nproc 2 --lora
 python -m distctx.examples.finetune book.txt --nproc 2 --qlora
 
-Under FSDP and ZeRO-3 no rank holds the whole model. The result is a Hugging Face folder, OUT/model.
+Under FSDP and ZeRO-3 no rank holds the full model. The result is a Hugging Face folder, OUT/model.
 """
 
 import argparse
@@ -49,22 +49,22 @@ def loss_of(model: Any, batch: torch.Tensor) -> torch.Tensor:
 
 
 def predicted_tokens(batch: torch.Tensor) -> int:
-    """How much a batch counts in its update, since the last of an epoch may be short."""
+    """A batch's weight in its update. The last batch of an epoch may be smaller than the rest."""
     return batch[:, 1:].numel()
 
 
 def perplexity(ctx: DistributedContext, engine: Engine, blocks: torch.Tensor, size: int) -> float:
-    """Collective: the perplexity on `blocks`, each of which counts once."""
+    """The perplexity on `blocks`, counting each row once. All ranks must call it."""
     total = 0.0
     loader = ctx.loader(blocks, train=False, batch_size=size)
-    with engine.evaluating(gather=False):  # the model stays sharded, so ranks keep in step
+    with engine.evaluating(gather=False):  # sharded, so all ranks need equally many batches
         for batch, is_real in ctx.padded(loader):
             total += is_real * float(loss_of(engine, ctx.to_device(batch))) * len(batch)
     return math.exp(ctx.all_reduce(total) / len(blocks))
 
 
 def in_four_bits(name: str, device: torch.device, precision: str) -> Any:
-    """The model with its linear layers quantized by bitsandbytes. Every rank keeps all of those."""
+    """Load the model with 4-bit linear layers from bitsandbytes. Those layers are never sharded."""
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
     config = BitsAndBytesConfig(load_in_4bit=True, **options)
@@ -91,10 +91,10 @@ def with_lora(model: Any) -> Any:
 
 
 def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
-    """What each rank does."""
+    """Fine-tune, evaluate and export the model. Every rank runs this."""
     preemption = ctx.watch_preemption()
     ctx.seed(0, per_rank=True)
-    with ctx.node.leader_first():  # one download a node
+    with ctx.node.leader_first():  # download the model once per node
         if args.qlora:
             model = in_four_bits(args.model, ctx.device, args.precision)
         else:  # in the file's own dtype, the weights stay in the file until `prepare` takes a shard
@@ -137,17 +137,17 @@ def run(ctx: DistributedContext, args: argparse.Namespace) -> None:
 def main() -> None:
     """Start the ranks, or join those that a launcher started."""
     parser = argparse.ArgumentParser(description="Fine-tune a language model on a text file.")
-    parser.add_argument("text", type=Path, help="its last tenth is held out")
+    parser.add_argument("text", type=Path, help="a text file; its last tenth is held out")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--out", type=Path, default=Path("runs/finetune"))
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--block", type=int, default=128, help="tokens in a sample")
-    parser.add_argument("--batch", type=int, default=2, help="samples a rank and batch")
-    parser.add_argument("--accumulate", type=int, default=2)
+    parser.add_argument("--batch", type=int, default=2, help="samples in each rank's batch")
+    parser.add_argument("--accumulate", type=int, default=2, help="batches in each update")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
     parser.add_argument("--lora", action="store_true", help="train and export only an adapter")
-    parser.add_argument("--qlora", action="store_true", help="the same, on a base of 4 bits")
+    parser.add_argument("--qlora", action="store_true", help="like --lora, on a 4-bit base model")
     parser.add_argument("--zero", type=int, help="train with DeepSpeed at this ZeRO stage")
     parser.add_argument("--nproc", type=int, help="start this many ranks, with no launcher")
     parser.add_argument("--device", help="such as cpu; the default is a GPU for each rank, if any")

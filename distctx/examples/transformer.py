@@ -27,7 +27,7 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """Update rows of shape [batch, length, width]."""
+        """Apply the layer to `x`, which has the shape [batch, length, width]."""
         normed = self.norm_before_attention(x)
         query, key, value = (
             layer(normed).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
@@ -58,7 +58,7 @@ class Transformer(nn.Module):
 
 
 def run(ctx: DistributedContext, tp: int, steps: int) -> float:
-    """What each rank does. Returns the share of held-out digits that the model gets right."""
+    """Train the model, and return its accuracy on held-out rows. Every rank runs this."""
     mesh = ctx.mesh(dp=-1, tp=tp)
     dp = ctx.subgroup(mesh["dp"])  # ranks that differ only in `tp` get the same batches from it
     ctx.seed(0)
@@ -78,9 +78,9 @@ def run(ctx: DistributedContext, tp: int, steps: int) -> float:
             break
 
     right = 0
-    with engine.evaluating() as whole:
+    with engine.evaluating() as unsharded:
         for digits in map(dp.to_device, dp.loader(rows[:256], train=False, batch_size=64)):
-            right += int(whole(digits).argmax(2).eq(digits.flip(1)).sum())
+            right += int(unsharded(digits).argmax(2).eq(digits.flip(1)).sum())
     accuracy = dp.all_reduce(right) / rows[:256].numel()
     ctx.print(f"accuracy {accuracy:.1%} on a mesh of {dp.world_size} x {tp}")
     return accuracy

@@ -1,4 +1,4 @@
-"""`engine.export`: the leader writes, and asks all ranks for each tensor when it needs it."""
+"""`engine.export`: the leader writes the files, and requests each tensor from the other ranks."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def export(
     max_shard_size: int | str,
     storage_options: Mapping[str, Any] | None,
 ) -> None:
-    """See `Engine.export`. `weights` are those of `Strategy.weights`."""
+    """Carry out `Engine.export`. `weights` is the result of `Strategy.weights`."""
     group, max_size = holders.group, folder.parse_size(max_shard_size)
     objects.meet(group, _EXPORT, patient=True)
     with files.reporting(f"export to {location}"):
@@ -58,7 +58,7 @@ def export(
         of_parts = call.exchange(outlines if holders.owners else {}, operator.or_)
 
     def tell(message: str | RemoteError | None) -> Any:
-        """Pass on the leader's next word: a tensor's name, its error, or None when it is done."""
+        """Broadcast the leader's next message: a tensor's name, an error, or None when done."""
         return objects.broadcast_object(Call(group, _EXPORT, patient=True), message, 0)
 
     def bring_to_leader(name: str) -> Any:
@@ -93,6 +93,7 @@ def export(
 
 
 def _write(storage: Storage, model: nn.Module, tensors: dict[str, Deferred], max_size: int) -> None:
+    """On the leader, write the export, and check that it has every trainable parameter."""
     written: set[int] = set()
 
     def tracked(name: str, tensor: Deferred) -> Deferred:
@@ -128,6 +129,8 @@ def _write(storage: Storage, model: nn.Module, tensors: dict[str, Deferred], max
 
 
 def _copies_of(local: Path) -> folder.Files:
+    """For each file in the local folder, a function that copies it into the export."""
+
     def copy(path: Path, file: BinaryIO) -> None:
         with path.open("rb") as source:
             shutil.copyfileobj(source, file)

@@ -24,8 +24,9 @@ from distctx.transport.packing import raw_view
 
 # Writing a safetensors file one tensor at a time.
 #
-# The library's own functions need all of a file's tensors in memory, and a local path or else a
-# second copy of them. The format is a JSON header with each tensor's place, and then their bytes.
+# The safetensors library needs all of a file's tensors in memory. It also needs a local path, or
+# else makes a second copy of them. The format is simple: a JSON header with each tensor's offsets,
+# followed by the tensors' bytes.
 
 
 _DTYPES = {
@@ -43,7 +44,7 @@ _DTYPES = {
 def write_safetensors(
     tensors: Mapping[str, Deferred], file: BinaryIO, progress: Callable[[int], object]
 ) -> None:
-    """Fetch and write each of `tensors`, and tell `progress` its size in bytes."""
+    """Fetch and write each of `tensors`, and call `progress` with its size in bytes."""
     # The widest elements come first, so that a reader who maps the file finds each one aligned.
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -75,11 +76,11 @@ def write_safetensors(
 # Putting an export's files into a folder, in place of an earlier export's.
 
 
-#: By its name within the folder, a function that writes each file.
+#: A function that writes each file, by the file's name within the folder.
 Files = dict[str, Callable[[BinaryIO], object]]
 
 _ADAPTER, _ADAPTERS_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-#: A file of weights, one of its shards or their index. The group is what they have in common.
+#: A file of weights, one of its shards, or their index. The group captures their common stem.
 _WEIGHTS = re.compile(r"(.+?)(?:-[0-9]{5}-of-[0-9]{5})?\.safetensors(?:\.index\.json)?")
 _SHARD = re.compile(r".+-[0-9]{5}-of-[0-9]{5}\.safetensors")
 _STAGED = re.compile(r"\.distctx-export-[0-9a-f]+-[0-9-]+(\.safetensors)?")
@@ -88,19 +89,25 @@ _UNITS.update({f"{letter}I": 1024**power for power, letter in enumerate("KMGT", 
 
 
 def parse_size(size: int | str) -> int:
-    """A number of bytes, from an int or from a text such as "5GB" or "500MiB"."""
+    """A number of bytes, from an int or from a string such as "5GB" or "500MiB"."""
     found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([KMGT]I?|)B?", str(size).strip().upper())
     if not found or (count := int(float(found[1]) * _UNITS[found[2]])) < 1:
-        raise UsageError(f"{size!r} is no size for a file. Give bytes, or a text such as '5GB'.")
+        raise UsageError(
+            f"{size!r} is not a valid size for a file. Pass a number of bytes, or a string such as "
+            "'5GB'."
+        )
     return count
 
 
 def as_deferred(weights: Mapping[str, Any], dtype_of: DtypeOf) -> dict[str, Deferred]:
-    """Each of `weights` as it is to be written. Tied ones stay one."""
+    """Wrap each weight so that fetching it gathers and casts it. Tied weights stay one object."""
 
     def convert(name: str, value: Any) -> Deferred:
         if not isinstance(value, (torch.Tensor, Deferred)):
-            raise CheckpointError(f"{name} is no tensor, which safetensors needs. Save a .pt file")
+            raise CheckpointError(
+                f"{name} is not a tensor, and safetensors can hold only tensors. Save a .pt file "
+                "instead"
+            )
         dtype = dtype_of(name, value.dtype)
         return Deferred(value.shape, dtype, lambda: cast(name, whole(value).detach(), dtype))
 
@@ -108,7 +115,7 @@ def as_deferred(weights: Mapping[str, Any], dtype_of: DtypeOf) -> dict[str, Defe
 
 
 def without_ties(tensors: Mapping[str, Deferred]) -> dict[str, Deferred]:
-    """A tied tensor under its first name alone, since the format cannot tie."""
+    """Keep only the first name of each tied tensor, because safetensors cannot store ties."""
     first_names: dict[int, str] = {}
     return {n: each for n, each in tensors.items() if first_names.setdefault(id(each), n) == n}
 
@@ -117,7 +124,10 @@ def without_ties(tensors: Mapping[str, Deferred]) -> dict[str, Deferred]:
 def weight_files(
     tensors: Mapping[str, Deferred], max_size: float, stem: str = "model"
 ) -> Iterator[Files]:
-    """Yield the files for `tensors`, named as transformers does, whose writing shows progress."""
+    """Split `tensors` into files that are named as transformers names them, and yield those.
+
+    Writing the files inside this context advances a progress bar.
+    """
     shards: list[dict[str, Deferred]] = [{}]
     size = 0
     for name, tensor in tensors.items():
@@ -143,24 +153,24 @@ def weight_files(
 def publish(
     storage: Storage, files: Files, is_base: bool = False, check: Callable[[], None] = lambda: None
 ) -> None:
-    """Write `files`, and remove the weights of an earlier export. All else in the folder stays.
+    """Write `files`, and remove the weights of an earlier export. Other files are left alone.
 
-    They are first written under other names, so that an error leaves the earlier export whole.
-    Renaming the file by which a loader finds the weights then replaces all of them at once. So
-    wherever this is cut short, the folder loads as the earlier export or as this one.
+    The files are first written under temporary names, so that an error leaves the earlier export
+    intact. Renaming the file by which a loader finds the weights then replaces all of them at once.
+    So wherever this is interrupted, the folder loads either as the earlier export or as this one.
 
     Args:
         storage: The folder.
-        files: What to write.
-        is_base: Whether they are an adapter of the model that the folder holds.
-        check: Called once they are written, and before they take the earlier export's place.
+        files: The files to write.
+        is_base: Whether the folder holds the base model of the adapter that is being exported.
+        check: Called after the files are written, and before they replace the earlier export.
     """
     before, token = storage.names(), secrets.token_hex(4)
     stems = set(map(_stem_of, files)) - {None}
     is_adapter = any(name.endswith(_ADAPTER) for name in files)
     if is_adapter and not is_base and "model" in map(_stem_of, before):
         raise CheckpointError(
-            "it holds a whole model, which a loader would take for this adapter's base. Export the "
+            "it holds a full model, which a loader would take for this adapter's base. Export the "
             "adapter to another folder"
         )
     left_over = list(filter(_STAGED.fullmatch, before))  # by an export that was killed
@@ -188,10 +198,11 @@ def publish(
 
 
 def _put_in_place(storage: Storage, staged: Mapping[str, str], before: set[str]) -> None:
-    """Give files their names: the shards, then the small ones, and last the entry points.
+    """Rename the staged files: first the shards, then the small files, and last the entry points.
 
-    Shards that have the names of an earlier export's cannot replace those all at once. So an
-    interim index first lists them under their staged names, until they have their own as well.
+    If shards have the same names as an earlier export's, they cannot replace those all at once. So
+    an interim index first lists them under their staged names, until they have been copied to their
+    final names.
     """
     taken = {name: staged[name] for name in staged if _SHARD.fullmatch(name) and name in before}
     indexes = [name for name in staged if _is_index(name) and taken]

@@ -1,7 +1,7 @@
-"""What a model's own `save_pretrained` would write, without all of its weights in memory.
+"""Writing what a model's own `save_pretrained` would, without holding all weights in memory.
 
-Libraries decide on names and files from a state dict. They are given one without the values, from
-which it is learnt which tensors they want, and how they rename, split or join them.
+Libraries choose names and files from a state dict. So they are given a state dict without the real
+values. The result shows which tensors they want, and how they rename, split or join them.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ Tensors = Mapping[str, Deferred]
 _Convert = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
 
-#: What a stand-in for a tensor holds beside its number, so that no real tensor is taken for one.
+#: A stand-in tensor holds this value and its number, so that no real tensor is mistaken for one.
 _MARK = 0x64697374637478
 
 
@@ -40,7 +40,8 @@ def save(model: Any, tensors: Tensors, folder: Path) -> tuple[dict[str, Tensors]
     """Write all of the model's files into a local folder, except for its large weights.
 
     Returns:
-        Those, by the name of their file without its suffix, and whether they may be in shards.
+        The weights that are still to be written, by the name of their file without its suffix, and
+        whether such a file may be split into shards.
     """
     if has_adapters(model):
         _save_adapters(model, tensors, folder)
@@ -51,7 +52,7 @@ def save(model: Any, tensors: Tensors, folder: Path) -> tuple[dict[str, Tensors]
         _save_configs(model, tensors, folder)
         return {"model": _as_on_disk(model, tensors)}, True
     by_stem = _learn_files(model, tensors, folder)
-    if not by_stem:  # it needs the values, so the leader has to hold all of them
+    if not by_stem:  # the method needs the real values, so the leader must hold all of them
         shutil.rmtree(folder)
         _call_own_save(model, once_for_tied(lambda _, each: each.fetch().cpu(), tensors), folder)
     return by_stem, "max_shard_size" in inspect.signature(type(model).save_pretrained).parameters
@@ -59,7 +60,7 @@ def save(model: Any, tensors: Tensors, folder: Path) -> tuple[dict[str, Tensors]
 
 @contextlib.contextmanager
 def as_plain(model: nn.Module) -> Iterator[None]:
-    """Take the wrappers out of a model, and FSDP off its classes, whose names libraries write."""
+    """Temporarily remove wrappers and FSDP's subclasses, because libraries save class names."""
     inside = {outer: inner for inner, outer in outermost_wrappers(model).items()}
     with contextlib.ExitStack() as stack:
         for _, module in dtensors.sharded_modules(model):
@@ -74,9 +75,9 @@ def as_plain(model: nn.Module) -> Iterator[None]:
 
 
 def _learn_files(model: Any, tensors: Tensors, folder: Path) -> dict[str, Tensors]:
-    """Have the model save a numbered stand-in for each tensor, and see where those end up.
+    """Let the model save a numbered stand-in for each tensor, and see which file each ends up in.
 
-    This returns nothing unless those that are saved reach safetensors files as they were.
+    The result is empty unless the stand-ins that are saved reach safetensors files unchanged.
     """
     every = list(tensors.values())
     numbers = {id(tensor): number for number, tensor in enumerate(every)}
@@ -91,15 +92,16 @@ def _learn_files(model: Any, tensors: Tensors, folder: Path) -> dict[str, Tensor
             stem = path.relative_to(folder).with_suffix("").as_posix()
             by_stem[stem] = {name: every[number] for name, (_, number) in found.items()}
             path.unlink()
-    except Exception:  # it has computed with them, which can raise anything
+    except Exception:  # the method has computed with the stand-ins, which can raise anything
         return {}
     placed = {id(tensor) for own in by_stem.values() for tensor in own.values()}
     others = (path for path in folder.rglob("*.*") if path.suffix not in (".json", ".md"))
-    return {} if placed != numbers.keys() and any(others) else by_stem  # the rest may be in those
+    # A tensor that is in no safetensors file may be in one of those other files.
+    return {} if placed != numbers.keys() and any(others) else by_stem
 
 
 def _call_own_save(model: Any, state: Mapping[str, torch.Tensor], folder: Path) -> None:
-    """Call `save_pretrained` while the model, and any such model in it, seem to have `state`."""
+    """Call `save_pretrained` while the model and its submodules seem to have the given `state`."""
 
     def save(module: Any, own: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         method = type(module).save_pretrained
@@ -129,13 +131,13 @@ def left_out_on_purpose(model: nn.Module) -> Collection[str]:
 
 
 def is_transformers_model(model: nn.Module) -> bool:
-    """Whether it is a `PreTrainedModel`. This imports nothing."""
+    """Whether `model` is a `PreTrainedModel`. This does not import transformers."""
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return isinstance(model, kind)
 
 
 def has_adapters(model: nn.Module) -> bool:
-    """Whether its `save_pretrained` writes only PEFT adapters."""
+    """Whether the model's `save_pretrained` writes only PEFT adapters."""
     if isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ())):
         return True
     return is_transformers_model(model) and transformers_private.has_loaded_adapters(model)
@@ -161,7 +163,7 @@ def _save_adapters(model: Any, tensors: Tensors, folder: Path) -> None:
 
 
 def is_base_of(folder: str, model: Any) -> bool:
-    """Whether an adapter's config names `folder` as where its base model is."""
+    """Whether an adapter's config names `folder` as the location of its base model."""
     bases = (each.base_model_name_or_path for each in model.peft_config.values())
     return any(base and Path(base).resolve() == Path(folder).resolve() for base in bases)
 
@@ -179,7 +181,7 @@ def _save_configs(model: Any, tensors: Tensors, folder: Path) -> None:
 
 
 def _as_on_disk(model: Any, tensors: Tensors) -> dict[str, Deferred]:
-    """The tensors that transformers would write: each tied one once, and in the files' own form."""
+    """The tensors that transformers would write, in its on-disk form and with tied ones once."""
     stand_ins = {id(tensor): torch.zeros(1) for tensor in tensors.values()}
     kept = transformers_private.names_to_save(
         model, {name: stand_ins[id(tensor)] for name, tensor in tensors.items()}
@@ -210,10 +212,11 @@ def _as_on_disk(model: Any, tensors: Tensors) -> dict[str, Deferred]:
 def _groups(
     sources: dict[str, torch.Tensor], shapes: Mapping[str, torch.Size], convert: _Convert
 ) -> Iterator[tuple[list[str], dict[str, torch.Tensor]]]:
-    """The smallest sets of `sources` that can be converted apart, each with what it becomes.
+    """The smallest sets of `sources` that can be converted separately, each with its results.
 
     A conversion may join the tensors of a module, or of its children. So each tensor is tried
-    alone, then those of each module, and so on up, until the results have the wanted `shapes`.
+    alone, then the tensors of each module together, and so on upwards, until the results have the
+    wanted `shapes`.
     """
     for levels in range(max((name.count(".") for name in sources), default=0) + 2):
         groups: dict[str, list[str]] = {}
@@ -226,7 +229,7 @@ def _groups(
         found = [(name, each.shape) for result in results for name, each in result.items()]
         if sorted(found) == sorted(shapes.items()):
             return zip(groups.values(), results, strict=True)
-    raise CheckpointError("transformers does not convert the model's tensors alike each time")
+    raise CheckpointError("transformers converts the model's tensors differently each time")
 
 
 def _without_values(tensors: Tensors) -> dict[str, torch.Tensor]:

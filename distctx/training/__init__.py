@@ -1,1 +1,1 @@
-"""The engine, and the strategies that share its gradients and state among ranks."""
+"""The `Engine`, and the `Strategy` that synchronizes its gradients and state across ranks."""

@@ -34,21 +34,24 @@ _LOAD = "engine.load_full_state_dict()"
 
 
 class Engine:
-    """A model with its optimizer and scheduler. `ctx.prepare` makes one.
+    """Trains a model with its optimizer and scheduler. `ctx.prepare` returns an engine.
 
     For each batch, call `backward` and then `step`. The batches that make up one optimizer update
-    are called a *window*: one batch, unless you use `accumulate`. Every rank must make the same
-    updates. An engine with no optimizer is *frozen*: it can be called, and gradients pass through
-    it to its inputs.
+    are called an *accumulation window*, or just a window. A window is a single batch, unless you
+    loop over `accumulate`. Every rank must make the same number of updates.
+
+    An engine that was prepared without an optimizer is *frozen*. You can call it, and gradients
+    flow through it to its inputs, but `backward`, `step` and `accumulate` raise an error.
 
     Attributes:
-        module: The plain model. Outside `evaluating` and `editing`, and until the block ends, its
-            parameters are DTensors under FSDP, and empty under ZeRO-3.
-        data_parallel: A context over the ranks that get different batches, to load data and reduce
-            metrics through. It is that of `prepare`, unless the model is divided among its ranks by
-            tensor or pipeline parallelism.
-        optimizer: The optimizer, or the list of them, for reading or setting `param_groups`.
-        scheduler: The scheduler, or the list of them, or None.
+        module: The model itself, without wrappers such as `torch.compile`'s. Its parameters are
+            DTensors under FSDP and empty under ZeRO-3, except inside `evaluating` and `editing`,
+            and once the model has been gathered at the end of the `with` block.
+        data_parallel: A context over the ranks that get different batches. Use it to load data and
+            to reduce metrics. It is the context on which you called `prepare`, unless tensor or
+            pipeline parallelism divides the model among that context's ranks.
+        optimizer: The optimizer, or the list of optimizers. Use it to read or set `param_groups`.
+        scheduler: The learning-rate scheduler, the list of schedulers, or None.
     """
 
     def __init__(
@@ -68,53 +71,69 @@ class Engine:
 
     @property
     def updates(self) -> int:
-        """How many windows have ended. A checkpoint restores it."""
+        """The number of updates so far, including skipped ones. A checkpoint restores it."""
         return self._updater.count
 
     @property
     def will_update(self) -> bool:
-        """Whether this batch ends its window, so that `step` will update."""
+        """Whether this batch is the last of its accumulation window, so that `step` will update."""
         self._tracker.settle()
         return self._tracker.window.role.last
 
     @property
     def grad_norm(self) -> float | None:
-        """The last update's gradient norm, before clipping. Reading it waits for the device."""
+        """The norm of the last update's gradient, before clipping.
+
+        It is None before the first update. Reading it waits for the device.
+        """
         return None if self._updater.norm is None else float(self._updater.norm)
 
     @property
     def loss(self) -> float | None:
-        """The last update's loss: the weighted mean over its batches on all ranks.
+        """The last update's loss, as the weighted mean over its batches on all ranks.
 
-        It is None if `engine.backward` made none of that update's backward passes, or if all of
-        its batches had weight 0. Any one rank may read it, and doing so waits for the device.
+        It is None if none of that update's backward passes was made by `engine.backward`, or if all
+        of its batches had weight 0. Reading it is not collective, so a single rank may do so, but
+        it waits for the device.
         """
         return None if self._updater.loss is None else float(self._updater.loss)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the model under the engine's autocast, with the inputs moved to the device."""
+        """Move the inputs to the device, and call the model under the engine's autocast.
+
+        Args:
+            *args: Passed to the model.
+            **kwargs: Passed to the model.
+        """
         if self._group.device.type != "cpu":
             args, kwargs = to_device((args, kwargs), self._group.device)
         return self._strategy.forward(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor) -> None:
-        """Add this batch's share to the window's gradient. Use it in place of `loss.backward()`.
+        """Accumulate this batch's gradients. Call it instead of `loss.backward()`.
+
+        After the last batch of an accumulation window, the gradients are averaged over the ranks.
 
         Args:
-            loss: The batch's mean loss, from `engine(x)` or from the plain model. Do not divide
-                it by the number of batches or of ranks.
+            loss: The mean loss of the batch, computed with `engine(x)` or with the model itself. Do
+                not divide it by the number of batches or of ranks, because the engine does that.
         """
         self._check_not_frozen("backward")
         self._tracker.backward(loss)
 
     def step(self) -> bool:
-        """End a batch. If it ends a window: clip, update, step the scheduler and zero gradients.
+        """Finish a batch, and update the weights if it is the last of its accumulation window.
+
+        Call it for every batch. An update clips the gradients, steps the optimizer and the
+        scheduler, and zeroes the gradients.
 
         Returns:
-            Whether a window has ended, which is the moment to log or to save.
+            True if the window has ended with an update, even one that was skipped because its
+            gradient was not finite. That is the moment to log, or to save a checkpoint.
 
         Raises:
-            FloatingPointError: The gradient is not finite, and `nonfinite=` says to raise.
+            FloatingPointError: The gradient is not finite and `prepare` was given
+                `nonfinite="raise"`, or 100 updates in a row have been skipped.
         """
         self._check_not_frozen("step")
         return self._tracker.step()
@@ -126,57 +145,70 @@ class Engine:
         *,
         weight: Callable[[T], Any] | None = None,
     ) -> Iterator[T]:
-        """Yield `batches`, and have `step` update once for each window of them.
+        """Iterate over `batches` with gradient accumulation, so that `step` updates once a window.
 
-        A short last window counts in full, and a batch that you skip counts as a loss of zero. If
-        you leave the loop before a window is complete, its gradients are discarded. The result has
-        a length if `batches` does.
+        If the last accumulation window is short, its update averages over the batches that it has.
+        A batch that you skip counts as a loss of zero. If you leave the loop before a window is
+        complete, that window's gradients are discarded.
 
         Args:
-            batches: This rank's batches. One window of them is read ahead.
-            steps: The number of batches in a window. Leave it out for a loader that has a
-                `global_batch_size`, which says how long each window is. `random`, NumPy and torch
-                are then seeded for each batch, and are as they were once the loop ends.
-            weight: Says how much a batch counts, such as by its number of tokens. The update is
-                then that of one big batch, made of the window's batches on all ranks. A batch of
-                weight 0 adds nothing, even if its loss is NaN. All ranks must pass it, or none.
-                With a `global_batch_size`, the default is the batch's number of samples.
+            batches: This rank's batches, such as a loader. One window of them is read ahead.
+            steps: The number of batches in a window. Leave it out for a loader with a
+                `global_batch_size`, which decides that itself. With such a loader, `random`, NumPy
+                and torch are seeded for each batch, and get their earlier state back when the loop
+                ends.
+            weight: A function that returns how much a batch counts, such as its number of tokens.
+                The update then equals that of one big batch, made of the window's batches on all
+                ranks. A batch of weight 0 adds nothing, even if its loss is NaN. Pass it on all
+                ranks or on none. With a `global_batch_size`, the default is the number of samples
+                in the batch.
+
+        Returns:
+            An iterator over the same batches. It has a length if `batches` has one.
         """
         self._check_not_frozen("accumulate")
         if steps is not None and (not isinstance(steps, int) or steps < 1):
-            raise UsageError(f"accumulate got steps={steps!r}. Give a whole number from 1.")
+            raise UsageError(
+                f"accumulate got steps={steps!r}. Pass the number of batches in each update, as an "
+                "integer of 1 or more."
+            )
         if (configured := self._strategy.accumulation_steps) not in (None, steps):
             raise UsageError(
                 f"accumulate got steps={steps}, but the DeepSpeed config has "
                 f"gradient_accumulation_steps={configured}. Make them equal, or drop one."
             )
         if weight is not None and not callable(weight):
-            raise UsageError(f"accumulate got weight={weight!r:.80}. Give a function of a batch.")
+            raise UsageError(
+                f"accumulate got weight={weight!r:.80}. Pass a function that takes a batch and "
+                "returns how much it counts, such as weight=len."
+            )
         kind = SizedAccumulation if isinstance(batches, Sized) else Accumulation
         return kind(self._tracker, batches, steps and observer.current.window_length(steps), weight)
 
     def discard(self) -> None:
-        """Drop the gradients that were gathered since the last update. Call it on every rank."""
+        """Drop the gradients that have accumulated since the last update. Call it on every rank."""
         self._group.check_open("engine.discard")
         self._tracker.discard()
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        """The autocast of `engine(x)`, for work outside it: the loss, or `model.loss(x)`."""
+        """Return the autocast context of `engine(x)`, for computing the loss or `model.loss(x)`."""
         return self._strategy.autocast()
 
     @contextlib.contextmanager
     def evaluating(self, gather: bool = True) -> Iterator[nn.Module]:
         """Yield the model in eval mode, under `no_grad` and autocast. Collective.
 
+        Afterwards each module is back in the mode that it had before.
+
         Args:
-            gather: Make sharded weights whole, so that each rank may run any number of batches.
-                Pass False for a model that does not fit one device. All ranks must then run the
-                same number, as `ctx.padded` ensures.
+            gather: Whether to gather the full weights of a sharded model, so that each rank may run
+                any number of batches. Pass False for a model that does not fit on one device. All
+                ranks must then run the same number of batches, which `ctx.padded` ensures.
         """
         what = "engine.evaluating()" if gather else "engine.evaluating(gather=False)"
         with self._without_gradients(what, gather) as model, self.autocast():
             modes = [(module, module.training) for module in model.modules()]
-            # Autocast would keep serving its casts of weights that are written to in here.
+            # Autocast's cache would keep stale casts of any weight that the caller writes to.
             cached = torch.is_autocast_cache_enabled()
             torch.set_autocast_cache_enabled(False)
             # Without gathering, a sharded backend itself swaps and resizes the parameters.
@@ -187,8 +219,9 @@ class Engine:
                     raise UsageError(f"inside {what}, {problem}")
             finally:
                 torch.set_autocast_cache_enabled(cached)
-                # Through `train`, which a model may override to undo what its `eval` has done.
-                # Parents come first, so each call only has to mend what the one before has set.
+                # Restore the modes through `train`, because a model may override it to undo what
+                # its `eval` has done. Parents come first, so each call only corrects the modules
+                # that an earlier call has set wrongly.
                 for module, training in modes:
                     if module.training != training:
                         module.train(training)
@@ -197,9 +230,11 @@ class Engine:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[nn.Module]:
-        """Yield the whole model under `no_grad`, and keep what is written to it. Collective.
+        """Yield the model with its full weights, under `no_grad`, for you to change. Collective.
 
-        At the end every rank gets the leader's weights, so the leader may edit alone.
+        Afterwards every rank gets the leader's weights, so it is enough to edit them on the leader.
+        You may change the values of parameters and buffers. Adding, replacing or resizing a layer
+        or a parameter is undone, and raises a `UsageError`.
         """
         with self._without_gradients("engine.editing()", gather=True) as model:
             structure = module_private.Structure(model)
@@ -209,10 +244,11 @@ class Engine:
             self._strategy.share_weights()
 
     def full_state_dict(self) -> dict[str, Any] | None:
-        """A CPU copy of the plain model's state on the leader, and None elsewhere. Collective.
+        """Return a CPU copy of the full state dict on the leader, and None elsewhere. Collective.
 
-        As with `export`, all ranks that hold a part of the model call it, and it has all parts.
-        But if the parts have different parameters under one name, it has only the leader's.
+        If the model is divided into parts, such as pipeline stages, all ranks that hold a part must
+        call it, and the result has all parts. But if those parts have different parameters under
+        the same name, the result has only the leader's part.
         """
         group, fetchers = self._weight_fetchers("engine.full_state_dict()")
         objects.meet(group, "engine.full_state_dict()")
@@ -227,9 +263,10 @@ class Engine:
         return state if self._group.rank == 0 else None
 
     def full_weights(self) -> Iterator[tuple[str, Any]]:
-        """Yield each name of the plain model's state, with its whole tensor. Collective at each.
+        """Yield each name in the state dict with its full tensor. Each item is a collective call.
 
-        Every rank gets them, one at a time. Copy one that you keep, as it may be the model's own.
+        Every rank gets the tensors, one at a time, so the full model never has to fit in memory.
+        Clone a tensor if you want to keep it, because it may share memory with the model.
         """
         group, fetchers = self._weight_fetchers("engine.full_weights()")
         for name, fetch in fetchers.items():
@@ -246,18 +283,19 @@ class Engine:
     ) -> None:
         """Write the model as safetensors files, gathering one tensor at a time. Collective.
 
-        For a transformers or PEFT model, the folder gets what its `save_pretrained` would write.
-        All ranks that hold a part of the model call it, and the first of them writes all parts.
+        If the model has a `save_pretrained`, as those of transformers and PEFT do, the folder gets
+        the files that this method would write. All ranks that hold a part of the model must call
+        `export`, and the first of them writes all parts.
 
         Args:
-            folder: A directory or a URL, which the leader must reach. An earlier export's weights
-                in it are replaced, and all else stays.
-            dtype: Cast floating-point tensors to this.
-            max_shard_size: The most that one file holds, in bytes or as a text such as "5GB".
-            storage_options: Passed to fsspec's file system, for a URL.
+            folder: A directory or a URL that the leader can reach. The weights of an earlier export
+                in it are replaced, and unrelated files are left alone.
+            dtype: The dtype to cast floating-point tensors to. The default keeps their own.
+            max_shard_size: The largest size of one file, in bytes or as a string such as "5GB".
+            storage_options: Passed to fsspec's file system, if `folder` is a URL.
 
         Raises:
-            CheckpointError: It could not be written. An earlier export is as it was.
+            CheckpointError: The model could not be written. An earlier export is left intact.
         """
         self._group.check_open("engine.export")
         check_dtype(dtype)
@@ -275,13 +313,15 @@ class Engine:
 
     @collective
     def load_full_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """Overwrite the model's state on every rank: the inverse of `full_state_dict`. Collective.
+        """Load a state dict, such as that of `full_state_dict`, on every rank. Collective.
 
         Args:
-            state: A state dict of the plain model. Only the leader's is read.
+            state: A state dict of the unwrapped model. Only the leader's is read, so the other
+                ranks may pass None.
 
         Raises:
-            UsageError: Its names or shapes are not the model's. Nothing has been changed.
+            UsageError: The names or shapes in `state` do not match the model. The model has not
+                been changed.
         """
         group, current = self._group, self._strategy.weights()
         with Call(group, _LOAD, patient=True) as call:
@@ -312,14 +352,14 @@ class Engine:
         self._updater.note_loaded_weights()
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """The plain model's parameters."""
+        """Iterate over the model's parameters, as `engine.module.parameters()` does."""
         return self.module.parameters()
 
     def train(self, mode: bool = True) -> Engine:
         """Put the model in training mode, and return the engine.
 
         Args:
-            mode: False for eval mode.
+            mode: True for training mode, and False for eval mode.
         """
         self.module.train(mode)
         return self
@@ -436,7 +476,8 @@ class Engine:
         if not self._strategy.optimizers:
             raise UsageError(
                 f"engine.{method}() needs an optimizer, and prepare got none, so this model is "
-                "frozen. Pass one, or call the engine of the model that you train."
+                "frozen. Pass an optimizer to prepare, or call the engine of the model that you "
+                "train."
             )
 
     @contextlib.contextmanager
@@ -454,18 +495,18 @@ class Engine:
 
 
 def _undo_changes_of(structure: module_private.Structure) -> str | None:
-    """Undo any change of the model's structure, and return the words that refuse it."""
+    """Undo any change to the model's structure. Returns the text of the error for it, or None."""
     if (change := structure.first_change()) is None:
         return None
     structure.restore()
     return (
-        f"{change}, which the optimizer and the other ranks cannot follow, so that has been "
+        f"{change}, which the optimizer and the other ranks cannot follow, so that change has been "
         "undone. Change the model's structure before prepare, or after the block."
     )
 
 
 def _one_or_list(values: list[Any], argument: Any = None) -> Any:
-    """A list where `prepare` was given one or there are several, and else the one or None."""
+    """`values` if there are several or `argument` was a list, and else the only value or None."""
     if isinstance(argument, (list, tuple)) or len(values) > 1:
         return values
     return values[0] if values else None

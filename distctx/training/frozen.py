@@ -1,4 +1,4 @@
-"""Models that are prepared with no optimizer: a reference, a reward model or a teacher."""
+"""Models that are prepared without an optimizer, such as a reference model or a teacher."""
 
 from __future__ import annotations
 
@@ -14,26 +14,31 @@ from distctx.training.strategy import Scope, Strategy
 
 #: The attribute that marks a parameter which `freeze` has frozen.
 _MARK = "_distctx_frozen"
-_OWN_COPY = "Give the frozen model parameters of its own, by copy.deepcopy before any prepare."
+_OWN_COPY = (
+    "Give the frozen model parameters of its own, by making it with copy.deepcopy before any "
+    "prepare."
+)
 
 
 class FrozenStrategy(Strategy):
-    """Every rank holds the whole of a model that is not trained."""
+    """The strategy for a model that is not trained, and whose full weights are on every rank."""
 
     _about_options = "for a model with no optimizer."
 
     def setup(self) -> None:
-        """Give every rank the leader's model, on the device."""
+        """Move the model to the device, and broadcast the leader's weights."""
         self._take_leaders_model()
 
     def share_gradients(self) -> None:
-        """Do nothing, since there are none."""
+        """Do nothing, because a frozen model has no gradients."""
 
 
 def freeze(scope: Scope, model: nn.Module, scheduler: Any) -> None:
-    """Keep gradients off the model's parameters, until the block ends."""
+    """Turn off `requires_grad` on the model's parameters until the `with` block ends."""
     if scheduler is not None:
-        raise UsageError("prepare got a scheduler, and no optimizer. Pass that too.")
+        raise UsageError(
+            "prepare got a scheduler, and no optimizer. Pass the scheduler's optimizer too."
+        )
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizers = (
         each for tracker in scope.engines.others(None) for each in tracker.strategy.optimizers
@@ -50,7 +55,7 @@ def freeze(scope: Scope, model: nn.Module, scheduler: Any) -> None:
 
 
 def refuse_training(model: nn.Module) -> None:
-    """Refuse to train a model of which `freeze` has frozen a part, which would stay as it is."""
+    """Raise if `freeze` has frozen a part of this model, which would silently not be trained."""
     for name, parameter in model.named_parameters():
         if _MARK in vars(parameter) and not parameter.requires_grad:
             raise UsageError(

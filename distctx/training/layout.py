@@ -1,10 +1,11 @@
 """Which ranks hold each of a model's parameters.
 
-A job may be split along several axes. *Data-parallel* ranks get different batches. *Peers*, as
-under tensor parallelism, compute the same layers on the same batches. And the ranks along a mesh's
-axis that is named "pp" hold the *stages* of a pipeline, each of which has other layers. All of this
-is read from what torch already knows: the placements of DTensors, DDP's list of parameters to
-ignore, and the names of a mesh's axes.
+A job may be split along several axes. *Data-parallel* ranks get different batches. *Peers* compute
+the same layers on the same batches, as under tensor parallelism. And the ranks along a mesh axis
+that is named "pp" hold the *stages* of a pipeline, each of which has different layers.
+
+All of this is read from what torch already knows: the placements of DTensors, DDP's list of
+parameters to ignore, and the names of a mesh's axes.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ from distctx.training.model.wrappers import plain_name
 if TYPE_CHECKING:
     from distctx.context import DistributedContext
 
-#: A DTensor may lie along an axis of one of these names, although its ranks get different batches.
+#: The ranks along an axis of one of these names get different batches, even if a DTensor is sharded
+#: along it.
 _DATA_AXES = ("dp", "ep")
 _ALL_PREPARE = (
     "All ranks that hold a part of a model must call prepare for it: every tensor-parallel rank,\n"
@@ -34,22 +36,24 @@ _ALL_PREPARE = (
 
 
 class Layout:
-    """Says which ranks hold each parameter and buffer of one model.
+    """Describes which ranks hold each parameter and buffer of one model.
 
-    Clipping, the NaN skip, the comparison of copies, checkpoints and export all go by it. All ranks
-    that hold a part of the model construct it together. Ranks are numbered as in the whole job.
+    Gradient clipping, skipping updates that are not finite, comparing replicas, checkpoints and
+    export all rely on it. All ranks that hold a part of the model must construct it together. Every
+    rank number in it is a rank of the whole job.
 
     Args:
-        ctx: The ranks that get different batches.
-        model: This rank's model, or its stage of one.
-        own: The names of the parameters and buffers that belong to this rank alone, besides those
-            that DDP is told to ignore.
+        ctx: The data-parallel ranks, which get different batches.
+        model: This rank's model, or its pipeline stage of the model.
+        own: The names of the parameters and buffers that belong to this rank alone, such as its
+            expert. Those that DDP is told to ignore are included automatically.
 
     Attributes:
         ranks: All ranks that hold any part of the model.
-        stage: Those that have the same layers as this rank. Without a pipeline, that is all.
-        peers: Those of `stage` that get the same batches as this rank.
-        own: The names of this rank's own parameters and buffers.
+        stage: The ranks that have the same layers as this rank. Without a pipeline, that is all of
+            `ranks`.
+        peers: The ranks of `stage` that get the same batches as this rank.
+        own: The names of the parameters and buffers that belong to this rank alone.
     """
 
     def __init__(self, ctx: DistributedContext, model: nn.Module, *, own: Iterable[str] = ()):
@@ -65,17 +69,18 @@ class Layout:
             self.ranks = tuple(scope.group_of(ranks).members)
         self.stage = self.ranks
         self.stage = self._with_equal(stage)
-        others = set(scope.group.members) - {self._rank}  # which a fake context gives our number
+        # Under a fake context, the other ranks seem to pass the same value as this one.
+        others = set(scope.group.members) - {self._rank}
         self.peers = tuple(r for r in self._with_equal(scope.group.rank) if r not in others)
         self._replicas: dict[Any, tuple[int, ...]] = {}
 
     def replicated_over(self, name: str, tensor: Any) -> tuple[int, ...]:
-        """The ranks that have the same values of a tensor as this rank has, with this rank.
+        """Return the ranks that hold the same values of a tensor as this rank, itself included.
 
-        The first call for each way of placing a DTensor is collective.
+        For a DTensor, the first call with each combination of mesh and placements is collective.
 
         Args:
-            name: What `named_parameters` or `named_buffers` calls it.
+            name: The tensor's name in `named_parameters` or `named_buffers`.
             tensor: The parameter or buffer.
         """
         if name in self.own or marks.differs_by_rank(tensor):
@@ -87,10 +92,10 @@ class Layout:
         return self._replicas[kind]
 
     def sharded_over(self, name: str, tensor: Any) -> tuple[int, ...]:
-        """The ranks whose shards make up one full copy of a tensor, with this rank.
+        """Return the ranks whose shards make up one full copy of a tensor, this rank included.
 
         Args:
-            name: What `named_parameters` or `named_buffers` calls it.
+            name: The tensor's name in `named_parameters` or `named_buffers`.
             tensor: The parameter or buffer.
         """
         if marks.is_partitioned(tensor):
@@ -98,7 +103,7 @@ class Layout:
         return dtensors.sharded_over(tensor) if dtensors.is_dtensor(tensor) else (self._rank,)
 
     def _with_equal(self, value: object) -> tuple[int, ...]:
-        """The ranks of `stage` that pass the same `value`."""
+        """The ranks of `stage` that pass the same `value` as this rank. Collective."""
         call = Call(self._scope.group_of(self.stage), "prepare()", advice=_ALL_PREPARE)
         every = objects.gather_objects(call, value)
         return tuple(rank for rank, each in zip(self.stage, every, strict=True) if each == value)
@@ -107,12 +112,12 @@ class Layout:
 def data_parallel_part(
     ctx: DistributedContext, model: nn.Module, fsdp_meshes: Iterable[Any]
 ) -> DistributedContext:
-    """The context of this rank and those others of `ctx` that get different batches. Collective.
+    """Return a context over this rank and the ranks of `ctx` that get other batches. Collective.
 
     Args:
-        ctx: What `prepare` was called on.
+        ctx: The context on which `prepare` was called.
         model: This rank's model.
-        fsdp_meshes: Those over which FSDP shards its parts, whose ranks are thus data-parallel.
+        fsdp_meshes: The meshes over which FSDP shards the model. Their ranks are data-parallel.
     """
     group = ctx._scope("prepare").group
     rank, members = group.state.rank, set(group.members)
@@ -129,19 +134,19 @@ def data_parallel_part(
 
 
 def _names_of_own(model: nn.Module, given: set[str]) -> frozenset[str]:
-    """The model's names for those tensors, which the user may have named without any wrapper's."""
+    """The model's names for this rank's own tensors. `given` may leave out wrappers' prefixes."""
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
     marked = given | marks.ignored_by_ddp(model)
     plain = {plain_name(model, name): name for name in names} if marked else {}
     if unknown := given.difference(names, plain):
         raise UsageError(
-            f"own= has {min(unknown)!r}, which is no parameter or buffer of the model."
+            f"own= has {min(unknown)!r}, which is not a parameter or buffer of the model."
         )
     return frozenset(plain.get(name, name) for name in marked)
 
 
 def _meshes_of(model: nn.Module) -> list[Any]:
-    """Those of the model's DTensors, each once."""
+    """The meshes of the model's DTensors, without duplicates."""
     tensors: Iterable[Any] = filter(dtensors.is_dtensor, model.parameters())
     return list(dict.fromkeys(tensor.device_mesh for tensor in tensors))
 
@@ -158,17 +163,18 @@ def _axes_of(mesh: Any) -> Iterator[tuple[str | None, list[int]]]:
 
 
 def _model_axes(root: Any) -> dict[str | None, list[int]]:
-    """The axes that divide the model whether or not this rank has a DTensor along them.
+    """The axes that divide the model, whether or not this rank has a DTensor along them.
 
-    One stage may have tensor-parallel layers, and another none. And transformers, whose meshes
-    always have both axes, feeds the same batches along "tp" even if only its experts are divided.
+    One pipeline stage may have tensor-parallel layers while another has none. And transformers,
+    whose meshes always have both "pp" and "tp", feeds the same batches along "tp" even if only the
+    model's experts are divided.
     """
     axes = dict(_axes_of(root))
     return {name: axes[name] for name in ("pp", "tp") if name in axes and "pp" in axes}
 
 
 def _completed(ranks: Collection[int], root: Any) -> Collection[int]:
-    """The smallest grid of `root` that has `ranks`, and all along the axes that divide a model."""
+    """Extend `ranks` to the smallest sub-grid of `root` that spans the `_model_axes` in full."""
     grid = root.mesh
     places = torch.isin(grid, torch.tensor(list(ranks), device="cpu")).nonzero()
     if len(places) < len(ranks):

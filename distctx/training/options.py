@@ -1,4 +1,4 @@
-"""The arguments of `prepare`."""
+"""The arguments of `prepare`, and the checks on them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from torch.optim import Optimizer
 
 from distctx.errors import UsageError
 
-# Treating several optimizers as one.
-
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
     """Every parameter that any of `optimizers` holds."""
@@ -21,16 +19,17 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
 
 
 class CombinedOptimizer(Optimizer):
-    """Stands for several optimizers before a loss scaler or DeepSpeed, which take only one.
+    """Presents several optimizers as one, to a loss scaler or to DeepSpeed, which accept only one.
 
-    It has groups of its own, so what they do to those never reaches the user's optimizers.
+    It has parameter groups of its own, so changes to them never reach the user's optimizers.
 
     Args:
-        optimizers: What `step` steps, in order.
-        parameters: The parameters whose gradients should be unscaled and checked.
+        optimizers: The optimizers that `step` steps, in order.
+        parameters: The parameters whose gradients a scaler should unscale and check.
 
     Attributes:
-        has_stepped: Tells whether a scaler skipped the step, with no read from the device.
+        has_stepped: Whether `step` was called. It shows whether a scaler has skipped the step,
+            without a read from the device.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer], parameters: list[torch.Tensor]) -> None:
@@ -45,22 +44,23 @@ class CombinedOptimizer(Optimizer):
         self.has_stepped = True
 
 
-# Checking the arguments of `prepare`.
-
-
 class _Default(str):
-    """Equal to what a caller could pass, but told apart from it, so that a config may decide."""
+    """A default value that equals the plain string, but shows that the caller did not pass it.
+
+    A DeepSpeed config may override a default, but not what the caller has passed.
+    """
 
 
 DEFAULT_PRECISION: str = _Default("fp32")
 #: What autocast computes in, for each value of `precision`.
 AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-#: Every backend accepts these, so that a script needs no change. They do not bear on the result.
+#: Options that only tune DDP, and do not change the result. Every backend accepts them, so that a
+#: script runs unchanged.
 DDP_TUNING = {"bucket_cap_mb", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"}
 
 
 def as_list(given: Any) -> list[Any]:
-    """The optimizers or schedulers that an argument holds: none, one or a list."""
+    """Turn an argument that is None, a single object or a list of objects into a list."""
     if isinstance(given, (list, tuple)):
         return list(given)
     return [] if given is None else [given]
@@ -68,7 +68,7 @@ def as_list(given: Any) -> list[Any]:
 
 @attrs.frozen
 class LoopOptions:
-    """The arguments of `prepare` that the engine deals with itself, under every strategy."""
+    """The arguments of `prepare` that the engine handles itself, under every strategy."""
 
     scheduler: Any = None
     nonfinite: str = "skip"
@@ -87,15 +87,16 @@ class LoopOptions:
 
     @classmethod
     def taken_from(cls, options: dict[str, Any]) -> LoopOptions:
-        """Take these arguments out of all `options`."""
+        """Remove these arguments from `options`, and return them."""
         return cls(**{key: options.pop(key) for key in attrs.fields_dict(cls) if key in options})
 
 
 def check_options(model: Any, clip_norm: float | None, precision: str) -> None:
-    """Refuse what no strategy could train with."""
+    """Raise `UsageError` for a model or an option that no strategy could train with."""
     if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
         raise UsageError(
-            f"prepare got {type(model).__name__}. Pass a plain nn.Module; it wraps it."
+            f"prepare got {type(model).__name__}. Pass a plain nn.Module, which prepare wraps by "
+            "itself."
         )
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise UsageError("this model has lazy parameters. Run one batch through it first.")
@@ -106,19 +107,24 @@ def check_options(model: Any, clip_norm: float | None, precision: str) -> None:
 
 
 def check_dtype(dtype: object) -> None:
-    """Refuse a `dtype=` that parameters cannot be cast to."""
+    """Raise `UsageError` for a `dtype=` that parameters cannot be cast to."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise UsageError(f"dtype={dtype!r} is no floating-point dtype. Give, say, torch.float32.")
+        raise UsageError(
+            f"dtype={dtype!r} is not a floating-point dtype. Pass one such as torch.float32."
+        )
 
 
 def check_trainable(model: nn.Module) -> None:
-    """Refuse a model whose parameters are all frozen."""
+    """Raise `UsageError` if all of the model's parameters are frozen."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UsageError("this model has nothing to train. Call prepare with no optimizer.")
+        raise UsageError(
+            "this model has nothing to train, because none of its parameters requires a gradient. "
+            "To use it frozen, call prepare with no optimizer."
+        )
 
 
 def check_optimizers(model: nn.Module, optimizers: Sequence[Any]) -> None:
-    """Refuse optimizers that would train anything but the model, or a parameter twice."""
+    """Raise `UsageError` unless the optimizers hold only the model's parameters, each once."""
     for optimizer in optimizers or [None]:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UsageError(
@@ -128,8 +134,9 @@ def check_optimizers(model: nn.Module, optimizers: Sequence[Any]) -> None:
     held = [set(map(id, parameters_of([optimizer]))) for optimizer in optimizers]
     if not all(each <= own for each in held):
         raise UsageError(
-            "the optimizer holds parameters that are not the model's, whose gradients no rank "
-            "would share. Put them in the model, and make a new optimizer for each prepare."
+            "the optimizer holds parameters that are not the model's, so their gradients would not "
+            "be averaged over the ranks. Put them in the model, and make a new optimizer for each "
+            "prepare."
         )
     if sum(map(len, held)) > len(set().union(*held)):
         raise UsageError(
@@ -139,14 +146,20 @@ def check_optimizers(model: nn.Module, optimizers: Sequence[Any]) -> None:
 
 
 def check_schedulers(schedulers: Sequence[Any], optimizers: Sequence[Any]) -> None:
-    """Refuse schedulers that the engine could not step."""
+    """Raise `UsageError` for a scheduler that the engine could not step."""
     for scheduler in schedulers:
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            raise UsageError("ReduceLROnPlateau needs a metric. Step it yourself, outside prepare.")
+            raise UsageError(
+                "ReduceLROnPlateau needs a metric, which the engine does not have. Do not pass it "
+                "to prepare, and step it yourself."
+            )
         if not hasattr(scheduler, "step") and not callable(scheduler):
             raise UsageError(
                 f"scheduler={scheduler!r} has no step(). Pass a scheduler, or a function that "
                 "makes one from the optimizer."
             )
         if optimizers and getattr(scheduler, "optimizer", optimizers[0]) not in optimizers:
-            raise UsageError("the scheduler belongs to another optimizer. Build it on this one.")
+            raise UsageError(
+                "the scheduler belongs to another optimizer. Build it on the optimizer that you "
+                "pass to prepare."
+            )

@@ -1,4 +1,4 @@
-"""`Strategy`, and what it needs of the block that it is made in."""
+"""`Strategy`: how one model's gradients, updates and state are synchronized across ranks."""
 
 from __future__ import annotations
 
@@ -46,21 +46,21 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-# What an engine and its strategy need of the block that they were made in.
-
-
 @attrs.frozen
 class Scope:
-    """The one internal object that `prepare` hands down, so that nothing reaches into a context.
+    """What an engine and its strategy need from the open `with` block.
+
+    `prepare` hands this object down, so that no code here has to reach into a context.
 
     Attributes:
         group: The ranks that train together.
-        exit_hooks: What is undone when the block ends.
-        engines: The rank's `Engines`, which all of its contexts share.
-        group_of: Gives the group of some ranks of the job. They call it together the first time.
+        exit_hooks: Undoes changes when the `with` block ends.
+        engines: This rank's `Engines`, which all of its contexts share.
+        group_of: Returns the group of the given ranks of the job. The first call for a set of ranks
+            is collective among them.
         new_mesh: Makes a `DeviceMesh` from a tensor of the group's ranks and the names of its axes.
         export: Writes a model's weights to a folder. See `distctx.export.collective.export`.
-        ranks_on_node: How many ranks of the job share this host's memory.
+        ranks_on_node: The number of ranks of the job that share this host's memory.
     """
 
     group: Group
@@ -72,18 +72,16 @@ class Scope:
     ranks_on_node: int
 
 
-# `Strategy`: how one model's gradients, updates and state are shared among ranks.
-
-
 @attrs.frozen
 class Update:
-    """What `Strategy.update` did. It must be the same on every rank.
+    """The result of `Strategy.update`. It must be the same on every rank.
 
     Attributes:
-        applied: False if the weights were left alone, because the gradient was not finite.
-        norm: The norm of the whole gradient before clipping. It may still be on the device.
-        overflow: Whether an fp16 loss scaler skipped it, and has lowered its scale in answer.
-        find_culprit: Called if the gradient was not finite, to name a parameter that is to blame.
+        applied: False if the weights were left unchanged, because the gradient was not finite.
+        norm: The norm of the full gradient before clipping. It may still be on the device.
+        overflow: Whether an fp16 loss scaler has skipped the update, and has lowered its scale.
+        find_culprit: Returns the name of a parameter whose gradient is not finite, or None. The
+            engine calls it only to report an update that was not finite.
     """
 
     applied: bool
@@ -92,25 +90,29 @@ class Update:
     find_culprit: Callable[[], str | None] | None = None
 
 
-#: What a loop may do with its gradients, and a strategy may be unable to follow.
+#: What a loop may do with its gradients that some strategies cannot support.
 Action = Literal[
     "plain backward", "edit", "closure", "zero_grad", "partial zero_grad", "other optimizer", "keep"
 ]
 _NOT_SCALED = (
-    "under fp16 the gradients are scaled, so a plain backward pass or an edit of them would be off "
-    "by the loss scale. Call engine.backward(loss) in place of loss.backward(). To clip, give "
-    "prepare clip_norm=."
+    "under fp16 the gradients are scaled, so a plain loss.backward() or an edit of the gradients "
+    "would be off by the loss scale. Call engine.backward(loss) in place of loss.backward(). To "
+    "clip, give prepare clip_norm=."
 )
 _NOT_PARTLY = (
     "zero_grad() cannot drop the gradients of just one optimizer under ZeRO or fp16. Call "
     "engine.discard(), or use backend='torch' and another precision."
 )
 _REFUSED_IN_SHARDS: dict[Action, str] = {
-    "plain backward": "step() has no gradients to apply, because this backend keeps them in "
-    "shards, which a plain backward pass alone does not reach. Call engine.backward(loss) in place "
-    "of loss.backward().",
-    "closure": "optimizer.step(closure) needs whole gradients, which this backend does not have. "
-    "Use backend='torch'.",
+    "plain backward": (
+        "step() has no gradients to apply. This backend keeps its gradients in shards, which a "
+        "plain loss.backward() does not fill by itself. Call engine.backward(loss) in place of "
+        "loss.backward()."
+    ),
+    "closure": (
+        "optimizer.step(closure) needs whole gradients, but this backend keeps only a shard of "
+        "them on each rank. Use backend='torch'."
+    ),
     "zero_grad": "torch's own zero_grad() does not reach gradients that are in shards.",
     "partial zero_grad": _NOT_PARTLY,
     "other optimizer": "an optimizer that prepare was not given cannot train a prepared model, "
@@ -120,8 +122,10 @@ _REFUSED_IN_SHARDS: dict[Action, str] = {
 _REFUSED_WHEN_SCALED: dict[Action, str] = {
     "plain backward": _NOT_SCALED,
     "edit": _NOT_SCALED,
-    "closure": "optimizer.step(closure) cannot be made under fp16, which may have to skip it. Use "
-    "precision='bf16'.",
+    "closure": (
+        "optimizer.step(closure) cannot be made under fp16, because the loss scaler may have to "
+        "skip the step. Use precision='bf16'."
+    ),
     "partial zero_grad": _NOT_PARTLY,
     "keep": "outside_gradients='keep' cannot work under fp16, where each engine has its own loss "
     "scale. Use precision='bf16', or put both models in one engine.",
@@ -129,34 +133,42 @@ _REFUSED_WHEN_SCALED: dict[Action, str] = {
 
 
 class Strategy(ABC):
-    """How one model's gradients, updates and state are shared among ranks.
+    """Defines how one model's gradients, updates and state are synchronized across ranks.
 
-    The engine keeps count of windows, checks the user's loop, and calls these methods at the
-    right moments. The defaults suit a model of which every rank holds all the weights, so such a
-    strategy only needs `share_gradients`. Name the class as a `Backend`'s `strategy`.
+    The engine counts accumulation windows, checks the user's loop, and calls the methods of its
+    strategy at the right moments. The default methods suit a model whose full weights are on every
+    rank, so a strategy for such a model only has to define `share_gradients`. To use your subclass,
+    make it the `strategy` attribute of a `Backend`.
 
-    All ranks construct it together. It moves the model to the device, and gives every rank the
-    leader's weights. A subclass takes any options of its own as further keyword arguments.
+    All ranks construct the strategy together. The constructor moves the model to the device, and
+    broadcasts the leader's weights. If your subclass has options of its own, accept them as further
+    keyword arguments, and users can pass them to `prepare`.
 
     Args:
-        ctx: The ranks that train the model on different batches.
-        model: The model, as `prepare` got it.
-        optimizers: One or more, over the model's parameters.
-        precision: "fp32", "bf16" or "fp16".
-        clip_norm: The largest norm that a gradient may have, or None for any.
-        dtype: What to cast the parameters to, or None.
+        ctx: The data-parallel ranks, which train the model on different batches.
+        model: The model that was passed to `prepare`.
+        optimizers: One or more optimizers over the model's parameters.
+        precision: "fp32", "bf16" or "fp16". The last two mean autocast, and "fp16" also scales the
+            loss.
+        clip_norm: The norm to which gradients are clipped, or None for no clipping.
+        dtype: The dtype to cast the parameters to, or None to keep theirs.
         broadcast_buffers: Whether every rank gets the leader's buffers at each update.
-        **tuning: Options that only tune DDP, and that a script need not drop for another backend.
+        **tuning: Options that only tune DDP, such as `bucket_cap_mb`. They are accepted and
+            ignored, so that a script can keep them under another backend. Any other option is an
+            error.
 
     Attributes:
-        layout: What `make_layout` has returned.
-        holders: The engine's means of acting on that layout.
-        scaler: Scales the loss under fp16, or is None. Checkpoints hold its `state_dict`.
-        schedulers: Any that the strategy made itself, for when `prepare` is given none.
-        accumulation_steps: A length that every window must have, or None.
-        exposes_gradients: Whether each parameter's `grad` is its whole gradient, once shared.
-        own_loss: This rank's share of the window's loss so far, in fp32 on the device. The engine
-            sets it before each of its backward passes. It is None before the first.
+        layout: The `Layout` that `make_layout` has returned.
+        holders: Runs the collectives that depend on the layout, such as the gradient norm's.
+        scaler: The loss scaler under fp16, and else None. Checkpoints hold its `state_dict`.
+        schedulers: Schedulers that the strategy has made itself. The engine steps them if `prepare`
+            was given none.
+        accumulation_steps: The number of batches that every accumulation window must have, or None
+            if the strategy allows any.
+        exposes_gradients: Whether each parameter's `grad` holds its full gradient after
+            `share_gradients`. Set it to False if the gradients are kept elsewhere, as under ZeRO.
+        own_loss: This rank's weighted loss over the current window so far, in fp32 on the device.
+            The engine sets it before each of its backward passes, and it is None before the first.
     """
 
     scaler: Any = None
@@ -164,11 +176,11 @@ class Strategy(ABC):
     accumulation_steps: int | None = None
     exposes_gradients = True
     own_loss: torch.Tensor | None = None
-    #: The mean of `own_loss` over the ranks, once it has come with another reduction.
+    #: The average of `own_loss` over the ranks, if another reduction has already computed it.
     _mean_loss: torch.Tensor | None = None
     #: Whether the loss is scaled even though there is no `scaler`.
     _has_fixed_scale = False
-    #: How the error for an unknown option ends.
+    #: The end of the error message for an unknown option.
     _about_options = "for this strategy."
 
     def __init__(
@@ -203,11 +215,11 @@ class Strategy(ABC):
         self.holders.survey(model, self.weights)
 
     def make_layout(self) -> Layout:
-        """Say which ranks hold each parameter. It is called once, before `setup`."""
+        """Return the `Layout` of which ranks hold each parameter. Called once, before `setup`."""
         return Layout(self.ctx, self.model)
 
     def setup(self) -> None:
-        """Get the model and optimizers ready to train. The constructor ends with this."""
+        """Get the model and the optimizers ready to train. The constructor calls it once."""
         check_optimizers(self.model, self.optimizers)
         if not self.holders.has_stages:
             check_trainable(self.model)
@@ -218,10 +230,11 @@ class Strategy(ABC):
 
     @collective
     def _move_quantized_layers(self) -> None:
-        """Move the layers that have opaque parameters, and refuse any that differ by rank.
+        """Move quantized layers to the device, and raise if one differs between the ranks.
 
-        Only such a layer's own `to` knows of the scales and tables that go with its weights. Nor
-        could those be given the leader's values, so ranks must have built or loaded the same.
+        Only such a layer's own `to` method knows about the scales and tables that go with its
+        weights. Those cannot be broadcast from the leader either, so every rank must have built or
+        loaded the same layer.
         """
         described = {}
         for prefix, module in opaque.modules_with_opaque(self.model).items():
@@ -242,7 +255,7 @@ class Strategy(ABC):
                 )
 
     def _take_leaders_model(self) -> None:
-        """Cast the model, move it to the device, and give it the leader's weights. Collective."""
+        """Cast the model, move it to the device, and broadcast the leader's weights. Collective."""
         device = self.ctx.device
         if self._group.rank != 0 and self._overwrites_weights():
             leave_unread(self._replicated(self._named.named()).values(), device, self._dtype)
@@ -251,25 +264,27 @@ class Strategy(ABC):
         self.share_weights()
 
     def _replicated(self, named: Mapping[str, T]) -> dict[str, T]:
-        """Those of the model's tensors of which all ranks of `ctx` have the same values."""
+        """The tensors in `named` that are replicated on all ranks of `ctx`."""
         replicas = {name: self.layout.replicated_over(name, each) for name, each in named.items()}
         enough = {each for each in set(replicas.values()) if set(each) >= set(self._group.members)}
-        own = self.layout.own  # which the replicas do not show if `ctx` has just one rank
+        own = self.layout.own  # if `ctx` has just one rank, these look replicated too
         return {n: each for n, each in named.items() if replicas[n] in enough and n not in own}
 
     def _overwrites_weights(self) -> bool:
-        """Whether `share_weights` is known to replace every shared parameter's values."""
+        """Whether `share_weights` is known to overwrite every replicated parameter."""
         return type(self).share_weights is Strategy.share_weights
 
     # One step
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The autocast that the model runs under."""
+        """Return the autocast context that the model runs under."""
         dtype = AUTOCAST[self.precision]
         return torch.autocast(self.ctx.device.type, dtype) if dtype else contextlib.nullcontext()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the model. Users may also call it directly, so training must not depend on this.
+        """Call the model under autocast, as `engine(x)` does.
+
+        Users may also call the model directly, so training must not depend on this method.
 
         Args:
             *args: Passed to the model.
@@ -279,50 +294,56 @@ class Strategy(ABC):
             return self.model(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor, *, last: bool) -> None:
-        """Add one batch's gradient to those that were gathered since the last update.
+        """Run one batch's backward pass, adding to the gradients since the last update.
 
         Args:
-            loss: Already scaled to its share of this rank's window.
-            last: Whether this batch ends the window, so that sharing may begin while the backward
-                pass still runs. `share_gradients` then follows at once. Such a batch may have
-                several backward passes.
+            loss: The batch's loss, already multiplied by the batch's weight in the accumulation
+                window.
+            last: Whether this batch is the last of the window. If so, you may begin to average
+                gradients while the backward pass still runs, and the engine calls `share_gradients`
+                straight afterwards. Note that the last batch may have several backward passes.
         """
         (self.scaler.scale(loss) if self.scaler else loss).backward()
 
     def note_gradient(self, parameter: torch.Tensor) -> None:  # noqa: B027
-        """Called within any backward pass, as soon as it has added to a parameter's `grad`.
+        """Called during any backward pass, as soon as it has added to a parameter's `grad`.
 
-        A strategy may begin to average that gradient here, if the pass is the window's last.
+        If this is the last backward pass of the window, you may begin to average that gradient
+        here. The default does nothing.
 
         Args:
-            parameter: One of the model's. A pass may reach it several times.
+            parameter: One of the model's parameters. A backward pass may reach it several times.
         """
 
     @abstractmethod
     def share_gradients(self) -> None:
-        """Make each gradient the mean of all ranks' gradients. Collective.
+        """Replace each gradient with its average over the ranks. Collective.
 
-        It is called when a window's last backward pass has ended, and again if a further pass adds
-        to the gradients before the update.
+        The engine calls it when the last backward pass of an accumulation window has ended, and
+        again if a further pass adds to the gradients before the update.
 
-        Leave out the parameters that `layout` does not replicate over the ranks of `ctx`. One that
-        only some ranks used counts as zero on the others. One that no rank used must keep `grad`
-        None, so that the optimizer passes over it, as it would in one process.
+        Leave out the parameters that `layout` does not replicate over the ranks of `ctx`. If only
+        some ranks have used a parameter, its gradient counts as zero on the others. If no rank has
+        used it, its `grad` must stay None, so that the optimizer skips it as it would in a single
+        process.
         """
 
     def share_buffers(self) -> None:
-        """Give every rank the leader's buffers. Collective, before each update."""
+        """Broadcast the leader's buffers to every rank, before each update. Collective."""
         named = self._replicated(self._buffers.named()) if self._shares_buffers else {}
         if shared := [buffer for buffer in named.values() if not dtensors.is_dtensor(buffer)]:
             with self._lane.syncing("sharing buffers"):
                 c10d_private.broadcast_coalesced(self._group.links.process_group, shared)
 
     def update(self, *, skip_nonfinite: bool) -> Update:
-        """Clip the shared gradient, and step the optimizers.
+        """Clip the averaged gradients, and step the optimizers.
 
         Args:
-            skip_nonfinite: Leave the weights alone if the gradient is NaN or infinite. When it
-                is false, nothing here should wait for the device.
+            skip_nonfinite: Whether to leave the weights unchanged if the gradient is NaN or
+                infinite. If it is False, avoid anything that waits for the device.
+
+        Returns:
+            Whether the update was applied, and the gradient's norm.
         """
         if self.scaler:
             return self._update_with_scaler()
@@ -337,14 +358,16 @@ class Strategy(ABC):
         skip_nonfinite: bool,
         inverse_scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> Update:
-        """Measure the averaged gradient, and unscale and clip it in one pass. Collective.
+        """Compute the norm of the averaged gradients, and unscale and clip them. Collective.
 
         Args:
-            skip_nonfinite: As for `update`.
-            inverse_scale: Under fp16, is given the scaled norm, and returns 1 over the scale.
+            skip_nonfinite: Whether a gradient that is NaN or infinite should give a result with
+                `applied=False`. Finding that out waits for the device.
+            inverse_scale: Under fp16, a function that takes the norm of the scaled gradients, and
+                returns 1 divided by the loss scale.
 
         Returns:
-            What the update will have done, once the optimizers are stepped if it is `applied`.
+            The result for `update`. The caller must step the optimizers if its `applied` is true.
         """
         named = {name: p for name, p in self._named.named().items() if p.grad is not None}
         if not (named or self.holders.is_divided):
@@ -368,9 +391,10 @@ class Strategy(ABC):
         return Update(not skip_nonfinite or math.isfinite(norm), norm, False, culprit)
 
     def average_loss(self) -> torch.Tensor:
-        """The mean of the ranks' `own_loss`, where None is zero. Collective, after `update`.
+        """Return the average of `own_loss` over the ranks. Collective, and called after `update`.
 
-        This makes an all-reduce, unless the loss has travelled with the gradients or their norm.
+        A rank whose `own_loss` is None counts as zero. This takes an all-reduce of its own, unless
+        the loss has already been reduced together with the gradients or with their norm.
         """
         mean, self._mean_loss = self._mean_loss, None
         if mean is None:
@@ -380,106 +404,117 @@ class Strategy(ABC):
         return mean
 
     def stepping(self) -> AbstractContextManager[Any]:
-        """The engine has the optimizers stepped while this is entered, also by a closure."""
+        """Return a context that the engine enters around `update` and `optimizer.step(closure)`."""
         return contextlib.nullcontext()
 
     def discard(self) -> None:
-        """Drop the gradients that were gathered. It must not communicate."""
+        """Drop the accumulated gradients. This must not communicate with other ranks."""
         for parameter in self.parameters():
             parameter.grad = None
 
     # What the engine asks, to check the user's loop
 
     def refusal(self, action: Action) -> str | None:
-        """Why the loop may not do something with these gradients, or None if it may.
+        """Return the error message for an action that this strategy cannot support, or None.
 
         Args:
-            action: "plain backward" is a batch whose only pass is `loss.backward()`, and "edit" is
-                a change of `grad` before the update. "closure" is `optimizer.step(closure)`.
-                "zero_grad" is torch's own, without which the engine calls `discard`, and "partial
-                zero_grad" is that of one of several optimizers. "other optimizer" is the step of
-                one that `prepare` was not given, and "keep" is `outside_gradients="keep"`.
+            action: What the user's loop is doing. "plain backward" is a batch whose only backward
+                pass is `loss.backward()`. "edit" is a change to `grad` before the update. "closure"
+                is `optimizer.step(closure)`. "zero_grad" is torch's own `zero_grad()`; if you
+                refuse it and "partial zero_grad", the engine calls `discard` in its place. "partial
+                zero_grad" is `zero_grad()` on one of several optimizers. "other optimizer" is the
+                `step()` of an optimizer that `prepare` was not given. "keep" is the option
+                `outside_gradients="keep"`.
         """
         if not self.exposes_gradients and action in _REFUSED_IN_SHARDS:
             return _REFUSED_IN_SHARDS[action]
         return _REFUSED_WHEN_SCALED.get(action) if self.scaler or self._has_fixed_scale else None
 
     def has_gradients(self) -> bool:
-        """Whether any backward pass has left gradients for the optimizers since `discard`."""
+        """Whether a backward pass has left gradients for the optimizers since `discard`."""
         return any(parameter.grad is not None for parameter in parameters_of(self.optimizers))
 
     def parameters(self) -> list[nn.Parameter]:
-        """The model's parameters, as optimizers hold them. Do not change the list."""
+        """Return the model's parameters, as the optimizers hold them. Do not modify the list."""
         return self._named.listed()
 
     def receivers(self) -> list[nn.Parameter]:
-        """The tensors that a backward pass gives gradients to, which may stand in for those."""
+        """Return the tensors into which a backward pass accumulates gradients.
+
+        By default these are the `parameters`. Under FSDP they are the unsharded copies of them.
+        """
         return self.parameters()
 
     def gradients(self) -> Pairs:
-        """Each parameter whose gradient the user's code can reach, with that gradient."""
+        """Return a `(parameter, gradient)` pair for each gradient that user code can reach."""
         return [(p, gradient) for p in self.parameters() if (gradient := p.grad) is not None]
 
     def local_gradients(self) -> Pairs:
-        """Those of `gradients` that are only this rank's until `share_gradients` is called."""
+        """Return the pairs of `gradients` that stay local to this rank until `share_gradients`."""
         return self.gradients()
 
     def report_gradients(self, record: Arrivals) -> Sequence[torch.Tensor]:
-        """Return the parameters that must have no hook. By default there are none.
+        """Return the parameters on which the engine must not register its gradient hook.
+
+        By default there are none. For any that you return, you must report the gradients yourself.
 
         Args:
-            record: Call its `note(parameter)` whenever one of those has got a gradient.
+            record: Call `record.note(parameter)` whenever such a parameter has received a gradient.
         """
         return ()
 
     # Weights and state
 
     def whole_weights(self) -> AbstractContextManager[Any]:
-        """While this is entered, the model must be whole, and what is written to it must be kept.
+        """Return a context inside which the model has its full, unsharded weights.
 
-        All ranks enter it together. Inside, each may call the model any number of times.
+        All ranks enter it together. Inside, each rank may call the model any number of times.
+        Whatever is written to the weights there must be kept when the context exits.
         """
         return contextlib.nullcontext()
 
     def share_weights(self) -> None:
-        """Give every copy of a tensor the first rank's values. Collective, while they are whole."""
+        """Broadcast each replicated tensor from the first rank that holds it. Collective.
+
+        It is called during `setup`, and inside `whole_weights` at the end of `engine.editing()`.
+        """
         buffers = self._buffers.named() if self._shares_buffers else {}
         self.holders.share(self._named.named() | buffers)
 
     def weights(self) -> dict[str, Any]:
-        """The model's state under the names of the plain model, without copying it."""
+        """Return the state dict under the names of the unwrapped model, without copying tensors."""
         return named_state.model_state(self.model)
 
     def naming_weights(self) -> AbstractContextManager[Any]:
-        """While this is entered, `state_dict()` may be called on the model for its names."""
+        """Return a context inside which the model's `state_dict()` may be called for its keys."""
         return contextlib.nullcontext()
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
-        """Overwrite the model's state. Collective.
+        """Load a state dict into the model. Collective.
 
         Args:
-            weights: Has the names and shapes of `weights()`.
+            weights: A state dict with the same names and shapes as the result of `weights()`.
         """
         named_state.load_model(self.model, weights)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
-        """Each optimizer's state by parameter name, so that it fits any other strategy."""
+        """Return each optimizer's state by parameter name, so that any strategy can load it."""
         return [each.capture() for each in self._named_optimizers()]
 
     def check_optimizer_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """Raise `CheckpointError` unless `load_optimizer_states` can take them.
+        """Raise `CheckpointError` unless `load_optimizer_states` can load these states.
 
         Args:
-            states: One for each optimizer, as `optimizer_states` of any strategy gave them.
+            states: One state for each optimizer, from the `optimizer_states` of any strategy.
         """
         for each, state in zip(self._named_optimizers(), states, strict=True):
             each.check(state)
 
     def load_optimizer_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """Overwrite the optimizers' state. Collective.
+        """Load a saved state into each optimizer. Collective.
 
         Args:
-            states: What `check_optimizer_states` has accepted.
+            states: The states that `check_optimizer_states` has accepted.
         """
         for each, state in zip(self._named_optimizers(), states, strict=True):
             each.load(state)
@@ -487,9 +522,10 @@ class Strategy(ABC):
     def _update_with_scaler(self) -> Update:
         """Update under fp16.
 
-        The scaler would see only this rank's shards, and unscale in a pass of its own. So it gets
-        one stand-in gradient: the norm, which shows it any rank's overflow, and a 1, which it turns
-        into the inverse of its scale.
+        Given the real gradients, the scaler would see only this rank's shards, and would unscale
+        them separately from the clipping. So it gets one stand-in gradient of two elements. The
+        first is the norm, which shows the scaler an overflow on any rank. The second is a 1, which
+        unscaling turns into the inverse of the scale.
         """
         stand_in = torch.zeros(2, device=self._group.device)
         stepper = CombinedOptimizer(self.optimizers, [stand_in])

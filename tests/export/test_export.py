@@ -151,7 +151,7 @@ def test_the_command_writes_the_same_folder(tmp_path, capsys):
 
 def test_bad_arguments_are_named(tmp_path):
     engine = prepared(fake_context(), nn.Linear(1, 1))
-    with pytest.raises(UsageError, match="'large' is no size"):
+    with pytest.raises(UsageError, match="'large' is not a valid size"):
         engine.export(tmp_path, max_shard_size="large")
-    with pytest.raises(UsageError, match="dtype='bf16' is no floating-point dtype"):
+    with pytest.raises(UsageError, match="dtype='bf16' is not a floating-point dtype"):
         engine.export(tmp_path, dtype="bf16")

@@ -1,1 +1,1 @@
-"""The order of things in a training step, which is the same under every strategy."""
+"""The sequence of calls in a training step, which is the same under every strategy."""

@@ -1,4 +1,4 @@
-"""What `engine.accumulate` returns."""
+"""The iterator that `engine.accumulate` returns."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ from distctx.training.loop.window import BatchRole
 T = TypeVar("T")
 
 _NEITHER = (
-    "accumulate needs steps=, the number of batches in a window, unless each item that it gets is "
-    "one batch of a ctx.loader that has a global_batch_size, and that is read on the same thread."
+    "accumulate needs steps=, the number of batches in each update. You may leave it out only if "
+    "each item is one batch of a ctx.loader that has a global_batch_size, and that loader is read "
+    "on the same thread."
 )
 _STEPS_AND_GLOBAL_BATCH = (
     "accumulate got steps=, but its loader has a global_batch_size, which says how many batches "
@@ -36,23 +37,23 @@ _OUT_OF_STEP = (
 
 
 class _Read(NamedTuple):
-    """A batch that was read ahead, with its turn if it is part of a global batch."""
+    """A batch that was read ahead. `turn` is its place in a global batch, if it is part of one."""
 
     ahead: ReadAhead
     turn: Turn | None
 
 
 class Accumulation(Iterator[T]):
-    """Hands out batches, and tells the engine each one's role in its window.
+    """Hands out batches, and tells the engine how each one counts in its accumulation window.
 
-    It reads a whole window ahead, since only then are the length of a short last window and the
-    total weight known before the first backward pass.
+    It reads a full window ahead. Only then are the length of a short last window and the total
+    weight known before the first backward pass.
 
     Args:
-        steps: The engine's.
+        tracker: The engine's tracker.
         batches: This rank's batches.
-        length: The number of batches in a window, or None if a loader says that.
-        weight: Gives a batch's weight, or is None for equal weights.
+        length: The number of batches in a window, or None if a loader decides that.
+        weight: Returns a batch's weight. None means equal weights.
     """
 
     def __init__(
@@ -67,15 +68,15 @@ class Accumulation(Iterator[T]):
         self._batches, self._unread = batches, iter(batches)
         self._window: collections.deque[tuple[_Read, BatchRole]] = collections.deque()
         self._end: ReadAhead | None = None
-        # The engine must not keep this object alive, so it knows it by a token.
+        # The tracker must not keep this object alive, so it refers to it by a token.
         self._token = object()
         weakref.finalize(self, tracker.note_end, self._token).atexit = False
-        #: Puts the generators back as they were before the first batch was seeded.
+        #: Restores the random number generators to their state before the first batch was seeded.
         self._seeding = contextlib.ExitStack()
         weakref.finalize(self, self._seeding.close).atexit = False
 
     def __iter__(self) -> Iterator[T]:
-        """A generator for each loop, because Python closes it when that loop is left."""
+        """Return a new generator for each loop, which Python closes if that loop is left early."""
         for count in itertools.count(1):
             try:
                 batch = next(self)
@@ -115,7 +116,7 @@ class Accumulation(Iterator[T]):
             random_state.restore(progress.own_random_state, device)
             progress.own_random_state = None
 
-        if progress.own_random_state is None:  # else this loop has seeded, or one around it
+        if progress.own_random_state is None:  # otherwise this loop or an outer one has saved it
             progress.own_random_state = random_state.capture(device)
             self._seeding.callback(put_back)
         random_state.seed_rank(seed, device)
@@ -168,7 +169,7 @@ class Accumulation(Iterator[T]):
         factors = [1 / length] * length
         if self._weight is not None or turn:
             weights, total = self._total_weight([self._weight_of(*each) for each in read])
-            # Strategies average over ranks, so each factor makes up for the number of ranks.
+            # Strategies average over ranks, so each factor is multiplied by the number of ranks.
             factors = [weight * self._group.size / total if weight else 0.0 for weight in weights]
         return [
             BatchRole(length, position == length, factor, total, turn.update_seed if turn else None)
@@ -177,11 +178,14 @@ class Accumulation(Iterator[T]):
 
     @collective
     def _total_weight(self, given: list[Any]) -> tuple[list[float], float]:
-        """This rank's weights as numbers, and the sum of all ranks' weights."""
+        """Return this rank's weights as numbers, and the sum of the weights on all ranks."""
         weights, problem = [_as_number(each) for each in given], None
         for each, weight in zip(given, weights, strict=True):
             if not 0 <= weight < math.inf:
-                problem = f"weight= gave {each!r:.80} for a batch. Return one number from 0."
+                problem = (
+                    f"weight= gave {each!r:.80} for a batch. Return one finite number that is 0 or "
+                    "more."
+                )
         with Call(self._group, "weighing a window of engine.accumulate()") as call:
             return weights, call.exchange(sum(weights), lambda low, high: low + high, problem)
 

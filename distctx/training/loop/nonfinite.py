@@ -1,4 +1,4 @@
-"""Noticing an update that is not finite, and dealing with it."""
+"""Detecting an update whose gradient is NaN or infinite, and handling it."""
 
 from __future__ import annotations
 
@@ -22,16 +22,17 @@ from distctx.training.strategy import Update
 # Reading values from the device without making it wait.
 #
 # Reading a device tensor stops the host until the device has caught up, and the device then idles
-# until the host has queued more work. So a check that is not urgent starts a copy now, and looks at
-# it two updates later, when it has long arrived. The delay is a fixed count, and not "when ready",
-# so that every rank looks at the same update, and they can then make a collective call together.
+# until the host has queued more work. So a check that is not urgent starts a copy now, and reads it
+# two updates later, when it has long arrived. The delay is a fixed number of updates rather than
+# "when ready". That way every rank runs the check at the same update, and the check may make
+# collective calls.
 
 
 _DELAY = 2
 
 
 class Readbacks:
-    """The values of one engine that are on their way to the host."""
+    """One engine's checks that are waiting for a value to be copied from the device to the host."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -40,7 +41,7 @@ class Readbacks:
         self._updates = 0
 
     def request(self, value: torch.Tensor, look: Callable[[torch.Tensor], None]) -> None:
-        """Call `look` with `value` on the CPU: at once if the rank computes there, else later."""
+        """Call `look` with a CPU copy of `value`: at once on a CPU rank, else two updates later."""
         if self._device.type == "cpu":
             look(value)
             return
@@ -67,8 +68,8 @@ class Readbacks:
 
 # What all ranks do about an update whose gradient is NaN or infinite.
 #
-# The gradient is shared before it is looked at, so every rank sees the same, with no communication.
-# Only when something is wrong do they compare notes, to find where it came from.
+# The gradient is averaged before it is checked, so every rank reaches the same verdict without
+# communicating. Only if something is wrong do the ranks exchange details, to find the cause.
 
 
 _MOST_SKIPS_IN_A_ROW = 100
@@ -83,7 +84,7 @@ class NonfiniteWatch:
         self._in_a_row = 0
 
     def examine(self, number: int, update: Update, loss: torch.Tensor | None) -> None:
-        """Warn or raise if update `number` was not finite. `loss` is this rank's, for it."""
+        """Warn or raise if update `number` was not finite. `loss` is this rank's loss for it."""
 
         def look(norm: torch.Tensor) -> None:
             if math.isfinite(norm):
@@ -106,7 +107,7 @@ class NonfiniteWatch:
         notes = gather_objects(Call(self._group, f"examining update {number}"), own)
         ranks = [rank for rank, (bad, _) in zip(self._group.members, notes, strict=True) if bad]
         if update.overflow and not ranks:
-            return  # the loss scale was too high, which is how a scaler finds its level
+            return  # a scaler finds its scale by overflowing now and then, which is no fault
         parameter = next((name for _, name in notes if name), None)
         if ranks:
             cause = f"the loss was not finite on {name_ranks(ranks)}"
@@ -117,7 +118,7 @@ class NonfiniteWatch:
 
         if self._policy == "raise":
             raise FloatingPointError(
-                f"update {number} was not applied: {cause}. To pass over such updates, give "
+                f"update {number} was not applied: {cause}. To skip such updates, give "
                 "prepare nonfinite='skip'."
             )
         if not update.applied and self._in_a_row >= _MOST_SKIPS_IN_A_ROW:
@@ -135,14 +136,14 @@ class NonfiniteWatch:
             frames.warn(f"update {number} was skipped: {cause}.", RuntimeWarning)
 
 
-# Saving BatchNorm's statistics from a batch that is not finite.
+# Protecting BatchNorm's statistics from a batch that is not finite.
 #
-# Skipping the update saves the weights. But the forward pass has already put NaN into the running
-# mean and variance, where it would stay for good and show only in evaluation.
+# Skipping the update protects the weights. But the forward pass has already put NaN into the
+# running mean and variance, where it would stay for good and show only during evaluation.
 
 
 class RunningStatistics:
-    """A copy of a model's running means and variances, as after the last good update or load."""
+    """A backup of a model's running means and variances, from the last good update or load."""
 
     def __init__(self, model: nn.Module, patches: Patches) -> None:
         self._places = [
@@ -152,17 +153,17 @@ class RunningStatistics:
             if name in ("running_mean", "running_var")
         ]
         self._good = [tensor.clone() for tensor in self._current()]
-        # Not a hook, which a copy or a pickle of the model would take along.
+        # This is an intercept, because a hook would end up in a copy or a pickle of the model.
         for module in {module for module, _ in self._places}:
             patches.intercept(module, module_private.LOAD_OWN_STATE, self._on_load)
             patches.keep_out_of_copies(module)
 
     def remember(self) -> None:
-        """Take the copy."""
+        """Update the backup from the model."""
         autograd_private.copy_all(self._good, self._current())
 
     def repair(self) -> None:
-        """Put back each value that is no longer finite."""
+        """Replace each value that is no longer finite with the backup's."""
         for current, good in zip(self._current(), self._good, strict=True):
             current.copy_(torch.where(current.isfinite(), current, good))
 

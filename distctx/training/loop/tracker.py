@@ -1,4 +1,7 @@
-"""Carrying out what the user's loop asks of one engine. `window` says when each call is right."""
+"""Following the user's training loop for one engine, and carrying out each of its calls.
+
+`window.py` has the table that says which call is allowed when. This module does the work.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +27,15 @@ from distctx.training.options import LoopOptions, parameters_of
 from distctx.training.strategy import Action, Scope, Strategy
 
 _NOT_DIVIDED = (
-    "a batch of a longer or weighted window had only a plain backward pass, which does not give it "
-    "its share of the window. Call engine.backward(loss) in place of loss.backward()."
+    "a batch of a longer or weighted window had only a plain backward pass. That does not scale "
+    "the loss by the batch's weight in the accumulation window. Call engine.backward(loss) in "
+    "place of loss.backward()."
 )
 _EDITED = (
-    "gradients were edited in the middle of a window, where they hold only a part of it. Clipping "
-    "there gives other weights than on one process, and zeroing would drop part of the window. "
-    "Give prepare clip_norm=, or edit them only `if engine.will_update:`."
+    "gradients were edited in the middle of a window of gradient accumulation, when they do not "
+    "yet include all of its batches. Clipping there gives other weights than on one process, and "
+    "zeroing would drop part of the window. Give prepare clip_norm=, or edit the gradients only "
+    "`if engine.will_update:`."
 )
 _EDITED_UNSHARED = (
     "gradients were edited while they were still only this rank's, so clipping would give other "
@@ -39,34 +44,39 @@ _EDITED_UNSHARED = (
 )
 _UNEQUAL_PASSES = (
     "Each loss.backward() through a prepared model averages its gradients, so all ranks must\n"
-    "make as many. To add up several batches, use engine.accumulate(...) and engine.backward.\n"
+    "call it equally often. To accumulate gradients, use engine.accumulate and engine.backward.\n"
     "For a gradient on one rank alone, use torch.autograd.grad, eval mode or a leader guard."
 )
 _LEFT_OVER = (
-    "a plain backward pass has added to the gradients of a window whose loop was left. Call "
-    "engine.discard() or zero_grad() after leaving that loop."
+    "a plain backward pass has added to the gradients of a window whose loop was left. The "
+    "gradients of that unfinished accumulation window must be dropped, and the new ones would be "
+    "lost with them. Call engine.discard() or zero_grad() after leaving a loop over "
+    "engine.accumulate()."
 )
 
 
 def refuse(strategy: Strategy, action: Action) -> None:
-    """Raise the strategy's reason why the loop may not take `action`, if it has one."""
+    """Raise `UsageError` if the strategy cannot support `action`."""
     if reason := strategy.refusal(action):
         raise UsageError(reason)
 
 
 class LoopTracker:
-    """Turns one engine's calls into events of its window, and does what each stands for.
+    """Turns the loop's calls into events of one engine's accumulation window, and carries them out.
+
+    A *plain* backward pass is one that the engine has not started, such as the user's own
+    `loss.backward()` or that of a pipeline schedule.
 
     Attributes:
-        strategy: Shares the gradients and steps the optimizers.
-        window: Where the engine is.
-        held: Looks after the gradients between two calls.
-        outside: Looks after what other engines' backward passes leave in the model.
+        strategy: Averages the gradients and steps the optimizers.
+        window: Where the engine is in its accumulation window.
+        outside: Handles the gradients that other engines' backward passes send into this model.
         updater: Makes the update.
         has_unused_batches: Whether `accumulate` has handed out batches that no update has used.
-        is_in_backward: Whether the engine is making a backward pass.
-        is_evaluating: Whether `evaluating` or `editing` is entered.
-        is_superseded: Whether a later engine has the same parameters, and so gets the plain passes.
+        is_in_backward: Whether the engine is running a backward pass of its own.
+        is_evaluating: Whether the loop is inside `engine.evaluating()` or `engine.editing()`.
+        is_superseded: Whether a later engine has some of the same parameters. That engine then
+            averages the gradients of plain backward passes.
     """
 
     def __init__(self, scope: Scope, strategy: Strategy, options: LoopOptions) -> None:
@@ -81,17 +91,17 @@ class LoopTracker:
         self.outside = OutsideGradients(strategy, options.outside_gradients)
         self.updater = Updater(scope, strategy, self._arrivals, patches, options)
         self.has_unused_batches = False
-        #: The `accumulate` whose loop was left. Its window lasts until the engine is used again.
+        #: The token of the `accumulate` whose loop was left. See `settle`.
         self._left: object = None
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        #: Whether the model is a stage that has run since the last update. It then takes part in
-        #: the next one, even if it has nothing to train.
+        #: Whether the model is a pipeline stage that has run since the last update. It must then
+        #: take part in the next update, even if it has nothing to train.
         self._stage_has_run = False
         for root in blocks.roots(strategy.model) if strategy.holders.has_stages else ():
             patches.add_hook(root.register_forward_pre_hook(torch.compiler.disable(self._note_run)))
         self._warned_of_precision = False
         self.is_in_backward = self.is_evaluating = self.is_superseded = False
-        #: The plain backward passes, by their ids, whose end this engine is waiting for.
+        #: The ids of the running plain backward passes that have reached this model.
         self._plain_passes: set[int] = set()
         if strategy.optimizers:
             self._arrivals.leave_unhooked(strategy.report_gradients(self._arrivals))
@@ -100,7 +110,7 @@ class LoopTracker:
     # The engine's own calls
 
     def backward(self, loss: torch.Tensor) -> None:
-        """Add a batch's share of the window's gradient."""
+        """Carry out `engine.backward`: check the loop so far, and run the backward pass."""
         self.group.check_open("engine.backward")
         self._check_loss(loss)
         self.updater.schedulers.refuse_extra_steps()
@@ -117,7 +127,7 @@ class LoopTracker:
         self._add_gradient(loss)
 
     def step(self) -> bool:
-        """End a batch, and say whether that ended a window with an update."""
+        """Carry out `engine.step`, and return whether a window has ended with an update."""
         self.group.check_open("engine.step")
         self.settle()
         window = self.window
@@ -139,11 +149,11 @@ class LoopTracker:
         return updated
 
     def discard(self) -> None:
-        """`engine.discard`."""
+        """Carry out `engine.discard`."""
         self.settle(needs_gradients=False)
         window = self.window
         if window.has_gradients or not self.group.blocking_guard():
-            # They may hold other ranks' gradients by now, so one rank cannot drop them alone.
+            # The gradients may already include other ranks', so one rank cannot drop them alone.
             objects.meet(self.group, "engine.discard()")
         if window.phase is Phase.TAKEN:
             self._give_up_window()
@@ -151,16 +161,20 @@ class LoopTracker:
         self._drop_gradients()
 
     def restart(self) -> None:
-        """Forget the window, since a restored checkpoint has taken its place."""
+        """Abandon the current window, because a checkpoint is being restored."""
         self._give_up_window()
         self._drop_gradients()
         self.has_unused_batches = False
 
     def settle(self, needs_gradients: bool = True) -> None:
-        """Give up the window of a loop that was left, since the engine is being used without it.
+        """If the user has left a loop over `accumulate`, abandon its unfinished window now.
+
+        Leaving the loop does not do so by itself, because another loop may continue with the same
+        iterator. The window ends only when the engine is used without that iterator.
 
         Args:
-            needs_gradients: Whether the caller would miss what a plain pass has added since.
+            needs_gradients: Whether to raise if a plain backward pass has added to the window since
+                the loop was left, because the caller would lose those gradients.
         """
         if self._left is not None and self._left is self.window.source:
             if needs_gradients and self._was_added_to():
@@ -170,7 +184,10 @@ class LoopTracker:
     # Called by `accumulate`
 
     def finish_window(self, source: object) -> None:
-        """Make the update of a window whose last batch the loop has skipped."""
+        """Before `source` begins a new window, finish or abandon the previous one.
+
+        If the loop has skipped the last batch of that window, this makes its update.
+        """
         window = self.window
         if window.source is not source:
             self._give_up_window()
@@ -186,11 +203,11 @@ class LoopTracker:
             self._end_batch()
 
     def note_going_on(self) -> None:
-        """Note that the loop has asked for another batch, and so was not left for good."""
+        """Note that the loop has asked for another batch, so it was not left for good."""
         self._left = None
 
     def note_break(self, source: object, at_first_batch: bool) -> None:
-        """Note that a loop over `source` was left. Another loop may still go on with it."""
+        """Note that a loop over `source` was left early. Another loop may still continue it."""
         window = self.window
         if window.source is not source:
             return
@@ -204,10 +221,13 @@ class LoopTracker:
         if self.window.source is source:
             self._give_up_window()
 
-    # Called by `Engines`, for what the loop has kept from plain torch
+    # Called by `Engines`, for the loop's own calls of `optimizer.step` and `zero_grad`
 
     def step_optimizer(self, optimizer: Optimizer) -> None:
-        """Answer `optimizer.step()`: update at the end of a window, once all have been called."""
+        """Carry out `optimizer.step()`.
+
+        At the end of a window, this updates once the loop has called it on every optimizer.
+        """
         self.settle()
         window = self.window
         if window.phase is not Phase.PARTLY_STEPPED:
@@ -226,11 +246,11 @@ class LoopTracker:
         self._end_batch()
 
     def step_with_closure(self, step: Callable[[Any], Any], closure: Callable[[], Any]) -> Any:
-        """Answer `optimizer.step(closure)`, whose backward passes come within the step."""
+        """Carry out `optimizer.step(closure)`, whose backward passes run inside the step."""
         self._begin_unannounced_batch()
         window = self.window
         if window.phase not in AFTER_STEP:
-            transition(window.phase, Event.BACKWARD)  # whose errors name the cause
+            transition(window.phase, Event.BACKWARD)  # raises a more specific error, if one applies
         refuse(self.strategy, "closure")
         if window.role.length > 1:
             raise UsageError(
@@ -256,7 +276,7 @@ class LoopTracker:
         return result
 
     def allows_zero_grad(self) -> bool:
-        """Whether `zero_grad()` should act. Between two batches of a window it must not."""
+        """Whether `zero_grad()` should take effect. Between two batches of a window it must not."""
         self.settle(needs_gradients=False)
         window = self.window
         if window.role.length > 1:
@@ -265,15 +285,15 @@ class LoopTracker:
             return True
         if window.phase is not Phase.PARTLY_STEPPED and self._was_added_to():
             raise UsageError(
-                "zero_grad() came after a backward pass of your own in the middle of a window, and "
-                "would drop part of the window with it. To get a gradient without adding to the "
-                "window's, use torch.autograd.grad."
+                "zero_grad() came after a backward pass of your own in the middle of an "
+                "accumulation window, and would drop part of the window with it. To get a gradient "
+                "without adding to the accumulated ones, use torch.autograd.grad."
             )
         return False
 
     def note_zero_grad(self, of_all: bool) -> None:
-        """Note that `zero_grad()` has acted, on all of the gradients or on one optimizer's."""
-        # Zeroing the parameters' `grad` neither reaches shards nor keeps a loss scale in step.
+        """Note that `zero_grad()` has zeroed all gradients, or only those of one optimizer."""
+        # Zeroing each `grad` reaches neither ZeRO's shards nor the state of a loss scaler.
         is_out_of_reach = self.strategy.refusal("partial zero_grad")
         self._arrivals.note_settled(are_averaged=False)
         if of_all:
@@ -299,29 +319,34 @@ class LoopTracker:
             autograd_private.after_outermost_backward(self._end_plain_pass_of_all)
 
     def _end_plain_pass_of_all(self) -> None:
-        """A pass may reach several engines in any order, and all ranks must average in one."""
+        """End a plain backward pass for every engine that it has reached.
+
+        The pass may reach the engines in any order, but all ranks must average in the same order.
+        """
         for each in self._engines.others(None):
             if each._plain_passes:
                 each._end_plain_pass()
 
     @collective
     def _end_plain_pass(self) -> None:
-        """Average the gradients of a `loss.backward()` that trains, as DDP would.
+        """Average the gradients of a `loss.backward()` that trains the model, as DDP would.
 
-        The loop's own clipping and loss scaler then see the same on every rank. A pass that may be
-        one rank's alone, as for a saliency map, stays local, and a step averages what it has left.
-        Of the passes that a pipeline schedule makes, only the last one averages.
+        The loop's own clipping and loss scaler then see the same gradients on every rank. A pass
+        that perhaps only one rank makes, as for a saliency map, stays local, and the next step
+        averages any gradients that it has left. Of the passes that a pipeline schedule makes, only
+        the last one averages.
         """
         self._plain_passes = set()
-        is_anothers = any(each.is_in_backward for each in self._engines.others(self))
-        if not (self._is_due_to_average() and self.group.is_open) or is_anothers:
+        is_other_engines = any(each.is_in_backward for each in self._engines.others(self))
+        if not (self._is_due_to_average() and self.group.is_open) or is_other_engines:
             return
         is_last = autograd_private.is_last_pass_of_schedule(self.group.state.thread)
         if is_last is False:
             return
         may_be_alone = self.is_evaluating or self.group.blocking_guard()
         if is_last or (self.strategy.model.training and not may_be_alone):
-            # Without the update's number, one rank's extra pass would pair with the others' next.
+            # The call's name has the update's number. Otherwise an extra pass on one rank would be
+            # matched with the other ranks' next pass.
             call = Call(self.group, f"a plain backward pass for update {self.updater.count + 1}")
             call.model_advice = _UNEQUAL_PASSES
             with call:
@@ -335,21 +360,21 @@ class LoopTracker:
         can_follow = not (self.is_superseded or self.strategy.refusal("plain backward"))
         return can_follow and self.window.role.last
 
-    # The parts of those calls
+    # The steps that those calls are made of
 
     def _begin_unannounced_batch(self) -> None:
-        """Begin a batch for a backward pass that follows a step, with no word from `accumulate`."""
+        """Begin a new batch if a backward pass follows a step, and `accumulate` has not."""
         self.settle()
         window = self.window
         if window.phase not in AFTER_STEP:
             return
         if window.source is None or window.role.length == 1:
             window.take(Event.NEXT_BATCH)
-        elif not window.has_gradients:  # a stored `enumerate`, say, has hidden the loop's end
+        elif not window.has_gradients:  # the loop was left unnoticed, as in a stored `enumerate`
             window.return_to_plain_loop()
 
     def _add_gradient(self, loss: torch.Tensor | None) -> None:
-        """Make a backward pass. With no `loss` it adds nothing, but does this rank's part."""
+        """Run a backward pass. With no `loss` it adds nothing, but still joins the collectives."""
         role = self.window.role
         self._release_snapshot()
         self._arrivals.watch(self.strategy.parameters())
@@ -361,7 +386,7 @@ class LoopTracker:
                 stack.enter_context(self.outside.sending([each.outside for each in others]))
             if loss is None:
                 loss = torch.zeros((), device=self.group.device, requires_grad=True)
-            elif not role.factor:  # the pass still runs, as the other ranks may need its part in it
+            elif not role.factor:  # the pass still runs, because other ranks may wait for it
                 stack.enter_context(arrivals.zeroing_gradients(self.strategy.receivers()))
                 loss = loss if loss.requires_grad else loss.detach().float().requires_grad_()
             self.strategy.backward(loss if role.factor == 1 else loss * role.factor, last=role.last)
@@ -376,18 +401,18 @@ class LoopTracker:
             self._take_snapshot()
 
     def _has_only_plain_gradients(self) -> bool:
-        """Whether the optimizers have gradients that no pass of the engine's has made."""
+        """Whether the optimizers have gradients, although the window has had no backward pass."""
         window = self.window
         has_none = not window.has_gradients and window.phase is not Phase.ZEROED
         return has_none and self.strategy.has_gradients()
 
     def _has_only_plain_passes(self) -> bool:
-        """The same, or else whether the model is a stage that a schedule has run to no effect."""
+        """The same, but also true for a pipeline stage that has run and produced no gradients."""
         is_idle = self._stage_has_run and not self.window.has_gradients
         return self._has_only_plain_gradients() or is_idle
 
     def _adopt_other_gradients(self) -> None:
-        """At the end of a batch, count or refuse the gradients that came by another way."""
+        """At the end of a batch, accept or refuse gradients that `engine.backward` did not make."""
         self.outside.check()
         window = self.window
         if self.outside.has_kept and window.phase is not Phase.BACKWARD:
@@ -406,7 +431,9 @@ class LoopTracker:
                 raise UsageError(_NOT_DIVIDED)
             if self._was_added_to() and window.phase is Phase.BACKWARD:
                 self._take_snapshot()
-        if window.phase is Phase.CARRYING and window.role.last:  # it counts as a loss of zero
+        if (
+            window.phase is Phase.CARRYING and window.role.last
+        ):  # a skipped batch has a loss of zero
             self._add_gradient(None)
 
     def _take_snapshot(self) -> None:
@@ -441,7 +468,15 @@ class LoopTracker:
             raise UsageError(self.strategy.refusal("edit") or _EDITED)
 
     def _update(self, step: Any = None, evaluate: Any = None) -> Any:
-        """End the window with its update. The only way here to `Updater.update`."""
+        """End the window with its update. Every update goes through this method.
+
+        Args:
+            step: For `optimizer.step(closure)`, the optimizer's original `step`.
+            evaluate: For `optimizer.step(closure)`, a function that runs the closure.
+
+        Returns:
+            What `step` has returned, if it was given.
+        """
         window = self.window
         if window.phase is Phase.ZEROED and step is None:
             frames.warn(
@@ -488,7 +523,7 @@ class LoopTracker:
             for parameter, gradient in kept:
                 self._engines.kept_gradients.keep(parameter, gradient)
         self._stage_has_run = False
-        self._plain_passes = set()  # one that has raised an error never ends
+        self._plain_passes = set()  # a pass that has raised an error never reports its end
         self.outside.forget()
         self.strategy.own_loss = None
 
@@ -516,34 +551,36 @@ class LoopTracker:
 #
 # A GAN's generator is trained through the discriminator, whose next update must not include that
 # gradient. But a shared trunk may be meant to learn from the loss of a head's engine. So the
-# gradient is dropped unless `outside_gradients="keep"` says otherwise. Where nothing has said which
-# is meant, only the GAN's order is taken as clear: the model lies between the other one and its
-# loss, and the other engine has called `step` before this one goes on. Any other order is an error.
+# gradient is dropped unless the user passes `outside_gradients="keep"`. Without that option, only
+# the order of a GAN counts as unambiguous: this model lies between the other model and its loss,
+# and the other engine's `step` is called before this engine is used again. Any other order is an
+# error.
 
 
 class OutsideGradients:
     """Keeps or drops the gradients that another engine's backward pass sends into this model.
 
     Args:
-        strategy: The engine's.
-        policy: The user's `outside_gradients=`.
+        strategy: This engine's strategy.
+        policy: The `outside_gradients=` that `prepare` was given.
 
     Attributes:
-        is_in_a_batch: Whether the engine has called `backward`, and not yet `step`.
-        has_kept: Whether this batch has got a gradient from another engine, and has kept it.
+        is_in_a_batch: Whether the loop has called this engine's `backward`, and not yet its `step`.
+        has_kept: Whether this batch has received a gradient from another engine, and has kept it.
     """
 
     def __init__(self, strategy: Strategy, policy: str | None) -> None:
         self._strategy, self._policy = strategy, policy
         self.is_in_a_batch = self.has_kept = False
-        #: Each engine whose gradient was dropped, and whether its `step` will make that right.
+        #: Each engine whose gradient was dropped without a `policy`, and whether that engine's next
+        #: `step` will show that dropping it was intended.
         self._senders: weakref.WeakKeyDictionary[OutsideGradients, bool] = (
             weakref.WeakKeyDictionary()
         )
 
     @contextlib.contextmanager
     def sending(self, others: Sequence[OutsideGradients]) -> Iterator[None]:
-        """Keep or block what the backward pass in the body brings to the other engines' models."""
+        """Wrap this engine's backward pass, to keep or block what it sends to the `others`."""
         own, reached = self._strategy.receivers(), list[bool]()
         own_ids = set(map(id, own))
         with contextlib.ExitStack() as stack:
@@ -561,7 +598,7 @@ class OutsideGradients:
             refuse(each._strategy, "keep")
 
     def check(self) -> None:
-        """Refuse to go on if a gradient was dropped that the loop may have meant to keep."""
+        """Raise if a gradient was dropped that the loop may have meant to keep."""
         if self._senders:
             raise UsageError(
                 "another engine's backward pass reached this engine's model, and the order of the "
@@ -570,14 +607,14 @@ class OutsideGradients:
             )
 
     def end_batch(self, others: Sequence[OutsideGradients]) -> None:
-        """Note that the engine has called `step`."""
+        """Note that the loop has called this engine's `step`."""
         self.is_in_a_batch = self.has_kept = False
         for other in others:
             if other._senders.get(self):
                 del other._senders[self]
 
     def forget(self) -> None:
-        """Note that the model's gradients are gone, so that nothing from outside matters."""
+        """Note that the model's gradients were dropped, so those from outside no longer matter."""
         self._senders.clear()
         self.has_kept = False
 

@@ -1,4 +1,4 @@
-"""Making an update, and stepping the schedulers after it."""
+"""Making an optimizer update, and stepping the learning-rate schedulers after it."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ from distctx.training.strategy import Scope, Strategy, Update
 
 
 class SchedulerSteps:
-    """Notes where the user's loop on one rank steps a scheduler itself.
+    """Records where the user's loop on one rank calls `step()` on an engine's scheduler.
 
-    It intercepts the method on the scheduler's class. On the object, the intercept would be in its
-    `state_dict`, which is all of its attributes.
+    It intercepts the method on the scheduler's class. An intercept on the object would end up in
+    the scheduler's `state_dict`, which holds all of its attributes.
 
     Attributes:
-        lines: For each scheduler that an engine is training with, by its `id`, the first line that
-            has stepped it, or None.
+        lines: By the `id` of each watched scheduler, the first line of the user's code that has
+            stepped it, or None.
     """
 
     def __init__(self, patches: Patches) -> None:
@@ -45,7 +45,7 @@ class SchedulerSteps:
         self.lines: dict[int, str | None] = {}
 
     def watch(self, scheduler: Any) -> None:
-        """Forget the steps so far, and note the next."""
+        """Forget the scheduler's steps so far, and record the next one."""
         self.lines[id(scheduler)] = None
         if (kind := type(scheduler)) not in self._classes and hasattr(kind, "step"):
             self._classes.add(kind)
@@ -58,15 +58,17 @@ class SchedulerSteps:
 
 
 class Schedulers:
-    """Steps each scheduler once for each update, and refuses a loop that steps it as well.
+    """Steps each scheduler once per update, and refuses a loop that also steps it.
 
-    Such a call cannot be ignored, as it may mean "once an epoch". Nor can it be refused on the
-    spot, as training may be over. So it is noted, and the engine's next batch is refused.
+    The loop's own call cannot be ignored, because it may mean "once an epoch". It cannot be refused
+    on the spot either, because training may be over. So the call is recorded, and the engine raises
+    at its next batch.
 
     Args:
-        given: Schedulers, or functions that make one from an optimizer.
-        optimizers: The engine's. A lone function is called with each, and else each with its own.
-        steps: The rank's.
+        given: Schedulers, or functions that make a scheduler from an optimizer. A single function
+            is called with each optimizer. Otherwise there must be one entry for each optimizer.
+        optimizers: The engine's optimizers.
+        steps: This rank's record of scheduler steps.
 
     Attributes:
         all: The schedulers.
@@ -88,13 +90,14 @@ class Schedulers:
             ]
             check_schedulers(given, ())
         self.all, self._steps = list(given), steps
-        #: False until the first batch, and the first after a restore. Until then steps skip ahead.
+        #: False until the first batch, and again after a restore. During that time the user may
+        #: step a scheduler to fast-forward it.
         self.are_watched = False
         for scheduler in self.all:
             steps.watch(scheduler)
 
     def refuse_extra_steps(self) -> None:
-        """Refuse to train on after an extra step."""
+        """Raise if the loop has stepped one of the schedulers itself."""
         for scheduler in self.all:
             if self.are_watched and (line := self._steps.lines[id(scheduler)]):
                 raise UsageError(
@@ -106,9 +109,9 @@ class Schedulers:
         self.are_watched = True
 
     def step(self) -> None:
-        """Step each of them."""
+        """Step each scheduler."""
         for scheduler in self.all:
-            self._steps.lines[id(scheduler)] = ""  # so that this one is not noted
+            self._steps.lines[id(scheduler)] = ""  # so that this step is not recorded
             scheduler.step()
             self._steps.watch(scheduler)
 
@@ -121,19 +124,22 @@ _COMPARE_EVERY = 32
 
 
 class _Skipped(Exception):
-    """Ends an optimizer's step at the first evaluation of its closure, which was not finite."""
+    """Aborts `optimizer.step(closure)` if the first gradient is not finite. It carries the loss."""
 
 
 class Updater:
-    """Makes one engine's updates: shared, unscaled, clipped, checked, scheduled and counted.
+    """Makes one engine's updates: it averages, unscales, clips, checks, applies and counts them.
 
     Attributes:
-        count: How many windows have ended.
+        count: The number of updates so far, including those that were skipped.
         norm: The last update's gradient norm.
-        loss: Its loss, as the mean over all ranks, or None if `engine.backward` had no part in it.
-        schedulers: Those that it steps.
-        compares: Whether it keeps the copies of the weights equal.
-        is_torn: Whether an update or a load has begun to change the state, and has not finished.
+        loss: The last update's loss, averaged over all ranks. It is None if `engine.backward` made
+            none of its backward passes.
+        schedulers: The schedulers that it steps.
+        readbacks: The checks that are still waiting for a value from the device. Flushing them is
+            collective.
+        compares: Whether it compares the ranks' replicas of the weights, and keeps them equal.
+        is_torn: Whether an update or a restore has begun to change the state, and has not finished.
     """
 
     def __init__(
@@ -155,29 +161,30 @@ class Updater:
         self._skips = options.nonfinite != "apply"
         self._statistics = RunningStatistics(strategy.model, patches)
         self.compares = options.compare_weights and strategy.holders.stage.size > 1
-        #: Whether weights have been loaded, after which the next update compares them too.
+        #: Whether weights were loaded since the last update, so that the next one compares them.
         self._were_loaded = False
-        #: The ranks that must get the same batches as some rank of the group does.
+        #: The ranks outside the data-parallel group that hold a part of the model. Each must get
+        #: the same batches as some rank of the group.
         self._others = frozenset(strategy.layout.ranks).difference(scope.group.members)
         self._optimized = len(parameters_of(strategy.optimizers))
         scope.exit_hooks.on_clean_exit(self.readbacks.flush)
 
     def note_loss(self, loss: torch.Tensor, factor: float) -> None:
-        """Add a batch's share to the window's loss. With a factor of 0, even NaN adds nothing."""
+        """Add `loss * factor` to the window's loss. With a factor of 0, even NaN adds nothing."""
         value = dtensors.gathered(loss.detach()) if dtensors.is_dtensor(loss) else loss.detach()
         value = value.reshape(()).to(self._group.device, torch.float32, non_blocking=True)
-        # This also makes a copy, as it must: a CUDA graph uses the loss's own memory again.
+        # This also makes a copy, which is needed because a CUDA graph reuses the loss's memory.
         share = value * factor if factor else torch.zeros_like(value)
         so_far = self._strategy.own_loss
         self._strategy.own_loss = share if so_far is None else so_far + share
 
     def note_loaded_weights(self) -> None:
-        """Make the running statistics that were just loaded those to go back to after a NaN."""
+        """Remember the loaded BatchNorm statistics, and compare the replicas at the next update."""
         self._statistics.remember()
         self._were_loaded = True
 
     def check(self) -> None:
-        """Refuse an update that could not be right, before anything has changed."""
+        """Raise if the coming update would be wrong, before anything has changed."""
         self.schedulers.refuse_extra_steps()
         strategy = self._strategy
         if (count := len(parameters_of(strategy.optimizers))) != self._optimized:
@@ -186,7 +193,7 @@ class Updater:
         self._group.state.progress.announce_update(self._others)
 
     def average_gradients(self) -> None:
-        """Give every rank the mean of the gradients."""
+        """Average the gradients over the ranks."""
         with torch.inference_mode(False):  # DDP may make buckets now, for later passes to fill
             self._strategy.share_gradients()
             if self.compares and len(self._strategy.layout.peers) > 1:
@@ -195,13 +202,13 @@ class Updater:
         self._arrivals.note_settled(are_averaged=True)
 
     def share(self) -> None:
-        """Average whatever no backward pass has, and give every rank the leader's buffers."""
+        """Average the gradients unless that is done already, and broadcast the leader's buffers."""
         if not self._arrivals.are_averaged:
             self.average_gradients()
         self._strategy.share_buffers()
 
     def update(self, is_weightless: bool) -> bool:
-        """Update from the window's gradients, and say whether that was applied.
+        """Update from the window's gradients, and return whether the update was applied.
 
         Args:
             is_weightless: Whether every batch had weight 0, so that there is nothing to apply.
@@ -221,12 +228,12 @@ class Updater:
     def update_by_closure(
         self, step: Callable[[Any], Any], evaluate: Callable[[], Any], has_gradients: bool
     ) -> tuple[bool, Any]:
-        """Let the optimizer update from the evaluations that it asks for.
+        """Update through `optimizer.step(closure)`, averaging and clipping at each evaluation.
 
         Args:
-            step: The optimizer's own `step`.
+            step: The optimizer's original `step`.
             evaluate: Runs the user's closure, and returns its loss.
-            has_gradients: Whether the optimizer also starts from gradients that it has already.
+            has_gradients: Whether there are gradients already, which the optimizer may use too.
 
         Returns:
             Whether the update was applied, and what `step` returned.
@@ -238,7 +245,7 @@ class Updater:
         def average_and_clip(loss: Any) -> None:
             self.share()
             update = self._strategy.clip_gradients(skip_nonfinite=self._skips)
-            if not updates:  # the loss is that of the weights which the update began with
+            if not updates:  # `engine.loss` is the loss before the weights have moved
                 self._take_loss()
             elif not update.applied:
                 raise FloatingPointError(
@@ -252,7 +259,7 @@ class Updater:
 
         def closure() -> Any:
             loss = evaluate()
-            if loss is not None:  # an optimizer decides by it whether to evaluate again
+            if loss is not None:  # all ranks must decide alike whether to evaluate again
                 own = loss.detach() if isinstance(loss, torch.Tensor) else loss
                 loss = reduce(self._group, own, "mean", None, None, False, "a closure's loss")
                 own_losses.append(torch.as_tensor(own).clone())
@@ -274,17 +281,17 @@ class Updater:
             return self._conclude(applied), result
 
     def _is_due(self, number: int) -> bool:
-        """Whether the ranks' copies are compared at this update."""
+        """Whether the replicas are compared at the update with this number."""
         is_regular = number.bit_count() == 1 or number % _COMPARE_EVERY == 0
         return self.compares and (self._were_loaded or is_regular)
 
     def _take_loss(self) -> None:
-        # Every rank takes part, since one cannot know whether the others have a loss.
+        # Every rank takes part, because it cannot know whether the others have a loss.
         mean = self._strategy.average_loss()
         self.loss = None if self._strategy.own_loss is None else mean
 
     def _examine(self, update: Update, own_loss: torch.Tensor | None) -> bool:
-        """Deal with an update that was not finite, and say whether it was applied."""
+        """Report an update that was not finite, and return whether the update was applied."""
         self.norm = update.norm
         if update.applied:
             self._statistics.remember()

@@ -1,11 +1,11 @@
-"""Calls that a loop has kept from plain torch or from another library.
+"""Handling the `optimizer.step()` and `zero_grad()` calls of a loop written for plain torch.
 
-Such a loop calls `optimizer.step()` and `zero_grad()` after every batch. Left alone, the first
-would apply one rank's part of a window, unclipped and unchecked, and the second would throw the
-window away. So both are intercepted, and become events of the engine's window.
+Such a loop makes both calls after every batch. Left alone, `step()` would apply a part of an
+accumulation window, unclipped and unchecked, and `zero_grad()` would throw the window's gradients
+away. So both are intercepted, and become events of the engine's window.
 
-An optimizer that no engine was given cannot be intercepted, but torch has a hook for the steps of
-all optimizers. There, one that would apply gradients that are not ready is refused.
+An optimizer that no engine was given cannot be intercepted, but torch has a global hook for the
+steps of all optimizers. That hook refuses a step that would apply incomplete gradients.
 """
 
 from __future__ import annotations
@@ -51,21 +51,24 @@ class KeptGradients(WeakIdKeyDictionary):
 
     def drop(self, parameter: torch.Tensor | None) -> None:
         """Set the parameter's gradient to None, if it is a kept one."""
-        if parameter is not None and (hook := self.pop(parameter, None)):
-            hook.remove()
+        if parameter is not None and parameter in self:
+            self[parameter].remove()
+            del self[parameter]
             parameter.grad = None
 
 
 class Engines:
-    """The engines of one rank, which get the calls on their optimizers and models.
+    """All engines of one rank. It routes the calls on their optimizers and models to them.
 
-    Make it on the rank's thread, before the collective calls of its first `prepare`: simulated
-    ranks share torch's table of hooks, which must not change while another rank's hook waits.
+    Create it on the rank's own thread, before the collective calls of the first `prepare`.
+    Simulated ranks share torch's table of hooks, which must not change while another rank is
+    waiting inside a hook.
 
     Attributes:
-        kept_gradients: Those that are left for optimizers which no engine has.
-        scheduler_steps: Notes the loop's own steps of the engines' schedulers.
-        under_zero: The strategies that keep master weights. That of ZeRO-3 may outlive its engine.
+        kept_gradients: The gradients that are kept for optimizers which no engine has.
+        scheduler_steps: Records where the loop steps an engine's scheduler itself.
+        under_zero: The ZeRO strategies that keep master weights. One of ZeRO-3 may outlive its
+            engine.
     """
 
     def __init__(self, exit_hooks: ExitHooks) -> None:
@@ -79,9 +82,9 @@ class Engines:
         self._patches.add_hook(register_optimizer_step_pre_hook(hook))
 
     def add(self, tracker: LoopTracker) -> None:
-        """Take over the calls on a new engine's optimizers and model, until the block ends."""
+        """Intercept the calls on a new engine's optimizers and model, until the block ends."""
         own = set(map(id, tracker.strategy.parameters()))
-        # An earlier engine may be garbage, which each rank collects in its own time.
+        # An earlier engine may be garbage that only some ranks have collected so far.
         for earlier in self.others(None):
             if not own.isdisjoint(map(id, earlier.strategy.parameters())):
                 earlier.is_superseded = True
@@ -95,7 +98,7 @@ class Engines:
         self._patches.keep_out_of_copies(model)
 
     def others(self, tracker: LoopTracker | None) -> list[LoopTracker]:
-        """All engines that are alive but that of `tracker`, the latest last."""
+        """The trackers of all live engines except `tracker`, in the order of their creation."""
         alive = (reference() for reference in self._engines)
         return [each for each in alive if each is not None and each is not tracker]
 
@@ -107,7 +110,7 @@ class Engines:
         return every
 
     def _owners(self, target: Optimizer | nn.Module) -> list[LoopTracker]:
-        """The engines that answer a call on `target`. There are none in the middle of an update."""
+        """The engines that handle a call on `target`."""
         every = self._listening()
         if isinstance(target, Optimizer):
             return [each for each in every if target in each.strategy.optimizers]
@@ -127,8 +130,8 @@ class Engines:
             closure is None or callable(closure)
         ):
             raise UsageError(
-                "optimizer.step() got an argument that is no closure, and the engine makes the "
-                "update without it. Set it on the optimizer, or train with ctx.wrap_ddp."
+                "optimizer.step() got an argument that is not a closure, and the engine would make "
+                "the update without it. Set it on the optimizer, or train with ctx.wrap_ddp."
             )
         if closure is None:
             return tracker.step_optimizer(optimizer)
@@ -146,13 +149,13 @@ class Engines:
                 tracker.note_zero_grad(of_all)
 
     def _check_step_of(self, optimizer: Optimizer) -> None:
-        """Refuse a step that has not come through an engine, if it would go wrong."""
+        """Raise if an optimizer step that has not come through an engine would go wrong."""
         every = self._listening()
         if any(optimizer in each.strategy.optimizers for each in every):
             raise UsageError(
-                "this step() was taken from the optimizer before prepare, so it would update "
-                "without the engine's clipping, checks and windows. Call optimizer.step() itself, "
-                "or engine.step()."
+                "this step() method was taken from the optimizer before prepare, so it would "
+                "update without the engine's clipping, checks and gradient accumulation. Call "
+                "optimizer.step() itself, or engine.step()."
             )
         for tracker in every:
             own = set(map(id, tracker.strategy.parameters()))
@@ -161,7 +164,7 @@ class Engines:
                 self._get_gradients_ready(tracker, type(optimizer).__name__, trained)
 
     def _get_gradients_ready(self, tracker: LoopTracker, name: str, trained: list[Any]) -> None:
-        """Share the gradients that another optimizer is about to apply, if they are complete."""
+        """Average the gradients that another optimizer will apply, or raise if incomplete."""
         strategy, window = tracker.strategy, tracker.window
         tracker.settle()
         refuse(strategy, "other optimizer")

@@ -1,10 +1,10 @@
-"""Where an engine is in its *window*, the batches that make up one optimizer update.
+"""The state machine of an *accumulation window*: the batches that make up one optimizer update.
 
-The engine never sees the user's loop, only calls: `backward`, `step`, the next batch from
-`accumulate`, and what the loop has kept from plain torch, such as `optimizer.step()`. What a call
-means depends on those before it. Flags for each such fact soon contradict each other, so there is
-one phase, and one table of what each event does in each phase. An event that the table does not
-expect is an error that says what to write instead. Nothing here touches a tensor.
+The engine never sees the user's loop, only its calls: `backward`, `step`, the next batch from
+`accumulate`, and torch's own methods such as `optimizer.step()`. What a call means depends on the
+calls before it. Separate flags for each such fact soon contradict each other, so there is one
+phase, and one table of what each event does in each phase. An event that the table does not expect
+is an error that says what to write instead. Nothing here touches a tensor.
 """
 
 from __future__ import annotations
@@ -50,14 +50,15 @@ class Event(enum.Enum):
     ZERO_GRAD = enum.auto()
     ZERO_GRAD_IN_WINDOW = enum.auto()
     DISCARD = enum.auto()
+    #: A loop over `accumulate` is left at its first batch, before any backward pass.
     CLOSE_UNUSED = enum.auto()
-    #: The window is given up: its loop was left, or a checkpoint has taken its place.
+    #: The window is abandoned, because its loop was left or a checkpoint was restored.
     RESET = enum.auto()
 
 
 _NO_NEW_BATCH = (
     "engine.backward() came after step(), with no new batch from engine.accumulate() in between. "
-    "Call step() once a batch. If you have left that loop in the middle of a window, call "
+    "Call step() once per batch. If you have left that loop in the middle of a window, call "
     "engine.discard() first."
 )
 _ONLY_SOME = (
@@ -79,7 +80,7 @@ _P = Phase
 _OPEN = (_P.EMPTY, _P.CARRYING, _P.BACKWARD, _P.ZEROED, _P.DISCARDED)
 _ALL = tuple(Phase)
 
-#: For each event, what becomes of each phase: another phase, or the words of an error.
+#: For each event, what each phase leads to: the next phase, or the message of an error.
 TRANSITIONS: dict[Event, dict[Phase, Phase | str]] = {
     Event.NEXT_BATCH: {
         **dict.fromkeys((_P.EMPTY, _P.ZEROED, _P.DISCARDED, _P.UPDATED, _P.ENDED), _P.EMPTY),
@@ -120,12 +121,12 @@ TRANSITIONS: dict[Event, dict[Phase, Phase | str]] = {
 }
 #: The phases in which the engine has gradients that no update has used.
 WITH_GRADIENTS = frozenset((_P.CARRYING, _P.BACKWARD, _P.PARTLY_STEPPED, _P.PASSED, _P.BETWEEN))
-#: Those in which a call of `step` has ended the batch.
+#: The phases in which a call of `step` has ended the batch.
 AFTER_STEP = frozenset((_P.UPDATED, _P.PASSED, _P.BETWEEN, _P.ENDED))
 
 
 def transition(phase: Phase, event: Event) -> Phase:
-    """The phase after `event`. Raises `UsageError` if that event cannot be right in `phase`."""
+    """Return the phase after `event`, or raise `UsageError` if `phase` does not allow it."""
     outcome = TRANSITIONS[event].get(phase)
     if isinstance(outcome, Phase):
         return outcome
@@ -134,14 +135,14 @@ def transition(phase: Phase, event: Event) -> Phase:
 
 
 class BatchRole(NamedTuple):
-    """One batch's part in its window.
+    """How one batch counts in its accumulation window.
 
     Attributes:
-        length: How many batches the window has.
-        last: Whether this batch ends it.
-        factor: What this batch's loss is multiplied by.
-        total_weight: Under `weight=`, that of the window's batches on all ranks.
-        update_seed: With a global batch, the seed that its update runs under.
+        length: The number of batches in the window.
+        last: Whether this batch is the last of them.
+        factor: The number by which this batch's loss is multiplied.
+        total_weight: If the batches are weighted, the sum of the window's weights on all ranks.
+        update_seed: With a `global_batch_size`, the random seed under which the update runs.
     """
 
     length: int
@@ -154,15 +155,16 @@ class BatchRole(NamedTuple):
 class Window:
     """One engine's phase, and the role of its current batch.
 
-    In a plain loop it counts steps. Under `accumulate`, each batch comes with its role.
+    Under `accumulate`, each batch comes with its role. In a *plain* loop, which does not use
+    `accumulate`, the role follows from the number of steps so far.
 
     Args:
-        plain_length: The length of a window outside `accumulate`.
+        plain_length: The number of batches in a window of a plain loop.
 
     Attributes:
         phase: See `Phase`.
-        source: Stands for the `accumulate` that handed out the batch. None in a plain loop.
-        role: The role of the current batch, or in a plain loop, after a step, of the next.
+        source: The token of the `accumulate` that handed out the batch, or None in a plain loop.
+        role: The role of the current batch. After a step in a plain loop, that of the next batch.
     """
 
     def __init__(self, plain_length: int) -> None:
@@ -192,7 +194,7 @@ class Window:
             self.role = self._plain_role()
 
     def return_to_plain_loop(self) -> None:
-        """Give the window up, and count from the start of a plain one."""
+        """Abandon the window, and start a new one of a plain loop."""
         self.take(Event.RESET)
         self.source, self._plain_position = None, 0
         self.role = self._plain_role()

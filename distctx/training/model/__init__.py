@@ -1,1 +1,1 @@
-"""Looking into the user's model, and changing it for the length of a block."""
+"""Inspecting the user's model, and changing it while the `with` block is open."""

@@ -1,4 +1,4 @@
-"""Following the gradients that arrive at a model's parameters."""
+"""Observing the gradients that backward passes accumulate into a model's parameters."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _registered(
 def zeroing_gradients(
     parameters: Iterable[torch.Tensor],
 ) -> contextlib.AbstractContextManager[None]:
-    """Each gradient arrives as zeros. Multiplying the loss by 0 would let NaN through."""
+    """Replace each arriving gradient with zeros. Multiplying the loss by 0 would keep a NaN."""
     return _registered(parameters, lambda p: p.register_hook(_zeros))
 
 
@@ -51,9 +51,10 @@ def noticing_gradients(
 def blocking_gradients(
     parameters: Iterable[torch.Tensor], notice: Callable[[], None]
 ) -> Iterator[None]:
-    """No gradient reaches these parameters; `notice` is called for each that would have.
+    """Keep all gradients away from these parameters, and call `notice` for each blocked one.
 
-    Freezing them would do the same, but would change what activation checkpointing recomputes.
+    Freezing the parameters would do the same, but would change what activation checkpointing
+    recomputes.
     """
     nodes = []
 
@@ -71,7 +72,7 @@ def blocking_gradients(
 
 @contextlib.contextmanager
 def unfrozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Let frozen parameters require gradients for a moment, as hooking or reaching one needs."""
+    """Temporarily set `requires_grad` on frozen parameters, as registering a hook requires."""
     frozen = [p for p in parameters if not p.requires_grad]
     frozen = [p for p in frozen if p.is_floating_point() or p.is_complex()]
     for parameter in frozen:
@@ -84,11 +85,12 @@ def unfrozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
             parameter.requires_grad_(False)
 
 
-# The one record of which gradients have arrived at a model's parameters.
+# The record of which gradients have arrived at a model's parameters.
 #
-# A backward pass may be the engine's, or the user's own `loss.backward()`, through `engine(x)` or
-# through any method of the model. The only place that sees all of them is a hook on each parameter.
-# So there is one such hook, and whoever needs to know what a pass has done asks here.
+# A backward pass may be the engine's or the user's own `loss.backward()`, and may go through
+# `engine(x)` or through any method of the model. Only a hook on each parameter sees all of them. So
+# each parameter has one such hook, and everything that needs to know about it goes through
+# `Arrivals`.
 
 
 #: Parameters, each with its gradient.
@@ -96,10 +98,11 @@ Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
 
 class GradientSnapshot:
-    """Some gradients as they are now, to tell later whether the user's loop has edited them.
+    """A record of some gradients, to tell later whether the user's loop has edited them.
 
-    An in-place change shows in a tensor's version, unless it goes through `data` or is made by a
-    foreach operator on DTensors. Those show in the norms, but comparing them waits for the device.
+    An in-place change shows in a tensor's version counter, unless it goes through `data` or is made
+    by a foreach operator on DTensors. Those changes show in the norms, but comparing norms waits
+    for the device.
 
     Args:
         pairs: Each parameter with its gradient.
@@ -111,7 +114,7 @@ class GradientSnapshot:
         self._norms = self._present_norms() if by_norm and pairs else None
 
     def was_edited(self) -> bool:
-        """Whether any has been changed or replaced. Taking one away is no edit."""
+        """Whether any gradient was changed or replaced. Setting one to None does not count."""
         for parameter, gradient, version in self._held:
             was_replaced = parameter.grad is not gradient and parameter.grad is not None
             if was_replaced or autograd_private.version(gradient) != version:
@@ -130,26 +133,27 @@ class GradientSnapshot:
 
 
 class Arrivals:
-    """What backward passes have brought to one engine's parameters.
+    """Tracks the gradients that backward passes accumulate into one engine's parameters.
 
-    Python's garbage collector cannot see a tensor's hooks. They refer to this object only weakly,
-    so an engine that is dropped is freed with its model.
+    Python's garbage collector cannot see a tensor's hooks. So the hooks refer to this object only
+    weakly, and an engine that is dropped is freed together with its model.
 
     Args:
-        patches: Takes the hooks off when the block ends.
+        patches: Removes the hooks when the `with` block ends.
         listener: A bound method, which is called with each parameter that gets a gradient.
 
     Attributes:
-        count: How many gradients have arrived so far.
-        local: What a pass has left unaveraged, if the last one has.
-        are_averaged: Whether the gradients have been averaged over the ranks, with none since.
+        local: If the last backward pass has left its gradients unaveraged, a snapshot of them.
+        are_averaged: Whether the gradients were averaged over the ranks, and none has arrived
+            since.
     """
 
     def __init__(self, patches: Patches, listener: Callable[[torch.Tensor], None]) -> None:
         self.are_averaged = False
         self.local: GradientSnapshot | None = None
         self._patches = patches
-        #: By each parameter's `id`, its hook. A weak reference to it would make `Module.to` fail.
+        #: Each parameter's hook, by the parameter's `id`. A weak reference to the parameter itself
+        #: would make `Module.to` fail.
         self._hooks: dict[int, RemovableHandle] = {}
         self._unhooked: set[int] = set()
         self._watched: object = None
@@ -157,11 +161,11 @@ class Arrivals:
         self._note_weakly = functools.partial(_note, weakref.ref(self))
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Hook those that have no hook yet. Frozen ones too, as they may be unfrozen any time."""
+        """Hook each parameter that has no hook yet, even a frozen one, as it may be unfrozen."""
         if parameters is self._watched:
             return
         self._watched = parameters
-        # A table of hooks goes with its parameter, whose `id` another may have by now.
+        # A parameter's table of hooks is freed with it, and a new parameter may reuse its `id`.
         hooked = {key for key, hook in self._hooks.items() if hook.hooks_dict_ref() is not None}
         known = hooked | self._unhooked
         new = [parameter for parameter in parameters if id(parameter) not in known]
@@ -172,7 +176,7 @@ class Arrivals:
                 self._patches.add_hook(hook)
 
     def leave_unhooked(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Have `watch` pass over these, since their backend calls `note` for them."""
+        """Make `watch` skip these parameters, because their strategy calls `note` for them."""
         self._unhooked.update(map(id, parameters))
 
     def note(self, parameter: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Averaging the gradients of parameters that neither DDP's reducer nor FSDP looks after."""
+"""Averaging the gradients of parameters that neither DDP's reducer nor FSDP manages."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from distctx.collectives.reduce import reduce
 
 @collective
 def unused_everywhere(call: Call, unused_here: set[int]) -> set[int]:
-    """The indices of the parameters that no rank has used, given those that this one has not.
+    """Return the indices of the parameters that no rank has used, given those unused on this rank.
 
-    A parameter that only some ranks have used counts as zero on the others. One that no rank has
-    used must keep no gradient, so that the optimizer passes over it, as it would in one process.
-    The host knows which it has used, so the ranks compare that between their hosts. An all-reduce
-    of flags on the device would make each of them wait for its device to read the result.
+    If only some ranks have used a parameter, its gradient counts as zero on the others. If no rank
+    has used it, its `grad` must stay None, so that the optimizer skips it as it would in one
+    process. The ranks compare this on the host, because an all-reduce of flags on the device would
+    make each of them wait for its device to read the result.
     """
     with call:
         unused: set[int] = call.exchange(unused_here, operator.and_)
@@ -31,7 +31,10 @@ def unused_everywhere(call: Call, unused_here: set[int]) -> set[int]:
 
 
 def used_anywhere(call: Call, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Those that have a gradient on any rank, which they then have here too. It enters `call`."""
+    """Return the parameters that have a gradient on any rank. This enters `call`.
+
+    Any of them that has no gradient on this rank gets one of zeros.
+    """
     unused_here = {index for index, parameter in enumerate(parameters) if parameter.grad is None}
     unused = unused_everywhere(call, unused_here)
     for index in unused_here - unused:
@@ -42,7 +45,7 @@ def used_anywhere(call: Call, parameters: Sequence[torch.Tensor]) -> list[torch.
 def average_by_hand(
     group: Group, model: nn.Module, parameters: Sequence[torch.Tensor], what: str
 ) -> None:
-    """Make the gradients of some of a model's parameters the means over the ranks. Collective."""
+    """Average the gradients of some of a model's parameters over the ranks. Collective."""
     sparse = set(map(id, sparse_parameters(model)))
     used = used_anywhere(Call(group, what), [p for p in parameters if id(p) not in sparse])
     gradients = [dtensors.local(p.grad) for p in used if p.grad is not None]
@@ -57,7 +60,10 @@ def sparse_parameters(model: nn.Module) -> list[torch.Tensor]:
 
 
 def average_sparse_gradients(group: Group, parameters: Sequence[torch.Tensor]) -> None:
-    """Gather every rank's rows, which NCCL cannot reduce, and add them up. Collective, if any."""
+    """Average sparse gradients by gathering them, because NCCL cannot all-reduce them.
+
+    This is collective, unless `parameters` is empty.
+    """
     if not parameters:
         return
     own = [parameter.grad for parameter in parameters]

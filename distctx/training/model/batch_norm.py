@@ -1,8 +1,9 @@
 """Making `SyncBatchNorm` use the ranks of the context that trains the model.
 
-On a GPU torch's layer would use the whole job, also in a split. On the CPU it does not run at all,
-so there is one of ours, with which a GPU script can be tried anywhere. Both work by changing the
-layer's class until the block ends, since a process group in its attributes would break `deepcopy`.
+On a GPU, torch's layer would synchronize over the whole job, even inside a `ctx.split`. On the CPU
+it does not run at all, so this module has an implementation with which a GPU script can be tried
+anywhere. Both cases change the layer's class until the `with` block ends, because a process group
+among the layer's attributes would break `deepcopy`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from distctx.collectives.group import Group
 
 
 class _Ranks:
-    """A copy of the layer keeps its ranks, and a pickle of it loses them."""
+    """Holds a layer's group. A deep copy of the layer keeps the group, and a pickle drops it."""
 
     def __init__(self, group: Group | None = None) -> None:
         self.group = group
@@ -33,7 +34,7 @@ class _Ranks:
 
 
 class CpuSyncBatchNorm(nn.BatchNorm1d):
-    """What a `SyncBatchNorm` layer becomes while a block on the CPU is open."""
+    """The class of a `SyncBatchNorm` layer while a `with` block on the CPU is open."""
 
     _ranks: _Ranks
 
@@ -70,13 +71,13 @@ class CpuSyncBatchNorm(nn.BatchNorm1d):
 
 
 class SplitSyncBatchNorm(nn.SyncBatchNorm):
-    """What a `SyncBatchNorm` layer becomes on the GPUs of a split."""
+    """The class of a `SyncBatchNorm` layer that trains on the GPUs of a `ctx.split`."""
 
     _ranks: _Ranks
 
     @property
     def process_group(self) -> Any:
-        """The split's group. torch takes None for the whole job."""
+        """The split's process group, or None, which torch takes for the whole job."""
         group = self._ranks.group
         return group.links.process_group if group and group.is_open else None
 
@@ -87,7 +88,7 @@ class SplitSyncBatchNorm(nn.SyncBatchNorm):
 
 
 def sync_over_group(group: Group, patches: Patches, model: nn.Module) -> None:
-    """Have the model's `SyncBatchNorm` layers sync over `group`, until the block ends.
+    """Make the model's `SyncBatchNorm` layers synchronize over `group`, until `patches` is undone.
 
     A layer with a process group of its own is left alone.
     """

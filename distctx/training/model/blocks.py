@@ -1,4 +1,4 @@
-"""Choosing the blocks of a model, which a sharded backend gathers one at a time."""
+"""Choosing a model's *blocks*: the modules, such as layers, that are gathered one at a time."""
 
 from __future__ import annotations
 
@@ -16,33 +16,36 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def as_predicate(wrap: Wrap) -> Callable[[nn.Module], bool] | None:
-    """The user's `wrap=` as a function of a module, or None for the default."""
+    """Turn the user's `wrap=` into a function that tests a module, or None for the default."""
     if wrap is None or (callable(wrap) and not isinstance(wrap, (type, nn.Module))):
         return wrap
     classes = tuple(wrap) if isinstance(wrap, (list, tuple, set, frozenset)) else (wrap,)
     if not all(isinstance(each, type) and issubclass(each, nn.Module) for each in classes):
         raise UsageError(
-            f"wrap={wrap!r:.100} is neither module classes nor a function of a module. Pass, say, "
-            "wrap=TransformerBlock."
+            f"wrap={wrap!r:.100} is neither module classes nor a function that takes a module. "
+            "Pass the class of the model's layers, such as wrap=TransformerBlock."
         )
     return lambda module: isinstance(module, classes)
 
 
 def choose(model: nn.Module, wanted: Callable[[nn.Module], bool] | None) -> list[nn.Module]:
-    """The modules to shard apart from the root, inner ones first."""
+    """Return the modules to shard separately from the root module, inner ones first."""
     if wanted is None:
         candidates = list(_default_blocks(model))
     else:
         candidates = [module for module in model.modules() if wanted(module)]
         if not candidates:
-            raise UsageError("wrap= matches no module of this model. Name the class of its blocks.")
+            raise UsageError(
+                "wrap= matches no module of this model. Pass the class of the layers that should "
+                "be sharded one by one."
+            )
     everywhere = _uses(model)
     blocks, wrappers, outermost = {}, outermost_wrappers(model), roots(model)
     for candidate in reversed(candidates):
         # FSDP's hooks cannot be compiled, so they go outside `torch.compile` and recomputation.
         module = wrappers.get(candidate, candidate)
         inside = _uses(module)
-        # A weight that is tied to one outside must be gathered by a module that has both.
+        # A weight that is tied to one outside the module must be gathered by a common parent.
         is_closed = all(everywhere[key] == count for key, count in inside.items())
         if inside and is_closed and module not in outermost and roots(module) == [module]:
             blocks[id(module)] = module
@@ -50,7 +53,10 @@ def choose(model: nn.Module, wanted: Callable[[nn.Module], bool] | None) -> list
 
 
 def roots(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules that can be called: the model, or the members of a mere container."""
+    """The outermost modules that can be called.
+
+    That is the model itself, unless it is a container without a `forward`, such as a `ModuleDict`.
+    """
     if not isinstance(model, _CONTAINERS) or type(model).forward is not nn.Module.forward:
         return [model]
     members = (root for child in model.children() for root in roots(child))
@@ -58,7 +64,7 @@ def roots(model: nn.Module) -> list[nn.Module]:
 
 
 def outside_roots(model: nn.Module) -> set[nn.Parameter]:
-    """The parameters that no one of the `roots` has to itself."""
+    """The parameters that belong to none of the model's `roots`, or to more than one."""
     counts = collections.Counter(p for root in roots(model) for p in root.parameters())
     return {parameter for parameter in model.parameters() if counts[parameter] != 1}
 

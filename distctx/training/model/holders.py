@@ -1,4 +1,4 @@
-"""What the ranks that hold one model do together, going by its `Layout`."""
+"""The collectives among the ranks that hold one model, which follow from its `Layout`."""
 
 from __future__ import annotations
 
@@ -21,22 +21,24 @@ Named = Mapping[str, torch.Tensor]
 
 
 class Holders:
-    """The ranks that hold one model. `survey` must be called once it has been sharded.
+    """The ranks that hold one model. Call `survey` once the model has been sharded.
 
-    A tensor's *owner* is the first of the ranks that hold it together. That is the first rank of
-    the stage, or for a rank's own parameter that rank. Names are those of the plain model.
+    A tensor's *owner* is the first of the ranks that hold it together. That is usually the first
+    rank of the pipeline stage. For a parameter that belongs to one rank alone, it is that rank. All
+    names in the attributes are those of the unwrapped model.
 
     Args:
-        layout: The model's.
-        group_of: Gives the group of some ranks.
+        layout: The model's layout.
+        group_of: Returns the group of the given ranks.
 
     Attributes:
-        group: All of them.
-        stage: Those that have this rank's layers.
-        is_divided: Whether any of them lacks a part of the gradient.
-        owners: The owners of each entry of any rank's state dict. It is empty if there is just one.
-        colliding: The names of the parameters that have several owners, and are in no tie.
-        ties: For each name in a tie that the model declares across owners, the tie's source.
+        group: All ranks that hold a part of the model.
+        stage: The ranks that have the same layers as this rank.
+        is_divided: Whether any rank lacks a part of the model's gradient.
+        owners: The owners of each entry of any rank's state dict. It is empty if the whole model
+            has a single owner.
+        colliding: The names of the parameters that have several owners, and are not tied weights.
+        ties: For each weight that the model declares as tied across owners, the name of its source.
         elsewhere: The names that only other ranks have.
         names_differ: Whether any rank lacks a name that another has.
     """
@@ -51,8 +53,8 @@ class Holders:
         self.elsewhere: set[str] = set()
         #: This rank's copies of tied parameters that an earlier stage has too.
         self._duplicates: set[str] = set()
-        #: What `total_norm` has last multiplied the squares by, and for which parameters.
-        self._shares: tuple[list[str], torch.Tensor] | None = None
+        #: A cache for `total_norm`: the parameters' names, and the factor for each squared norm.
+        self._factors: tuple[list[str], torch.Tensor] | None = None
 
     @property
     def has_stages(self) -> bool:
@@ -61,7 +63,7 @@ class Holders:
 
     @collective
     def survey(self, model: nn.Module, weights: Callable[[], Mapping[str, Any]]) -> None:
-        """Find out what the other ranks hold. `weights` gives this rank's state dict."""
+        """Find out what the other ranks hold. `weights` returns this rank's state dict."""
         tensors = [*model.named_parameters(), *model.named_buffers()]
         owners = {name: self._owner_of(name, tensor) for name, tensor in tensors}
         replicas = [self.layout.replicated_over(name, p) for name, p in model.named_parameters()]
@@ -90,7 +92,10 @@ class Holders:
         self.colliding = [name for name in several if name in parameters and name not in self.ties]
 
     def copies(self, named: Named, on: Sequence[int]) -> dict[Group, dict[str, torch.Tensor]]:
-        """Sort tensors by which of the ranks `on` have copies of this rank's part, if any do."""
+        """Group tensors by the ranks, among those of `on`, that hold replicas of them.
+
+        A tensor that only one of those ranks holds is left out.
+        """
         by_replicas: dict[tuple[int, ...], dict[str, torch.Tensor]] = {}
         for name, tensor in named.items():
             by_replicas.setdefault(self.layout.replicated_over(name, tensor), {})[name] = tensor
@@ -101,36 +106,37 @@ class Holders:
         return by_group
 
     def share(self, named: Named) -> None:
-        """Wherever several ranks hold the same part of a tensor, give all of them the first's."""
+        """Broadcast each tensor, or shard of one, from the first of the ranks that replicate it."""
         for group, tensors in {self.stage: {}, **self.copies(named, self.layout.stage)}.items():
             objects.sync_params(group, {n: dtensors.local(t) for n, t in tensors.items()}, 0, None)
 
     def total_norm(
         self, named: Named, norms: torch.Tensor, loss: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The norm of the whole model's gradient, the same on all of its ranks. Collective.
+        """Compute the norm of the full model's gradient, equal on all of its ranks. Collective.
 
-        torch's own cannot mix tensors of different meshes, and knows of no other stage. Here each
-        rank adds the squares of what it has, divided by the number of ranks that have the same.
+        torch's own function cannot mix tensors of different meshes, and does not know about other
+        pipeline stages. Here each rank contributes the squared norm of each of its gradients,
+        divided by the number of ranks that hold a replica of that gradient.
 
         Args:
-            named: The parameters that have gradients here.
+            named: The parameters that have gradients on this rank.
             norms: The norm of this rank's part of each gradient.
-            loss: This rank's, or None for zero.
+            loss: This rank's loss, or None for zero.
 
         Returns:
-            The norm, and the mean of the ranks' `loss` if that could travel with it.
+            The norm, and the average of the ranks' `loss` if the same all-reduce could compute it.
         """
         if not self.is_divided:
             return torch.linalg.vector_norm(norms), None
-        if self._shares is None or self._shares[0] != list(named):
-            shares = [
+        if self._factors is None or self._factors[0] != list(named):
+            factors = [
                 0.0 if name in self._duplicates else 1 / len(self.layout.replicated_over(name, p))
                 for name, p in named.items()
             ]
-            on_device = torch.tensor(shares, device="cpu").to(norms.device, non_blocking=True)
-            self._shares = list(named), on_device
-        squares = norms.float().square() * self._shares[1]
+            on_device = torch.tensor(factors, device="cpu").to(norms.device, non_blocking=True)
+            self._factors = list(named), on_device
+        squares = norms.float().square() * self._factors[1]
         own = squares.sum().to(self.group.device, non_blocking=True)
         sums = torch.stack([own, torch.zeros_like(own) if loss is None else loss])
         reduce(self.group, sums, "sum", None, None, True, "the gradient's norm")

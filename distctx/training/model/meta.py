@@ -1,8 +1,9 @@
-"""Giving memory to a model that was built on the `meta` device, and seeing that it gets values.
+"""Allocating a model that was built on the `meta` device, and checking that it gets initialized.
 
-Fresh memory holds whatever was there before, often plausible numbers, and a model would train from
-them without a word. So it is filled with a marker that no weight has, and the model refuses to run
-while a tensor still has it. That notices every way of filling one, the user's own included.
+Fresh memory holds whatever was there before, often plausible numbers, and a model would silently
+train from them. So the memory is filled with a marker that no real weight has, and the model
+refuses to run while a tensor still holds that marker. This works for any way of initializing the
+tensors, including the user's own.
 """
 
 from __future__ import annotations
@@ -20,17 +21,17 @@ from distctx.errors import UsageError
 from distctx.training.model.replacement import Replacement
 
 Init = Callable[[nn.Module], object]
-# A byte that is neither true nor false, as torch writes them.
+#: The marker for a bool tensor. torch itself writes only the bytes 0 and 1.
 _MARKED_BOOL = 2
 
 
 def meta_names(model: nn.Module) -> list[str]:
-    """The names of the parameters and buffers that have no memory."""
+    """The names of the parameters and buffers that are on the `meta` device."""
     return [name for name, tensor in _tensors(model).items() if tensor.is_meta]
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
-    """Give each tensor that has no memory some, marked as empty. The others keep their values."""
+    """Allocate each `meta` tensor and fill it with the marker. Other tensors keep their values."""
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_meta:
@@ -46,7 +47,7 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 def fill_whole(
     model: nn.Module, optimizers: Sequence[Any], device: torch.device, init: Init | None
 ) -> list[str]:
-    """Give memory to a model that is not sharded, and run `init`. Returns `meta_names`."""
+    """Allocate an unsharded model and run `init` on it. Returns the tensors that were `meta`."""
     names = meta_names(model)
     if names:
         replacement = Replacement(model)
@@ -59,13 +60,13 @@ def fill_whole(
 
 
 def first_empty(model: nn.Module, names: list[str]) -> str | None:
-    """The first of these tensors that is still marked, as far as this rank holds it."""
+    """The first of `names` whose tensor, or this rank's shard of it, still holds the marker."""
     tensors = _tensors(model)
     return next((name for name in names if name in tensors and _is_marked(tensors[name])), None)
 
 
 def refuse_empty(model: nn.Module, name: str | None) -> None:
-    """Raise the error for the tensor `name` being empty. With None, do nothing."""
+    """Raise the error for the uninitialized tensor `name`. If `name` is None, do nothing."""
     if name is None:
         return
     owner, _, attribute = name.rpartition(".")
@@ -78,13 +79,16 @@ def refuse_empty(model: nn.Module, name: str | None) -> None:
 
 
 class EmptyGuard:
-    """Refuses the model's forward passes, until the first at which no tensor is empty.
+    """Makes the model's forward passes raise until all of its `meta` tensors are initialized.
+
+    The hooks remove themselves at the first forward pass that finds no marker.
 
     Args:
-        model: The plain model.
-        names: Its tensors that had no memory.
-        patches: A record of its own, which takes the hooks off at the latest as the block ends.
-        agree: Turns this rank's first empty tensor into that of all ranks that run the pass.
+        model: The unwrapped model.
+        names: The names of its tensors that were on the `meta` device.
+        patches: A record for these hooks alone, which is undone when the `with` block ends.
+        agree: Takes the name of this rank's first uninitialized tensor or None, and returns a
+            result that is the same on all ranks that run the forward pass.
     """
 
     def __init__(
@@ -96,7 +100,7 @@ class EmptyGuard:
     ) -> None:
         self._model, self._names, self._agree = model, names, agree
         self._patches = patches
-        # On the blocks too, since `model.loss(x)` need not go through the root's `forward`.
+        # Hook every module, because `model.loss(x)` need not go through the root's `forward`.
         for module in model.modules():
             self._patches.add_hook(module.register_forward_pre_hook(self._check, prepend=True))
 

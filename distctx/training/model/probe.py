@@ -1,8 +1,9 @@
 """Trying a copy of an optimizer on made-up parameters, to learn whether a backend can use it.
 
-ZeRO gives an optimizer flat slices of parameters. One that looks at rows, norms or blocks, as
-Adafactor, Muon and 8-bit Adam do, then trains something else without a word. FSDP gives it
-DTensors, which an optimizer with kernels of its own may not take. Its name can tell neither.
+ZeRO gives an optimizer flat slices of parameters. An optimizer that looks at rows, norms or blocks
+of elements, as Adafactor, Muon and 8-bit Adam do, then silently computes a different update. FSDP
+gives it DTensors, which an optimizer with its own kernels may not accept. The optimizer's name
+tells neither, so it is tested.
 """
 
 from __future__ import annotations
@@ -26,15 +27,15 @@ _SMALL = (4, 6, 2, 2, 2)
 _MOST_ELEMENTS = 2**18
 _STEPS = 4
 _KNOWN = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-#: An optimizer with the index of one of its groups, and a parameter in that.
+#: An optimizer, the index of one of its parameter groups, and a parameter in that group.
 Place = tuple[Optimizer, int, torch.Tensor]
 
 
 def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
-    """False if a slice of a parameter moves otherwise by itself than as part of the whole.
+    """Whether a slice of a parameter gets the same update alone as within the full parameter.
 
-    It is tried on `device`, where the model is going, as a capturable optimizer runs nowhere else.
-    Some treat only large tensors in their own way, so the model's largest is tried too.
+    The test runs on `device`, where the model is going, because a capturable optimizer runs nowhere
+    else. Some optimizers treat only large tensors specially, so a large shape is tested too.
     """
     for place in _places(optimizer):
         largest = place[2]
@@ -45,7 +46,7 @@ def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
 
 
 def error_with_dtensors(optimizer: Optimizer, device: torch.device) -> Exception | None:
-    """What the optimizer raises for its DTensors, and not for plain tensors. Collective."""
+    """The error that the optimizer raises for DTensors but not for plain tensors. Collective."""
     for place in () if type(optimizer) in _KNOWN else _places(optimizer):
         like: Any = place[2]
         if dtensors.is_dtensor(like):
@@ -58,14 +59,14 @@ def error_with_dtensors(optimizer: Optimizer, device: torch.device) -> Exception
 
 
 def _places(optimizer: Optimizer) -> Iterator[Place]:
-    """In each group, the largest parameter of each number of dimensions."""
+    """For each parameter group, its largest trainable parameter of each number of dimensions."""
     for index, group in enumerate(optimizer.param_groups):
         trained = sorted((p for p in group["params"] if p.requires_grad), key=torch.Tensor.numel)
         yield from ((optimizer, index, p) for p in {p.dim(): p for p in trained}.values())
 
 
 def _shrunk(shape: Sequence[int]) -> list[int]:
-    """A shape that is quick to try. Sizes that shrink stay multiples of any usual block size."""
+    """A similar shape that is quick to test. Its sizes stay multiples of any usual block size."""
     sizes = list(shape)
     while math.prod(sizes) > _MOST_ELEMENTS:
         size = max(sizes)
@@ -107,7 +108,11 @@ def _error_of(place: Place, values: Sequence[torch.Tensor]) -> Exception | None:
 
 
 def _try(place: Place, values: Sequence[torch.Tensor]) -> tuple[torch.Tensor, list[float]]:
-    """Step a copy of the optimizer on `values`. Returns them, and the numbers in its group."""
+    """Step a copy of the optimizer on the result of `_values`.
+
+    Returns:
+        The updated parameter, and the float settings of its group, which a step may change.
+    """
     probe = nn.Parameter(values[0].clone())
     twin = _copy_for(*place, probe)
     (group,) = twin.param_groups
@@ -128,7 +133,7 @@ def _try(place: Place, values: Sequence[torch.Tensor]) -> tuple[torch.Tensor, li
 
 
 def _without_noise(operator: Any, args: Any, kwargs: Any) -> Any:
-    """Have every random tensor be a constant, or no two tries could be compared."""
+    """Replace every random tensor with a constant, so that two runs can be compared."""
     result = operator(*args, **kwargs)
     if torch.Tag.nondeterministic_seeded in operator.tags and isinstance(result, torch.Tensor):
         result.fill_(0.5 if result.is_floating_point() else 0)
@@ -149,7 +154,7 @@ def _copy_for(
     memo = {id(optimizer.state): state, id(optimizer.param_groups): groups}
     memo.update({id(p): probe for group in optimizer.param_groups for p in group["params"]})
     twin = copy.deepcopy(optimizer, memo)
-    for name, value in vars(optimizer).items():  # which its own `__getstate__` leaves out
+    for name, value in vars(optimizer).items():  # `Optimizer.__getstate__` leaves most of these out
         if name not in vars(twin) and not hasattr(type(optimizer), name):
             setattr(twin, name, copy.deepcopy(value, memo))
     move_state([twin])

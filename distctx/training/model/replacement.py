@@ -1,4 +1,4 @@
-"""Casting, moving and replacing a model's parameters, with its optimizers' state."""
+"""Casting, moving and replacing a model's parameters, together with its optimizers' state."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from distctx._internal import nested
 from distctx.errors import UsageError
 from distctx.training.state.deferred import laid_out_like
 
-# Giving a model's parameters and its optimizers' state their dtype and their device.
+# Casting and moving a model's parameters and its optimizers' state.
 
 
 def cast_to(parameter: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    """The dtype that `parameter` is to have. Only ordinary floats are cast."""
+    """The dtype that `parameter` gets under `dtype=`. Only ordinary float tensors are cast."""
     is_cast = dtype and parameter.is_floating_point() and not opaque.is_opaque(parameter)
     return dtype if dtype and is_cast else parameter.dtype
 
@@ -26,7 +26,7 @@ def cast_to(parameter: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
 def cast_parameters(
     model: nn.Module, optimizers: Sequence[Optimizer], dtype: torch.dtype | None
 ) -> None:
-    """Cast a whole model's parameters. Buffers, such as a rotary table, keep their precision."""
+    """Cast an unsharded model's parameters. Buffers, such as a rotary table, keep their dtype."""
     if dtype is not None:
         for parameter in model.parameters():
             if cast_to(parameter, dtype) != parameter.dtype:
@@ -37,11 +37,11 @@ def cast_parameters(
 def leave_unread(
     parameters: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype | None = None
 ) -> None:
-    """Drop the values of parameters that are about to be copied, and then given the leader's.
+    """Discard the values of parameters that will be moved or cast, and then overwritten.
 
-    A pretrained model's weights are a mapped file, which moving or casting them would read in full
-    on every rank. A parameter that needs neither keeps its memory, of which there may be views. So
-    does one of a subclass, which may quantize its values as it moves.
+    A pretrained model's weights are a memory-mapped file, which moving or casting them would read
+    in full on every rank. A parameter that needs neither keeps its memory, because there may be
+    views of it. So does an instance of a subclass, which may quantize its values as it moves.
     """
     for parameter in parameters:
         wanted, data = cast_to(parameter, dtype), parameter.data
@@ -51,7 +51,7 @@ def leave_unread(
 
 
 def cast_state(optimizers: Sequence[Optimizer]) -> None:
-    """Give the state that optimizers have already the dtypes that their parameters have now."""
+    """Cast any state that the optimizers already have to the new dtypes of their parameters."""
     for optimizer in optimizers:
         if isinstance(optimizer, Optimizer) and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())
@@ -75,18 +75,19 @@ def _on_device(value: object, device: torch.device) -> object:
     return nested.map_leaves(lambda _, x: x.to(device) if torch.is_tensor(x) else x, value)
 
 
-# Following a model's parameters when they are replaced, as sharding or leaving `meta` does.
+# Following a model's parameters when they are replaced, by sharding or by leaving the `meta`
+# device.
 #
-# The optimizers that `prepare` was given are pointed at the new parameters. Whatever else holds the
-# old ones, such as a second optimizer or a list for clipping, would go on working with tensors that
-# the model no longer has. So the old ones are emptied, and refuse to be used. They are what a
-# sharded model gets back at the end of the block.
+# The optimizers that `prepare` was given are pointed at the new parameters. Anything else that
+# holds the old ones, such as a second optimizer or a list for clipping, would keep working on
+# tensors that the model no longer has. So the old parameters are emptied, and raise an error when
+# used. At the end of the `with` block, a sharded model gets these same objects back.
 
 
 _STALE = (
-    "this parameter was taken from the model before ctx.prepare, which has replaced it with a "
-    "shard or given it memory. Take model.parameters() after prepare, and give prepare all of the "
-    "model's optimizers, as a list."
+    "this parameter was taken from the model before ctx.prepare, which has replaced it in order to "
+    "shard it or to move it off the meta device. Call model.parameters() after prepare, and give "
+    "prepare all of the model's optimizers, as a list."
 )
 
 
@@ -104,7 +105,7 @@ class _Replaced(nn.Parameter):
 
 
 class Replacement:
-    """Remembers a model's parameters, until `finish` is called on their replacements."""
+    """Remembers a model's parameters before they are replaced. Call `finish` afterwards."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -112,10 +113,10 @@ class Replacement:
         self._own_attributes = {id(p): set(vars(p)) for p in self._before.values()}
 
     def finish(self, optimizers: Sequence[Optimizer]) -> dict[int, nn.Parameter]:
-        """Tie again what was tied, point `optimizers` at the new parameters, and retire the old.
+        """Restore tied weights, point `optimizers` at the new parameters, and disable the old ones.
 
         Returns:
-            By the `id` of each new parameter, the one that it has replaced.
+            The old parameters, each by the `id` of the parameter that has replaced it.
         """
         successors: dict[int, nn.Parameter] = {}
         for name, old in self._before.items():
@@ -137,9 +138,10 @@ class Replacement:
 
 
 def point_at(optimizer: Optimizer, successors: Mapping[int, nn.Parameter]) -> None:
-    """Give an optimizer other parameters, by the `id` of its own, with its state laid out to match.
+    """Replace an optimizer's parameters, and shard or gather their state to match.
 
-    That is collective if it takes the state out of shards.
+    `successors` has each new parameter by the `id` of the old one. This is collective if state has
+    to be gathered.
     """
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
@@ -159,7 +161,7 @@ def revive(old: nn.Parameter, value: torch.Tensor, requires_grad: bool) -> nn.Pa
 
 
 def _inherit(new: nn.Parameter, old: nn.Parameter) -> None:
-    """Take over the user's own attributes and hooks."""
+    """Give `new` the attributes and hooks that the user has put on `old`."""
     vars(new).update({**vars(old), **vars(new)})
     for hook in autograd_private.tensor_hooks(old) if new.requires_grad else ():
         new.register_hook(hook)

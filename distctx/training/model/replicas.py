@@ -1,9 +1,9 @@
-"""Keeping the copies that several ranks hold of a parameter equal.
+"""Keeping the replicas of each parameter equal across ranks.
 
-No check on the loop can see every way to change a weight on one rank, so now and then the ranks
-compare a checksum of each parameter, along every axis on which it is replicated. Copies that differ
-only by rounding, as kernels that are not deterministic leave them, get the first rank's values
-again. A larger difference means that the ranks train different models, and ends the job.
+No check on the loop can see every way to change a weight on one rank. So now and then the ranks
+compare a checksum of each parameter, along every axis on which it is replicated. Replicas that
+differ only by rounding, as nondeterministic kernels leave them, get the first rank's values again.
+A larger difference means that the ranks are training different models, and ends the job.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from distctx.training.model.holders import Named
 from distctx.training.model.wrappers import plain_name
 from distctx.training.strategy import Strategy
 
-#: The largest difference that counts as rounding, as a share of a parameter's largest value.
+#: The largest difference that counts as rounding, relative to a parameter's largest value.
 _ROUNDING = 1e-5
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _COMPARING = "comparing the ranks' weights"
@@ -53,7 +53,7 @@ _CAUSES_ALONG_PEERS = (
 
 
 def compare(strategy: Strategy, when: str, readbacks: Readbacks) -> None:
-    """Compare an engine's replicas. On a GPU, the checksums are looked at two updates later."""
+    """Compare an engine's replicas. On a GPU, the checksums are read two updates later."""
     holders = strategy.holders
     _compare_learning_rates(strategy, when)
     named = dict(strategy.model.named_parameters())
@@ -67,9 +67,10 @@ def compare(strategy: Strategy, when: str, readbacks: Readbacks) -> None:
 def even_out(
     strategy: Strategy, ranks: Sequence[int], digest: Callable[[torch.Tensor], str]
 ) -> None:
-    """Repair the parameters and optimizer state that differ by rounding alone among `ranks`.
+    """Repair the parameters and optimizer state that differ only by rounding among `ranks`.
 
-    It goes by the `digest` of the save that calls it, as last bits often cancel in a `checksum`.
+    A save calls it with its own `digest`, because differences in the last bits often cancel out in
+    a `checksum`.
     """
     holders, named = strategy.holders, dict(strategy.model.named_parameters())
     for group, own in holders.copies(named, ranks).items():
@@ -82,7 +83,7 @@ def even_out(
 
 @collective
 def _compare_learning_rates(strategy: Strategy, when: str) -> None:
-    """Refuse rates that differ, which no checksum shows if each rank updates a shard."""
+    """Fail if the learning rates differ. No checksum shows that if each rank updates a shard."""
     groups = (group for each in strategy.optimizers for group in each.param_groups)
     own = tuple(group["lr"] for group in groups if isinstance(group.get("lr"), float))
     with Call(strategy.holders.stage, _COMPARING) as call:
@@ -106,7 +107,7 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` is dense, has memory, and is of no subclass that computes in its own way."""
+    """Whether `tensor` is dense, has memory, and is not of a subclass with its own operators."""
     if nn.parameter.is_lazy(tensor) or type(tensor.data) is not torch.Tensor:
         return False
     return tensor.layout == torch.strided and not tensor.is_meta
@@ -114,13 +115,14 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 @collective
 def _settle(group: Group, copies: Named, blame: tuple[str, str] | None, sums: Any) -> None:
-    """Repair or refuse each of this rank's `copies` whose checksum is not that of all others.
+    """Compare checksums, and repair each replica that differs by rounding or fail if by more.
 
     Args:
-        group: The ranks that have copies.
-        copies: One that some rank lacks, or has cast or moved, is passed over.
-        blame: When this is and its usual causes, for the error. With None, there is no error.
-        sums: The checksum of each, in a tensor or a list.
+        group: The ranks that hold the replicas.
+        copies: This rank's replicas. One that some rank lacks, or has cast or moved, is skipped.
+        blame: For the error, when the comparison takes place and the usual causes of a difference.
+            With None, a large difference is left alone and is not an error.
+        sums: The checksum of each replica, in a tensor or a list.
     """
     sums = sums.tolist() if isinstance(sums, torch.Tensor) else sums
     keys = [(name, objects.describe_tensor(copy)) for name, copy in copies.items()]
@@ -152,7 +154,7 @@ def _is_rounding(own: torch.Tensor, first: torch.Tensor) -> bool:
 
 
 def _first_two(low: Mapping[Any, int], high: Mapping[Any, int]) -> dict[Any, int]:
-    """Two of the values that ranks have, each with the lowest rank that has it."""
+    """Merge two ranks' `{value: rank}`, keeping two values, each with its lowest rank."""
     return dict(list({**low, **high, **low}.items())[:2])
 
 
@@ -162,19 +164,24 @@ def _fail(group: Group, finding: str, causes: str) -> NoReturn:
     failure.throw()
 
 
-# The gradients of parameters of which tensor-parallel peers each have a copy.
+# The gradients of parameters that are replicated across tensor-parallel ranks, or *peers*.
 #
-# In theory the peers compute the same gradient. But kernels that are not deterministic round it
-# differently, and Adam makes a large step of a small difference. So it is averaged. That would also
-# hide a layer that the plan has missed, of whose gradient each peer has only a part.
+# In theory the peers compute the same gradient. But nondeterministic kernels round it differently,
+# and Adam turns a small difference into a large step. So the gradient is averaged. Averaging alone
+# would hide a layer that is missing from the plan, for which each peer has only a part of the
+# gradient, so large differences are an error.
 
 
-#: Rounding is taken to be that of bfloat16, since a model may use it without the engine's knowing.
+#: The tolerance is bfloat16's, because a model may compute in it without the engine knowing.
 _EPSILON = torch.finfo(torch.bfloat16).eps
 
 
 def average_along_peers(strategy: Strategy, when: str | None) -> None:
-    """Average those gradients. With `when`, refuse any that differed by more than rounding."""
+    """Average the gradients that the peers replicate.
+
+    If `when` is given, also fail on a gradient that differed by more than rounding, and begin the
+    error with that text.
+    """
     holders = strategy.holders
     named = {n: p for n, p in strategy.model.named_parameters() if p.grad is not None}
     gradients = {n: dtensors.local(p.grad) for n, p in named.items() if p.grad is not None}
@@ -190,7 +197,11 @@ def average_along_peers(strategy: Strategy, when: str | None) -> None:
 def _first_too_far(
     means: Named, own: Sequence[torch.Tensor], every: list[torch.Tensor]
 ) -> str | None:
-    """A gradient that should be zero is all rounding, so the limit also grows with `every` one."""
+    """The name of the first gradient that is further from the peers' mean than rounding explains.
+
+    A gradient that should be zero consists only of rounding error. So the limit also grows with the
+    norm of `every` gradient together.
+    """
     sizes = autograd_private.norms(list(means.values())).float()
     differences = autograd_private.norms(list(map(torch.Tensor.sub_, own, means.values())))
     total = torch.linalg.vector_norm(autograd_private.norms(every).float()).to(sizes.device)
@@ -198,18 +209,18 @@ def _first_too_far(
     return next((name for name, is_far in zip(means, are_far, strict=True) if is_far), None)
 
 
-# Models that `wrap_ddp` has wrapped. No engine sees their updates, so their copies are compared at
-# each save, and when the block ends.
+# Models that `wrap_ddp` has wrapped. No engine sees their updates, so their replicas are compared
+# at each save, and when the `with` block ends.
 
 
-#: Each module, with its ranks and a number that is the same on all of them.
+#: Each wrapped module, with its group and a number that identifies it on all of those ranks.
 _wrapped: weakref.WeakKeyDictionary[nn.Module, tuple[Group, int]] = weakref.WeakKeyDictionary()
 #: For each such module's channel and number, how many ranks still have it.
 Counts = collections.Counter[tuple[str, int]]
 
 
 def note_wrapped(model: nn.Module, group: Group | None, number: int) -> None:
-    """Have the copies of `model` on the ranks of `group` compared, or with None no longer."""
+    """Register `model` for comparison across `group`, or unregister it if `group` is None."""
     _wrapped.pop(model, None)
     if group is not None:
         _wrapped[model] = (group, number)
@@ -218,7 +229,7 @@ def note_wrapped(model: nn.Module, group: Group | None, number: int) -> None:
 def compare_wrapped(
     model: nn.Module, when: str, ranks: Sequence[int], digest: Callable[[torch.Tensor], object]
 ) -> None:
-    """Compare the copies of each wrapped module in `model` that are all on `ranks`. Collective."""
+    """Compare each wrapped module in `model` whose replicas are all on `ranks`. Collective."""
     for module in filter(_wrapped.__contains__, model.modules()):
         if (group := _wrapped[module][0]).is_open and set(group.members) <= set(ranks):
             own = marks.ignored_by_ddp(module)
@@ -230,7 +241,11 @@ def compare_wrapped(
 
 
 class WrappedAtExit:
-    """One rank's wrapped models as its block ends. Each rank drops models in its own time."""
+    """This rank's wrapped models at the end of the `with` block.
+
+    Ranks collect garbage at different times, so they first add up their `counts` to learn which
+    models all of them still have.
+    """
 
     def __init__(self, world: Group) -> None:
         self._models = {
@@ -241,7 +256,7 @@ class WrappedAtExit:
         self.counts = Counts(self._models.keys())
 
     def compare(self, counts: Counts) -> None:
-        """Compare those that all of their ranks still have, by the sum of all ranks' `counts`."""
+        """Compare the models that all of their ranks still have, given the sum of the `counts`."""
         for key, (model, ranks) in sorted(self._models.items(), key=operator.itemgetter(0)):
             if counts[key] == len(ranks):
                 compare_wrapped(model, "at the end of the block", ranks, lambda p: int(checksum(p)))

@@ -1,4 +1,4 @@
-"""What FSDP and ZeRO-3 share in looking after sharded weights."""
+"""The handling of sharded weights that FSDP and ZeRO-3 have in common."""
 
 from __future__ import annotations
 
@@ -23,24 +23,25 @@ from distctx.collectives import objects
 from distctx.errors import UsageError
 from distctx.training.strategy import Scope
 
-# Telling which gathered parameters a forward pass has written to, without asking the device.
+# Detecting which gathered parameters a forward pass has written to, without waiting for the device.
 #
-# Under FSDP and ZeRO-3 a forward pass sees gathered copies, which are freed afterwards. Where a
-# copy has its shard's dtype and device, this rank's part of it is simply copied back. Elsewhere
-# that would round the shard, or wait for the device, so it is done only for parameters that need
-# it.
+# Under FSDP and ZeRO-3 a forward pass sees gathered copies, which are freed afterwards. If a copy
+# has the dtype and device of its shard, this rank's part of it is simply copied back. Otherwise
+# that would round the shard or wait for the device, so it is done only for parameters that were
+# written to.
 #
-# Most writes show in a tensor's version. One through `.data` leaves no trace, so each parameter's
-# values are also compared after its first two passes in training mode, and in eval mode. One that
-# has changed by then is taken to change in every pass. One pass would not do, as a momentum teacher
-# starts as a copy of its student, and so first changes in the second.
+# Most writes show in a tensor's version counter. A write through `.data` leaves no trace, so each
+# parameter's values are also compared after its first two forward passes in training mode, and its
+# first two in eval mode. A parameter that has changed by then is assumed to change in every pass.
+# One pass would not be enough, because a momentum teacher starts as a copy of its student, and so
+# first changes in the second pass.
 
 
-_COMPARED = 2
+_PASSES_COMPARED = 2
 
 
 class ForwardWrites:
-    """What is known of the writes to some parameters, which must outlive it."""
+    """Tracks which parameters the forward passes write to. The parameters must outlive it."""
 
     def __init__(self) -> None:
         self._versions: dict[int, int] = {}
@@ -50,45 +51,49 @@ class ForwardWrites:
     def were_made(
         self, gathered: torch.Tensor, part: torch.Tensor, shard: torch.Tensor, training: bool
     ) -> bool:
-        """Whether the pass that has just ended may have written to a parameter.
+        """Whether the forward pass that has just ended may have written to a parameter.
 
         Args:
-            gathered: The parameter as the pass saw it.
-            part: The elements of `gathered` that are this rank's.
-            shard: Where this rank keeps those.
+            gathered: The full parameter, as the forward pass saw it.
+            part: The elements of `gathered` that belong to this rank.
+            shard: The tensor in which this rank keeps those elements.
             training: Whether the module is in training mode.
         """
         key, version = id(gathered), autograd_private.version(gathered)
         has_new_version = self._versions.get(key, version) != version
         self._versions[key] = version
         self._passes[key, training] += 1
-        if self._passes[key, training] <= _COMPARED and not torch.equal(part, shard.to(part)):
+        if self._passes[key, training] <= _PASSES_COMPARED and not torch.equal(
+            part, shard.to(part)
+        ):
             self._always.add(key)
         return has_new_version or key in self._always
 
 
-# A model whose weights are divided among the ranks: making it whole for a while, or for good.
+# Gathering the full weights of a sharded model, temporarily or for good.
 #
-# FSDP and ZeRO-3 each work on the user's own model, and so does this. That is what makes
-# `evaluating` and `editing` behave as they do under DDP: every attribute is current, and what is
-# changed stays so.
+# FSDP and ZeRO-3 each work on the user's own model object, and so does this. That is what makes
+# `evaluating` and `editing` behave as they do under DDP: every attribute is current, and every
+# change is kept.
 
 
-#: The most of the free memory that copies which nobody has asked for may take.
-_SHARE_OF_FREE_MEMORY = 0.5
-#: Gathering a tensor may hold so many copies of it on the device: padded, joined and cut to size.
+#: The largest fraction of free memory that gathering may use if the user has not asked for it.
+_FRACTION_OF_FREE_MEMORY = 0.5
+#: While a tensor is gathered, the device may hold this many copies: padded, joined and trimmed.
 _COPIES_WHILE_GATHERING = 3
 _EXPORT_INSIDE = "To keep its weights, call engine.export(folder) inside the block."
 
 
 class ShardedWeights(ABC):
-    """One sharded model. It lives as long as the model does, with or without an engine.
+    """The weights of one sharded model. It lives as long as the model, with or without an engine.
+
+    To *give back* the model is to turn it into an ordinary, unsharded module for good.
 
     Attributes:
-        patches: All that makes the model differ from a plain one, but for its parameters.
-        is_whole: Whether `made_whole` is entered.
+        patches: Everything that makes the model differ from an ordinary one, except its parameters.
+        is_whole: Whether the code is running inside `made_whole`.
         is_sharded: False once the model has been given back.
-        is_offloaded: Whether the shards are kept on the CPU, where the model is then given back.
+        is_offloaded: Whether the shards are kept on the CPU. If so, the model is given back there.
     """
 
     is_offloaded = False
@@ -99,22 +104,22 @@ class ShardedWeights(ABC):
         self.is_whole, self.is_sharded = False, True
 
     def refuse_casts(self, patches: Patches) -> None:
-        """Have `model.half()` and the like raise, since they would miss the shards."""
+        """Make `model.half()` and similar calls raise, because they would not reach the shards."""
         for module in self.model.modules():
             if module is self.model or next(module.parameters(recurse=False), None) is not None:
                 patches.intercept(module, module_private.CONVERT, _convert_unless_cast)
 
     @abstractmethod
     def sizes(self) -> list[int]:
-        """The bytes that each sharded parameter takes when it is whole."""
+        """The full size of each sharded parameter, in bytes."""
 
     @abstractmethod
     def gather(self, device: torch.device) -> list[torch.Tensor]:
-        """The whole value of each sharded parameter, on `device`. Collective."""
+        """Return the full value of each sharded parameter, on `device`. Collective."""
 
     @abstractmethod
     def put_in(self, values: Sequence[torch.Tensor]) -> None:
-        """Have the model's parameters hold what `gather` has returned."""
+        """Put the values that `gather` has returned into the model's parameters."""
 
     @abstractmethod
     def write_back(self) -> None:
@@ -122,7 +127,7 @@ class ShardedWeights(ABC):
 
     @contextlib.contextmanager
     def made_whole(self) -> Iterator[None]:
-        """A plain model with whole weights, for the length of the `with`. Collective."""
+        """Make the model an ordinary one with full weights, inside this context. Collective."""
         if self.is_whole:
             yield
             return
@@ -141,18 +146,19 @@ class ShardedWeights(ABC):
 
     @property
     def home(self) -> torch.device:
-        """Where the model is after the block: where its shards are."""
+        """The device of the shards, on which the model is given back after the `with` block."""
         return torch.device("cpu") if self.is_offloaded else self._group.device
 
     def give_back(self, device: torch.device) -> None:
-        """Leave a plain model for good, on `device`. Collective."""
+        """Turn the model into an ordinary, unsharded one on `device`, for good. Collective."""
         self._let_go(self.gather(device))
         self.model.to(device)  # for the buffers, and any parameters that were not sharded
 
     def give_back_at_exit(self) -> None:
-        """Have a clean exit call `give_back`, if all ranks then have the model and room for it.
+        """Arrange for `give_back` at a clean exit from the `with` block. Collective.
 
-        Collective. If there is no room even now, it says so.
+        It happens only if all ranks then still have the model, and have room for it. If there is no
+        room even now, this warns at once.
         """
         if all_have_room(self._scope, self.sizes(), self.home):
             hook = functools.partial(_give_back_if_kept, self._scope, weakref.ref(self))
@@ -161,48 +167,49 @@ class ShardedWeights(ABC):
             self.warn_of_no_room()
 
     def leave_sharded(self) -> None:
-        """At the end of the block, have a model that was not given back refuse to be used."""
+        """If the model was not given back, make it raise when it is used after the `with` block."""
         for module in self.model.modules() if self.is_sharded else ():
             if next(module.parameters(), None) is not None:
                 module.register_forward_pre_hook(_refuse_after_the_block, prepend=True)
                 module.register_state_dict_pre_hook(_refuse_after_the_block)
 
     def warn_of_no_room(self) -> None:
-        """Say that the model stays sharded after the block."""
+        """Warn that the model stays sharded after the `with` block."""
         if self._group.rank == 0:
             logger.warning(
-                "a whole copy of this model (%.1f GB) on each rank is not sure to fit in memory, "
+                "a full copy of this model (%.1f GB) on each rank is not sure to fit in memory, "
                 "so it stays sharded when the block ends. %s",
                 sum(self.sizes()) / 1e9,
                 _EXPORT_INSIDE,
             )
 
     def _let_go(self, values: Sequence[torch.Tensor]) -> None:
-        """Take everything off the model, and leave `values` in its parameters."""
+        """Remove all patches from the model, and leave `values` in its parameters."""
         self.is_sharded = False
         self.patches.undo()
         self.put_in(values)
 
 
 def all_have_room(scope: Scope, sizes: Sequence[int] | None, where: torch.device) -> bool:
-    """Whether every rank is sure to have room for gathering tensors of these sizes. Collective.
+    """Whether every rank is sure to have room to gather tensors of these sizes. Collective.
 
-    It is asked beforehand, since a rank that ran out of memory in the middle of gathering would
-    end a job that has finished.
+    This is checked beforehand, because a rank that ran out of memory while gathering would fail a
+    job that has already finished its work.
 
     Args:
-        scope: The ranks.
-        sizes: In bytes. A rank passes None if it no longer has what the room is for.
-        where: The device that is to keep them. They pass through the rank's own in any case.
+        scope: Has the ranks.
+        sizes: The sizes in bytes. A rank passes None if it no longer has the tensors.
+        where: The device that will keep the tensors. They are gathered on the rank's own device in
+            any case.
     """
     device, fits = scope.group.device, sizes is not None
-    kept = sum(sizes or ()) / _SHARE_OF_FREE_MEMORY
+    kept = sum(sizes or ()) / _FRACTION_OF_FREE_MEMORY
     if fits and where.type == "cpu":
         fits = kept <= min(memory.available() / scope.ranks_on_node, memory.left_to_this_process())
     if fits and device.type != "cpu":
-        passing = _COPIES_WHILE_GATHERING * max(sizes or (), default=0)
-        fits = passing + (0 if where.type == "cpu" else kept) <= accelerator.free_memory(device)
-    return objects.vote(scope.group, "making sharded state whole again", fits, every=True)
+        temporary = _COPIES_WHILE_GATHERING * max(sizes or (), default=0)
+        fits = temporary + (0 if where.type == "cpu" else kept) <= accelerator.free_memory(device)
+    return objects.vote(scope.group, "checking for room to gather sharded state", fits, every=True)
 
 
 def _refuse_after_the_block(*arguments: object) -> NoReturn:
@@ -211,7 +218,7 @@ def _refuse_after_the_block(*arguments: object) -> NoReturn:
 
 
 def refuse_cast() -> NoReturn:
-    """Raise the error for a change of dtype or memory format that the shards have no part in."""
+    """Raise the error for a change of dtype or memory format that has not reached the shards."""
     raise UsageError(
         "the model was cast after it had been sharded, which does not reach its shards. Cast it "
         "before prepare, or give prepare dtype= or precision=. engine.export takes a dtype too."
@@ -221,7 +228,7 @@ def refuse_cast() -> NoReturn:
 def _convert_unless_cast(
     module: nn.Module, convert: Callable[..., Any], fn: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Try `fn` on a small tensor like each kind of parameter."""
+    """Raise if `fn` would cast a parameter, which is tested on a small tensor of each kind."""
     for dtype, device in {(parameter.dtype, parameter.device) for parameter in module.parameters()}:
         sample = torch.empty(2, 2, 2, 2, dtype=dtype, device=device)
         converted = fn(sample)
@@ -231,7 +238,7 @@ def _convert_unless_cast(
 
 
 def refuse_use_of(optimizer: Optimizer) -> None:
-    """Have an optimizer whose state stays in shards say so, or it would train and save nothing."""
+    """Make an optimizer whose state stays sharded raise, instead of training or saving nothing."""
     optimizer.register_step_pre_hook(_refuse_optimizer)
     optimizer.register_state_dict_pre_hook(_refuse_optimizer)
 
@@ -244,10 +251,10 @@ def _refuse_optimizer(*arguments: object) -> NoReturn:
 
 
 def _give_back_if_kept(scope: Scope, reference: weakref.ref[ShardedWeights]) -> None:
-    """Each rank collects its garbage in its own time, so they must agree that all still have it."""
+    """Give the model back if all ranks still have it. They collect garbage at different times."""
     weights = reference()
     is_here = weights is not None and weights.is_sharded
-    if objects.vote(scope.group, "giving a sharded model's weights back", is_here, every=True):
+    if objects.vote(scope.group, "gathering a sharded model at the exit", is_here, every=True):
         assert weights
         if all_have_room(scope, weights.sizes(), weights.home):
             weights.give_back(weights.home)

@@ -1,4 +1,4 @@
-"""Looking into a model: past its wrappers, and at its tensors, inputs and outputs."""
+"""Seeing through a model's wrappers, and walking over its inputs and outputs."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -12,7 +12,7 @@ from distctx._internal import nested
 
 T = TypeVar("T")
 _RECOMPUTED = module_private.CHECKPOINT_WRAPPER_STEP
-# By name, so that none of them has to be imported.
+# The wrapper classes, by name so that none of them has to be imported.
 _WRAPPERS = {
     "torch.nn.parallel.distributed.DistributedDataParallel",
     "torch.nn.parallel.data_parallel.DataParallel",
@@ -28,14 +28,14 @@ def _inside(model: Any) -> nn.Module | None:
 
 
 def unwrap(model: Any) -> nn.Module:
-    """The plain module behind any number of wrappers."""
+    """The module inside any number of wrappers, such as DDP, `torch.compile` or an engine."""
     while (inner := _inside(model)) is not None:
         model = inner
     return cast(nn.Module, model)
 
 
 def outermost_wrappers(model: nn.Module) -> dict[nn.Module, nn.Module]:
-    """For each module in a `torch.compile` or a `checkpoint_wrapper`, the outermost around it."""
+    """Map each module inside a `torch.compile` or `checkpoint_wrapper` to its outermost wrapper."""
     outermost: dict[nn.Module, nn.Module] = {}
     for module in model.modules():  # parents come first
         inside = (
@@ -49,7 +49,7 @@ def outermost_wrappers(model: nn.Module) -> dict[nn.Module, nn.Module]:
 
 
 def plain_name(model: nn.Module, name: str) -> str:
-    """A parameter's or buffer's name without the steps that wrappers add, at any depth."""
+    """A parameter's or buffer's name without the prefixes that wrappers add, at any depth."""
     kept: list[str] = []
     module: nn.Module | None = model
     for part in without_recomputation(name).split("."):
@@ -63,12 +63,12 @@ def plain_name(model: nn.Module, name: str) -> str:
 
 
 def without_recomputation(name: str) -> str:
-    """A name without the step of torch's `checkpoint_wrapper`, as a state dict has it."""
+    """A name without the prefix of torch's `checkpoint_wrapper`, as it appears in a state dict."""
     return name.replace(f"{_RECOMPUTED}.", "")
 
 
 def to_device(batch: T, device: torch.device) -> T:
-    """The same containers, with every tensor on `device`."""
+    """Return `batch` in the same kinds of containers, with every tensor moved to `device`."""
 
     def move(path: nested.Path, leaf: Any) -> Any:
         movable = isinstance(leaf, (torch.Tensor, PackedSequence))
@@ -78,7 +78,7 @@ def to_device(batch: T, device: torch.device) -> T:
 
 
 def hook_outputs(output: Any, hook: Callable[[torch.Tensor], None]) -> bool:
-    """Have a backward pass call `hook` at each tensor in `output`. False if there is none."""
+    """Register `hook` on each tensor in `output` that has a `grad_fn`. False if there is none."""
     is_plain = type(output) is torch.Tensor  # the usual case, which needs no search
     leaves = [output] if is_plain else [leaf for _, leaf in nested.leaves(output)]
     tensors = [leaf for leaf in leaves if torch.is_tensor(leaf) and leaf.grad_fn is not None]

@@ -1,1 +1,1 @@
-"""A model's and its optimizers' state, by parameter name and in any layout."""
+"""The state of a model and its optimizers, keyed by parameter name, sharded or not."""

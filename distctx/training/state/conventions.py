@@ -1,4 +1,7 @@
-"""What a model's library expects of its exported weights. A checkpoint keeps this too."""
+"""What a model's library expects of its exported weights.
+
+A checkpoint stores these conventions too, so that `distctx export` can follow them.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,11 @@ DtypeOf = Callable[[str, torch.dtype], torch.dtype]
 
 
 def of_model(model: nn.Module) -> dict[str, Any]:
-    """Plain data, which is empty for a model that has no conventions.
+    """Return the model's conventions as plain data, which is empty if it has none.
 
-    "library" names the package whose `save_pretrained` writes it. "uncast" has, for each dtype that
-    an export may ask for and for "any", the parts of the names of tensors that keep their own.
+    "library" names the package whose `save_pretrained` writes the model. "uncast" lists fragments
+    of the names of the tensors that keep their own dtype in an export. It has one list for each
+    dtype that an export may ask for, and one under "any" that applies to all.
     """
     plain = unwrap(model)
     savers = (kind for kind in reversed(type(plain).__mro__) if "save_pretrained" in vars(kind))
@@ -36,7 +40,7 @@ def of_model(model: nn.Module) -> dict[str, Any]:
 
 
 def casting_to(wanted: torch.dtype | None, conventions: Mapping[str, Any]) -> DtypeOf:
-    """Floats get the `wanted` dtype, unless `conventions` say that they keep their own."""
+    """Return a function that gives floats the `wanted` dtype, unless `conventions` exempt them."""
     uncast = conventions.get("uncast", {})
     parts = [*uncast.get("any", ()), *uncast.get(str(wanted), ())]
     kept = re.compile("|".join(re.escape(part).replace(r"\*", ".*") for part in parts) or "^$")
@@ -46,13 +50,14 @@ def casting_to(wanted: torch.dtype | None, conventions: Mapping[str, Any]) -> Dt
 
 
 def cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`tensor` in `dtype`, unless a value would overflow.
+    """Cast `tensor` to `dtype`, and raise `CheckpointError` if a value would overflow.
 
-    bfloat16 has the range of fp32, in which only a mask's lowest value is rounded to infinity.
+    bfloat16 is not checked. It has the range of fp32, and only an extreme such as a mask's lowest
+    value is rounded to infinity.
     """
     result = tensor.to(dtype)
     narrows = result is not tensor and 2 * torch.finfo(dtype).max < torch.finfo(tensor.dtype).max
-    # A sum is the quickest look, though a large one can overflow by itself.
+    # A finite sum is the quickest proof. A sum can overflow by itself, so check each value then.
     if narrows and not (result.element_size() > 1 and result.sum().isfinite()):
         lost = result.float().isfinite().logical_not_().logical_and_(tensor.isfinite())
         if lost.any():

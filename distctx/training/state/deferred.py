@@ -1,4 +1,4 @@
-"""Tensors that are not in this rank's memory, and taking the part of one that a rank needs."""
+"""Tensors that are not in this rank's memory, and reading only the part that a rank needs."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from distctx.errors import CheckpointError
 
 
 class Deferred:
-    """A tensor in other ranks' shards, or in a file. Fetch one at a time.
+    """A tensor that is in other ranks' shards or in a file. Fetch one at a time, to save memory.
 
     Attributes:
-        fetch: Returns all of it. That may be collective.
-        read: Returns a box of it, where that is cheaper than fetching all.
-        own: If each element is held by one of all ranks, the index of this rank's first in the
-            flattened tensor, and its elements from there.
+        fetch: Returns the full tensor. Calling it may be collective.
+        read: Returns one box of the tensor. It is set if that is cheaper than fetching all of it.
+        own: Set if each element is held by exactly one rank. It has the index of this rank's first
+            element in the flattened tensor, and this rank's elements from there on.
     """
 
     def __init__(
@@ -37,15 +37,15 @@ class Deferred:
 
     @property
     def nbytes(self) -> int:
-        """The size of all of it."""
+        """The size of the full tensor in bytes."""
         return self.shape.numel() * self.dtype.itemsize
 
 
 class Held:
-    """A tensor of a model's part, in a state that all parts have the outline of.
+    """A tensor of one part of a model, such as a pipeline stage, whose shape all ranks know.
 
     Attributes:
-        value: The tensor or DTensor, or None on a rank that does not have it.
+        value: The tensor or DTensor, or None on a rank that does not hold it.
     """
 
     def __init__(self, shape: torch.Size, dtype: torch.dtype, value: torch.Tensor | None) -> None:
@@ -53,7 +53,7 @@ class Held:
 
 
 def whole(value: Any) -> Any:
-    """`value` in this rank's memory, if it is deferred or a DTensor. That may be collective."""
+    """The full tensor for a `Deferred` or a DTensor, and else `value`. This may be collective."""
     if dtensors.is_dtensor(value):
         return dtensors.gathered(value)
     return value.fetch() if isinstance(value, Deferred) else value
@@ -74,7 +74,7 @@ def own_boxes(value: Any) -> dict[Box, torch.Tensor]:
 
 
 def part(value: torch.Tensor | Deferred, box: Box) -> torch.Tensor:
-    """One box of `value`."""
+    """Read one box of `value`."""
     if isinstance(value, Deferred) and value.read:
         return value.read(box)
     return box.of(whole(value).detach())
@@ -92,13 +92,13 @@ def flat_part(value: torch.Tensor | Deferred, start: int, length: int) -> torch.
 
 
 def as_own_shard(tensor: Any) -> types.SimpleNamespace:
-    """What stands in a checkpoint for a DTensor that only its own shards can make up again."""
+    """Wrap this rank's shard for a checkpoint, for a DTensor that cannot be resharded."""
     place = tuple(dtensors.box_of(tensor))
     return types.SimpleNamespace(shard=dtensors.local(tensor), box=place, shape=tensor.shape)
 
 
 def shard_in(value: Any) -> Any:
-    """The tensor in what `as_own_shard` has made, or else None."""
+    """The shard inside a result of `as_own_shard`, or None for any other value."""
     is_one = type(value) is types.SimpleNamespace and vars(value).keys() == {
         "shard",
         "box",
@@ -108,13 +108,13 @@ def shard_in(value: Any) -> Any:
 
 
 def laid_out_like(value: Any, like: Any) -> Any:
-    """`value` in memory: only this rank's shard of it, if `like` is a DTensor of its shape."""
+    """Bring `value` into memory. If `like` is a DTensor of its shape, shard it in the same way."""
     shard = shard_in(value)
     if shard is not None and dtensors.is_dtensor(like) and value.box == dtensors.box_of(like):
         return dtensors.wrapping(shard.to(dtensors.local(like).device), like)
     if shard is not None or (opaque.is_wrapper(value) and dtensors.is_dtensor(like)):
         raise CheckpointError(
-            "it has quantized state, which cannot be sharded anew. Resume with the backend and the "
+            "it has quantized state, which cannot be resharded. Resume with the backend and the "
             "number of ranks that saved it"
         )
     is_plain = isinstance(value, (torch.Tensor, Deferred)) and not dtensors.is_dtensor(value)

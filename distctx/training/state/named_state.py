@@ -1,4 +1,4 @@
-"""Training state by parameter name, so that it fits any backend, stage and world size."""
+"""Training state keyed by parameter name, so that it fits any backend, stage and world size."""
 
 from __future__ import annotations
 
@@ -24,25 +24,25 @@ R = TypeVar("R")
 
 #: The attribute in which an optimizer keeps its `ShardedOptimizerState`, while ZeRO has its state.
 SHARDED_STATE = "_distctx_sharded_state"
-#: The attribute in which a shard has the `id` of the whole parameter that is in its place for now.
+#: The attribute in which a shard keeps the `id` of the full parameter that temporarily replaces it.
 STAND_IN = "_distctx_stand_in"
 _MANY_CHILDREN = 100
 
 
 def is_held_by_zero(value: object) -> bool:
-    """Whether saving `value` by itself would miss its real state."""
+    """Whether ZeRO holds the real state of this model or optimizer, so its own is incomplete."""
     if isinstance(value, nn.Module):
         return any(map(marks.is_partitioned, value.parameters()))
     return isinstance(value, torch.optim.Optimizer) and SHARDED_STATE in vars(value)
 
 
 def parameter_names(model: nn.Module, prefix: str = "") -> dict[int, str]:
-    """The plain name of each parameter, by its `id`."""
+    """The name of each parameter in the unwrapped model, by the parameter's `id`."""
     return {id(p): prefix + plain_name(model, name) for name, p in model.named_parameters()}
 
 
 def once_for_tied(convert: Callable[[K, Any], R], values: Mapping[K, Any]) -> dict[K, R]:
-    """`convert(key, value)` for each item, but only once for an object that has several keys.
+    """Map `convert(key, value)` over a dict, but only once for an object that has several keys.
 
     That is how tied weights stay one object, and so are gathered, copied and stored once.
     """
@@ -56,7 +56,10 @@ def once_for_tied(convert: Callable[[K, Any], R], values: Mapping[K, Any]) -> di
 def model_state(
     model: nn.Module, weight_of: Callable[[nn.Parameter], Any] | None = None
 ) -> dict[str, Any]:
-    """The state dict under plain names. `weight_of` supplies values that are kept elsewhere."""
+    """The state dict under the names of the unwrapped model.
+
+    If the parameters' values are kept elsewhere, as under ZeRO, `weight_of` returns each of them.
+    """
     state = model.state_dict(keep_vars=True) if weight_of else model.state_dict()
     every = model.named_parameters(remove_duplicate=False)
     named = ((without_recomputation(name), parameter) for name, parameter in every)
@@ -88,7 +91,10 @@ def check_weights(
 
 
 def buffers_of_any_shape(model: nn.Module) -> set[str]:
-    """The names of the buffers that their modules load by their own code, as an observer does."""
+    """The buffers whose modules have their own loading code, which may resize them.
+
+    The observers of `torch.ao.quantization` are such modules.
+    """
     return {
         plain_name(model, f"{prefix}.{key}".lstrip("."))
         for prefix, module in model.named_modules()
@@ -98,9 +104,9 @@ def buffers_of_any_shape(model: nn.Module) -> set[str]:
 
 
 def load_model(model: nn.Module, saved: Mapping[str, Any], prefix: str = "") -> None:
-    """The inverse of `model_state`, whose names begin with `prefix`."""
+    """Load a result of `model_state` into `model`, whose names in `saved` begin with `prefix`."""
     children = dict(model.named_children())
-    # For each child torch looks through all keys, which takes seconds if there are thousands.
+    # For each child, torch scans all keys, which takes seconds if there are thousands of children.
     if len(children) > _MANY_CHILDREN and module_private.only_holds_children(model):
         for name, child in children.items():
             load_model(child, saved, f"{prefix}{name}.")
@@ -123,31 +129,31 @@ def check_loaded(now: Mapping[str, Any], given: Mapping[str, Any], prefix: str =
     """Raise `CheckpointError` unless a model's state `now` has each tensor that it was `given`."""
     found = dict(nested.leaves(now))
     for path, tensor in nested.leaves(given):
-        # Extra state that is bytes is usually a pickle, of which equal objects make different ones.
+        # Extra state of bytes is usually a pickle, and equal objects can pickle differently.
         is_extra = path[0].endswith(module_private.EXTRA_STATE)
         is_pickle = is_extra and getattr(tensor, "dtype", None) == torch.uint8
         if not (is_pickle or _is_among(tensor, [found.get(path)])):
             raise CheckpointError(
                 f"after load_state_dict, {prefix}{'/'.join(map(str, path))} does not have the "
                 "value it was given. Build the model as the run that saved it did, with the same "
-                "tied weights and the same quantized base, or mend how that module loads its state"
+                "tied weights and the same quantized base, or fix how that module loads its state"
             )
 
 
 def _is_among(value: Any, others: Iterable[Any]) -> bool:
-    """Whether one of `others` has the values of `value`, or else that is no tensor."""
+    """Whether one of `others` equals the tensor `value`. True if `value` is not a tensor."""
     tensors = (each for each in others if isinstance(each, torch.Tensor))
     return not torch.is_tensor(value) or any(opaque.has_values_of(each, value) for each in tensors)
 
 
 def _has_adams_state(kind: str) -> bool:
-    """Whether such an optimizer needs no more than Adam's two averages and its count."""
+    """Whether the optimizer class of this name needs only Adam's two moments and its step count."""
     return "Adam" in kind and kind not in ("Adamax", "NAdam")
 
 
 def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """An optimizer's saved state, in the form that any optimizer of its family can go on from."""
-    groups = [  # 0.1.0 left the step for recomputation in names
+    """Normalize an optimizer's saved state, so that any optimizer of its family can load it."""
+    groups = [  # version 0.1.0 left the prefix of `checkpoint_wrapper` in the names
         {**group, "params": list(map(without_recomputation, group["params"]))}
         for group in saved["groups"]
     ]
@@ -161,10 +167,10 @@ def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def saved_settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    """What a restore takes from a saved parameter group.
+    """The settings of a saved parameter group that a restore should take over.
 
-    Which kernels make the update does not bear on the result, and is the running script's choice:
-    the saved run may have had another device.
+    The choice of kernels is left to the running script. It does not change the result, and the
+    saved run may have been on another device.
     """
     kept = ("params", "capturable", "foreach", "fused")
     return {key: value for key, value in group.items() if key not in kept}
@@ -196,11 +202,11 @@ class NamedOptimizer:
         return [{**group, "params": names} for group, names in pairs]
 
     def describe(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """What is saved, given each parameter's `state` by name."""
+        """The optimizer's entry in a checkpoint, given each parameter's `state` by name."""
         return {"kind": type(self.optimizer).__name__, "state": state, "groups": self.settings()}
 
     def capture(self) -> dict[str, Any]:
-        """The optimizer's whole state."""
+        """Return the optimizer's entry in a checkpoint, with all of its state."""
         plain = self.optimizer.state_dict()
         name_of = {
             index: name
@@ -220,7 +226,7 @@ class NamedOptimizer:
         return {**self.describe(state), "extra": extra, **notes}
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        """Raise `CheckpointError` unless `load` can take `saved`."""
+        """Raise `CheckpointError` unless `load` can load `saved`."""
         mine, theirs = type(self.optimizer).__name__, saved["kind"]
         theirs_will_do = _has_adams_state(theirs) or theirs == "NAdam"
         if mine != theirs and not (_has_adams_state(mine) and theirs_will_do):
@@ -234,7 +240,7 @@ class NamedOptimizer:
             )
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        """The inverse of `capture`."""
+        """Load what `capture` has returned."""
         saved, state, groups, index = upgraded(saved), {}, [], 0
         for group, names, settings in zip(
             self.optimizer.param_groups, self.groups, saved["groups"], strict=True
@@ -256,7 +262,7 @@ class NamedOptimizer:
         self._check_loaded(given)
 
     def _undo_casts(self, given: _Leaves, own_dtypes: Container[str]) -> None:
-        """torch gives all state its parameter's dtype, also integers and more precise floats."""
+        """Undo torch's cast of all state to its parameter's dtype, where the state had its own."""
         parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
         for index, leaves in given.items():
             own = self.optimizer.state.get(parameters[index], {})
@@ -267,7 +273,10 @@ class NamedOptimizer:
                     own[key] = value.to(now.device) if keeps_dtype else now
 
     def _check_loaded(self, given: _Leaves) -> None:
-        """A newer library may have moved a tensor to another key, so any of them will do."""
+        """Raise `CheckpointError` unless the optimizer has kept each tensor that it was given.
+
+        A newer library may have moved a tensor to another key, so then any key will do.
+        """
         names, state = [n for group in self.groups for n in group], self.optimizer.state_dict()
         for index, leaves in given.items():
             found = dict(nested.leaves(state["state"].get(index, {})))
@@ -276,5 +285,6 @@ class NamedOptimizer:
                     raise CheckpointError(
                         f"after {type(self.optimizer).__name__}.load_state_dict, the {path[-1]} of "
                         f"{names[index]} does not have the value that it was given, so training "
-                        "would not go on where it stopped. Mend that method, or list only the model"
+                        "would not continue where it stopped. Fix that method, or list only the "
+                        "model in the checkpoint's state"
                     )

@@ -1,7 +1,8 @@
-"""The state of a model of which ranks hold different parts: stages, or experts of their own.
+"""The state of a model whose ranks hold different parts, such as pipeline stages or experts.
 
-Parts that keep the whole model's names are one model to a checkpoint and to an export. What is
-saved is then what one process would have saved, so it can be restored under any other split.
+If the parts keep the parameter names of the full model, checkpoints and exports treat them as one
+model. What is saved then equals what one process would have saved, so it can be restored under any
+other split.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ def own_part(holders: Holders, saved: Mapping[str, Any]) -> Mapping[str, Any]:
 
 @collective
 def from_owner(holders: Holders, weights: Mapping[str, Any], name: str, what: str) -> Any:
-    """One entry of the whole model's state, whichever ranks hold it. All holders call it."""
+    """Broadcast one entry of the full state dict from its owner. All ranks of the model call it."""
     value, members = whole(weights.get(name)), list(holders.group.members)
     owner = members.index(min(holders.owners[name]))
     sent = value.detach() if isinstance(value, torch.Tensor) else value
@@ -60,7 +61,7 @@ def from_owner(holders: Holders, weights: Mapping[str, Any], name: str, what: st
 
 
 def check_ties(holders: Holders, weights: Mapping[str, Any]) -> None:
-    """Refuse a tie that the model declares, if its stages have different values. Collective."""
+    """Raise if weights that the model declares as tied differ between stages. Collective."""
     if name := _first_unequal(holders, weights, holders.ties):
         tied = " and ".join(sorted(each for each in holders.ties if holders.ties[each] == name))
         raise CheckpointError(
@@ -71,12 +72,12 @@ def check_ties(holders: Holders, weights: Mapping[str, Any]) -> None:
 
 
 def check_names(holders: Holders, weights: Mapping[str, Any]) -> None:
-    """Refuse parts that have different parameters under one name. Collective."""
+    """Raise if the model's parts have different parameters under the same name. Collective."""
     if name := _first_unequal(holders, weights, {name: name for name in holders.colliding}):
         raise CheckpointError(
             f"several ranks have a {name} of their own, and a folder can hold only one. Give the "
             "parameters of each stage or expert the names that they have in the whole model, as a "
-            "ModuleDict does. Or save a checkpoint, which gives each rank its own back"
+            "ModuleDict does. Or save a checkpoint, which restores each rank's own"
         )
 
 
@@ -84,7 +85,11 @@ def check_names(holders: Holders, weights: Mapping[str, Any]) -> None:
 def _first_unequal(
     holders: Holders, weights: Mapping[str, Any], classes: Mapping[str, str]
 ) -> str | None:
-    """The first of `classes`, which has one for each name, whose tensors are not all equal."""
+    """Return the first class whose tensors are not all equal across the ranks, or None.
+
+    `classes` maps the name of each tensor to check to its class: a name for the tensors that should
+    be equal.
+    """
     if not classes:
         return None
     found = set()
