@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from benchmarks import ranks
 from benchmarks.timing import M_MMAP_THRESHOLD
 from distctx import DeepSpeedBackend, cli
-from distctx._adapters import autograd_private, dtensors
+from distctx._adapters import autograd_private, dispatch, dtensors
 
 MIB = 2**20
 BACKENDS = {"FSDP": "fsdp", "ZeRO-3": DeepSpeedBackend(zero=3)}
@@ -84,7 +84,7 @@ def blocks_held(engine):
     for _ in range(2):  # from the third step on, ZeRO-3 prefetches
         engine.backward(engine(tokens, labels=tokens).loss)
         engine.step()
-    with autograd_private.dispatching(look):
+    with dispatch.intercepting(look):
         engine.backward(engine(tokens, labels=tokens).loss)
     engine.step()
     return most[0] / BLOCK

@@ -31,7 +31,6 @@ def check() -> None:
         "torch._C:_current_graph_task_id",
         "torch._C:_will_engine_execute_node",
         "torch.autograd:Variable._execution_engine.queue_callback",
-        "torch.utils._python_dispatch:TorchDispatchMode",
     )
 
 
@@ -173,19 +172,6 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:
     """Return a context manager inside which tensor subclasses behave as plain tensors."""
     return cast("contextlib.AbstractContextManager[Any]", torch._C.DisableTorchFunctionSubclass())
-
-
-def dispatching(handle: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
-    """Return a context manager inside which `handle(operator, args, kwargs)` runs each operator."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Mode(TorchDispatchMode):
-        def __torch_dispatch__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            return handle(func, args, kwargs or {})
-
-    return Mode()  # type: ignore[no-untyped-call]
 
 
 def post_accumulate_hooks(tensor: torch.Tensor) -> Any:

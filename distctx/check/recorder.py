@@ -70,7 +70,7 @@ class Recorder(LoaderObserver):
         self._root, self._stop = root, stop
         #: The model whose gradients are to be recorded at the next optimizer step.
         self._updating: _Trained | None = None
-        #: Keyed by the `id` of an engine's `Steps`, or of a plain optimizer. The engine or the
+        #: Keyed by the `id` of an engine's tracker, or of a plain optimizer. The engine or the
         #: optimizer is kept too, so that the `id` stays unique.
         self._trained: dict[int, tuple[Any, _Trained]] = {}
         self._layer_names: dict[int, str] = {}

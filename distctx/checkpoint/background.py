@@ -30,7 +30,7 @@ class BackgroundSave(threading.Thread):
         save: The save that the thread carries out.
         receipts: By rank, this rank's own receipt, and on the writer also those that have arrived
             as files.
-        gathered: On the writer, every rank's receipt in rank order, once `BackgroundSaves.finish` has
+        gathered: On the writer, every rank's receipt in rank order, once `finish` has
             gathered them.
         written: Set when this rank's own files are written, or writing them has failed.
         ended: Set when the thread has nothing more to do.

@@ -207,7 +207,7 @@ class Checkpoints:
 
     def _begin(self, what: str) -> None:
         """Check that all ranks make the call `what`, and wait for any background save."""
-        objects.meet(self._group, what, patient=True)
+        objects.named_barrier(self._group, what, patient=True)
         self._in_flight.finish()
 
     def _job_so_far(self) -> Job | None:

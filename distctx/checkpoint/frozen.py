@@ -24,7 +24,7 @@ from distctx._internal.stateful import Stateful
 from distctx.checkpoint.kinds import weights_in
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Group
-from distctx.collectives.objects import meet
+from distctx.collectives.objects import named_barrier
 from distctx.errors import CheckpointError
 from distctx.training.model.replicas import is_plain
 from distctx.training.model.wrappers import plain_name
@@ -42,7 +42,7 @@ class FrozenBase:
 
     @collective
     def __init__(self, group: Group, held: Mapping[str, Stateful]) -> None:
-        meet(group, "checkpoints(skip_frozen=True)", patient=True)
+        named_barrier(group, "checkpoints(skip_frozen=True)", patient=True)
         self._group, self._first = group, {}
         for name, each in held.items():
             if each.model is not None:

@@ -48,7 +48,7 @@ def barrier(group: Group, timeout: float | timedelta | None, tag: object) -> Non
 
 
 @collective
-def meet(group: Group, what: str, patient: bool = False) -> None:
+def named_barrier(group: Group, what: str, patient: bool = False) -> None:
     """A barrier that checks that every rank has reached `what`. See `Call` for `patient`."""
     with Call(group, what, patient=patient) as call:
         call.exchange()

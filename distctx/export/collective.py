@@ -45,7 +45,7 @@ def export(
 ) -> None:
     """Carry out `Engine.export`. `weights` is the result of `Strategy.weights`."""
     group, max_size = holders.group, folder.parse_size(max_shard_size)
-    objects.meet(group, _EXPORT, patient=True)
+    objects.named_barrier(group, _EXPORT, patient=True)
     with files.reporting(f"export to {location}"):
         parts.check_names(holders, weights)
         parts.check_ties(holders, weights)

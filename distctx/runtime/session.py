@@ -24,7 +24,7 @@ from distctx.checkpoint.background import BackgroundSaves
 from distctx.checkpoint.preemption import StopRequest
 from distctx.collectives.call import Call, collective
 from distctx.collectives.group import Communicator, Group, channel_name
-from distctx.collectives.objects import gather_objects, meet
+from distctx.collectives.objects import gather_objects, named_barrier
 from distctx.data.sampler import DataDefaults
 from distctx.errors import DistctxError, UsageError
 from distctx.export.collective import export
@@ -349,7 +349,7 @@ class Session(ABC):
         with contextlib.suppress(Interrupt, DistctxError):
             for in_flight in self._saves_in_flight.values():
                 in_flight.finish()
-            meet(self.world, reports.EXITING, patient=True)
+            named_barrier(self.world, reports.EXITING, patient=True)
 
     def _disconnect(self) -> None:
         for communicator in self._communicators.values():

@@ -251,7 +251,7 @@ class Engine:
         the same name, the result has only the leader's part.
         """
         group, fetchers = self._weight_fetchers("engine.full_state_dict()")
-        objects.meet(group, "engine.full_state_dict()")
+        objects.named_barrier(group, "engine.full_state_dict()")
 
         def copy_to_leader(name: str, fetch: Callable[[], Any]) -> Any:
             value = fetch()  # every rank takes part in fetching it
@@ -270,7 +270,7 @@ class Engine:
         """
         group, fetchers = self._weight_fetchers("engine.full_weights()")
         for name, fetch in fetchers.items():
-            objects.meet(group, f"engine.full_weights() at {name}", patient=True)
+            objects.named_barrier(group, f"engine.full_weights() at {name}", patient=True)
             yield name, fetch()
 
     def export(
@@ -482,7 +482,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _without_gradients(self, what: str, gather: bool) -> Iterator[nn.Module]:
-        objects.meet(self._group, what)
+        objects.named_barrier(self._group, what)
         torch.clear_autocast_cache()
         weights = self._strategy.whole_weights() if gather else contextlib.nullcontext()
         was_evaluating, self._tracker.is_evaluating = self._tracker.is_evaluating, True

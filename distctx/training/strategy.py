@@ -110,7 +110,7 @@ _REFUSED_IN_SHARDS: dict[Action, str] = {
         "loss.backward()."
     ),
     "closure": (
-        "optimizer.step(closure) needs whole gradients, but this backend keeps only a shard of "
+        "optimizer.step(closure) needs full gradients, but this backend keeps only a shard of "
         "them on each rank. Use backend='torch'."
     ),
     "zero_grad": "torch's own zero_grad() does not reach gradients that are in shards.",

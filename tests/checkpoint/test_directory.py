@@ -187,3 +187,13 @@ def test_a_whole_model_that_a_release_pickled_still_opens(file, context):
     """
     output = jobs.command(sys.executable, "-c", script, FIXTURES / "format-1" / file)
     assert output.splitlines()[-3:] == [f"4.0 {context}"] * 2 + ["torch.Size([3, 2])"]
+
+
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_the_public_objects_that_a_release_pickled_still_open(release):
+    (stored,) = FIXTURES.glob(f"format-*/{release}-objects.pickle")
+    found = pickle.loads(stored.read_bytes())
+    assert list(found["sampler"]) == [2, 4, 3, 5, 1, 0, 6, 7]  # that of epoch 3
+    assert (found["context"].world_size, found["context"].backend.name) == (1, "fsdp")
+    assert (found["timeouts"].stall, found["info"].rank, found["timings"].waiting) == (7, 1, 4)
+    assert [backend.name for backend in found["backends"]] == ["fsdp", "deepspeed"]

@@ -30,11 +30,13 @@ pytestmark = pytest.mark.quick
 # Each was written by `training.resumable(ctx, folder, stop=2, dropout=0.0)` on 2 ranks.
 STORED = ["sharded-6-fields", "sharded-torch-2.16", "0.2.0-ddp", "0.2.0-fsdp", "0.2.0-zero-3"]
 STORED += ["0.3.0-ddp", "0.3.0-fsdp", "0.3.0-zero-2", "0.3.0-zero-3"]
+STORED += ["0.4.0-ddp", "0.4.0-fsdp", "0.4.0-zero-2", "0.4.0-zero-3"]
 
 
 @pytest.mark.parametrize("name", STORED)
 def test_what_another_torch_or_release_wrote_resumes_to_the_unbroken_runs_weights(name, tmp_path):
-    folder = shutil.copytree(FIXTURES / "format-1" / name, tmp_path / "run")
+    (stored,) = FIXTURES.glob(f"format-*/{name}")
+    folder = shutil.copytree(stored, tmp_path / "run")
 
     def rank(ctx, folder):
         return training.resumable(ctx, folder, dropout=0.0)

@@ -50,7 +50,7 @@ _NOT_ELEMENTWISE = ("bitsandbytes 8-bit", "torchao 8-bit", "Adafactor", "Muon")
 #: For a value and a backend, the words with which `prepare` refuses them.
 REFUSALS = {
     **{("LoRA on torchao", zero): "would take for plain numbers" for zero in ("ZeRO-2", "ZeRO-3")},
-    **dict.fromkeys(itertools.product(_NOT_ELEMENTWISE, ("ZeRO-2", "ZeRO-3")), "needs whole param"),
+    **dict.fromkeys(itertools.product(_NOT_ELEMENTWISE, ("ZeRO-2", "ZeRO-3")), "needs full param"),
     ("bitsandbytes 8-bit", "FSDP"): "cannot update sharded parameters",
     ("torch.compile(layer)", "ZeRO-3"): "method of each layer",
     ("Adafactor", "FSDP"): "cannot update sharded parameters",  # as with torch's own fully_shard

@@ -218,7 +218,7 @@ def test_zero_refuses_a_noisy_optimizer_only_if_it_needs_some_tensor_of_this_mod
     def rank(ctx):
         for least in (1, 100_000):
             model = nn.Linear(1000, 1000)
-            with pytest.raises(UsageError, match="Normalized needs whole parameters"):
+            with pytest.raises(UsageError, match="Normalized needs full parameters"):
                 ctx.prepare(model, Normalized(model.parameters(), least))
         model = nn.Linear(100, 100)
         step(ctx.prepare(model, Normalized(model.parameters(), 100_000)), torch.ones(100))

@@ -162,7 +162,7 @@ def test_a_config_supplies_the_optimizer_scheduler_clipping_and_accumulation(tmp
         with pytest.raises(UsageError, match="Checkpoint its engine"):
             ctx.checkpoints(tmp_path, {"optimizer": engine.optimizer})
         model = training.net()
-        with pytest.raises(UsageError, match="Adafactor needs whole parameters"):
+        with pytest.raises(UsageError, match="Adafactor needs full parameters"):
             ctx.prepare(model, torch.optim.Adafactor(model.parameters()))
         return engine.full_state_dict()
 

@@ -77,7 +77,7 @@ class DeepSpeedStrategy(Strategy):
                 f"{min(own_names)} is marked as each rank's own, but DeepSpeed averages the "
                 "gradients of all parameters. Use backend='torch' or backend='fsdp'."
             )
-        objects.meet(self._group, f"prepare() with ZeRO stage {self._plan.stage}")
+        objects.named_barrier(self._group, f"prepare() with ZeRO stage {self._plan.stage}")
         self._lane.includes_work = True  # so DeepSpeed's own calls are timed instead
         own = set(map(id, self.model.parameters()))
         for earlier in list(self._scope.engines.under_zero):

@@ -333,7 +333,7 @@ class ZeroOptimizers:
         for optimizer in given if stage else ():
             if not is_elementwise(optimizer, self._device):
                 raise UsageError(
-                    f"{type(optimizer).__name__} needs whole parameters, and ZeRO {stage} would "
+                    f"{type(optimizer).__name__} needs full parameters, and ZeRO {stage} would "
                     "give it flat slices and wrong results. Use SGD, Adam or RMSprop, or "
                     "backend='fsdp', backend='torch' or zero=0."
                 )

@@ -45,7 +45,7 @@ ALIASES = (torch.Tensor.detach, _DATA.__get__)
 def refuse_empty(what: str, cause: Exception | None = None) -> NoReturn:
     """Raise the error for `what` being done to a parameter that ZeRO-3 has emptied."""
     raise UsageError(
-        f"{what} needs whole weights, but under ZeRO-3 parameters are empty outside their own "
+        f"{what} needs full weights, but under ZeRO-3 parameters are empty outside their own "
         "module's passes. Do it inside `with engine.editing():` or `with "
         "engine.evaluating():`, or use ZeRO 2 or backend='torch'. Once the block has ended it is "
         "too late: call engine.export(folder) inside the block."

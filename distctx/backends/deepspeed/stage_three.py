@@ -85,7 +85,9 @@ class StageThreeStrategy(ShardedStrategy, ShardedWeights):
         """
         group, device = self._group, self.ctx.device
         named = dict(model.named_parameters())
-        objects.meet(group, f"prepare() of {objects.describe_tensors(named)}", patient=True)
+        objects.named_barrier(
+            group, f"prepare() of {objects.describe_tensors(named)}", patient=True
+        )
 
         def staged() -> Iterator[nn.Parameter]:
             for p in named.values():

@@ -129,7 +129,9 @@ def shard(
             for name, p in fresh.items()
             if not (p in unsharded or dtensors.is_dtensor(p) or p.is_meta)
         }
-        objects.meet(group, f"prepare() of {objects.describe_tensors(plain)}", patient=True)
+        objects.named_barrier(
+            group, f"prepare() of {objects.describe_tensors(plain)}", patient=True
+        )
         for parameter in plain.values():
             parameter.data = _on_device(group, parameter.data)
         norms = {name: p for name, p in fresh.items() if id(p) in precise}

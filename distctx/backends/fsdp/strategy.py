@@ -155,7 +155,7 @@ class FSDPStrategy(Strategy):
 
         named = self._named.named() | self._buffers.named()
         shared = {name: each for name, each in named.items() if name not in self.layout.own}
-        objects.meet(group, f"prepare() of the sharded {objects.describe_tensors(shared)}")
+        objects.named_barrier(group, f"prepare() of the sharded {objects.describe_tensors(shared)}")
         self._weights = weights = FSDPWeights.of(self._scope, model, self._lane)
         self._steps, self._units = weights.steps, weights.units
         self._shards = [shard for unit in self._units for shard in unit.shards]

@@ -201,7 +201,7 @@ class FSDPWeights(ShardedWeights):
             tensor.device_mesh == getattr(shard, "device_mesh", None) for shard in self._shards
         ):
             raise UsageError(
-                "saving this tensor needs whole weights, but under FSDP it holds only "
+                "saving this tensor needs full weights, but under FSDP it holds only "
                 "this rank's shard. On all ranks, call ctx.save(engine.full_state_dict(), path) "
                 "for the model, or use ctx.checkpoints for a whole run."
             )
@@ -280,7 +280,7 @@ class FSDPWeights(ShardedWeights):
         else:
             name = next(name for name, each in self.model.named_modules() if each is module)
             raise UsageError(
-                f"{name} needs whole weights, but FSDP gathers them only when the model itself, "
+                f"{name} needs full weights, but FSDP gathers them only when the model itself, "
                 "or the block that has it, is called. Go through model(...) or engine(...), or use "
                 "`with engine.evaluating():`. For another method, call "
                 "torch.distributed.fsdp.register_fsdp_forward_method."
@@ -307,7 +307,7 @@ def _sizes_of_state(optimizer: Optimizer) -> list[int]:
 
 def _refuse_copy(memo: dict[int, Any]) -> NoReturn:
     raise UsageError(
-        "copying the model needs whole weights, but FSDP has sharded it. Copy it before prepare, "
+        "copying the model needs full weights, but FSDP has sharded it. Copy it before prepare, "
         "or inside `with engine.evaluating():` on all ranks."
     )
 
@@ -318,7 +318,7 @@ def _refuse_save_pretrained(
     """Refuse `save_pretrained`, which would write shards, or start a collective on one rank."""
     if kw.get("state_dict") is None:
         raise UsageError(
-            "save_pretrained needs whole weights, but this model is sharded. Call "
+            "save_pretrained needs full weights, but this model is sharded. Call "
             "engine.export(folder) on all ranks, or call it inside `with engine.evaluating():`."
         )
     return save(*args, **kw)

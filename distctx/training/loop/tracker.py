@@ -154,7 +154,7 @@ class LoopTracker:
         window = self.window
         if window.has_gradients or not self.group.blocking_guard():
             # The gradients may already include other ranks', so one rank cannot drop them alone.
-            objects.meet(self.group, "engine.discard()")
+            objects.named_barrier(self.group, "engine.discard()")
         if window.phase is Phase.TAKEN:
             self._give_up_window()
         window.take(Event.DISCARD)

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distctx._adapters import autograd_private, dtensors
+from distctx._adapters import dispatch, dtensors
 from distctx._internal import frames, random_state
 from distctx.training.model.replacement import move_state
 
@@ -123,7 +123,7 @@ def _try(place: Place, values: Sequence[torch.Tensor]) -> tuple[torch.Tensor, li
         warnings.catch_warnings(),
         random_state.preserved(),
         torch.compiler.set_stance("force_eager"),
-        autograd_private.dispatching(_without_noise),
+        dispatch.intercepting(_without_noise),
     ):
         warnings.simplefilter("ignore")
         for gradient in values[1:]:

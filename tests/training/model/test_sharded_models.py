@@ -109,7 +109,7 @@ REFUSED = {
     (Experts, 2): "ranks used different parameters",
     (Experts, 3): "must call the same",
     (CallsAnotherMethod, "fsdp"): "register_fsdp_forward_method",
-    (Teacher, 3): "needs whole weights",
+    (Teacher, 3): "needs full weights",
 }
 
 
@@ -202,7 +202,7 @@ def test_nothing_writes_the_empty_weights_of_zero_3(tmp_path):
         prepared(ctx, model)
         for save in (ctx.save, torch.save):
             for content in (model.state_dict, lambda: model, lambda: list(model.parameters())):
-                with pytest.raises(UsageError, match="needs whole weights"):
+                with pytest.raises(UsageError, match="needs full weights"):
                     save(content(), path if save == ctx.save else tmp_path / "other.pt")
 
     jobs.run(rank, 1, backend=training.backend(3))
@@ -233,7 +233,7 @@ def test_under_zero_an_optimizer_is_judged_by_what_it_does_and_its_writes_arrive
     def rank(ctx):
         model = mlp()
         if ctx.backend.name == "deepspeed":
-            with pytest.raises(UsageError, match="RowNormalised needs whole parameters"):
+            with pytest.raises(UsageError, match="RowNormalised needs full parameters"):
                 ctx.prepare(model, RowNormalised(model.parameters()))
         optimizer = LambdaDecaySGD(model.parameters(), lr=0.1)
         engine = ctx.prepare(model, optimizer)
