@@ -130,7 +130,7 @@ def _check_is_one_model(differences: Mapping[str, Any] | None, name: str, needs_
         if needs_all:
             raise CheckpointError(
                 f"{differences['trained']} differed between the ranks, so the leader's weights are "
-                "not the whole model. If they are enough for you, export to a .pt file"
+                "not the full model. If they are enough for you, export to a .pt file"
             )
         frames.warn(
             f"{differences['trained']} differed between the ranks, and these weights are the "

@@ -18,7 +18,7 @@ from distctx.data.cursor import END
 
 SAME_ORDER = Rule(
     Requirement.AGREE,
-    "ranks disagree on how the data is shared out",
+    "ranks disagree on how the data is divided",
     "Every rank must give a sampler or loader the same dataset, seed and epoch, because it does\n"
     "the sharding itself. If only some ranks iterate over it, call set_epoch on all ranks before\n"
     "the next iteration.",

@@ -35,7 +35,7 @@ class Holders:
         group: All ranks that hold a part of the model.
         stage: The ranks that have the same layers as this rank.
         is_divided: Whether any rank lacks a part of the model's gradient.
-        owners: The owners of each entry of any rank's state dict. It is empty if the whole model
+        owners: The owners of each entry of any rank's state dict. It is empty if the full model
             has a single owner.
         colliding: The names of the parameters that have several owners, and are not tied weights.
         ties: For each weight that the model declares as tied across owners, the name of its source.

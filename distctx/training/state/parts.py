@@ -76,7 +76,7 @@ def check_names(holders: Holders, weights: Mapping[str, Any]) -> None:
     if name := _first_unequal(holders, weights, {name: name for name in holders.colliding}):
         raise CheckpointError(
             f"several ranks have a {name} of their own, and a folder can hold only one. Give the "
-            "parameters of each stage or expert the names that they have in the whole model, as a "
+            "parameters of each stage or expert the names that they have in the full model, as a "
             "ModuleDict does. Or save a checkpoint, which restores each rank's own"
         )
 
