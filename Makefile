@@ -81,9 +81,11 @@ test-torch: .venv/.test
 	$(BIN)/python $(INSTALL) --group bench
 	touch $@
 
+# torchao cannot be imported with this torch, and transformers imports it if it is installed.
 .venv-oldest/.test: pyproject.toml
 	test -d .venv-oldest || micromamba create -y -q -p ./.venv-oldest -c conda-forge \
 		python=3.10 pytorch-cpu=2.6 'pip>=25.1'
 	.venv-oldest/bin/python -m pip install --quiet $(TESTING)
 	.venv-oldest/bin/python -m pip install --quiet $(ALONE)
+	.venv-oldest/bin/python -m pip uninstall --quiet --yes torchao
 	touch $@

@@ -87,7 +87,10 @@ class Recorder(LoaderObserver):
         before_each_step(self._before_step)
         after_each_step(lambda *_: self._plain_update.close())
         if self._plan.is_survey or self._plan.fixes_noise:
-            dispatch.intercepting(self._noise.handle).__enter__()
+            # Printing a tensor pops the mode for a moment. torch 2.6 then frees a mode that nothing
+            # else refers to, and crashes when it puts it back.
+            self._mode = dispatch.intercepting(self._noise.handle)
+            self._mode.__enter__()
 
     # Calls from the engine and from checkpoints
 

@@ -169,7 +169,9 @@ def test_skip_frozen_is_alike_under_every_backend(tmp_path):
         checkpoints.save(step + 1)
         return step
 
-    for step, (kind, size) in enumerate([(3, 3), ("fsdp", 2), ("ddp", 1)]):
+    for step, (kind, size) in enumerate(
+        [(3, 3), *((each, 2) for each in training.FSDP), ("ddp", 1)]
+    ):
         assert jobs.run(rank, size, backend=training.backend(kind)) == [step] * size
     with pytest.warns(UserWarning, match="lacks 3 frozen"):
         assert set(read_weights(tmp_path)) == {"1.weight", "1.bias"}
@@ -268,7 +270,7 @@ def test_a_rollback_drops_the_keys_that_a_dict_has_gained(tmp_path):
     assert newer == {0: 0, "best": None}
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", *training.FSDP])
 def test_at_another_world_size_what_differed_returns_to_its_own_rank(kind, tmp_path):
     def rank(ctx):
         model = nn.Sequential(nn.Linear(2, 2))

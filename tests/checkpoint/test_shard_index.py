@@ -47,7 +47,7 @@ def test_what_another_torch_or_release_wrote_resumes_to_the_unbroken_runs_weight
     assert step == 2
 
 
-@pytest.mark.parametrize("kind", [2, 3, "fsdp"])
+@pytest.mark.parametrize("kind", [2, 3, *training.FSDP])
 def test_torchs_own_reader_opens_the_shards_and_needs_no_distctx(kind, tmp_path):
     jobs.run(lambda ctx: training.resumable(ctx, tmp_path, 2), 3, backend=training.backend(kind))
     shards, modules = tmp_path / "step-00000002" / "shards", set()

@@ -202,6 +202,9 @@ def test_ctrl_z_stops_the_ranks_and_they_go_on_with_the_command(tmp_path):
 def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm_while_it_starts(run, tmp_path):
     need("unshare")
     container = ("unshare", "--pid", "--fork", "--kill-child")
+    # LLVM's OpenMP looks itself up in /proc by its id, so give it a container's own if we may.
+    with jobs.Command(*container, "--mount-proc", "true") as probe:
+        container += ("--mount-proc",) if probe.finish() == 0 else ()
     code = """
         import os, subprocess, time
         orphan = int(subprocess.check_output("sleep 0.1 >&- & echo $!", shell=True))
