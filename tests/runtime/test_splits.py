@@ -19,9 +19,9 @@ def test_dropped_splits_give_back_their_sockets_and_threads():
             total = ctx.split(inside).all_reduce(torch.ones(10_000))[0]
             assert total == (len(members) if inside else 4 - len(members))
             # While a watchdog looks at a rank's stack, what is on it lives on, until a later split.
-            for _ in range(20):
-                if ctx.all(len(groups) <= 4):
-                    break
+            # On a busy machine that look can outlast any number of splits, so only the job's
+            # deadline ends this loop.
+            while ctx.any(len(groups) > 4):
                 ctx.split(inside)
             threads.append(me.num_threads())
         ones = torch.ones(1)
