@@ -43,9 +43,9 @@ from distctx.launch.chain import AutoResolver, check_resolver
 from distctx.launch.info import LaunchInfo, check_init_method
 from distctx.launch.resolver import EnvResolver, clean
 from distctx.rendezvous.hardware import parse_device
-from distctx.runtime import open_contexts, process
+from distctx.runtime import meshes, open_contexts, process
 from distctx.runtime.placement import RankInfo
-from distctx.runtime.session import Session, mesh_layout
+from distctx.runtime.session import Session
 from distctx.timeouts import Timeouts, check_timeouts
 from distctx.training.engine import Engine
 from distctx.training.model import wrappers
@@ -465,7 +465,7 @@ class DistributedContext:
                 fastest links.
         """
         session, group = self._open_session("mesh"), self._open("mesh")
-        return cast("DeviceMesh", session.mesh(group, mesh_layout(group, axes), tuple(axes)))
+        return cast("DeviceMesh", session.mesh(group, meshes.layout_of(group, axes), tuple(axes)))
 
     def subgroup(self, ranks: DeviceMesh | dist.ProcessGroup) -> DistributedContext:
         """Return a context over one axis of a mesh, as in `ctx.subgroup(mesh["dp"])`. Collective.

@@ -10,7 +10,8 @@ from typing import Any
 import fsspec
 from fsspec.core import split_protocol
 
-from distctx.checkpoint.remote import RemoteStorage, S3Storage
+from distctx.checkpoint.remote import RemoteStorage
+from distctx.checkpoint.s3 import S3Storage
 from distctx.checkpoint.storage import LocalStorage, Storage, without_passwords
 from distctx.errors import UsageError
 from distctx.timeouts import Timeouts

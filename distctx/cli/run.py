@@ -89,7 +89,7 @@ def _supervise(count: int | None, max_restarts: int, preload: Sequence[str]) -> 
             except ranks.Forked:
                 return None
     if verdict.text and (task.is_first or verdict.rank is None):
-        if parent.advice and "it died" in verdict.text:
+        if parent.advice and verdict.has_died:
             supervisor.print_status(
                 f"rank {verdict.rank} died without a traceback\n{parent.advice}"
             )

@@ -30,7 +30,7 @@ from distctx.health.watching.watchdog import Watchdog
 from distctx.launch.chain import resolve_with
 from distctx.launch.info import LaunchInfo
 from distctx.launch.resolver import EnvResolver
-from distctx.launch.resolvers.general import NCCL_ERROR_HANDLING, unused_allocation
+from distctx.launch.resolvers.general import NCCL_ERROR_HANDLING, set_by_launcher, unused_allocation
 from distctx.rendezvous.endpoint import LOOPBACK, at_open_store, find_endpoint, gloo_interface
 from distctx.rendezvous.protocol import Rendezvous, join_rendezvous
 from distctx.rendezvous.store import Connection
@@ -255,9 +255,7 @@ def _nccl_settings(info: LaunchInfo, timeouts: Timeouts) -> dict[str, str]:
     # Older torch makes a group with a bound device non-blocking, which can hang.
     if TORCH_VERSION < "2.7.1":
         settings["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "0"
-    users = {name for name in settings if os.environ.get(name)}
-    if info.launcher == "torchrun" and os.environ.get(NCCL_ERROR_HANDLING) == "1":
-        users.remove(NCCL_ERROR_HANDLING)  # torchrun has set it, not the user
+    users = {name for name in settings if os.environ.get(name)} - set_by_launcher(info, os.environ)
     return {name: value for name, value in settings.items() if name not in users}
 
 

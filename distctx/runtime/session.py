@@ -5,19 +5,17 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import math
 import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from distctx._adapters import c10d_private, dtensors
+from distctx._adapters import dtensors
 from distctx._internal import accelerator, frames
 from distctx._internal.patches import ExitHooks
 from distctx.checkpoint.background import BackgroundSaves
@@ -31,6 +29,7 @@ from distctx.export.collective import export
 from distctx.health import reports
 from distctx.health.rank.state import RankState
 from distctx.health.recovery.interrupt import Interrupt, exposed, shielded
+from distctx.runtime import meshes
 from distctx.runtime.placement import Placement, RankInfo
 from distctx.training.loop.user_calls import Engines
 from distctx.training.model.replicas import WrappedAtExit
@@ -196,8 +195,8 @@ class Session(ABC):
     @collective
     def subgroup(self, parent: Group, ranks: Any) -> Group:
         """Return the group for a mesh or a process group. Each rank of `parent` passes its own."""
-        _need_real_groups(parent, "ctx.subgroup")
-        members = _members_of(ranks, self.state.rank)
+        meshes.need_real_groups(parent, "ctx.subgroup")
+        members = meshes.members_of(ranks, self.state.rank)
         with Call(parent, "subgroup()") as call:
             call.exchange(problem=members if isinstance(members, str) else None)
             assert isinstance(members, list)
@@ -216,7 +215,7 @@ class Session(ABC):
         """Build a `DeviceMesh` from a tensor of `parent`'s ranks, on this session's groups."""
         from torch.distributed.device_mesh import DeviceMesh
 
-        _need_real_groups(parent, "a mesh, and so FSDP,")
+        meshes.need_real_groups(parent, "a mesh, and so FSDP,")
         here = (layout == self.state.rank).nonzero()[0].tolist()
         process_groups = []
         with Call(parent, f"mesh({dict(zip(names, layout.shape, strict=True))})") as call:
@@ -401,48 +400,3 @@ def _release_frames(error: BaseException | None) -> None:
                     trace.tb_frame.f_locals  # noqa: B018  (refreshes a cached copy)
             trace = trace.tb_next
         error = error.__context__
-
-
-# Checking the arguments of `ctx.mesh` and `ctx.subgroup`.
-
-
-def _need_real_groups(group: Group, what: str) -> None:
-    """Refuse simulated ranks: torch looks up a mesh's groups in one table for each process."""
-    if group.links.process_group not in c10d_private.all_groups():
-        raise UsageError(
-            f"{what} needs real processes. Use @pytest.mark.ranks(..., processes=True) or "
-            "distctx.spawn."
-        )
-
-
-def mesh_layout(group: Group, axes: Mapping[str, Any]) -> torch.Tensor:
-    """Return the group's ranks as a tensor, in the shape that `axes` gives."""
-    sizes = list(axes.values())
-    given = ", ".join(f"{name}={size!r}" for name, size in axes.items())
-    are_sizes = all(type(size) is int and (size > 0 or size == -1) for size in sizes)
-    if not sizes or not are_sizes or sizes.count(-1) > 1:
-        raise UsageError(
-            f"mesh({given}) does not describe a mesh. Give each axis a name and a size above 0, as "
-            "in ctx.mesh(dp=-1, tp=2). One size may be -1, and is then inferred."
-        )
-    fixed = abs(math.prod(sizes))
-    if group.size % fixed or (-1 not in sizes and fixed != group.size):
-        wanted = f"a multiple of {fixed}" if -1 in sizes else fixed
-        raise UsageError(
-            f"mesh({given}) needs {wanted} ranks, and there are {group.size}. Change the sizes or "
-            "the number of ranks."
-        )
-    return torch.tensor(group.members, device="cpu").view(sizes)
-
-
-def _members_of(ranks: Any, own_rank: int) -> list[int] | str:
-    """Return the ranks of a mesh or process group, or a message if it is no use to `own_rank`."""
-    if isinstance(ranks, dist.ProcessGroup):
-        members = dist.get_process_group_ranks(ranks)
-    elif hasattr(ranks, "mesh_dim_names"):
-        members = ranks.mesh.flatten().tolist()
-    else:
-        return (
-            f"it was given {ranks!r:.60}. Pass a DeviceMesh or a ProcessGroup that has this rank."
-        )
-    return members if own_rank in members else "that mesh does not have this rank."

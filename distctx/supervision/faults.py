@@ -160,6 +160,7 @@ class Fault(NamedTuple):
         text: What happened, worded to follow "rank 3: ".
         frozen: The rank that this one has found to be unresponsive, if any.
         advice: If this rank has learned of another's death, where that rank was and what to do.
+        has_died: Whether its process has ended without an exception, and so without a traceback.
     """
 
     role: Literal["cause", "symptom"]
@@ -168,6 +169,7 @@ class Fault(NamedTuple):
     text: str
     frozen: int | None = None
     advice: str = ""
+    has_died: bool = False
 
 
 class Verdict(NamedTuple):
@@ -179,6 +181,7 @@ class Verdict(NamedTuple):
         text: The cause of the failure, with its rank. It is empty if all ranks have finished.
         frozen: A rank that will never leave its `with` block by itself, if there is one.
         rank: The rank whose fault decided the verdict, if any.
+        has_died: Whether that rank's process has ended without a traceback.
     """
 
     restarts: bool
@@ -186,6 +189,7 @@ class Verdict(NamedTuple):
     text: str = ""
     frozen: int | None = None
     rank: int | None = None
+    has_died: bool = False
 
 
 def status_of(error: BaseException) -> int:
@@ -226,7 +230,8 @@ def death(code: int) -> Fault:
     status = code if code > 0 else 128 - code
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     how = f"it was ended by {name}" if code < 0 else f"its status was {code}"
-    return Fault("cause", -code not in (*STOP_SIGNALS, signal.SIGPIPE), status, f"it died: {how}")
+    is_transient = -code not in (*STOP_SIGNALS, signal.SIGPIPE)
+    return Fault("cause", is_transient, status, f"it died: {how}", has_died=True)
 
 
 class Judge:
@@ -289,4 +294,4 @@ class Judge:
         restarts = self._may_restart and fault.is_transient
         if self.lets_others_finish and not restarts and len(self._ended) < self._world_size:
             return None
-        return Verdict(restarts, fault.status, text, fault.frozen, rank)
+        return Verdict(restarts, fault.status, text, fault.frozen, rank, fault.has_died)

@@ -21,7 +21,7 @@ from distctx._internal.clock import Clock
 from distctx.errors import LaunchError
 from distctx.launch.chain import AutoResolver
 from distctx.launch.info import LaunchInfo
-from distctx.launch.resolvers.general import NCCL_ERROR_HANDLING, RUN_ID, RUN_MARKER
+from distctx.launch.resolvers.general import RUN_ID, RUN_MARKER, set_by_launcher
 from distctx.rendezvous import store
 from distctx.rendezvous.endpoint import LOOPBACK, find_endpoint, keep_alive
 from distctx.rendezvous.protocol import Rendezvous, greeting, join_rendezvous
@@ -102,10 +102,10 @@ def join(info: LaunchInfo, count: int, timeouts: Timeouts) -> Task:
             task = (_lead if info.rank == 0 else _follow)(info, count, rendezvous, timeouts)
         del rendezvous
         store.stop_serving()  # so that the supervisor has no thread when it forks
-    for name in [name for name in os.environ if name.startswith(_OUTER)]:
+    # The ranks would take these for their own launcher's variables, or for the user's settings.
+    outer = {name for name in os.environ if name.startswith(_OUTER)}
+    for name in outer | set_by_launcher(info, os.environ):
         del os.environ[name]
-    if info.launcher == "torchrun" and os.environ.get(NCCL_ERROR_HANDLING) == "1":
-        del os.environ[NCCL_ERROR_HANDLING]  # or the ranks would assume that the user has set it
     return task
 
 

@@ -8,7 +8,7 @@ import torch
 
 import distctx
 from distctx import CheckpointError, Timeouts, UsageError
-from distctx.checkpoint.remote import part_size
+from distctx.checkpoint.s3 import part_size
 from distctx.testing import fake_context
 from distctx.training.state.deferred import Deferred
 from tests import jobs, s3, stores, training

@@ -74,8 +74,16 @@ class PlainResolver(TableResolver):
 # torchrun, and what goes through it: `accelerate launch`, `fabric run`, Determined.
 
 
-#: torchrun sets this to "1" unless the user has set it.
 NCCL_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
+
+def set_by_launcher(info: LaunchInfo, environ: Mapping[str, str]) -> set[str]:
+    """Return the names of NCCL's settings that the launcher has set, rather than the user.
+
+    torchrun sets `NCCL_ERROR_HANDLING` to "1" unless the user has set it.
+    """
+    is_torchruns = info.launcher == "torchrun" and environ.get(NCCL_ERROR_HANDLING) == "1"
+    return {NCCL_ERROR_HANDLING} if is_torchruns else set()
 
 
 class TorchrunResolver(TableResolver):
