@@ -1,12 +1,15 @@
+import gc
 import os
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from distctx.runtime import open_contexts
-from tests import hosts
+from tests import hosts, jobs
 
 collect_ignore = ["stress"]  # unless it is named, as by `make stress`
 
@@ -29,6 +32,15 @@ os.environ.setdefault("DISTCTX_TEST_VISIBLE_DEVICES", os.environ.get("CUDA_VISIB
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["ONEAPI_DEVICE_SELECTOR"] = "*:cpu"
 
+_paths = (str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+
+
+def pytest_collection_finish():
+    """Freeze the imports for the last time. See `startup/sitecustomize.py`."""
+    getattr(sys.modules.get("sitecustomize"), "stop", bool)()
+    gc.freeze()
+
 
 @pytest.fixture
 def two_hosts():
@@ -37,6 +49,12 @@ def two_hosts():
             yield names
     except hosts.Unavailable as reason:
         pytest.skip(str(reason))
+
+
+@pytest.fixture
+def with_libraries(monkeypatch):
+    """Fork this test's ranks from a process that has imported transformers, s3fs and the like."""
+    monkeypatch.setattr(jobs, "default_server", jobs.library_server)
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ Every wait has a deadline, and a job ends its own processes by id.
 import contextlib
 import dataclasses
 import multiprocessing
+import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import pickle
@@ -49,7 +50,9 @@ class Server(multiprocessing.forkserver.ForkServer):
             process.start()
 
 
-_plain_server = Server("tests.preloaded")
+library_server = Server("tests.libraries.preloaded")
+#: The fixture `with_libraries` replaces this for one test.
+default_server = Server("tests.preloaded")
 
 
 @dataclasses.dataclass
@@ -149,8 +152,8 @@ def has_ended(process):
 class Job:
     """Runs `fn()` once for each of `ranks`: a number of ranks, or each process's variables."""
 
-    def __init__(self, fn, ranks, env=None, server=_plain_server):
-        self._stack, self._server = contextlib.ExitStack(), server
+    def __init__(self, fn, ranks, env=None, server=None):
+        self._stack, self._server = contextlib.ExitStack(), server or default_server
         self.dir = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         self.port = self._stack.enter_context(reserved_port())
         self.processes = []
@@ -211,8 +214,11 @@ class Job:
     def finish(self, but=(), deadline=DEADLINE):
         """Wait for every process, `but` those that are not expected to end."""
         waited = [p for index, p in enumerate(self.processes) if index not in but]
+        end = time.monotonic() + deadline
+        for process in waited:  # which costs less than polling
+            multiprocessing.connection.wait([process.sentinel], end - time.monotonic())
         try:
-            until(lambda: all(map(has_ended, waited)), "the job to end", deadline)
+            until(lambda: all(map(has_ended, waited)), "the job to end", end - time.monotonic())
         except TimeoutError as error:
             raise TimeoutError(f"{error}: {self.outcomes()}") from None
         return self.outcomes()
@@ -228,7 +234,7 @@ def in_block(fn, **options):
     return main
 
 
-def outcomes_of(main, ranks, env=None, but=(), deadline=DEADLINE, server=_plain_server):
+def outcomes_of(main, ranks, env=None, but=(), deadline=DEADLINE, server=None):
     with Job(main, ranks, env, server) as job:
         return job.finish(but, deadline)
 

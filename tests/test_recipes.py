@@ -146,6 +146,7 @@ def test_contrastive_loss_is_that_of_one_big_batch(backend, tmp_path):
     assert_close(torch.load(tmp_path / "encoder.pt"), model.state_dict())
 
 
+@pytest.mark.usefixtures("with_libraries")
 def test_trainer_shares_the_data_and_the_gradients(tmp_path):
     need("transformers", "accelerate")
 

@@ -22,8 +22,9 @@ def check(folder, code, *options, arguments=(), env=None, server=None):
         return status, {each["check"]: each for each in json.loads(output.getvalue())}
 
     env = {"MASTER_ADDR": "", "MASTER_PORT": "", "HF_HUB_OFFLINE": 1, **(env or {})}
-    options = {"server": server} if server else {}
-    return jobs.values(jobs.outcomes_of(main, [{}], env, deadline=3 * jobs.DEADLINE, **options))[0]
+    return jobs.values(
+        jobs.outcomes_of(main, [{}], env, deadline=3 * jobs.DEADLINE, server=server)
+    )[0]
 
 
 def results(verdicts):

@@ -27,12 +27,11 @@ import os
 from tests.gpu import pretend
 os.register_at_fork(after_in_child=lambda: pretend.install(uuid=str(os.getpid())))
 """
-_with_libraries = jobs.Server("tests.check.preloaded")
 
 
 def assert_no_alarm(script, folder, on_a_card=False):
     """`script` is one of `BLOCKS` or `EXAMPLES`. Returns the result of each check."""
-    server, options = _with_libraries, ["--link", "base", "--link", "text.txt"]
+    server, options = jobs.library_server, ["--link", "base", "--link", "text.txt"]
     write = functools.partial(_write_inputs, folder)
     jobs.values(jobs.outcomes_of(write, [{}], server=server))
     if on_a_card:

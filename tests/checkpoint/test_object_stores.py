@@ -14,6 +14,8 @@ from distctx.training.state.deferred import Deferred
 from tests import jobs, s3, stores, training
 from tests.checkpoint import histories, kills
 
+pytestmark = pytest.mark.usefixtures("with_libraries")
+
 pytest.importorskip("s3fs")
 
 

@@ -9,6 +9,8 @@ from distctx.testing import fake_context
 from tests import jobs, training
 from tests.examples.exported import exported_perplexity
 
+pytestmark = pytest.mark.usefixtures("with_libraries")
+
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat"]
 
 

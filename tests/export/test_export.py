@@ -16,6 +16,8 @@ from distctx.testing import fake_context
 from tests import jobs, s3, training
 from tests.export import models
 
+pytestmark = pytest.mark.usefixtures("with_libraries")
+
 KINDS = ["ddp", 3, *training.FSDP]
 
 

@@ -10,6 +10,8 @@ from tests import jobs, manual, training
 from tests.export import models
 from tests.test_recipes import batches, sgd, update
 
+pytestmark = pytest.mark.usefixtures("with_libraries")
+
 BACKENDS = {"torch": "ddp", "zero-3": 3, **dict.fromkeys(training.FSDP, "fsdp")}
 MARKERS = (
     "activation_checkpointing_enable",

@@ -8,6 +8,12 @@ from tests.gpu.pretend import zero
 
 pretend.install()
 zero.install()
-for name in ("tests.preloaded", "peft", "transformers.models.llama.modeling_llama"):
+for name in (
+    "tests.preloaded",
+    "peft",
+    "sklearn.datasets",
+    "transformers.models.llama.modeling_llama",
+):
     importlib.import_module(name)
+importlib.import_module("tests.preloaded").fill_caches_of_compiler_and_transformers()
 gc.freeze()

@@ -9,12 +9,13 @@ from tests.export.models import OFFLINE
 needs_recent_torch = pytest.mark.skipif(
     torch.__version__ < "2.11", reason="these libraries need a later torch"
 )
-_server = jobs.Server("tests.libraries.preloaded")
 
 
 def each(main, size, deadline=jobs.DEADLINE):
     """What `main()` returns in each of `size` processes."""
-    return jobs.values(jobs.outcomes_of(main, size, OFFLINE, deadline=deadline, server=_server))
+    return jobs.values(
+        jobs.outcomes_of(main, size, OFFLINE, deadline=deadline, server=jobs.library_server)
+    )
 
 
 def run(fn, size=2, **options):

@@ -27,7 +27,12 @@ LAUNCHERS = {
     "Open MPI": (OPEN_MPI, ()),
     "MPICH": (("mpiexec.mpich", "-iface", "lo", "-n", 2), ()),
 }
-PRELOADS = {"torch": (), "fsdp": ("torch.distributed.fsdp",), "deepspeed": ("deepspeed",)}
+PRELOADS = {
+    "torch": (),
+    "fsdp": ("torch.distributed.fsdp",),
+    # Every start of ZeRO imports the second, which takes three seconds.
+    "deepspeed": ("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer"),
+}
 
 
 def draw(seed, count):

@@ -4,6 +4,8 @@ import torch
 from distctx import Timeouts, UsageError
 from tests import jobs, training
 
+pytestmark = pytest.mark.usefixtures("with_libraries")
+
 
 @pytest.mark.parametrize("kind", [3, *training.FSDP])
 @pytest.mark.quick

@@ -22,11 +22,10 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 needs_recent_torch = pytest.mark.skipif(
     torch.__version__ < "2.11", reason="transformers' and torch's own layouts need a later torch"
 )
-_server = jobs.Server("tests.training.layouts.preloaded")
 
 
 def outcomes(main, size):
-    return jobs.outcomes_of(main, size, OFFLINE, server=_server)
+    return jobs.outcomes_of(main, size, OFFLINE, server=jobs.library_server)
 
 
 def run(fn, size, **options):
