@@ -2,7 +2,9 @@
 
 import collections
 import errno
+import functools
 import os
+import re
 import shutil
 import signal
 import sys
@@ -15,6 +17,7 @@ from torch import nn
 from distctx import CheckpointError, DivergenceWarning, RankFailure, cli, read_weights
 from distctx.checkpoint import files, frozen
 from distctx.checkpoint.storage import LocalStorage
+from distctx.data import cursor
 from distctx.testing import fake_context, simulate
 from distctx.training.state.deferred import Deferred
 from tests import jobs, training
@@ -349,3 +352,61 @@ def test_long_containers_are_copied_compared_and_restored_as_short_ones_are(back
     simulate(rank, 2)
     content = files.load(tmp_path / "step-00000001" / "state.pt")
     assert content["differences"]["names"] == ["progress/own"]
+
+
+def train_with_a_signal_at_each_line(ctx, length, handle, outcomes):
+    """Make two updates, and call `handle(line, save)` before each of our lines in the second.
+
+    `save(line)` notes in `outcomes` whether a checkpoint would be refused there, right, or torn.
+    It is also called for a `KeyboardInterrupt(line)`, once that has left the loop.
+    """
+    model = nn.ParameterList([torch.zeros(())])
+    engine = ctx.prepare(model, torch.optim.SGD(model.parameters(), lr=1.0))
+    loader = ctx.loader(range(100), train=True)
+
+    def save(line):
+        try:
+            saved = engine.__distctx_stateful__().capture()
+        except CheckpointError:
+            outcomes["refused"].add(line)
+            return
+        batches = loader.state_dict()["batches"] / (length or 1)
+        counts = {saved["updates"], -saved["model"]["0"].item(), batches}
+        outcomes["right" if len(counts) == 1 else "torn"].add(line)
+
+    def trace(frame, event, argument):
+        found = re.search("distctx/((?:training/loop|data)/.*)", frame.f_code.co_filename)
+        if found and event == "line":
+            handle(f"{found[1]}:{frame.f_lineno}", save)
+        return trace if found else None
+
+    try:
+        for _ in engine.accumulate(loader, length) if length else loader:
+            engine.backward(model[0] * 1)
+            engine.step()
+            sys.settrace(trace if engine.updates == 1 else None)
+            if engine.updates == 2:
+                break
+    except KeyboardInterrupt as error:
+        save(*error.args)
+    finally:
+        sys.settrace(None)
+
+
+@pytest.mark.parametrize("length", [None, 1, 2])
+def test_at_no_line_of_an_update_is_the_loader_saved_apart_from_the_weights(length):
+    def interrupt_at(wanted, line, save):
+        if line == wanted:
+            raise KeyboardInterrupt(line)
+
+    in_a_handler, after_an_exception = collections.defaultdict(set), collections.defaultdict(set)
+    with fake_context() as ctx:
+        train_with_a_signal_at_each_line(ctx, length, lambda line, save: save(line), in_a_handler)
+    for line in sorted(set().union(*in_a_handler.values())):
+        with fake_context() as ctx:
+            interrupt = functools.partial(interrupt_at, line)
+            train_with_a_signal_at_each_line(ctx, length, interrupt, after_an_exception)
+        vars(cursor._reading).clear()  # as the exception may have cut a `finally` clause short
+    for outcomes in (in_a_handler, after_an_exception):
+        assert not outcomes["torn"], sorted(outcomes["torn"])
+        assert outcomes["right"] and outcomes["refused"]

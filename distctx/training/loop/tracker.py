@@ -485,7 +485,7 @@ class LoopTracker:
             )
         if self._arrivals.local and self._arrivals.local.was_edited():
             raise UsageError(_EDITED_UNSHARED)
-        self.updater.check()
+        self.updater.begin()
         self._arrivals.watch(self.strategy.parameters())
         had_gradients = window.has_gradients
         window.take(Event.BEGIN_UPDATE)

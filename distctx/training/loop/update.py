@@ -183,13 +183,16 @@ class Updater:
         self._statistics.remember()
         self._were_loaded = True
 
-    def check(self) -> None:
-        """Raise if the coming update would be wrong, before anything has changed."""
+    def begin(self) -> None:
+        """Raise if the coming update would be wrong. If it would not, it has now begun."""
         self.schedulers.refuse_extra_steps()
         strategy = self._strategy
         if (count := len(parameters_of(strategy.optimizers))) != self._optimized:
             check_optimizers(strategy.model, strategy.optimizers)  # after `add_param_group`
             self._optimized = count
+        # From here on the loaders count their batches as used, though the weights are still the
+        # old ones. A save from a signal handler would then lose those batches.
+        self.is_torn = True
         self._group.state.progress.announce_update(self._others)
 
     def average_gradients(self) -> None:
@@ -218,7 +221,6 @@ class Updater:
                 self.loss = None
                 return self._conclude(applied=False)
             self.share()
-            self.is_torn = True
             with self._strategy.stepping():
                 update = self._strategy.update(skip_nonfinite=self._skips)
             self.is_torn = update.applied
@@ -272,7 +274,6 @@ class Updater:
             try:
                 if has_gradients:
                     average_and_clip(None)
-                self.is_torn = True
                 with self._strategy.stepping():
                     result = step(closure)
             except _Skipped as skipped:
