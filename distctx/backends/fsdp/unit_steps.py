@@ -144,7 +144,7 @@ def _concatenated(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-#: The attribute that marks the zeros which stand in for a missing gradient.
+#: The attribute that marks the zeros which stand in for a missing gradient, with their version.
 _FILLER = "_distctx_filler"
 _ADVICE = (
     "Under FSDP every forward and backward pass is collective, so all ranks must run the same\n"
@@ -261,15 +261,21 @@ class UnitSteps:
             if copy.grad is None and copy.requires_grad:
                 copy.grad = torch.zeros_like(copy)
                 self._filled.add(id(shard))
-                vars(copy.grad)[_FILLER] = True
-            # If FSDP is told not to sync, those zeros are still there after the next pass.
-            elif copy.grad is not None and (
-                _FILLER not in vars(copy.grad) or autograd_private.version(copy.grad)
-            ):
+            elif copy.grad is not None and not _is_filler(copy.grad):
                 self._reached.add(id(shard))
         unit.give_gradients_one_dtype()
         with self._lane.syncing_checked(f"gradient sync of {unit.name} (FSDP)"):
             reduce()
+        # If FSDP is told not to sync, the zeros are still there after the next pass. They are
+        # marked only now, because FSDP may have replaced them with a copy in another dtype.
+        for shard, copy in zip(unit.shards, unit.gathered, strict=False):
+            if copy.grad is not None and id(shard) not in self._reached:
+                vars(copy.grad)[_FILLER] = autograd_private.version(copy.grad)
         for record in self.records:
             for shard in (each for each in unit.shards if each.grad is not None):
                 record.note(shard)
+
+
+def _is_filler(gradient: torch.Tensor) -> bool:
+    """Whether these are zeros that stand in for a missing gradient, with nothing added since."""
+    return vars(gradient).get(_FILLER) == autograd_private.version(gradient)
