@@ -11,11 +11,13 @@ needs_recent_torch = pytest.mark.skipif(
 )
 
 
+def outcomes(main, size, deadline=jobs.DEADLINE):
+    return jobs.outcomes_of(main, size, OFFLINE, deadline=deadline, server=jobs.library_server)
+
+
 def each(main, size, deadline=jobs.DEADLINE):
     """What `main()` returns in each of `size` processes."""
-    return jobs.values(
-        jobs.outcomes_of(main, size, OFFLINE, deadline=deadline, server=jobs.library_server)
-    )
+    return jobs.values(outcomes(main, size, deadline))
 
 
 def run(fn, size=2, **options):

@@ -11,29 +11,19 @@ import pytest
 import torch
 from torch import nn
 
-from tests import jobs
-from tests.export.models import OFFLINE
+from tests import libraries
 
 UPDATES, BATCH, NAN_AT, CLIP = 6, 8, 1, 0.2
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 4, "vocab_size": 32}
 SIZES.update(num_attention_heads=4, num_key_value_heads=4, pad_token_id=None, eos_token_id=None)
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "head_dim": 4}
 
-needs_recent_torch = pytest.mark.skipif(
-    torch.__version__ < "2.11", reason="transformers' and torch's own layouts need a later torch"
-)
-
-
-def outcomes(main, size):
-    return jobs.outcomes_of(main, size, OFFLINE, server=jobs.library_server)
-
-
-def run(fn, size, **options):
-    return jobs.values(outcomes(jobs.in_block(fn, **options), size))
+# Layouts run in the same jobs as other libraries' models, and need as recent a torch.
+needs_recent_torch, outcomes, run = libraries.needs_recent_torch, libraries.outcomes, libraries.run
 
 
 def alone(fn):
-    return jobs.values(outcomes(fn, 1))[0]
+    return libraries.each(fn, 1)[0]
 
 
 def write_base(kind, folder, **sizes):
