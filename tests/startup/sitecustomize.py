@@ -4,8 +4,8 @@ The tests start hundreds of interpreters. Each spends a third of its time in gar
 that visit the objects of torch again and again, while it imports them and while it exits. So what
 survives a collection during an import is frozen, and never visited again.
 
-Nothing more is frozen once a context has been opened, or in a forked child. Models, groups and
-engines are therefore collected and finalized as they are in a user's program.
+Freezing stops at the first collection that finds a context open, and in a forked child. So what is
+built inside a `with` block is collected and finalized as it is in a user's program.
 """
 
 import atexit

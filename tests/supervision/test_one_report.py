@@ -76,7 +76,7 @@ def test_under_other_launchers_no_two_reports_interleave(launcher, tmp_path, mon
     frames = r"Traceback \(most recent call last\):\n(?:  .*\n)+"
     theirs = re.findall(frames + r"distctx.errors.RankFailure: rank 2 .*\n(?:  \| .*\n)+", output)
     assert len(theirs) == 3 and all("(1x7 and 8x1)" in each.splitlines()[-1] for each in theirs)
-    assert len(re.findall(frames + "RuntimeError: .*mat1", output)) == 1, output
+    assert len(re.findall(frames + "RuntimeError: (?:addmm: )?mat1", output)) == 1, output
     assert not re.search(r"pair closure|distctx/\w+[/.]", output), output
 
 
