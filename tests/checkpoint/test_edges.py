@@ -354,11 +354,12 @@ def test_long_containers_are_copied_compared_and_restored_as_short_ones_are(back
     assert content["differences"]["names"] == ["progress/own"]
 
 
-def train_with_a_signal_at_each_line(ctx, length, handle, outcomes):
+def train_with_a_signal_at_each_line(ctx, length, is_skipped, handle, outcomes):
     """Make two updates, and call `handle(line, save)` before each of our lines in the second.
 
     `save(line)` notes in `outcomes` whether a checkpoint would be refused there, right, or torn.
-    It is also called for a `KeyboardInterrupt(line)`, once that has left the loop.
+    It is also called for a `KeyboardInterrupt(line)`, once that has left the loop. With
+    `is_skipped`, the loss of the second update is NaN.
     """
     model = nn.ParameterList([torch.zeros(())])
     engine = ctx.prepare(model, torch.optim.SGD(model.parameters(), lr=1.0))
@@ -371,8 +372,9 @@ def train_with_a_signal_at_each_line(ctx, length, handle, outcomes):
             outcomes["refused"].add(line)
             return
         batches = loader.state_dict()["batches"] / (length or 1)
-        counts = {saved["updates"], -saved["model"]["0"].item(), batches}
-        outcomes["right" if len(counts) == 1 else "torn"].add(line)
+        applied = 1 if is_skipped else batches
+        is_right = saved["updates"] == batches and -saved["model"]["0"].item() == applied
+        outcomes["right" if is_right else "torn"].add(line)
 
     def trace(frame, event, argument):
         found = re.search("distctx/((?:training/loop|data)/.*)", frame.f_code.co_filename)
@@ -382,7 +384,7 @@ def train_with_a_signal_at_each_line(ctx, length, handle, outcomes):
 
     try:
         for _ in engine.accumulate(loader, length) if length else loader:
-            engine.backward(model[0] * 1)
+            engine.backward(model[0] * (torch.nan if is_skipped and engine.updates else 1))
             engine.step()
             sys.settrace(trace if engine.updates == 1 else None)
             if engine.updates == 2:
@@ -393,19 +395,22 @@ def train_with_a_signal_at_each_line(ctx, length, handle, outcomes):
         sys.settrace(None)
 
 
-@pytest.mark.parametrize("length", [None, 1, 2])
-def test_at_no_line_of_an_update_is_the_loader_saved_apart_from_the_weights(length):
+@pytest.mark.filterwarnings("ignore:update 2 was skipped")
+@pytest.mark.parametrize(("length", "skips"), [(None, False), (1, False), (2, False), (1, True)])
+def test_at_no_line_of_an_update_is_the_loader_saved_apart_from_the_weights(length, skips):
     def interrupt_at(wanted, line, save):
         if line == wanted:
             raise KeyboardInterrupt(line)
 
     in_a_handler, after_an_exception = collections.defaultdict(set), collections.defaultdict(set)
     with fake_context() as ctx:
-        train_with_a_signal_at_each_line(ctx, length, lambda line, save: save(line), in_a_handler)
+        train_with_a_signal_at_each_line(
+            ctx, length, skips, lambda line, save: save(line), in_a_handler
+        )
     for line in sorted(set().union(*in_a_handler.values())):
         with fake_context() as ctx:
             interrupt = functools.partial(interrupt_at, line)
-            train_with_a_signal_at_each_line(ctx, length, interrupt, after_an_exception)
+            train_with_a_signal_at_each_line(ctx, length, skips, interrupt, after_an_exception)
         vars(cursor._reading).clear()  # as the exception may have cut a `finally` clause short
     for outcomes in (in_a_handler, after_an_exception):
         assert not outcomes["torn"], sorted(outcomes["torn"])

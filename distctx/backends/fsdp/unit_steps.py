@@ -268,7 +268,7 @@ class UnitSteps:
             reduce()
         # If FSDP is told not to sync, the zeros are still there after the next pass. They are
         # marked only now, because FSDP may have replaced them with a copy in another dtype.
-        for shard, copy in zip(unit.shards, unit.gathered, strict=False):
+        for shard, copy in zip(unit.shards, unit.gathered, strict=False) if self._filled else ():
             if copy.grad is not None and id(shard) not in self._reached:
                 vars(copy.grad)[_FILLER] = autograd_private.version(copy.grad)
         for record in self.records:

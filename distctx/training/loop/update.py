@@ -223,7 +223,6 @@ class Updater:
             self.share()
             with self._strategy.stepping():
                 update = self._strategy.update(skip_nonfinite=self._skips)
-            self.is_torn = update.applied
             self._take_loss()
             return self._conclude(self._examine(update, self._strategy.own_loss))
 
@@ -277,7 +276,7 @@ class Updater:
                 with self._strategy.stepping():
                     result = step(closure)
             except _Skipped as skipped:
-                result, self.is_torn = skipped.args[0], False
+                result = skipped.args[0]
             applied = not updates or self._examine(updates[0], next(iter(own_losses), None))
             return self._conclude(applied), result
 
@@ -299,7 +298,12 @@ class Updater:
         else:
             self._statistics.repair()
         torch.clear_autocast_cache()  # an enclosing autocast holds casts of the old weights
-        self._nonfinite.examine(self.count + 1, update, own_loss)
+        try:
+            self._nonfinite.examine(self.count + 1, update, own_loss)
+        except Exception:
+            # Whoever catches the error of `nonfinite="raise"` may save the untouched weights.
+            self.is_torn = update.applied
+            raise
         return update.applied
 
     def _conclude(self, applied: bool) -> bool:
