@@ -32,7 +32,7 @@ def fine_tune(ctx, folder, room):
     def arguments(name):
         paths = {"text": folder / "text", "model": folder / name, "out": folder / f"{name}-out"}
         sizes = {"epochs": 1, "block": 4, "batch": 1, "accumulate": 1, "lr": 1e-3}
-        return argparse.Namespace(**paths, **sizes, precision="fp32", lora=True)
+        return argparse.Namespace(**paths, **sizes, precision="fp32", lora=True, qlora=False)
 
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)  # so that what is freed is given back
     finetune.run(ctx, arguments("small"))  # loads the code, which is no part of a model
