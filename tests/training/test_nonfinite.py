@@ -47,6 +47,7 @@ def test_each_policy_names_the_update_and_its_cause(kind):
         engine = engine_on(ctx, nonfinite="raise")
         with pytest.raises(FloatingPointError, match=r"update 1 .* on rank 1"):
             step(engine, spoiled)
+        assert engine.__distctx_stateful__().capture()["updates"] == 0  # so a save is allowed
         assert is_as_at_the_start(engine) and step(engine) and engine.grad_norm < 10
 
         engine, skips = engine_on(ctx, nonfinite="apply"), kind in (1, 2, 3)
