@@ -285,11 +285,15 @@ class Directory:
         return history
 
     def _look_into(self, entry: Entry) -> Manifest | Exception | None:
-        """A folder's manifest, or what is wrong with it, or None if the folder was emptied."""
+        """A folder's manifest, or what is wrong with it, or None if the folder was emptied.
+
+        An error is returned as a new object. The traceback of the one that was raised would form a
+        reference cycle that keeps the caller's variables alive, such as a loader and its workers.
+        """
         try:
             return self.manifest(entry)
         except NewerFormat as newer:
-            return newer
+            return NewerFormat(*newer.args)
         except PermissionError as error:
             return CheckpointError(f"{self.locate(entry)} cannot be read ({error.strerror})")
         except Damaged as damage:
@@ -298,7 +302,7 @@ class Directory:
                 has_shards = SHARDS in names and self._shard_files(entry.file(SHARDS))
                 if not (names & {MANIFEST, STATE} or has_shards):
                     return None
-            return damage
+            return Damaged(*damage.args)
 
     def _is_complete(self, entry: Entry) -> bool:
         """Whether a folder has a manifest, and all the files that are named in it."""

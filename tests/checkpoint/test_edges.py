@@ -3,12 +3,14 @@
 import collections
 import errno
 import functools
+import gc
 import os
 import re
 import shutil
 import signal
 import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -415,3 +417,26 @@ def test_at_no_line_of_an_update_is_the_loader_saved_apart_from_the_weights(leng
     for outcomes in (in_a_handler, after_an_exception):
         assert not outcomes["torn"], sorted(outcomes["torn"])
         assert outcomes["right"] and outcomes["refused"]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_variables_of_a_function_that_has_saved_are_freed_when_it_returns(background, tmp_path):
+    """If a loader is left to the garbage collector, torch waits 5 s for its workers to end."""
+
+    def trial(ctx):
+        variable = torch.zeros(())
+        checkpoints = ctx.checkpoints(tmp_path, {"progress": {"step": 0}}, keep=1)
+        for step in range(3):
+            checkpoints.restore()
+            checkpoints.save(step, background=background)
+        checkpoints.wait()
+        return weakref.ref(variable)
+
+    with fake_context() as ctx:
+        trial(ctx)  # The imports that are made on first use can leave cycles of their own.
+        shutil.rmtree(tmp_path)
+        gc.disable()
+        try:
+            assert trial(ctx)() is None
+        finally:
+            gc.enable()
