@@ -239,12 +239,15 @@ class Reader:
 
     def __iter__(self) -> Iterator[list[Any]]:
         """Yield this reader's items of each round. `mark` is the position after the latest."""
-        while not self.exhausted:
-            items = self._read_round()
-            if self._to_skip:
-                self._to_skip -= 1
-            elif items:
-                yield items
+        try:
+            while not self.exhausted:
+                items = self._read_round()
+                if self._to_skip:
+                    self._to_skip -= 1
+                elif items:
+                    yield items
+        finally:
+            self._drop_iterator()
 
     @property
     def ending(self) -> Mark | None:
@@ -262,6 +265,15 @@ class Reader:
             return
         for _ in range(self._to_skip if self._final else self._to_skip + 1):
             self._read_round()
+        self._drop_iterator()
+
+    def _drop_iterator(self) -> None:
+        """Let the source's iterator close now, as it does when a plain `DataLoader` is left.
+
+        A reader outlives its iteration, and may be freed by the garbage collector on any thread.
+        A Hugging Face stream deadlocks if it is closed on one of its own prefetching threads.
+        """
+        self._items = self._rest = iter(())
 
     def _read_round(self) -> list[Any]:
         with contextlib.nullcontext() if self._first_seed is None else random_state.preserved():

@@ -3,9 +3,10 @@
 import itertools
 
 import pytest
+import torch
 
 from distctx import UsageError
-from distctx.testing import fake_context
+from distctx.testing import fake_context, simulate
 from tests import jobs
 from tests.data import datasets
 
@@ -150,3 +151,27 @@ def test_shard_does_not_share_out_the_names_of_columns():
         ctx.shard({"x": [1, 2, 3], "y": [4, 5, 6]})
     with pytest.warns(UserWarning, match="divides its keys"):
         assert list(ctx.shard({"a.txt": 1, "b.txt": 2})) == ["a.txt"]
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_a_stream_is_closed_as_soon_as_its_loop_is_left(train):
+    """Left to the garbage collector, a Hugging Face stream can deadlock on its own thread."""
+    open_iterations = []
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            open_iterations.append(self)
+            try:
+                yield from range(20)
+            finally:
+                open_iterations.pop()
+
+    def rank(ctx):
+        loader = ctx.loader(Stream(), train=train)
+        for count, _ in enumerate(loader):
+            if count == 2:
+                break
+        ctx.barrier()
+        assert not open_iterations
+
+    simulate(rank, 2)
