@@ -17,6 +17,7 @@ written the tombstone. So a save cannot both succeed and be cleared away.
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import json
 import secrets
@@ -287,13 +288,13 @@ class Directory:
     def _look_into(self, entry: Entry) -> Manifest | Exception | None:
         """A folder's manifest, or what is wrong with it, or None if the folder was emptied.
 
-        An error is returned as a new object. The traceback of the one that was raised would form a
+        An error is returned as a copy, which has no traceback. That of the original would form a
         reference cycle that keeps the caller's variables alive, such as a loader and its workers.
         """
         try:
             return self.manifest(entry)
         except NewerFormat as newer:
-            return NewerFormat(*newer.args)
+            return copy.copy(newer)
         except PermissionError as error:
             return CheckpointError(f"{self.locate(entry)} cannot be read ({error.strerror})")
         except Damaged as damage:
@@ -302,7 +303,7 @@ class Directory:
                 has_shards = SHARDS in names and self._shard_files(entry.file(SHARDS))
                 if not (names & {MANIFEST, STATE} or has_shards):
                     return None
-            return Damaged(*damage.args)
+            return copy.copy(damage)
 
     def _is_complete(self, entry: Entry) -> bool:
         """Whether a folder has a manifest, and all the files that are named in it."""
